@@ -1,0 +1,1 @@
+"""The messages that pass between Graft's processes, generated from the .proto files here."""
