@@ -1,0 +1,1 @@
+"""What the tests share: a real server, tiny checkpoints, and mocks of outside services."""

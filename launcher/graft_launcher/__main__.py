@@ -1,0 +1,3 @@
+from graft_launcher.cli import main
+
+main()

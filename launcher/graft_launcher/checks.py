@@ -1,0 +1,124 @@
+"""What can be decided from the flags alone, before anything is started or downloaded."""
+
+import errno
+import ipaddress
+import socket
+from collections.abc import Mapping
+
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags, Group, flag_name, help_of_group
+from graft_launcher.store import SERVED_SOURCES
+
+SOURCE_FIELDS = ("source", "adapter_source", "default_adapter_source", "preloaded_adapter_source")
+
+
+def check_flags(flags: Flags) -> None:
+    _refuse_unserved(flags)
+    _refuse_contradictions(flags)
+    if flags.tokenizer_config_path and not flags.tokenizer_config_path.is_file():
+        raise LaunchError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file.")
+    if flags.weights_cache_override and not any(flags.weights_cache_override.glob("*.safetensors")):
+        raise LaunchError(
+            f"--weights-cache-override {flags.weights_cache_override} holds no safetensors files."
+        )
+
+
+def flag_notices(flags: Flags) -> list[str]:
+    """A line for each flag that was given and does not do what it did in LoRAX, or what its name suggests."""
+    notices = [f"{name} has no effect. {reason}" for name, reason in _given(flags, Group.NO_EFFECT).items()]
+    if not _is_ip_address(flags.hostname):
+        notices.append(
+            f"--hostname {flags.hostname!r} is not an IP address, so the server listens on 0.0.0.0."
+        )
+    if flags.preloaded_adapter_source and not flags.preloaded_adapter_ids:
+        notices.append("--preloaded-adapter-source has no effect without --preloaded-adapter-ids.")
+    return notices
+
+
+def shard_count(flags: Flags, environment: Mapping[str, str]) -> int:
+    if flags.sharded == "false":
+        return 1
+    devices = environment.get("CUDA_VISIBLE_DEVICES", environment.get("NVIDIA_VISIBLE_DEVICES", ""))
+    count = flags.num_shard or len(devices.strip(", ").split(","))
+    if flags.sharded == "true" and count < 2:
+        raise LaunchError("--sharded true needs two or more shards: set --num-shard, or drop --sharded.")
+    return count
+
+
+def listen_address(flags: Flags) -> str:
+    # Containers set HOSTNAME to their own name, which must not keep the server from listening.
+    return flags.hostname if _is_ip_address(flags.hostname) else "0.0.0.0"
+
+
+def check_port(address: str, port: int) -> None:
+    """The router binds only after warm-up, which is too late to learn that the port is taken."""
+    try:
+        socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        ).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise LaunchError(
+                f"Port {port} is already in use on {address}: stop what is using it, "
+                "or choose another with --port."
+            ) from None
+        raise LaunchError(
+            f"Cannot listen on {address} port {port}: {error.strerror}. Choose another --hostname or --port."
+        ) from None
+
+
+def _is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _given(flags: Flags, group: Group) -> dict[str, str]:
+    return {
+        flag_name(field): help_text
+        for field, help_text in help_of_group(group).items()
+        if getattr(flags, field) is not getattr(Flags, field)
+    }
+
+
+def _refuse_unserved(flags: Flags) -> None:
+    for name, reason in _given(flags, Group.REFUSED).items():
+        raise LaunchError(f"{name} is refused. {reason}")
+    for field in SOURCE_FIELDS:
+        source = getattr(flags, field)
+        if source and source not in SERVED_SOURCES:
+            raise LaunchError(
+                f"{flag_name(field)} {source} is not served yet: copy the files to a folder, and use local."
+            )
+
+
+def _refuse_contradictions(flags: Flags) -> None:
+    if flags.compile and flags.eager:
+        raise LaunchError("--compile and --eager contradict each other: drop one.")
+    if flags.sharded == "false" and (flags.num_shard or 1) > 1:
+        raise LaunchError(f"--sharded false contradicts --num-shard {flags.num_shard}: drop one.")
+    if flags.max_input_length and flags.max_total_tokens and flags.max_input_length >= flags.max_total_tokens:
+        raise LaunchError(
+            f"--max-input-length {flags.max_input_length} leaves no room for an answer: "
+            f"it must be less than --max-total-tokens {flags.max_total_tokens}."
+        )
+    pool = flags.max_batch_total_tokens
+    for field in ("max_total_tokens", "max_input_length"):
+        if pool and pool < (getattr(flags, field) or 0):
+            raise LaunchError(
+                f"--max-batch-total-tokens {pool} cannot hold one request: "
+                f"it must be at least {flag_name(field)} {getattr(flags, field)}."
+            )
+    preloaded = len(set(flags.preloaded_adapter_ids or ()))
+    if preloaded > flags.max_active_adapters:
+        raise LaunchError(
+            f"--max-active-adapters {flags.max_active_adapters} is less than the {preloaded} adapters of "
+            "--preloaded-adapter-ids: raise it, or preload fewer."
+        )
+    if flags.cors_allow_credentials == "true" and "*" in (flags.cors_allow_origin or ["*"]):
+        raise LaunchError(
+            "--cors-allow-credentials true does not work in browsers while any origin is allowed: "
+            "name the origins with --cors-allow-origin."
+        )

@@ -1,0 +1,107 @@
+"""The `graft` command, also installed as `lorax-launcher`."""
+
+import inspect
+import logging
+import os
+import sys
+from importlib.metadata import version
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from graft_launcher.bug_report import bug_report
+from graft_launcher.checks import check_flags, check_port, flag_notices, listen_address, shard_count
+from graft_launcher.downloads import download_ahead
+from graft_launcher.flags import DEFAULT_MODEL_ID, Flags, Group
+from graft_launcher.logs import configure_logging, exit_on_failure
+from graft_launcher.store.hub_access import hub_cache_folder, server_token
+from graft_launcher.store.model import ModelName
+from graft_launcher.supervisor import run_server
+
+logger = logging.getLogger(__name__)
+
+WITHOUT_VARIABLE = ("env", "version")
+USAGE_ERROR_STATUS = 2
+
+
+class GroupedCommand(TyperCommand):
+    """Plain help in sections. Typer's own tables cut long flag names short in a narrow terminal."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for group in Group:
+            with formatter.section(group.value):
+                records = [option.get_help_record(ctx) for option in self.options_in(group)]
+                formatter.write_dl(records, col_max=26)
+
+    def options_in(self, group: Group) -> list[TyperOption]:
+        options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
+        return [option for option in options if option.rich_help_panel == group]
+
+
+def build_command() -> GroupedCommand:
+    """A command that takes the fields of Flags, and returns them as one."""
+
+    def collect(**values: Any) -> Flags:
+        """Serve one base model with many LoRA adapters, chosen per request.
+
+        Each flag can also be set in the environment: --model-id as MODEL_ID, and so on.
+        """
+        return Flags(**values)
+
+    collect.__signature__ = inspect.signature(Flags)  # type: ignore[attr-defined]
+    collect.__annotations__ = Flags.__annotations__
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.command(
+        cls=GroupedCommand, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    )(collect)
+    command = typer.main.get_command(app)
+    assert isinstance(command, GroupedCommand)
+    for parameter in command.params:
+        if parameter.name and parameter.name not in WITHOUT_VARIABLE:
+            parameter.envvar = parameter.name.upper()
+    return command
+
+
+def main() -> None:
+    try:
+        flags = build_command().main(prog_name="graft", standalone_mode=False)
+    except typer.TyperException as error:
+        configure_logging(json_output="--json-output" in sys.argv)
+        logger.error("%s\nSee graft --help.", error.format_message())
+        sys.exit(USAGE_ERROR_STATUS)
+    if isinstance(flags, Flags):  # Not so after --help.
+        configure_logging(flags.json_output)
+        try:
+            with exit_on_failure():
+                launch(flags)
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+def launch(flags: Flags) -> None:
+    if flags.version:
+        print(f"graft {version('graft')}")
+        return
+    if flags.env:
+        print(bug_report(), flush=True)
+        if flags.model_id == DEFAULT_MODEL_ID:
+            return
+    check_flags(flags)
+    shards = shard_count(flags, os.environ)
+    name = ModelName.parse(flags.model_id, flags.revision, flags.source)
+    if flags.download_only:
+        hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
+        download_ahead(name, _startup_hub_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
+        return
+    check_port(listen_address(flags), flags.port)
+    for notice in flag_notices(flags):
+        logger.warning("%s", notice)
+    run_server(flags, name, shards)
+
+
+def _startup_hub_adapters(flags: Flags) -> list[str]:
+    adapter_ids = [flags.adapter_id] if flags.adapter_id and flags.adapter_source == "hub" else []
+    if (flags.preloaded_adapter_source or flags.adapter_source) == "hub":
+        adapter_ids += flags.preloaded_adapter_ids or []
+    return adapter_ids

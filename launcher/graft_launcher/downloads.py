@@ -1,0 +1,25 @@
+"""Filling the Hub cache ahead of time, for a server that will start with HF_HUB_OFFLINE=1."""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from graft_launcher.errors import LaunchError
+from graft_launcher.store.adapter_files import AdapterError
+from graft_launcher.store.hub import download_to_hub_cache
+from graft_launcher.store.model import ModelName, open_model
+
+logger = logging.getLogger(__name__)
+
+
+def download_ahead(
+    name: ModelName, hub_adapter_ids: Iterable[str], hub_cache: Path, token: str | None, with_code: bool
+) -> None:
+    model = open_model(name, hub_cache, token, with_code)
+    model.fetch_weights()
+    logger.info("%s is in %s", model.id, model.folder)
+    for adapter_id in hub_adapter_ids:
+        try:
+            logger.info("%s is in %s", adapter_id, download_to_hub_cache(adapter_id, token, hub_cache))
+        except AdapterError as error:
+            raise LaunchError(str(error)) from None

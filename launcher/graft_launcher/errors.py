@@ -1,0 +1,2 @@
+class LaunchError(Exception):
+    """The server cannot start or go on. The message is for its operator, and names the way out."""

@@ -1,0 +1,66 @@
+"""Writes docs/flags.md to stdout: `make docs`."""
+
+from typer.core import TyperOption
+
+from graft_launcher.cli import build_command
+from graft_launcher.flags import Group
+
+INTRODUCTION = """\
+# Flags
+
+<!-- Generated from launcher/graft_launcher/flags.py by `make docs`. -->
+
+`graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be set
+in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value is
+`true` or `false` there. A repeatable flag is given once for each value; in the environment, spaces separate
+its values and commas do not.
+"""
+
+VARIABLES = {
+    "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN`": "The server's Hub token: the first that is set, "
+    "else that of `hf auth login`. It fetches the base model and the start-up and preloaded adapters.",
+    "`LORAX_USE_GLOBAL_HF_TOKEN`": "With `1`, requests that bring no token use the server's.",
+    "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, for every caller. Fill it "
+    "with `--download-only` or `graft-server download-weights`.",
+    "`HF_ENDPOINT`": "Another address for the Hub.",
+    "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`.",
+    "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",
+    "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` or `dynamic`, and a factor, in place of the model's own RoPE "
+    "scaling.",
+}
+
+
+def render() -> str:
+    command = build_command()
+    lines = [INTRODUCTION]
+    for group in Group:
+        lines += [f"## {group.value}\n", "| Flag | Value | Meaning |", "|-|-|-|"]
+        lines += [*map(_row, command.options_in(group)), ""]
+    lines += ["## Other environment variables\n", "| Variable | Meaning |", "|-|-|"]
+    lines += [f"| {names} | {meaning} |" for names, meaning in VARIABLES.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _row(option: TyperOption) -> str:
+    names = ", ".join(f"`{name}`" for name in option.opts)
+    choices = option.type_descriptor.choices
+    value = ", ".join(f"`{choice}`" for choice in choices) if choices else _value_kind(option)
+    default = "" if option.is_flag or option.default is None else f" Default: `{option.default}`."
+    return f"| {names} | {value} | {option.help}{default} |"
+
+
+def _value_kind(option: TyperOption) -> str:
+    if option.is_flag:
+        return ""
+    if option.multiple:
+        return "text, repeatable"
+    kind = {"str": "text", "int": "integer", "float": "number", "Path": "path"}[
+        option.type_descriptor.annotation.__name__
+    ]
+    if option.min is None:
+        return kind
+    return f"{kind} from {option.min}" + ("" if option.max is None else f" to {option.max}")
+
+
+if __name__ == "__main__":
+    print(render(), end="")

@@ -1,0 +1,263 @@
+"""Every launcher flag. `--help`, the environment variables and docs/flags.md all come from here."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+DEFAULT_MODEL_ID = "mistralai/Mistral-7B-Instruct-v0.1"
+
+# LoRAX's three-state flags take a value: `--sharded true`.
+Switch = Literal["true", "false"]
+Source = Literal["hub", "local", "s3", "pbase"]
+
+
+class Group(StrEnum):
+    """A flag's section in the help. In the last two, its help text is also its notice or refusal."""
+
+    MODEL = "Model"
+    SERVER = "Server"
+    ADAPTERS = "Adapters"
+    LIMITS = "Request limits"
+    MEMORY = "Batching and memory"
+    CORS = "CORS"
+    NO_EFFECT = "Accepted from LoRAX, with a notice and no effect"
+    REFUSED = "Refused, since ignoring them would mislead"
+
+    def flag(self, help_text: str, *names: str, **settings: Any) -> Any:
+        return typer.Option(
+            *names,
+            help=help_text,
+            rich_help_panel=self.value,
+            case_sensitive=False,
+            show_envvar=False,
+            **settings,
+        )
+
+
+model, server, adapters, limits, memory, cors, no_effect, refused = (group.flag for group in Group)
+
+NO_GRAPHS = "Steps are not compiled or captured, whatever the batch size or rank."
+NO_ADMISSION_DELAY = "Waiting prompts join every step that has room, after the decoding rows."
+NO_SPECULATION = "Speculative decoding is not served yet; the answers are the same without it."
+PRIVATE_LINKS = "The processes meet in a private temporary folder, so two servers never collide."
+NO_TUNNEL = "Graft opens no tunnel; run ngrok beside it."
+
+
+@dataclass(frozen=True, repr=False)  # Some values are secrets.
+class Flags:
+    model_id: Annotated[str, model("The base model: a Hub id, id@revision or a folder.")] = DEFAULT_MODEL_ID
+    revision: Annotated[str | None, model("A branch, tag or commit of a Hub model.")] = None
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        model("The weights' type. Default: the checkpoint's, but float16 for float32 on a GPU."),
+    ] = None
+    kernels: Annotated[str, model("The back end: auto, reference, cpu, or a variant such as cpu-avx2.")] = (
+        "auto"
+    )
+    num_shard: Annotated[
+        int | None,
+        model(
+            "Processes that split each layer. Default: the entries in CUDA_VISIBLE_DEVICES, else in "
+            "NVIDIA_VISIBLE_DEVICES, else 1.",
+            min=1,
+        ),
+    ] = None
+    sharded: Annotated[Switch | None, model("Insist on two or more shards, or on one.")] = None
+    source: Annotated[
+        Literal["hub", "local", "s3"],
+        model("Where the base model is. A folder works with hub too; s3 is not served yet."),
+    ] = "hub"
+    huggingface_hub_cache: Annotated[
+        Path | None, model("Where Hub models are kept. Default: huggingface_hub's own cache.")
+    ] = None
+    weights_cache_override: Annotated[
+        Path | None, model("A folder whose safetensors files are used in place of the model's.")
+    ] = None
+    tokenizer_config_path: Annotated[
+        Path | None,
+        model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, model("Let the model's repository run its own tokenizer code.", "--trust-remote-code")
+    ] = False
+    download_only: Annotated[
+        bool, model("Download the model and the start-up adapters, then exit.", "--download-only")
+    ] = False
+
+    hostname: Annotated[str, server("The IP address to listen on. Any other name means 0.0.0.0.")] = "0.0.0.0"
+    port: Annotated[
+        int, server("The port to listen on; 0 takes a free one.", "--port", "-p", min=0, max=65535)
+    ] = 3000
+    json_output: Annotated[bool, server("Write logs as JSON lines.", "--json-output")] = False
+    validation_workers: Annotated[int, server("Threads that tokenize requests.", min=1)] = 2
+    watermark_gamma: Annotated[
+        float, server("The share of the vocabulary that a watermark favours.", min=0, max=1)
+    ] = 0.5
+    watermark_delta: Annotated[
+        float, server("What a watermark adds to the logits that it favours.", min=0)
+    ] = 2.0
+    env: Annotated[
+        bool, server("Print what a bug report needs. Exits unless a model is named too.", "--env", "-e")
+    ] = False
+    version: Annotated[bool, server("Print the version and exit.", "--version", "-V")] = False
+
+    adapter_id: Annotated[str | None, adapters("The adapter for requests that name none.")] = None
+    adapter_source: Annotated[
+        Source, adapters("Where --adapter-id is. The sources s3 and pbase are not served yet.")
+    ] = "hub"
+    default_adapter_source: Annotated[
+        Source | None, adapters("The source for requests that name none. Default: --adapter-source.")
+    ] = None
+    preloaded_adapter_ids: Annotated[
+        list[str] | None, adapters("An adapter to load at start and never evict.")
+    ] = None
+    preloaded_adapter_source: Annotated[
+        Source | None, adapters("Where the preloaded adapters are. Default: --adapter-source.")
+    ] = None
+    dynamic_adapters: Annotated[
+        Switch | None,
+        adapters("Load adapters when requests name them. Default: true, unless some are preloaded."),
+    ] = None
+    max_active_adapters: Annotated[int, adapters("The most adapters in memory at once.", min=1)] = 1024
+    adapter_cycle_time_s: Annotated[
+        float, adapters("Seconds that an adapter waits for room before busy ones must give way.", min=0)
+    ] = 2
+    adapter_memory_fraction: Annotated[
+        float, adapters("The share of free memory that adapters may fill.", min=0, max=1)
+    ] = 0.1
+    adapter_cache: Annotated[
+        Path | None,
+        adapters(
+            "Where copies of adapters are kept. Default: graft-adapters in --huggingface-hub-cache if "
+            "that is set, else ~/.cache/graft/adapters."
+        ),
+    ] = None
+    adapter_recheck_s: Annotated[
+        float,
+        adapters(
+            "Seconds for which a caller's access to a Hub adapter, and its version, are remembered.", min=0
+        ),
+    ] = 30
+
+    max_input_length: Annotated[
+        int | None,
+        limits(
+            "The longest prompt, in tokens. Default: one less than the least of 4096, the model's context "
+            "and --max-total-tokens; for an encoder, its context.",
+            min=1,
+        ),
+    ] = None
+    max_total_tokens: Annotated[
+        int | None,
+        limits(
+            "The longest prompt and answer together. Default: the lesser of 4096 and the model's context.",
+            min=2,
+        ),
+    ] = None
+    max_concurrent_requests: Annotated[int, limits("Requests beyond this many get status 429.", min=1)] = 1024
+    max_best_of: Annotated[int, limits("The largest best_of in a request.", min=1)] = 2
+    max_stop_sequences: Annotated[int, limits("The most stop sequences in a request.", min=0)] = 4
+
+    max_step_tokens: Annotated[
+        int | None,
+        memory(
+            "The most tokens in one step; longer prompts run in chunks. Default: 512 on a CPU, "
+            "4096 on a GPU.",
+            min=1,
+        ),
+    ] = None
+    max_batch_prefill_tokens: Annotated[int | None, memory("A ceiling on --max-step-tokens.", min=1)] = None
+    max_batch_total_tokens: Annotated[
+        int | None,
+        memory(
+            "The size of the KV pool, in tokens. Default: set by --memory-wiggle-room, and at most 4 GiB on "
+            "a CPU unless one sequence needs more.",
+            min=1,
+        ),
+    ] = None
+    prefix_caching: Annotated[Switch, memory("Reuse the KV of prompts that begin alike.")] = "true"
+    memory_wiggle_room: Annotated[
+        float | None,
+        memory(
+            "The KV pool's share of the memory that weights and adapters leave. Default: 0.5 on a CPU, "
+            "0.9 on "
+            "a GPU.",
+            min=0,
+            max=1,
+        ),
+    ] = None
+    cuda_memory_fraction: Annotated[
+        float | None, memory("The share of each GPU's free memory to use. Default: all.", min=0, max=1)
+    ] = None
+
+    cors_allow_origin: Annotated[list[str] | None, cors("An allowed origin. Default: any.")] = None
+    cors_allow_method: Annotated[list[str] | None, cors("An allowed method. Default: GET and POST.")] = None
+    cors_allow_header: Annotated[
+        list[str] | None, cors("An allowed request header. Default: content-type.")
+    ] = None
+    cors_expose_header: Annotated[list[str] | None, cors("A response header that scripts may read.")] = None
+    cors_allow_credentials: Annotated[
+        Switch | None, cors("Allow requests with credentials. Default: false.")
+    ] = None
+
+    backend: Annotated[
+        Literal["fa2", "flashinfer"] | None,
+        no_effect("Attention runs on Graft's own kernels; see --kernels."),
+    ] = None
+    disable_custom_kernels: Annotated[
+        bool, no_effect("For plain torch operations, use --kernels reference.", "--disable-custom-kernels")
+    ] = False
+    disable_sgmv: Annotated[
+        bool, no_effect("Adapters run on Graft's own kernels; see --kernels.", "--disable-sgmv")
+    ] = False
+    compile: Annotated[bool, no_effect(NO_GRAPHS, "--compile")] = False
+    eager: Annotated[bool, no_effect(NO_GRAPHS, "--eager")] = False
+    compile_max_batch_size: Annotated[int | None, no_effect(NO_GRAPHS)] = None
+    compile_max_rank: Annotated[int | None, no_effect(NO_GRAPHS)] = None
+    compile_batch_size: Annotated[int | None, no_effect(NO_GRAPHS)] = None
+    speculative_tokens: Annotated[int | None, no_effect(NO_SPECULATION)] = None
+    speculation_max_batch_size: Annotated[int | None, no_effect(NO_SPECULATION)] = None
+    chunked_prefill: Annotated[
+        Switch | None, no_effect("Long prompts always run in chunks; see --max-step-tokens.")
+    ] = None
+    eager_prefill: Annotated[Switch | None, no_effect(NO_ADMISSION_DELAY)] = None
+    waiting_served_ratio: Annotated[float | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
+    max_waiting_tokens: Annotated[int | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
+    shard_uds_path: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
+    master_addr: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
+    master_port: Annotated[int | None, no_effect(PRIVATE_LINKS)] = None
+    otlp_endpoint: Annotated[str | None, no_effect("Traces are not exported yet.")] = None
+    predibase_api_token: Annotated[str | None, no_effect("The pbase source is not served yet.")] = None
+    ngrok_authtoken: Annotated[str | None, no_effect(NO_TUNNEL)] = None
+    ngrok_edge: Annotated[str | None, no_effect(NO_TUNNEL)] = None
+
+    quantize: Annotated[
+        str | None,
+        refused("Quantization is not served yet; serve an unquantized checkpoint without this flag."),
+    ] = None
+    merge_adapter_weights: Annotated[
+        bool,
+        refused(
+            "Merging into the base is not served yet; --adapter-id alone applies the adapter to every "
+            "request that names none.",
+            "--merge-adapter-weights",
+        ),
+    ] = False
+    embedding_dim: Annotated[
+        int | None,
+        refused("Qwen2 embedders are not served yet; use a BERT or XLM-RoBERTa model without this flag."),
+    ] = None
+    ngrok: Annotated[bool, refused(NO_TUNNEL, "--ngrok")] = False
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def help_of_group(group: Group) -> dict[str, str]:
+    """The help text of each of a group's flags, by field name."""
+    options = {field: annotation.__metadata__[0] for field, annotation in Flags.__annotations__.items()}
+    return {field: option.help for field, option in options.items() if option.rich_help_panel == group}

@@ -1,0 +1,81 @@
+"""LoRAX's ways to change a model at start. Shards see only the result: a folder of links."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags
+
+WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    kind: str
+    factor: float
+
+    def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
+        old = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+        scaled = {key: value for key, value in config.items() if key != "rope_parameters"}
+        scaled["rope_scaling"] = {**kept, "rope_type": self.kind, "factor": self.factor}
+        # Dynamic scaling reads this as the length at which it begins, so there it must stay.
+        if self.kind == "linear" and "max_position_embeddings" in config:
+            scaled["max_position_embeddings"] = int(config["max_position_embeddings"] * self.factor)
+        return scaled
+
+
+@dataclass(frozen=True)
+class ModelOverrides:
+    weights_folder: Path | None
+    rope_scaling: RopeScaling | None
+
+    @classmethod
+    def read(cls, flags: Flags, environment: Mapping[str, str]) -> Self:
+        return cls(flags.weights_cache_override, _read_rope_scaling(environment))
+
+    def apply(self, model_folder: Path, new_folder: Path) -> Path:
+        """Return a folder that holds the changed model: `new_folder`, if there is anything to change."""
+        if self.weights_folder is None and self.rope_scaling is None:
+            return model_folder
+        files = list(model_folder.iterdir())
+        if self.weights_folder:
+            files = [file for file in files if not file.name.endswith(WEIGHT_SUFFIXES)]
+            files += [file for file in self.weights_folder.iterdir() if file.name.endswith(WEIGHT_SUFFIXES)]
+        new_folder.mkdir()
+        for file in files:
+            if self.rope_scaling and file.name == "config.json":
+                (new_folder / file.name).write_text(
+                    json.dumps(self.rope_scaling.applied_to(_read_config(file)))
+                )
+            else:
+                (new_folder / file.name).symlink_to(file.absolute())
+        return new_folder
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise LaunchError(f"{file} is not a JSON object: {error}") from None
+
+
+def _read_rope_scaling(environment: Mapping[str, str]) -> RopeScaling | None:
+    kind, factor_text = environment.get("ROPE_SCALING", "").lower(), environment.get("ROPE_FACTOR", "")
+    if not kind and not factor_text:
+        return None
+    try:
+        factor = float(factor_text)
+    except ValueError:
+        factor = math.nan
+    if kind not in ("linear", "dynamic") or not 1 <= factor < math.inf:
+        raise LaunchError(
+            f"ROPE_SCALING={kind!r} with ROPE_FACTOR={factor_text!r} is not valid: "
+            "set the first to linear or "
+            "dynamic and the second to a number from 1 up, or unset both."
+        )
+    return RopeScaling(kind, factor)

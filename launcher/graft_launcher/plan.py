@@ -1,0 +1,216 @@
+"""From the flags and the shards' descriptions to one plan for all ranks. No I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags
+from graft_proto.shard_pb2 import TASK_GENERATE, Description
+
+MIB = 2**20
+GIB = 2**30
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+DEFAULT_CONTEXT_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class DeviceDefaults:
+    step_tokens: int
+    # For a rank's activations and logits.
+    working_bytes: int
+    kv_share: float
+    max_kv_bytes: float
+
+
+# A CPU's memory belongs to other programs too, and its steps are slow enough for a long one to be felt.
+CPU_DEFAULTS = DeviceDefaults(step_tokens=512, working_bytes=256 * MIB, kv_share=0.5, max_kv_bytes=4 * GIB)
+GPU_DEFAULTS = DeviceDefaults(step_tokens=4096, working_bytes=GIB, kv_share=0.9, max_kv_bytes=math.inf)
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    input: int
+    total: int
+    step: int
+
+
+@dataclass(frozen=True)
+class ServingPlan:
+    dtype: str
+    head_bounds: list[int]
+    limits: TokenLimits
+    kv_blocks: int
+    adapter_bytes_per_rank: int
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class DeviceBudget:
+    """The memory that runs out first: the fullest GPU's, or the host's, which all ranks share."""
+
+    ranks: int
+    free_bytes: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    adapter_bytes: int
+    working_bytes: int
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.free_bytes - self.weight_bytes - self.adapter_bytes - self.working_bytes
+
+
+def make_plan(flags: Flags, descriptions: Sequence[Description]) -> ServingPlan:
+    model = descriptions[0]
+    on_cpu = model.device_type == "cpu"
+    defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
+    dtype = flags.dtype or ("float16" if model.dtype == "float32" and not on_cpu else model.dtype)
+    bounds = head_bounds(model.heads, model.kv_heads, len(descriptions))
+    decodes = model.task == TASK_GENERATE
+    limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
+    budget = _budget(flags, descriptions, dtype, bounds, defaults)
+    kv_blocks = _kv_blocks(flags, budget, limits, model.block_tokens, defaults) if decodes else 0
+    _check_fit(flags, budget, kv_blocks * model.block_tokens, dtype, on_cpu)
+    notices = _notices(flags, model, limits)
+    return ServingPlan(dtype, bounds, limits, kv_blocks, budget.adapter_bytes // budget.ranks, notices)
+
+
+def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
+    if shards > heads:
+        raise LaunchError(
+            f"The model's {heads} attention heads cannot fill {shards} shards: lower --num-shard."
+        )
+    group = heads // kv_heads
+    # Whole groups spare the ranks from holding copies of a KV head, if no rank gets more work for it.
+    by_group = shards <= kv_heads and math.ceil(kv_heads / shards) * group == math.ceil(heads / shards)
+    unit = group if by_group else 1
+    each, extra = divmod(heads // unit, shards)
+    return [0, *accumulate(unit * (each + (rank < extra)) for rank in range(shards))]
+
+
+def format_bytes(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{math.ceil(count / MIB)} MiB"
+
+
+def _step_tokens(flags: Flags, default: int) -> int:
+    step = flags.max_step_tokens or default
+    return min(step, flags.max_batch_prefill_tokens or step)
+
+
+def _decoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    context = min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    total = flags.max_total_tokens or context
+    longest_input = flags.max_input_length or min(context, total) - 1
+    if total > max_positions:
+        raise LaunchError(
+            f"--max-total-tokens {total} is over the model's context: use {max_positions} or less."
+        )
+    if longest_input >= total:
+        raise LaunchError(
+            f"--max-input-length {longest_input} must be less than --max-total-tokens, "
+            f"which is {total} by default: "
+            f"set both. The model's context is {max_positions}."
+        )
+    return TokenLimits(longest_input, total, _step_tokens(flags, defaults.step_tokens))
+
+
+def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    longest_input = min(max_positions, flags.max_input_length or flags.max_total_tokens or max_positions)
+    step = _step_tokens(flags, max(defaults.step_tokens, longest_input))
+    if step < longest_input:
+        raise LaunchError(
+            f"An encoder reads a whole input in one step, and {step} tokens are too few for {longest_input}: "
+            "raise --max-step-tokens and --max-batch-prefill-tokens, or lower --max-input-length."
+        )
+    return TokenLimits(longest_input, longest_input, step)
+
+
+def _budget(
+    flags: Flags, descriptions: Sequence[Description], dtype: str, bounds: list[int], defaults: DeviceDefaults
+) -> DeviceBudget:
+    model = descriptions[0]
+    group = model.heads // model.kv_heads
+    kv_heads_by_rank = [(end - 1) // group - start // group + 1 for start, end in pairwise(bounds)]
+    free = min(description.free_memory_bytes for description in descriptions)
+    if model.device_type == "cpu":
+        ranks, heads, kv_heads = len(descriptions), model.heads, sum(kv_heads_by_rank)
+    else:
+        ranks, heads, kv_heads = 1, max(end - start for start, end in pairwise(bounds)), max(kv_heads_by_rank)
+        if flags.cuda_memory_fraction is not None:
+            free = int(free * flags.cuda_memory_fraction)
+    return DeviceBudget(
+        ranks=ranks,
+        free_bytes=free,
+        weight_bytes=model.parameters * ELEMENT_BYTES[dtype] * heads // model.heads,
+        kv_bytes_per_token=2 * model.layers * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
+        adapter_bytes=int(free * flags.adapter_memory_fraction),
+        working_bytes=ranks * defaults.working_bytes,
+    )
+
+
+def _kv_blocks(
+    flags: Flags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
+) -> int:
+    if flags.max_batch_total_tokens:
+        if flags.max_batch_total_tokens < limits.total:
+            raise LaunchError(
+                f"--max-batch-total-tokens {flags.max_batch_total_tokens} cannot hold one request of "
+                f"{limits.total} tokens: raise it, or lower --max-total-tokens."
+            )
+        return math.ceil(flags.max_batch_total_tokens / block_tokens)
+    if flags.memory_wiggle_room is None:
+        pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
+    else:
+        pool_bytes = budget.spare_bytes * flags.memory_wiggle_room
+    affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_tokens))
+    one_sequence = math.ceil(limits.total / block_tokens)
+    # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
+    useful = one_sequence * max(flags.max_concurrent_requests, Flags.max_concurrent_requests)
+    return max(one_sequence, min(affordable, useful))
+
+
+def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, on_cpu: bool) -> None:
+    kv_bytes = kv_tokens * budget.kv_bytes_per_token
+    if kv_bytes <= budget.spare_bytes:
+        return
+    remedies = []
+    if dtype == "float32":
+        remedies.append("--dtype bfloat16")
+    if not on_cpu:
+        remedies.append("more GPUs with --num-shard")
+    if not on_cpu and flags.cuda_memory_fraction is not None:
+        remedies.append("a higher --cuda-memory-fraction")
+    if budget.spare_bytes > 0:
+        flag = "--max-batch-total-tokens" if flags.max_batch_total_tokens else "--max-total-tokens"
+        remedies.append(
+            f"a lower {flag} (about {budget.spare_bytes // budget.kv_bytes_per_token} tokens fit)"
+        )
+    if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
+        remedies.append("a lower --adapter-memory-fraction")
+    needed = budget.free_bytes - budget.spare_bytes + kv_bytes
+    raise LaunchError(
+        f"The model needs {format_bytes(needed)} {'of memory' if on_cpu else 'on each GPU'} and "
+        f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} in {dtype}, "
+        f"KV for {kv_tokens} tokens {format_bytes(kv_bytes)}, adapters {format_bytes(budget.adapter_bytes)}, "
+        f"working space {format_bytes(budget.working_bytes)}.\nTry "
+        f"{', or '.join([*remedies, 'a smaller model'])}."
+    )
+
+
+def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]:
+    notices = []
+    if model.device_type == "cpu" and flags.cuda_memory_fraction is not None:
+        notices.append("--cuda-memory-fraction has no effect on a CPU; see --memory-wiggle-room.")
+    if (flags.max_input_length or 0) > limits.input:
+        notices.append(f"--max-input-length is lowered to the model's context of {limits.input} tokens.")
+    if (flags.max_step_tokens or 0) > limits.step:
+        notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
+    if model.task != TASK_GENERATE and (flags.max_batch_total_tokens or flags.memory_wiggle_room is not None):
+        notices.append(
+            "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV pool."
+        )
+    elif flags.max_batch_total_tokens and flags.memory_wiggle_room is not None:
+        notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV pool.")
+    return notices

@@ -1,0 +1,97 @@
+"""Child processes and their private folder, neither of which may outlive the launcher."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graft_launcher import tether
+
+# A socket's whole path must fit in 104 bytes on macOS and 108 on Linux.
+MAX_TEMP_ROOT_BYTES = 64
+STOP_SECONDS = 5
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    root = tempfile.gettempdir()
+    # gRPC reads a socket's path as a URI, in which these characters mean something else.
+    usable = len(os.fsencode(root)) <= MAX_TEMP_ROOT_BYTES and not set(root) & set("%?# ")
+    folder = tempfile.mkdtemp(prefix="graft-", dir=root if usable else "/tmp")
+    # The pipe closes however the launcher ends, SIGKILL included.
+    remover = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"', folder]
+    with subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True):
+        yield Path(folder)
+
+
+@dataclass(frozen=True)
+class Child:
+    name: str
+    process: asyncio.subprocess.Process
+
+    def send(self, number: signal.Signals) -> None:
+        # Not Process.send_signal, which may reap the child behind the back of asyncio's watcher.
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    async def ending(self) -> str:
+        """Wait for the child to end, and say how it did."""
+        status = await self.process.wait()
+        if status >= 0:
+            return f"{self.name} exited with status {status}; its own message is above."
+        hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+        return f"{self.name} was killed by signal {-status} ({signal.strsignal(-status)}).{hint}"
+
+
+class Children:
+    def __init__(self) -> None:
+        self._children: list[Child] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._endings: asyncio.Queue[str] = asyncio.Queue()
+
+    async def start(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        *,
+        reports: bool = False,
+    ) -> Child:
+        """Start a child. If it `reports`, its stdout is a pipe for the caller to read."""
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", tether.__file__, *command),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if reports else sys.stderr,
+            env={**os.environ, **(environment or {})},
+            # Ctrl-C must reach the launcher alone, which stops the others in order.
+            start_new_session=True,
+        )
+        child = Child(name, process)
+        self._children.append(child)
+        self._watchers.append(asyncio.create_task(self._watch(child)))
+        return child
+
+    async def next_ending(self) -> str:
+        return await self._endings.get()
+
+    def kill(self) -> None:
+        for child in self._children:
+            child.send(signal.SIGKILL)
+
+    async def stop(self) -> None:
+        for child in self._children:
+            child.send(signal.SIGTERM)
+        if self._watchers:
+            await asyncio.wait(self._watchers, timeout=STOP_SECONDS)
+            self.kill()
+            await asyncio.wait(self._watchers)
+
+    async def _watch(self, child: Child) -> None:
+        self._endings.put_nowait(await child.ending())

@@ -1,0 +1,92 @@
+"""The router's command line, and its report of whether it started."""
+
+import json
+import os
+import shutil
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+from graft_launcher.checks import listen_address
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags
+from graft_launcher.plan import ServingPlan
+from graft_launcher.processes import Child
+from graft_launcher.store.model import ModelFiles
+
+
+def find_router() -> str:
+    scripts = sysconfig.get_path("scripts")
+    program = shutil.which("graft-router", path=os.pathsep.join([scripts, *os.get_exec_path()]))
+    if program is None:
+        raise LaunchError(
+            f"graft-router is neither in {scripts} nor on PATH: install Graft with `make install`."
+        )
+    return program
+
+
+def router_arguments(
+    flags: Flags,
+    plan: ServingPlan,
+    model: ModelFiles,
+    shard_sockets: Sequence[Path],
+    store_socket: Path,
+    tokenizer_folder: Path,
+) -> list[str]:
+    preloaded = flags.preloaded_adapter_ids
+    settings: dict[str, object] = {
+        "shard-socket": list(shard_sockets),
+        "store-socket": store_socket,
+        "tokenizer-folder": tokenizer_folder,
+        "model-id": model.id,
+        "model-sha": model.commit,
+        "model-pipeline-tag": model.pipeline_tag,
+        "hostname": listen_address(flags),
+        "port": flags.port,
+        "max-concurrent-requests": flags.max_concurrent_requests,
+        "max-best-of": flags.max_best_of,
+        "max-stop-sequences": flags.max_stop_sequences,
+        "max-input-length": plan.limits.input,
+        "max-total-tokens": plan.limits.total,
+        "prefix-caching": flags.prefix_caching,
+        "validation-workers": flags.validation_workers,
+        "adapter-memory-bytes": plan.adapter_bytes_per_rank,
+        "max-active-adapters": flags.max_active_adapters,
+        "adapter-cycle-time-s": flags.adapter_cycle_time_s,
+        "default-adapter-source": flags.default_adapter_source or flags.adapter_source,
+        "default-adapter-id": flags.adapter_id or None,
+        "startup-adapter-source": flags.adapter_source if flags.adapter_id else None,
+        "preloaded-adapter-id": preloaded,
+        "preloaded-adapter-source": (flags.preloaded_adapter_source or flags.adapter_source)
+        if preloaded
+        else None,
+        "dynamic-adapters": flags.dynamic_adapters or ("false" if preloaded else "true"),
+        "cors-allow-origin": flags.cors_allow_origin,
+        "cors-allow-method": flags.cors_allow_method,
+        "cors-allow-header": flags.cors_allow_header,
+        "cors-expose-header": flags.cors_expose_header,
+        "cors-allow-credentials": flags.cors_allow_credentials,
+        # Only echoed in /info, where LoRAX's clients expect its defaults.
+        "waiting-served-ratio": 1.2 if flags.waiting_served_ratio is None else flags.waiting_served_ratio,
+        "max-waiting-tokens": 20 if flags.max_waiting_tokens is None else flags.max_waiting_tokens,
+        "eager-prefill": flags.eager_prefill or "true",
+    }
+    # With "=", a value that starts with a dash is not taken for a flag.
+    arguments = [
+        f"--{name}={value}"
+        for name, setting in settings.items()
+        for value in (setting if isinstance(setting, list) else [setting])
+        if value is not None
+    ]
+    return [*arguments, "--json-output"] if flags.json_output else arguments
+
+
+async def listening_address(router: Child) -> str:
+    assert router.process.stdout is not None
+    line = await router.process.stdout.readline()
+    if not line:
+        raise LaunchError(await router.ending())
+    report = json.loads(line)
+    if report["event"] != "ready":
+        raise LaunchError(report["message"])
+    return str(report["address"])

@@ -1,0 +1,49 @@
+"""The commands of `graft-server` that need no torch."""
+
+import logging
+from typing import Annotated, Literal
+
+import typer
+
+from graft_launcher.checks import check_flags
+from graft_launcher.downloads import download_ahead
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags, Source
+from graft_launcher.logs import LEVELS, configure_logging, exit_on_failure
+from graft_launcher.store.hub_access import hub_cache_folder, server_token
+from graft_launcher.store.model import ModelName
+
+
+def download_weights(
+    model_id: Annotated[str, typer.Argument(help="A Hub id, id@revision or a folder.")],
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
+    extension: Annotated[str, typer.Option(help="Only .safetensors is served.")] = ".safetensors",
+    auto_convert: Annotated[
+        bool | None, typer.Option(help="No effect: pickled base weights are never converted.")
+    ] = None,
+    source: Annotated[Literal["hub", "local", "s3"], typer.Option(help="Where the model is.")] = "hub",
+    adapter_id: Annotated[str | None, typer.Option(help="An adapter to download too.")] = None,
+    adapter_source: Annotated[Source, typer.Option(help="Where the adapter is.")] = "hub",
+    api_token: Annotated[str | None, typer.Option(help="A Hub token. HF_TOKEN is safer.")] = None,
+    embedding_dim: Annotated[int | None, typer.Option(help="Not served yet.")] = None,
+    logger_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
+    json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
+) -> None:
+    """Download a model, and an adapter if one is named, into the Hub cache."""
+    configure_logging(json_output)
+    logger = logging.getLogger("graft_launcher")
+    with exit_on_failure():
+        if logger_level:
+            if logger_level.lower() not in LEVELS:
+                raise LaunchError(f"--logger-level must be one of {', '.join(LEVELS)}.")
+            logger.setLevel(LEVELS[logger_level.lower()])
+        if extension != ".safetensors":
+            raise LaunchError(f"--extension {extension} is refused: base weights must be .safetensors files.")
+        if auto_convert:
+            logger.warning("--auto-convert has no effect. Pickled base weights are never converted.")
+        check_flags(Flags(source=source, adapter_source=adapter_source, embedding_dim=embedding_dim))
+        adapter_ids = [adapter_id] if adapter_id and adapter_source == "hub" else []
+        name = ModelName.parse(model_id, revision, source)
+        download_ahead(
+            name, adapter_ids, hub_cache_folder(None), api_token or server_token(), with_code=False
+        )

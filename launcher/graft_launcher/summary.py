@@ -1,0 +1,34 @@
+"""What the operator reads when the server has started."""
+
+from collections.abc import Sequence
+
+from graft_launcher.plan import ServingPlan, format_bytes
+from graft_launcher.store.model import ModelFiles
+from graft_proto.shard_pb2 import Description, ShardState
+
+
+def summary_lines(
+    model: ModelFiles, description: Description, plan: ServingPlan, states: Sequence[ShardState]
+) -> list[str]:
+    loaded = states[0]
+    commit = f" at {model.commit[:8]}" if model.commit else ""
+    threads = f", {_count(loaded.threads, 'thread')} each" if description.device_type == "cpu" else ""
+    memory = [f"weights {format_bytes(sum(state.weight_bytes for state in states))}"]
+    if plan.kv_blocks:
+        kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
+        memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_tokens:,} tokens)")
+    memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
+    size = f"{description.parameters / 1e6:,.1f}M parameters"
+    shards = _count(len(states), "shard")
+    limits = plan.limits
+    rows = {
+        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {loaded.plan.dtype})",
+        "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
+        "Memory": ", ".join(memory),
+        "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",
+    }
+    return [f"{label:<9}{text}" for label, text in rows.items()]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
