@@ -52,9 +52,7 @@ def build_command() -> GroupedCommand:
     collect.__signature__ = inspect.signature(Flags)  # type: ignore[attr-defined]
     collect.__annotations__ = Flags.__annotations__
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
-    app.command(
-        cls=GroupedCommand, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-    )(collect)
+    app.command(cls=GroupedCommand, context_settings={"help_option_names": ["-h", "--help"]})(collect)
     command = typer.main.get_command(app)
     assert isinstance(command, GroupedCommand)
     for parameter in command.params:

@@ -10,18 +10,18 @@ INTRODUCTION = """\
 
 <!-- Generated from launcher/graft_launcher/flags.py by `make docs`. -->
 
-`graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be set
-in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value is
-`true` or `false` there. A repeatable flag is given once for each value; in the environment, spaces separate
-its values and commas do not.
+`graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
+set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value
+is `true` or `false` there. A repeatable flag is given once for each value; in the environment, spaces
+separate its values and commas do not.
 """
 
 VARIABLES = {
-    "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN`": "The server's Hub token: the first that is set, "
-    "else that of `hf auth login`. It fetches the base model and the start-up and preloaded adapters.",
+    "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN`": "The server's Hub token: the first that is "
+    "set, else that of `hf auth login`. It fetches the base model and the start-up and preloaded adapters.",
     "`LORAX_USE_GLOBAL_HF_TOKEN`": "With `1`, requests that bring no token use the server's.",
-    "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, for every caller. Fill it "
-    "with `--download-only` or `graft-server download-weights`.",
+    "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, for every caller. Fill "
+    "it with `--download-only` or `graft-server download-weights`.",
     "`HF_ENDPOINT`": "Another address for the Hub.",
     "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`.",
     "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",

@@ -58,7 +58,7 @@ def _why_no_adapter(names: Collection[str], get_file: Callable[[str], Path]) -> 
         folders.sort(key=lambda folder: (len(folder), folder))  # checkpoint-500 before checkpoint-1000
         shown = ", ".join(folder[:100] for folder in folders[-MAX_NAMES_SHOWN:])
         more = f" and {len(folders) - MAX_NAMES_SHOWN} more" if len(folders) > MAX_NAMES_SHOWN else ""
-        return f"has no {CONFIG} at its top, but these folders in it do: {shown}{more}. Use one as a local adapter."
+        return f"has no {CONFIG} at its top. Use one of these folders in it as local: {shown}{more}."
     if "config.json" not in names:
         return f"has no {CONFIG}: name a folder or repository that PEFT's save_pretrained wrote."
     with get_file("config.json").open("rb") as config:

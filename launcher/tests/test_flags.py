@@ -1,0 +1,204 @@
+import json
+import logging
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from graft_launcher import flag_docs
+from graft_launcher.checks import check_flags, flag_notices, listen_address, shard_count
+from graft_launcher.cli import build_command
+from graft_launcher.errors import LaunchError
+from graft_launcher.logs import ConsoleHandler
+from graft_launcher.overrides import ModelOverrides
+from graft_launcher.store.model import ModelName
+
+LORAX_WORKING_FLAGS = """
+    --model-id org/model --revision v1 --source hub --adapter-id org/a --adapter-source hub
+    --default-adapter-source local --preloaded-adapter-ids a,b --preloaded-adapter-ids c
+    --preloaded-adapter-source local --max-active-adapters 8 --adapter-cycle-time-s 3
+    --adapter-memory-fraction 0.2 --cuda-memory-fraction 0.99 --memory-wiggle-room 0.8 --sharded true
+    --num-shard 2 --dtype bfloat16 --prefix-caching true --max-concurrent-requests 10 --max-best-of 3
+    --max-stop-sequences 10 --max-input-length 4095 --max-total-tokens 4096 --max-batch-prefill-tokens 65536
+    --max-batch-total-tokens 65536 --validation-workers 4 --hostname ::1 -p 80 --huggingface-hub-cache /data
+    --trust-remote-code --download-only --json-output --cors-allow-origin http://a.test
+    --cors-allow-method GET --cors-allow-header x-a --cors-expose-header x-b --cors-allow-credentials true
+    --watermark-gamma 0.25 --watermark-delta 1 -e
+"""
+LORAX_INTERNALS = [
+    "--backend flashinfer",
+    "--compile",
+    "--eager",
+    "--compile-max-batch-size 1",
+    "--compile-max-rank 8",
+    "--compile-batch-size 1",
+    "--speculative-tokens 0",
+    "--speculation-max-batch-size 1",
+    "--chunked-prefill false",
+    "--eager-prefill true",
+    "--waiting-served-ratio 1.2",
+    "--max-waiting-tokens 20",
+    "--shard-uds-path /x",
+    "--master-addr a",
+    "--master-port 1",
+    "--disable-custom-kernels",
+    "--disable-sgmv",
+    "--otlp-endpoint secret",
+    "--predibase-api-token secret",
+    "--ngrok-authtoken secret",
+    "--ngrok-edge secret",
+]
+
+
+def parse(line):
+    return build_command().main(shlex.split(line), standalone_mode=False)
+
+
+@pytest.fixture(autouse=True)
+def no_flags_in_the_environment(monkeypatch):
+    for parameter in build_command().params:
+        monkeypatch.delenv(parameter.name.upper(), raising=False)
+
+
+def test_a_lorax_command_line_is_accepted_without_notices():
+    flags = parse(LORAX_WORKING_FLAGS)
+    check_flags(flags)
+    assert flag_notices(flags) == []
+    assert (flags.port, flags.preloaded_adapter_ids) == (80, ["a,b", "c"])
+
+
+def test_the_environment_sets_flags_and_the_command_line_wins(monkeypatch):
+    variables = {
+        "MODEL_ID": "a/b",
+        "PORT": "80",
+        "JSON_OUTPUT": "true",
+        "COMPILE": "false",
+        "ENV": "production",
+    }
+    for name, value in {**variables, "SHARDED": "true", "CORS_ALLOW_METHOD": "GET,PUT"}.items():
+        monkeypatch.setenv(name, value)
+    flags = parse("--port 81")
+    assert (flags.model_id, flags.port, flags.json_output, flags.env) == ("a/b", 81, True, False)
+    assert (flags.sharded, flags.cors_allow_method) == ("true", ["GET,PUT"])
+    assert flag_notices(flags) == []
+
+
+@pytest.mark.parametrize("line", LORAX_INTERNALS)
+def test_a_flag_with_no_effect_says_so_without_its_value(line):
+    flags = parse(line)
+    check_flags(flags)
+    [notice] = flag_notices(flags)
+    assert notice.startswith(f"{line.split()[0]} has no effect. ")
+    assert "secret" not in notice
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--quantize awq",
+        "--merge-adapter-weights",
+        "--embedding-dim 256",
+        "--ngrok",
+        "--source s3",
+        "--adapter-source PBASE",
+        "--default-adapter-source s3",
+        "--compile --eager",
+        "--sharded false --num-shard 2",
+        "--max-input-length 8 --max-total-tokens 8",
+        "--max-total-tokens 64 --max-batch-total-tokens 32",
+        "--cors-allow-credentials true",
+        "--max-active-adapters 1 --preloaded-adapter-ids a --preloaded-adapter-ids b",
+        "--tokenizer-config-path /no/such/file",
+        "--weights-cache-override /no/such/folder",
+    ],
+)
+def test_refusals_name_their_flags(line):
+    with pytest.raises(LaunchError) as refusal:
+        check_flags(parse(line))
+    assert all(word in str(refusal.value) for word in line.split() if word.startswith("--"))
+
+
+@pytest.mark.parametrize("line", ["--port 70000", "--num-shard 0", "--dtype int8", "--watermark-gamma nan"])
+def test_values_out_of_range_are_refused(line):
+    with pytest.raises(typer.BadParameter):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "environment", "count"),
+    [
+        ("", {}, 1),
+        ("", {"CUDA_VISIBLE_DEVICES": "0,1", "NVIDIA_VISIBLE_DEVICES": "0,1,2"}, 2),
+        ("", {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "0,1,2"}, 1),
+        ("--sharded true", {"NVIDIA_VISIBLE_DEVICES": "0,1,2"}, 3),
+        ("--sharded false", {"CUDA_VISIBLE_DEVICES": "0,1"}, 1),
+        ("--num-shard 4", {"CUDA_VISIBLE_DEVICES": "0,1"}, 4),
+    ],
+)
+def test_shard_count(line, environment, count):
+    assert shard_count(parse(line), environment) == count
+
+
+def test_sharded_needs_two_shards():
+    with pytest.raises(LaunchError, match="--num-shard"):
+        shard_count(parse("--sharded true"), {})
+
+
+def test_a_containers_hostname_means_all_addresses():
+    flags = parse("--hostname pod-7")
+    assert listen_address(flags) == "0.0.0.0"
+    assert "0.0.0.0" in flag_notices(flags)[0]
+
+
+def test_a_revision_may_be_given_once():
+    assert ModelName.parse("org/model@v1", None, "hub") == ModelName.parse("org/model", "v1", "hub")
+    with pytest.raises(LaunchError, match="--revision"):
+        ModelName.parse("org/model@v1", "v2", "hub")
+
+
+def test_overrides_change_a_view_of_the_model_and_not_the_model(tmp_path):
+    model, weights = tmp_path / "model", tmp_path / "weights"
+    config = json.dumps({"max_position_embeddings": 64, "rope_parameters": {"rope_theta": 5e5}})
+    for file, text in {
+        model / "config.json": config,
+        model / "a.safetensors": "",
+        weights / "b.safetensors": "",
+    }.items():
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+    flags = parse(f"--weights-cache-override {weights}")
+    view = ModelOverrides.read(flags, {"ROPE_SCALING": "linear", "ROPE_FACTOR": "2"}).apply(
+        model, tmp_path / "view"
+    )
+    assert sorted(file.name for file in view.iterdir()) == ["b.safetensors", "config.json"]
+    assert json.loads((view / "config.json").read_text()) == {
+        "max_position_embeddings": 128,
+        "rope_scaling": {"rope_theta": 5e5, "rope_type": "linear", "factor": 2},
+    }
+    assert (model / "config.json").read_text() == config
+
+
+@pytest.mark.parametrize(
+    "environment", [{"ROPE_SCALING": "linear"}, {"ROPE_SCALING": "x", "ROPE_FACTOR": "2"}]
+)
+def test_rope_scaling_needs_a_kind_and_a_factor(environment):
+    with pytest.raises(LaunchError, match="ROPE_FACTOR"):
+        ModelOverrides.read(parse(""), environment)
+
+
+def test_markup_and_escapes_in_a_message_stay_text(capsys):
+    ConsoleHandler(json_output=False).emit(logging.makeLogRecord({"msg": "[/bold] :smile: \x1b[2J"}))
+    assert capsys.readouterr().err == "[/bold] :smile: \\x1b[2J\n"
+
+
+def test_the_flags_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == flag_docs.render(), "Run `make docs`."
+
+
+def test_neither_the_launcher_nor_the_store_imports_torch():
+    code = "import sys, graft_launcher.cli, graft_launcher.store.service; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "transformers"} & set(modules)

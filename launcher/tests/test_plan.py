@@ -1,0 +1,133 @@
+import math
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graft_launcher.errors import LaunchError
+from graft_launcher.flags import Flags
+from graft_launcher.plan import GIB, TokenLimits, head_bounds, make_plan
+from graft_launcher.shards import check_agreement
+from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
+
+SMALL = {
+    "device_type": "cpu",
+    "free_memory_bytes": 20 * GIB,
+    "dtype": "bfloat16",
+    "parameters": 135_000_000,
+    "layers": 30,
+    "heads": 9,
+    "kv_heads": 3,
+    "head_size": 64,
+    "max_positions": 8192,
+    "block_tokens": 16,
+}
+EIGHT_BILLION = {
+    "device_type": "cuda",
+    "free_memory_bytes": 12 * GIB,
+    "parameters": 8_000_000_000,
+    "layers": 32,
+    "heads": 32,
+    "kv_heads": 8,
+    "head_size": 128,
+}
+ENCODER = {"task": TASK_EMBED, "max_positions": 1024}
+SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16
+
+
+def plan(model=None, shards=1, **flags):
+    return make_plan(Flags(**flags), [Description(**{**SMALL, **(model or {})})] * shards)
+
+
+@given(kv_heads=st.integers(1, 16), group=st.integers(1, 8), data=st.data())
+def test_no_rank_has_more_heads_than_it_must(kv_heads, group, data):
+    heads = kv_heads * group
+    shards = data.draw(st.integers(1, heads))
+    bounds = head_bounds(heads, kv_heads, shards)
+    sizes = [end - start for start, end in pairwise(bounds)]
+    assert (bounds[0], bounds[-1], len(sizes)) == (0, heads, shards)
+    assert min(sizes) >= 1
+    assert max(sizes) == math.ceil(heads / shards)
+
+
+def test_whole_kv_groups_are_kept_only_where_that_is_as_even():
+    assert head_bounds(10, 5, 3) == [0, 4, 8, 10]
+    assert head_bounds(9, 3, 2) == [0, 5, 9]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "limits"),
+    [
+        ({}, {}, (4095, 4096, 512)),
+        ({"max_positions": 256}, {}, (255, 256, 512)),
+        ({"device_type": "cuda"}, {}, (4095, 4096, 4096)),
+        ({}, {"max_input_length": 100}, (100, 4096, 512)),
+        ({}, {"max_total_tokens": 8192}, (4095, 8192, 512)),
+        ({}, {"max_total_tokens": 100}, (99, 100, 512)),
+        ({}, {"max_batch_prefill_tokens": 65536}, (4095, 4096, 512)),
+        ({}, {"max_batch_prefill_tokens": 64, "max_step_tokens": 128}, (4095, 4096, 64)),
+        (ENCODER, {}, (1024, 1024, 1024)),
+        (ENCODER, {"max_input_length": 5000}, (1024, 1024, 1024)),
+    ],
+)
+def test_token_limits(model, flags, limits):
+    assert plan(model, **flags).limits == TokenLimits(*limits)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ({}, {"shards": 10}, "9 attention heads.*--num-shard"),
+        ({}, {"max_total_tokens": 8193}, "8192 or less"),
+        ({}, {"max_input_length": 5000}, "--max-total-tokens, which is 4096"),
+        ({}, {"max_batch_total_tokens": 100}, "one request of 4096"),
+        ({}, {"max_batch_total_tokens": 10**7}, r"lower --max-batch-total-tokens \(about \d+ tokens fit"),
+        (ENCODER, {"max_step_tokens": 64}, "whole input"),
+        (EIGHT_BILLION, {}, r"(?s)needs 17.6 GiB on each GPU and 12.0 GiB is free.*14.9 GiB.*--num-shard"),
+    ],
+)
+def test_refusals_give_figures_and_flags(model, settings, message):
+    with pytest.raises(LaunchError, match=message):
+        plan(model, **settings)
+
+
+def test_a_model_too_big_for_one_gpu_fits_on_two_unless_their_share_is_cut():
+    assert plan(EIGHT_BILLION, shards=2).kv_blocks >= 4096 / 16
+    with pytest.raises(LaunchError, match="--cuda-memory-fraction"):
+        plan(EIGHT_BILLION, shards=2, cuda_memory_fraction=0.5)
+
+
+def test_a_cpu_pool_is_capped_and_counts_each_copy_of_a_kv_head():
+    assert plan().kv_blocks == 4 * GIB // SMALL_BLOCK_BYTES
+    # Two ranks both hold the middle KV head.
+    assert plan(shards=2).kv_blocks == 4 * GIB // (SMALL_BLOCK_BYTES * 4 // 3)
+
+
+def test_one_long_sequence_lifts_the_cap():
+    assert plan({"max_positions": 2**18}, max_total_tokens=2**18).kv_blocks == 2**18 // 16
+
+
+def test_the_pool_can_be_set_exactly():
+    assert plan(max_total_tokens=64, max_batch_total_tokens=100).kv_blocks == 7
+
+
+def test_an_encoder_has_no_pool():
+    assert plan(ENCODER).kv_blocks == 0
+
+
+def test_cpu_ranks_share_the_adapter_memory():
+    assert plan(shards=2, adapter_memory_fraction=0.2).adapter_bytes_per_rank == 2 * GIB
+
+
+def test_float32_is_narrowed_by_default_on_a_gpu_only():
+    assert plan({"dtype": "float32"}).dtype == "float32"
+    assert plan({"dtype": "float32", "device_type": "cuda"}).dtype == "float16"
+    assert plan({"device_type": "cuda"}, dtype="float32").dtype == "float32"
+
+
+@pytest.mark.parametrize(("version", "digest"), [("0.2.0", "aaaa"), ("0.1.0", "bbbb")])
+def test_ranks_that_disagree_are_both_named(version, digest):
+    first = ShardState(version="0.1.0", plan_digest="aaaa", plan=Plan(dtype="float32"))
+    with pytest.raises(LaunchError, match=f"shard 0 .*0.1.0.*aaaa.*shard 2 .*{version}.*{digest}"):
+        check_agreement([first, first, ShardState(version=version, plan_digest=digest)])
