@@ -1,0 +1,33 @@
+"""For `make run`: passes the server's stdout through, and once it is ready prints requests to try."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+ADAPTERS = Path(__file__).resolve().parent / "adapters"
+
+
+def curl_line(url: str, adapter: Path | None) -> str:
+    parameters: dict[str, object] = {"max_new_tokens": 40}
+    if adapter:
+        parameters |= {"adapter_id": str(adapter), "adapter_source": "local"}
+    body = json.dumps({"inputs": PROMPT, "parameters": parameters})
+    return shlex.join(["curl", f"{url}/generate", "-H", "Content-Type: application/json", "-d", body])
+
+
+def main() -> None:
+    for line in sys.stdin:
+        print(line, end="")
+        if ready := re.search(r'ready at (http://[^\s"]+)', line):
+            print(f"\nThe base model:\n{curl_line(ready[1], None)}")
+            for config in sorted(ADAPTERS.glob("*/adapter_config.json")):
+                print(f"\nThe {config.parent.name} adapter:\n{curl_line(ready[1], config.parent)}")
+            print("\nCtrl-C stops the server.")
+            return
+
+
+if __name__ == "__main__":
+    main()
