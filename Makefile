@@ -1,0 +1,81 @@
+SHELL := /bin/bash
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+VENV ?= .venv
+PORT ?= 3000
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+COMPILE_LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header
+
+CPP_SOURCES := $(wildcard server/csrc/*.cpp server/csrc/*.h)
+PROTOS := $(wildcard proto/graft_proto/*.proto)
+# Python is installed in place, so only these need a rebuild. Folders are listed to notice removed files.
+BUILD_INPUTS := pyproject.toml clients/python/pyproject.toml CMakeLists.txt server/csrc/CMakeLists.txt \
+	$(CPP_SOURCES) $(PROTOS) $(wildcard router/Cargo.* router/build.rs) $(shell find router/src)
+
+generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
+	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
+
+.PHONY: install run test lint format proto docs lock tools
+
+install: $(VENV)/graft.stamp
+
+run: install
+	@exec $(BIN)/graft --model-id HuggingFaceTB/SmolLM2-135M-Instruct --hostname 127.0.0.1 --port $(PORT) \
+		> >($(BIN)/python examples/print_requests.py)
+
+test: install $(VENV)/published-client.stamp
+	cd router && cargo test --release --locked
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/dependencies.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
+	$(BIN)/mypy
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate_proto,"$$fresh") && \
+		for file in "$$fresh"/graft_proto/*; do \
+			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
+		done
+	cd router && cargo fmt --check && cargo clippy --locked --all-targets -- -D warnings
+
+format: $(VENV)/dependencies.stamp
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP_SOURCES)
+	cd router && cargo fmt
+
+proto: $(VENV)/dependencies.stamp
+	$(call generate_proto,proto)
+
+docs: install
+	$(BIN)/python -m graft_launcher.flag_docs > docs/flags.md
+
+# Keeps the locked versions where it can. To move them all: make lock LOCK_FLAGS=--upgrade
+lock: | $(BIN)/uv
+	$(COMPILE_LOCK) $(LOCK_FLAGS) pyproject.toml clients/python/pyproject.toml \
+		--group build --group test --group lint -o requirements.lock
+	$(COMPILE_LOCK) $(LOCK_FLAGS) --group published-client -o integration-tests/published-client.lock
+
+tools:
+	@scripts/check-tools.sh > /dev/null
+
+$(BIN)/uv: | tools
+	"$$(scripts/check-tools.sh)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check "$$(grep '^uv==' requirements.lock)"
+
+$(VENV)/dependencies.stamp: requirements.lock | $(BIN)/uv
+	$(INSTALL) --compile-bytecode --requirements requirements.lock
+	@touch $@
+
+$(VENV)/graft.stamp: $(VENV)/dependencies.stamp $(BUILD_INPUTS)
+	@echo "Building the router and the kernels. The first build takes a few minutes."
+	SKBUILD_BUILD_DIR='build/{wheel_tag}' $(INSTALL) --no-build-isolation --no-deps --reinstall \
+		--editable . --editable clients/python
+	@touch $@
+
+$(VENV)/published-client.stamp: integration-tests/published-client.lock | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/published-client
+	$(BIN)/uv pip install --quiet --python $(VENV)/published-client/bin/python --requirements $<
+	@touch $@
