@@ -54,7 +54,7 @@ class Children:
     def __init__(self) -> None:
         self._children: list[Child] = []
         self._watchers: list[asyncio.Task[None]] = []
-        self._endings: asyncio.Queue[str] = asyncio.Queue()
+        self._ended: asyncio.Queue[Child] = asyncio.Queue()
 
     async def start(
         self,
@@ -78,8 +78,8 @@ class Children:
         self._watchers.append(asyncio.create_task(self._watch(child)))
         return child
 
-    async def next_ending(self) -> str:
-        return await self._endings.get()
+    async def next_to_end(self) -> Child:
+        return await self._ended.get()
 
     def kill(self) -> None:
         for child in self._children:
@@ -94,4 +94,5 @@ class Children:
             await asyncio.wait(self._watchers)
 
     async def _watch(self, child: Child) -> None:
-        self._endings.put_nowait(await child.ending())
+        await child.process.wait()
+        self._ended.put_nowait(child)

@@ -82,11 +82,18 @@ def router_arguments(
 
 
 async def listening_address(router: Child) -> str:
-    assert router.process.stdout is not None
-    line = await router.process.stdout.readline()
-    if not line:
-        raise LaunchError(await router.ending())
-    report = json.loads(line)
+    report = await _next_report(router)
     if report["event"] != "ready":
         raise LaunchError(report["message"])
-    return str(report["address"])
+    return report["address"]
+
+
+async def last_words(router: Child) -> str:
+    """Why a router that was ready has ended."""
+    return (await _next_report(router))["message"]
+
+
+async def _next_report(router: Child) -> dict[str, str]:
+    assert router.process.stdout is not None
+    line = await router.process.stdout.readline()
+    return json.loads(line) if line else {"event": "failed", "message": await router.ending()}

@@ -17,7 +17,7 @@ from graft_launcher.logs import announce
 from graft_launcher.overrides import ModelOverrides
 from graft_launcher.plan import ServingPlan, make_plan
 from graft_launcher.processes import Child, Children, private_folder
-from graft_launcher.router import find_router, listening_address, router_arguments
+from graft_launcher.router import find_router, last_words, listening_address, router_arguments
 from graft_launcher.shards import ShardGroup, shard_command
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 # The router gives up on its requests after 90 s.
 DRAIN_SECONDS = 95
+CAUSE_SECONDS = 0.5
 
 
 def run_server(flags: Flags, name: ModelName, shard_count: int) -> None:
@@ -57,23 +58,30 @@ class Supervisor:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         starting = asyncio.create_task(self._start())
         stopping = asyncio.create_task(self._stop_requested.wait())
-        ending = asyncio.create_task(self._children.next_ending())
+        ending = asyncio.create_task(self._children.next_to_end())
         try:
             await asyncio.wait([starting, stopping, ending], return_when=asyncio.FIRST_COMPLETED)
             if ending.done():
                 # A router that refuses to start says why as it exits, and that is the better message.
-                await asyncio.wait([starting], timeout=0.1)
-            if starting.done():
-                router = starting.result()
-                await asyncio.wait([stopping, ending], return_when=asyncio.FIRST_COMPLETED)
-                if stopping.done():
-                    await self._drain(router)
+                await asyncio.wait([starting], timeout=CAUSE_SECONDS)
+            router = starting.result() if starting.done() else None
+            await asyncio.wait([stopping, ending], return_when=asyncio.FIRST_COMPLETED)
             if not stopping.done():
-                self._children.kill()
-                raise LaunchError(ending.result())
+                raise LaunchError(await self._cause(ending.result(), router))
+            if router:
+                await self._drain(router)
         finally:
             starting.cancel()
             await self._children.stop()
+
+    async def _cause(self, ended: Child, router: Child | None) -> str:
+        if ended is router:
+            # It exits when it loses a shard, and may be reaped before that shard is.
+            try:
+                ended = await asyncio.wait_for(self._children.next_to_end(), CAUSE_SECONDS)
+            except TimeoutError:
+                return await last_words(ended)
+        return await ended.ending()
 
     def _on_signal(self) -> None:
         if self._stop_requested.is_set():

@@ -21,6 +21,10 @@ def _require_choice(name: str, value: str | None, choices: list[str]) -> None:
     _require(value is None or value in choices, f"`{name}` is {value!r}; use one of {', '.join(choices)}")
 
 
+def _is_unset(value: object) -> bool:
+    return value is None
+
+
 class MergedAdapters(BaseModel):
     ids: list[str]
     weights: list[float]
@@ -40,6 +44,9 @@ class MergedAdapters(BaseModel):
 
 class ResponseFormatType(str, Enum):
     json_object = "json_object"
+    json_schema = "json_schema"
+    regex = "regex"
+    text = "text"
 
 
 class ResponseFormat(BaseModel):
@@ -47,7 +54,8 @@ class ResponseFormat(BaseModel):
 
     type: ResponseFormatType
     # BaseModel has a `schema` of its own.
-    schema_spec: dict[str, Any] = Field(alias="schema")
+    schema_spec: dict[str, Any] | None = Field(default=None, alias="schema", exclude_if=_is_unset)
+    regex: str | None = Field(default=None, exclude_if=_is_unset)
 
 
 class Parameters(BaseModel):

@@ -11,8 +11,15 @@ class LoggedProgress(tqdm):  # type: ignore[type-arg]
     """A download's progress as log lines, for where a redrawn bar would be lost or in the way."""
 
     def __init__(self, **settings: Any) -> None:
-        line = "Downloading {desc}: {percentage:.0f}% of {total_fmt}B, {remaining} left"
-        super().__init__(**{**settings, "disable": False, "delay": 2, "mininterval": 5, "bar_format": line})
+        settings.update(
+            desc=str(settings.get("desc")).rpartition("/")[2],
+            bar_format="Downloading {desc}: {percentage:.0f}% of {total_fmt}B, {remaining} left",
+            disable=False,
+            leave=False,
+            delay=2,
+            mininterval=5,
+        )
+        super().__init__(**settings)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:
