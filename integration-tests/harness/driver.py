@@ -1,0 +1,83 @@
+"""Steps a shard in this process, as the router would."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+from graft_server.kernels.cpu.variants import runnable_variants
+from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.models.config import read_config
+from graft_server.sampling.settings import Sampling
+from graft_server.shard import Plan, Shard
+from graft_server.step import LAST_SAMPLED, NO_ADAPTER, NewRequest, Step, StepRow
+from harness.expected import assert_greedy_agrees
+
+CPU_KERNELS = [f"cpu-{variant}" for variant in runnable_variants(torch.cpu.get_capabilities())]
+ALL_KERNELS = [*CPU_KERNELS, "reference"]
+
+
+def random_tokens(count, seed=0):
+    return torch.randint(3, 259, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+@dataclass
+class Generation:
+    prompt: list
+    adapter: int = NO_ADAPTER
+    sampling: Sampling = field(default_factory=Sampling)
+    # The prompt's from its second token on, then the generated ones.
+    outcomes: list = field(default_factory=list)
+
+    def assert_agrees(self, reference, **options):
+        scored = len(self.prompt) - 1
+        logprobs = [outcome.logprob for outcome in self.outcomes]
+        generated = [outcome.token for outcome in self.outcomes[scored:]]
+        assert_greedy_agrees(
+            reference, self.prompt, logprobs[:scored], generated, logprobs[scored:], **options
+        )
+
+
+class Driver:
+    def __init__(self, model, kernels="auto", dtype="float32", blocks=256):
+        heads = read_config(model).spec.heads
+        plan = Plan(
+            str(model), "", dtype, kernels, (0, heads), blocks, max_step_tokens=2048, max_total_tokens=2048
+        )
+        self.shard = Shard(plan, model, torch.device("cpu"))
+        self._handles = itertools.count(1)
+
+    def install(self, adapter):
+        handle = next(self._handles)
+        self.shard.prepare_adapter(handle, adapter)
+        self.shard.runner.run(Step(installed_adapters=[handle]))
+        return handle
+
+    def generate(self, generations, new_tokens=6, chunk=1000):
+        """Runs them all in the same steps, with blocks in no particular order."""
+        free = iter(torch.randperm(self.shard.plan.kv_blocks).tolist())
+        added = [
+            NewRequest(i, each.adapter, each.sampling, len(each.prompt)) for i, each in enumerate(generations)
+        ]
+        schedules = [_rows(i, each.prompt, new_tokens, chunk, free) for i, each in enumerate(generations)]
+        for rows in itertools.zip_longest(*schedules):
+            rows = [row for row in rows if row]
+            for row, result in zip(rows, self.shard.runner.run(Step(rows, added)), strict=True):
+                generations[row.request].outcomes += result.outcomes
+            added = []
+        return generations
+
+    def encode(self, inputs):
+        added = [NewRequest(index, adapter) for index, (_, adapter) in enumerate(inputs)]
+        rows = [StepRow(index, 0, tokens) for index, (tokens, _) in enumerate(inputs)]
+        return [torch.tensor(result.values) for result in self.shard.runner.run(Step(rows, added))]
+
+
+def _rows(request, prompt, new_tokens, chunk, free):
+    pieces = [prompt[start : start + chunk] for start in range(0, len(prompt), chunk)]
+    start = 0
+    for tokens in pieces + [[LAST_SAMPLED]] * (new_tokens - 1):
+        end = start + len(tokens)
+        blocks = [next(free) for position in range(start, end) if position % BLOCK_TOKENS == 0]
+        yield StepRow(request, start, tokens, blocks, end >= len(prompt), prompt[start + 1 : end + 1])
+        start = end

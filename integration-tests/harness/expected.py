@@ -1,0 +1,44 @@
+"""What transformers and PEFT compute, in float32."""
+
+import pytest
+import torch
+from peft import PeftModel
+
+from harness.checkpoints import load_model
+
+TOLERANCE = 1e-3
+
+
+def reference_model(model, adapter=None):
+    base = load_model(model)
+    return PeftModel.from_pretrained(base, adapter).eval() if adapter else base
+
+
+@torch.no_grad()
+def distributions(reference, tokens):
+    """The log-probabilities of what follows each token."""
+    return reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def assert_greedy_agrees(
+    reference, prompt, prompt_logprobs, generated, generated_logprobs, tolerance=TOLERANCE
+):
+    """Each log-probability is the reference's, and each generated token is its likeliest."""
+    tokens = [*prompt, *generated]
+    expected = distributions(reference, tokens[:-1])
+    scored = expected[range(len(tokens) - 1), tokens[1:]].tolist()
+    assert [*prompt_logprobs, *generated_logprobs] == pytest.approx(scored, abs=tolerance)
+    assert generated_logprobs == pytest.approx(expected[len(prompt) - 1 :].amax(-1).tolist(), abs=tolerance)
+
+
+def assert_details_agree(reference, details, tolerance=TOLERANCE):
+    """The same for a greedy reply that was asked for `decoder_input_details`."""
+    prompt, generated = details["prefill"], details["tokens"]
+    assert_greedy_agrees(
+        reference,
+        [token["id"] for token in prompt],
+        [token["logprob"] for token in prompt[1:]],
+        [token["id"] for token in generated],
+        [token["logprob"] for token in generated],
+        tolerance,
+    )

@@ -1,0 +1,235 @@
+#include "attention.h"
+
+#include <cmath>
+
+namespace graft::GRAFT_VARIANT {
+namespace {
+
+constexpr int kLargestHead = 512;
+// Keys come in tiles at absolute positions, so a query's sums do not depend on its prompt's chunks.
+constexpr int kKeyTile = 256;
+constexpr int kTaskQueries = 8 * kTileRows;
+
+void require_blocks(const Batch& batch, const Cache& cache) {
+  for (const Row& row : batch.rows) {
+    const size_t needed = ceil_div(row.start + row.length, kBlockTokens);
+    const auto exists = [&](int block) { return block >= 0 && block < cache.blocks; };
+    require(row.blocks.size() >= needed && std::all_of(row.blocks.begin(), row.blocks.end(), exists),
+            "a row's blocks are missing or outside the cache");
+  }
+}
+
+void rotate(float* head, const float* angles, int half) {
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Vec cosine = load(angles + i, left), sine = load(angles + half + i, left);
+    const Vec first = load(head + i, left), second = load(head + half + i, left);
+    store(head + i, first * cosine - second * sine, left);
+    store(head + half + i, second * cosine + first * sine, left);
+  }
+}
+
+template <class T>
+void cache_head(const Cache& cache, int block, int slot, int head, const float* key, const float* value) {
+  const int size = cache.head_size;
+  T narrowed[kLargestHead];
+  for (int i = 0; i < size; i += kLanes) {
+    store(narrowed + i, load(key + i, size - i));
+    store(cache.values<T>(block, head) + slot * cache.padded_size + i, load(value + i, size - i));
+  }
+  T* keys = cache.keys<T>(block, head) + slot;
+  for (int i = 0; i < size; ++i) keys[i * kBlockTokens] = narrowed[i];
+}
+
+// One head of one token, which sees keys [first_key, end_key).
+struct Query {
+  const float* features;
+  float* out;
+  int first_key, end_key;
+};
+
+// A running softmax for a few queries that read the same KV head, in the order of their tokens.
+template <class T, int Rows>
+class QueryTile {
+ public:
+  QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale)
+      : cache_(cache), blocks_(blocks), head_(head), queries_(queries) {
+    for (int r = 0; r < Rows; ++r) {
+      for (int i = 0; i < cache.head_size; ++i) scaled_[i][r] = queries[r].features[i] * scale;
+      std::fill_n(weighted_[r], cache.padded_size, 0.0f);
+      // Finite, so that a tile with no visible key changes nothing.
+      highest_[r] = -3e38f;
+      total_[r] = 0;
+    }
+  }
+
+  void run() {
+    const int first_key = queries_[0].first_key, end_key = queries_[Rows - 1].end_key;
+    for (int tile = first_key / kKeyTile * kKeyTile; tile < end_key; tile += kKeyTile) {
+      const int begin = std::max(first_key, tile), end = std::min(end_key, tile + kKeyTile);
+      const int first_block = begin / kBlockTokens, blocks = ceil_div(end, kBlockTokens) - first_block;
+      for_each_tile<Rows>(blocks, [&]<int Blocks>(int block) { score<Blocks>(first_block + block); });
+      for (int r = 0; r < Rows; ++r) weigh(r, first_block * kBlockTokens, end);
+      for_each_tile<Rows>(cache_.padded_size / kStrip,
+                          [&]<int Strips>(int strip) { add_values<Strips>(strip * kStrip, begin, end); });
+    }
+    for (int r = 0; r < Rows; ++r) {
+      for (int i = 0; i < cache_.head_size; i += kLanes) {
+        store(queries_[r].out + i, load(weighted_[r] + i) / total_[r], cache_.head_size - i);
+      }
+    }
+  }
+
+ private:
+  template <int Blocks>
+  __attribute__((noinline)) void score(int first_block) {
+    const T* keys[Blocks];
+    for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(blocks_[first_block + b], head_);
+    const int size = cache_.head_size, to_values = kBlockTokens * cache_.padded_size;
+    Vec sums[Rows][Blocks * kStripVecs];
+    for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
+    for (int i = 0; i < size; ++i) {
+      GRAFT_UNROLL
+      for (int b = 0; b < Blocks; ++b) __builtin_prefetch(keys[b] + to_values + i * kBlockTokens, 0, 2);
+      add_outer_product(
+          sums, [&](int r) { return scaled_[i][r]; },
+          [&](int v) { return load(keys[v / kStripVecs] + i * kBlockTokens + v % kStripVecs * kLanes); });
+    }
+    const int offset = first_block * kBlockTokens % kKeyTile;
+    for_each_sum(sums, [&](Vec sum, int r, int v) { store(scores_[r] + offset + v * kLanes, sum); });
+  }
+
+  // Turns a query's scores into weights. Hidden keys get exactly zero, whatever the cache held.
+  void weigh(int r, int begin, int end) {
+    const Query& query = queries_[r];
+    float* const first = scores_[r] + begin % kKeyTile;
+    Vec highest = splat(highest_[r]);
+    for (int key = begin; key < end; key += kLanes) {
+      Vec scores = load(first + (key - begin));
+      if (key < query.first_key || key + kLanes > query.end_key) {
+        scores = lane_numbers() < float(query.first_key - key) ? splat(-INFINITY) : scores;
+        scores = lane_numbers() < float(query.end_key - key) ? scores : splat(-INFINITY);
+        store(first + (key - begin), scores);
+      }
+      highest = max(scores, highest);
+    }
+    const float new_highest = max(highest);
+    Vec total{};
+    for (float* scores = first; scores < first + (end - begin); scores += kLanes) {
+      const Vec weights = exp(load(scores) - new_highest);
+      store(scores, weights);
+      total += weights;
+    }
+    decay_[r] = exp(splat(highest_[r] - new_highest))[0];
+    highest_[r] = new_highest;
+    total_[r] = total_[r] * decay_[r] + sum(total);
+  }
+
+  template <int Strips>
+  __attribute__((noinline)) void add_values(int column, int begin, int end) {
+    const int stride = cache_.padded_size;
+    Vec sums[Rows][Strips * kStripVecs];
+    for_each_sum(sums,
+                 [&](Vec& sum, int r, int v) { sum = load(weighted_[r] + column + v * kLanes) * decay_[r]; });
+    for (int key = begin; key < end;) {
+      const int count = std::min(end - key, kBlockTokens - key % kBlockTokens);
+      const T* values =
+          cache_.values<T>(blocks_[key / kBlockTokens], head_) + key % kBlockTokens * stride + column;
+      const float* weights = scores_[0] + key % kKeyTile;
+      for (int i = 0; i < count; ++i, values += stride) {
+        add_outer_product(
+            sums, [&](int r) { return weights[r * kKeyTile + i]; },
+            [&](int v) { return load(values + v * kLanes); });
+      }
+      key += count;
+    }
+    for_each_sum(sums, [&](Vec sum, int r, int v) { store(weighted_[r] + column + v * kLanes, sum); });
+  }
+
+  const Cache& cache_;
+  const int* blocks_;
+  const int head_;
+  const Query* queries_;
+  alignas(64) float scaled_[kLargestHead][Rows], scores_[Rows][kKeyTile], weighted_[Rows][kLargestHead];
+  float highest_[Rows], total_[Rows], decay_[Rows];
+};
+
+// Queries [begin, end) of a row and a KV head, counted token by token and then head by head.
+struct Task {
+  const Row* row;
+  int head, begin, end;
+};
+
+}  // namespace
+
+Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache) {
+  const int size = cache->head_size, query_heads = qkv.columns / size - 2 * cache->heads;
+  require(size <= kLargestHead, "the CPU kernels take heads of up to 512 features");
+  require(query_heads > 0 && (!angles || angles->columns <= size), "the buffers do not fit the cache");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, qkv);
+    require_blocks(batch, *cache);
+    for (const Row& row : batch.rows) {
+      require(!angles || row.start + row.length <= angles->rows, "a position is past the longest sequence");
+    }
+    engine.pool.run_rows(batch.tokens(), qkv.columns / 2, [&](int token) {
+      const int position = batch.positions[token];
+      for (int head = 0; angles && head < query_heads + cache->heads; ++head) {
+        rotate(qkv[token] + head * size, (*angles)[position], angles->columns / 2);
+      }
+      const int block = batch.rows[batch.row_indices[token]].blocks[position / kBlockTokens];
+      with_type(cache->type, [&]<class T>() {
+        for (int head = 0; head < cache->heads; ++head) {
+          const float* key = qkv[token] + (query_heads + head) * size;
+          cache_head<T>(*cache, block, position % kBlockTokens, head, key, key + cache->heads * size);
+        }
+      });
+    });
+  };
+}
+
+Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds, float scale, int window,
+             bool causal, View out) {
+  const int size = cache->head_size;
+  require(size <= kLargestHead && int(head_bounds.size()) == cache->heads + 1 && head_bounds[0] == 0 &&
+              std::is_sorted(head_bounds.begin(), head_bounds.end()) &&
+              out.columns == head_bounds.back() * size && qkv.columns >= out.columns,
+          "the heads do not fit the buffers");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, qkv);
+    require_room(batch, out);
+    require_blocks(batch, *cache);
+    std::vector<Task> tasks;
+    for (const Row& row : batch.rows) {
+      for (int head = 0; head < cache->heads; ++head) {
+        const int queries = row.length * (head_bounds[head + 1] - head_bounds[head]);
+        for (int begin = 0; begin < queries; begin += kTaskQueries) {
+          tasks.push_back({&row, head, begin, std::min(queries, begin + kTaskQueries)});
+        }
+      }
+    }
+    engine.pool.run(tasks.size(), [&](int index) {
+      const auto [row, head, begin, end] = tasks[index];
+      const int group = head_bounds[head + 1] - head_bounds[head];
+      Query queries[kTaskQueries];
+      for (int i = begin; i < end; ++i) {
+        const int token = row->first_token + i / group, column = (head_bounds[head] + i % group) * size;
+        const int through = batch.positions[token] + 1;
+        queries[i - begin] = {qkv[token] + column, out[token] + column,
+                              window ? std::max(0, through - window) : 0,
+                              causal ? through : row->start + row->length};
+      }
+      const int count = end - begin, kv_head = head;
+      const int* blocks = row->blocks.data();
+      with_type(cache->type, [&]<class T>() {
+        for (int first = 0; first < count; first += kTileRows) {
+          with_constant<kTileRows>(count - first, [&]<int Rows>() {
+            QueryTile<T, Rows>(*cache, blocks, kv_head, queries + first, scale).run();
+          });
+        }
+      });
+    });
+  };
+}
+
+}  // namespace graft::GRAFT_VARIANT

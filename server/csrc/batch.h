@@ -1,0 +1,77 @@
+// What the kernels of one step share: its rows, its threads and its scratch memory.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <vector>
+
+#include "matrix.h"
+#include "pool.h"
+
+namespace graft::GRAFT_VARIANT {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// Activations: a row for each token.
+struct View {
+  float* data;
+  int rows, columns;
+  float* operator[](int row) const { return data + size_t(row) * columns; }
+};
+
+// Consecutive tokens that use one adapter.
+struct Span {
+  int begin, end;
+  const Adapter* adapter;
+};
+
+// One request's new tokens.
+struct Row {
+  int first_token, length, start;
+  std::vector<int> blocks;
+};
+
+struct Batch {
+  std::vector<Row> rows;
+  // Sorted, and without the tokens that use no adapter.
+  std::vector<Span> spans;
+  // For each token.
+  std::vector<int> ids, positions, row_indices;
+
+  int tokens() const { return ids.size(); }
+};
+
+// Grows to the largest step that it has seen.
+template <class T>
+class Scratch {
+ public:
+  T* take(size_t count) {
+    if (!pages_ || pages_->size() < count * sizeof(T)) pages_.emplace(std::bit_ceil(count * sizeof(T)));
+    return reinterpret_cast<T*>(pages_->data());
+  }
+
+ private:
+  std::optional<Pages> pages_;
+};
+
+struct Engine {
+  Engine(int threads, bool bfloat16_inputs) : pool(threads), bfloat16_inputs(bfloat16_inputs) {}
+
+  Pool pool;
+  // The model's type allows a product to round its input, where that is faster.
+  const bool bfloat16_inputs;
+  Scratch<BFloat16> rounded;
+  Scratch<float> shrunk, expert_rows, expert_gate_up, expert_activated;
+};
+
+// A kernel bound to its weights and buffers.
+using Op = std::function<void(Engine&, const Batch&)>;
+
+inline void require_room(const Batch& batch, View view) {
+  require(batch.tokens() <= view.rows, "the step has more tokens than its buffers");
+}
+
+}  // namespace graft::GRAFT_VARIANT

@@ -1,0 +1,115 @@
+#include "matrix.h"
+
+#include <stdexcept>
+
+namespace graft::GRAFT_VARIANT {
+namespace {
+
+size_t packed_bytes(const Source& source) {
+  return Matrix{nullptr, source.type, source.outputs, source.inputs}.bytes();
+}
+
+size_t packed_bytes(const std::vector<Source>& sources) {
+  size_t bytes = 0;
+  for (const Source& source : sources) bytes += packed_bytes(source);
+  return bytes;
+}
+
+size_t packed_bytes(const std::vector<std::pair<int, Update<Source>>>& sources) {
+  size_t bytes = 0;
+  for (const auto& [site, update] : sources) {
+    bytes += packed_bytes(update.a);
+    for (const auto& slice : update.slices) bytes += slice ? packed_bytes(slice->b) : 0;
+  }
+  return bytes;
+}
+
+Matrix place(const Source& source, std::byte*& free) {
+  const Matrix matrix{free, source.type, source.outputs, source.inputs};
+  free += matrix.bytes();
+  return matrix;
+}
+
+template <class T>
+size_t place_in_panel(int output, int input, int width) {
+  if constexpr (std::is_same_v<T, BFloat16>) return (size_t(input / 2) * width + output) * 2 + input % 2;
+  return size_t(input) * width + output;
+}
+
+void pack_panel(const Source& source, const Matrix& matrix, int panel) {
+  with_type(source.type, [&]<class T>() {
+    const int inputs = source.inputs, outputs = matrix.panel_outputs(panel),
+              width = matrix.panel_width(panel);
+    const T* from = static_cast<const T*>(source.data) + size_t(panel) * Matrix::kPanel * inputs;
+    T* to = reinterpret_cast<T*>(matrix.panel(panel));
+    // A few inputs at a time, so that both sides of the transposition stay in the cache.
+    for (int first = 0; first < inputs; first += 32) {
+      for (int output = 0; output < outputs; ++output) {
+        for (int input = first; input < std::min(inputs, first + 32); ++input) {
+          to[place_in_panel<T>(output, input, width)] = from[size_t(output) * inputs + input];
+        }
+      }
+    }
+  });
+}
+
+Matrix pack(const Source& source, std::byte*& free) {
+  const Matrix matrix = place(source, free);
+  for (int panel = 0; panel < matrix.panels(); ++panel) pack_panel(source, matrix, panel);
+  return matrix;
+}
+
+}  // namespace
+
+void Matrix::read_row(int output, float* to) const {
+  with_type(type, [&]<class T>() {
+    const T* from = reinterpret_cast<const T*>(panel(output / kPanel));
+    const int width = panel_width(output / kPanel);
+    for (int first = 0; first < inputs; first += kLanes) {
+      T lanes[kLanes] = {};
+      for (int i = 0; i < std::min(kLanes, inputs - first); ++i) {
+        lanes[i] = from[place_in_panel<T>(output % kPanel, first + i, width)];
+      }
+      store(to + first, load(lanes), inputs - first);
+    }
+  });
+}
+
+Linear::Linear(Pool& pool, const std::vector<Source>& sources, std::vector<float> bias, int site)
+    : bias(std::move(bias)), site(site), pages_(packed_bytes(sources)) {
+  if (sources.empty()) throw std::invalid_argument("a projection needs at least one slice");
+  std::byte* free = pages_.data();
+  for (const Source& source : sources) {
+    if (source.inputs != sources[0].inputs) throw std::invalid_argument("the slices' inputs differ");
+    const Matrix& matrix = slices.emplace_back(place(source, free));
+    pool.run(matrix.panels(), [&](int panel) { pack_panel(source, matrix, panel); });
+    outputs += source.outputs;
+  }
+  if (!this->bias.empty() && int(this->bias.size()) != outputs) {
+    throw std::invalid_argument("the bias does not fit the outputs");
+  }
+}
+
+Adapter::Adapter(const std::vector<std::pair<int, Update<Source>>>& sources) : pages_(packed_bytes(sources)) {
+  std::byte* free = pages_.data();
+  for (const auto& [site, source] : sources) {
+    Update<Matrix>& update = updates_[site];
+    update.a = pack(source.a, free);
+    for (const auto& slice : source.slices) {
+      auto& packed = update.slices.emplace_back();
+      if (!slice) continue;
+      if (slice->first_rank < 0 || slice->first_rank + slice->b.inputs > source.a.outputs) {
+        throw std::invalid_argument("B's rank lies outside A");
+      }
+      if (slice->gain.size() != slice->shift.size() ||
+          (!slice->gain.empty() && int(slice->gain.size()) != slice->b.outputs)) {
+        throw std::invalid_argument("the gain and shift do not fit B");
+      }
+      packed =
+          Expansion<Matrix>{pack(slice->b, free), slice->first_rank, slice->scale, slice->gain, slice->shift};
+      vector_bytes_ += 2 * slice->gain.size() * sizeof(float);
+    }
+  }
+}
+
+}  // namespace graft::GRAFT_VARIANT

@@ -1,0 +1,105 @@
+// Weights, packed once into the order in which a product reads them.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "pages.h"
+#include "pool.h"
+#include "tile.h"
+
+namespace graft::GRAFT_VARIANT {
+
+enum class Type { float32, float16, bfloat16 };
+
+constexpr size_t size_of(Type type) { return type == Type::float32 ? 4 : 2; }
+
+// Calls body.operator()<T>() with the element type.
+template <class Body>
+GRAFT_INLINE void with_type(Type type, Body&& body) {
+  if (type == Type::float32) return body.template operator()<float>();
+  if (type == Type::float16) return body.template operator()<Float16>();
+  body.template operator()<BFloat16>();
+}
+
+// A row-major [outputs, inputs] matrix, as checkpoints store it.
+struct Source {
+  const void* data;
+  Type type;
+  int outputs, inputs;
+};
+
+// Panels of 64 outputs, the last one cut to whole strips. A panel is [input][output], or for
+// bfloat16 [input / 2][output][2]: a pair widens with a shift and a mask, or multiplies as it is.
+struct Matrix {
+  static constexpr int kPanel = 64;
+
+  std::byte* data = nullptr;
+  Type type = Type::float32;
+  int outputs = 0, inputs = 0;
+
+  size_t output_bytes() const {
+    return (type == Type::bfloat16 ? round_up(inputs, 2) : inputs) * size_of(type);
+  }
+  size_t bytes() const { return round_up(outputs, kStrip) * output_bytes(); }
+  int panels() const { return ceil_div(outputs, kPanel); }
+  std::byte* panel(int index) const { return data + index * kPanel * output_bytes(); }
+  int panel_outputs(int index) const { return std::min(kPanel, outputs - index * kPanel); }
+  int panel_width(int index) const { return round_up(panel_outputs(index), kStrip); }
+  void read_row(int output, float* to) const;
+};
+
+// A fused projection. Its slices (q, k and v, say) are packed apart, so that each one's panels
+// line up with those of its LoRA B.
+class Linear {
+ public:
+  Linear(Pool& pool, const std::vector<Source>& sources, std::vector<float> bias, int site);
+
+  std::vector<Matrix> slices;
+  std::vector<float> bias;
+  // Where adapters keep their update for this projection.
+  int site;
+  int outputs = 0;
+  int inputs() const { return slices[0].inputs; }
+  size_t bytes() const { return pages_.size(); }
+
+ private:
+  Pages pages_;
+};
+
+// One slice of a projection gains scale * B * (A x)[first_rank : first_rank + B.inputs], and then
+// becomes gain * itself + shift, unless those two are empty.
+template <class M>
+struct Expansion {
+  M b;
+  int first_rank;
+  float scale;
+  std::vector<float> gain, shift;
+};
+
+// The slices' A matrices are stacked, so that one product shrinks the input for all of them.
+template <class M>
+struct Update {
+  M a;
+  std::vector<std::optional<Expansion<M>>> slices;
+};
+
+class Adapter {
+ public:
+  // Packs on the calling thread, since the pool belongs to the step.
+  explicit Adapter(const std::vector<std::pair<int, Update<Source>>>& sources);
+
+  const Update<Matrix>* find(int site) const {
+    const auto found = updates_.find(site);
+    return found == updates_.end() ? nullptr : &found->second;
+  }
+  size_t bytes() const { return pages_.size() + vector_bytes_; }
+
+ private:
+  std::unordered_map<int, Update<Matrix>> updates_;
+  size_t vector_bytes_ = 0;
+  Pages pages_;
+};
+
+}  // namespace graft::GRAFT_VARIANT

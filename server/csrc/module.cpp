@@ -1,0 +1,207 @@
+// The Python face of one variant of the kernels.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "experts.h"
+#include "pointwise.h"
+#include "product.h"
+#include "sampling.h"
+
+namespace nb = nanobind;
+
+namespace graft::GRAFT_VARIANT {
+namespace {
+
+// A tensor as it is: a converted copy would be read or written in vain.
+struct Buffer {
+  nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> array;
+  operator View() const { return {array.data(), int(array.shape(0)), int(array.shape(1))}; }
+};
+
+using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Numbers = std::vector<float>;
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
+Source source_of(const Weights& weights) {
+  const auto dtype = weights.dtype();
+  const bool is_float = dtype.code == uint8_t(nb::dlpack::dtype_code::Float);
+  const bool is_bfloat = dtype.code == uint8_t(nb::dlpack::dtype_code::Bfloat);
+  require((is_float && dtype.bits == 32) || ((is_float || is_bfloat) && dtype.bits == 16),
+          "weights must be float32, float16 or bfloat16");
+  const Type type = is_bfloat ? Type::bfloat16 : dtype.bits == 16 ? Type::float16 : Type::float32;
+  return {weights.data(), type, int(weights.shape(0)), int(weights.shape(1))};
+}
+
+std::optional<View> view_of(const std::optional<Buffer>& buffer) {
+  return buffer ? std::optional<View>(*buffer) : std::nullopt;
+}
+
+// Kernels in order, and the buffers that they keep alive.
+struct Program {
+  std::vector<Op> ops;
+  std::vector<std::optional<Buffer>> buffers;
+};
+
+using SliceArguments = std::optional<std::tuple<Weights, int, float, Numbers, Numbers>>;
+using UpdateArguments = std::tuple<int, Weights, std::vector<SliceArguments>>;
+
+void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments) {
+  std::vector<std::pair<int, Update<Source>>> updates;
+  for (const auto& [site, a, slices] : arguments) {
+    auto& update = updates.emplace_back(site, Update<Source>{source_of(a), {}}).second;
+    for (const SliceArguments& slice : slices) {
+      auto& expansion = update.slices.emplace_back();
+      if (!slice) continue;
+      const auto& [b, first_rank, scale, gain, shift] = *slice;
+      expansion = Expansion<Source>{source_of(b), first_rank, scale, gain, shift};
+    }
+  }
+  nb::gil_scoped_release released;
+  new (self) Adapter(updates);
+}
+
+// Tokens, start, blocks, adapter.
+using RowArguments = std::tuple<std::vector<int>, int, std::vector<int>, std::optional<const Adapter*>>;
+
+void make_batch(Batch* self, std::vector<RowArguments> rows) {
+  Batch batch;
+  for (auto& [ids, start, blocks, adapter] : rows) {
+    const int first = batch.tokens(), length = ids.size();
+    require(start >= 0, "a row starts before position zero");
+    for (int i = 0; i < length; ++i) {
+      batch.ids.push_back(ids[i]);
+      batch.positions.push_back(start + i);
+      batch.row_indices.push_back(batch.rows.size());
+    }
+    batch.rows.push_back({first, length, start, std::move(blocks)});
+    if (!adapter) continue;
+    if (batch.spans.empty() || batch.spans.back().adapter != *adapter || batch.spans.back().end != first) {
+      batch.spans.push_back({first, first, *adapter});
+    }
+    batch.spans.back().end += length;
+  }
+  new (self) Batch(std::move(batch));
+}
+
+void bind_data(nb::module_& module) {
+  nb::enum_<Type>(module, "Type")
+      .value("float32", Type::float32)
+      .value("float16", Type::float16)
+      .value("bfloat16", Type::bfloat16);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu", Activation::relu);
+  nb::class_<Engine>(module, "Engine").def(nb::init<int, bool>());
+  nb::class_<Buffer>(module, "Buffer").def(nb::init<decltype(Buffer::array)>(), nb::arg().noconvert());
+  nb::class_<Cache>(module, "Cache")
+      .def(nb::init<Type, int, int, int>())
+      .def_prop_ro("nbytes", &Cache::bytes);
+  nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
+  nb::class_<Batch>(module, "Batch")
+      .def("__init__", make_batch, nb::keep_alive<1, 2>())
+      .def_prop_ro("tokens", &Batch::tokens);
+  nb::class_<Linear>(module, "Linear")
+      .def("__init__",
+           [](Linear* self, Engine& engine, const std::vector<Weights>& slices, Numbers bias, int site) {
+             std::vector<Source> sources;
+             for (const Weights& slice : slices) sources.push_back(source_of(slice));
+             new (self) Linear(engine.pool, sources, std::move(bias), site);
+           })
+      .def_prop_ro("nbytes", &Linear::bytes);
+}
+
+void bind_programs(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("extend",
+           [](Program& self, const Program& other) {
+             self.ops.insert(self.ops.end(), other.ops.begin(), other.ops.end());
+             self.buffers.insert(self.buffers.end(), other.buffers.begin(), other.buffers.end());
+           })
+      .def(
+          "run",
+          [](const Program& self, Engine& engine, const Batch& batch) {
+            for (const Op& op : self.ops) op(engine, batch);
+          },
+          Released());
+
+  module.def("embed",
+             [](std::shared_ptr<Linear> table, int first, bool by_position, float scale, Buffer out) {
+               return Program{{embed(table, first, by_position, scale, out)}, {out}};
+             });
+  module.def("norm", [](Buffer residual, std::optional<Buffer> delta, float delta_scale, Numbers weight,
+                        Numbers bias, float epsilon, bool centered, Buffer out) {
+    return Program{{norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, out)},
+                   {residual, delta, out}};
+  });
+  module.def("linear", [](Buffer x, std::shared_ptr<Linear> weight, Buffer out) {
+    return Program{{linear(x, weight, out)}, {x, out}};
+  });
+  module.def("activate", [](Buffer x, Activation activation, Buffer out) {
+    return Program{{activate(x, activation, out)}, {x, out}};
+  });
+  module.def("rotate_and_cache", [](Buffer qkv, std::optional<Buffer> angles, std::shared_ptr<Cache> cache) {
+    return Program{{rotate_and_cache(qkv, view_of(angles), cache)}, {qkv, angles}};
+  });
+  module.def("attention", [](Buffer qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds,
+                             float scale, int window, bool causal, Buffer out) {
+    return Program{{attention(qkv, cache, head_bounds, scale, window, causal, out)}, {qkv, out}};
+  });
+  module.def("experts", [](Buffer x, Buffer scores, int top_k, Linears gate_up, Linears down,
+                           Activation activation, Buffer out) {
+    return Program{{experts(x, scores, top_k, gate_up, down, activation, out)}, {x, scores, out}};
+  });
+}
+
+std::span<float> row_of(View logits, int row) { return {logits[row], size_t(logits.columns)}; }
+
+void bind_sampling(nb::module_& module) {
+  using Narrowing = std::tuple<int, float, int, float, float>;
+  module.def(
+      "narrow",
+      [](Engine& engine, const Buffer& buffer, const std::vector<Narrowing>& rows) {
+        const View logits = buffer;
+        for (const Narrowing& row : rows)
+          require(get<0>(row) >= 0 && get<0>(row) < logits.rows, "no such row");
+        engine.pool.run(rows.size(), [&](int index) {
+          const auto [row, temperature, top_k, top_p, min_p] = rows[index];
+          narrow(row_of(logits, row), temperature, top_k, top_p, min_p);
+        });
+      },
+      Released());
+  module.def(
+      "pick",
+      [](Engine& engine, const Buffer& buffer, const std::vector<double>& quantiles) {
+        const View logits = buffer;
+        require(int(quantiles.size()) <= logits.rows, "more quantiles than rows");
+        std::vector<std::tuple<int, float, double>> picks(quantiles.size());
+        engine.pool.run(picks.size(), [&](int row) {
+          const Pick picked = pick(row_of(logits, row), quantiles[row]);
+          picks[row] = {picked.token, logits[row][picked.token], picked.normalizer};
+        });
+        return picks;
+      },
+      Released());
+}
+
+}  // namespace
+}  // namespace graft::GRAFT_VARIANT
+
+// NB_MODULE pastes its argument, so the name is expanded one level up.
+#define GRAFT_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+GRAFT_DEFINE_MODULE(GRAFT_MODULE, module) {
+  // A shard exits without unloading its model.
+  nb::set_leak_warnings(false);
+  graft::GRAFT_VARIANT::bind_data(module);
+  graft::GRAFT_VARIANT::bind_programs(module);
+  graft::GRAFT_VARIANT::bind_sampling(module);
+}

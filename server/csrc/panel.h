@@ -1,0 +1,123 @@
+// The innermost product: some rows times one packed panel.
+#pragma once
+
+#include "matrix.h"
+
+namespace graft::GRAFT_VARIANT {
+
+struct PanelProduct {
+  const float* x;
+  // The same rows in bfloat16, padded to an even length, or null to use `x`.
+  const BFloat16* rounded;
+  size_t x_stride;
+  int rows;
+  float* out;
+  size_t out_stride;
+  // Without a scale, out = product + bias. With one, out += scale * product.
+  const float* bias = nullptr;
+  std::optional<float> scale = {};
+};
+
+// Stands for bfloat16 weights that meet bfloat16 inputs.
+struct Pairs {};
+
+// Fetches the memory after a panel, spread evenly over the tiles that work on this one.
+struct Lookahead {
+  const std::byte* next;
+  size_t step;
+
+  template <int Lines>
+  GRAFT_INLINE void advance() {
+    GRAFT_UNROLL
+    for (int line = 0; line < Lines; ++line, next += step) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+template <class T, int Rows, int Strips>
+__attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matrix& matrix, int panel,
+                                             int row, int column, Lookahead& lookahead) {
+  constexpr int Vecs = Strips * kStripVecs;
+  const int inputs = matrix.inputs, width = matrix.panel_width(panel);
+  const size_t stride = job.x_stride;
+  const float* x = job.x + row * stride;
+  Lookahead ahead = lookahead;
+  Vec sums[Rows][Vecs];
+  for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
+
+  if constexpr (std::is_same_v<T, Pairs>) {
+    const size_t padded = round_up(inputs, 2);
+    const BFloat16* pairs = job.rounded + row * padded;
+    const uint32_t* w = reinterpret_cast<const uint32_t*>(matrix.panel(panel)) + column;
+    for (size_t k = 0; k < padded; k += 2, w += width) {
+      ahead.advance<Strips>();
+      for_each_sum(sums, [&](Vec& sum, int r, int v) {
+        sum = pair_product(Bits{} + read<uint32_t>(pairs + r * padded + k), read<Bits>(w + v * kLanes), sum);
+      });
+    }
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const uint32_t* w = reinterpret_cast<const uint32_t*>(matrix.panel(panel)) + column;
+    const auto even = [&](int v) { return (Vec)(read<Bits>(w + v * kLanes) << 16); };
+    const auto odd = [&](int v) { return (Vec)(read<Bits>(w + v * kLanes) & 0xffff0000); };
+    for (const float* const end = x + inputs / 2 * 2; x < end; x += 2, w += width) {
+      ahead.advance<Strips>();
+      add_outer_product(sums, [&](int r) { return x[r * stride]; }, even);
+      // Makes the compiler load the pairs again: keeping them would push sums out of registers.
+      asm("" : "+r"(w));
+      add_outer_product(sums, [&](int r) { return x[r * stride + 1]; }, odd);
+    }
+    if (inputs % 2) add_outer_product(sums, [&](int r) { return x[r * stride]; }, even);
+  } else {
+    const T* w = reinterpret_cast<const T*>(matrix.panel(panel)) + column;
+    for (const float* const end = x + inputs; x < end; ++x, w += width) {
+      ahead.advance<ceil_div(Strips * kStrip * sizeof(T), 64)>();
+      add_outer_product(
+          sums, [&](int r) { return x[r * stride]; }, [&](int v) { return load(w + v * kLanes); });
+    }
+  }
+  lookahead = ahead;
+
+  const int outputs = matrix.panel_outputs(panel) - column;
+  const size_t out_stride = job.out_stride;
+  float* const out = job.out + row * out_stride + column;
+  const float* const bias = job.bias;
+  const bool adds = job.scale.has_value();
+  const Vec scale = splat(job.scale.value_or(1));
+  const auto finish = [&](Vec sum, int r, int v, int count) __attribute__((always_inline)) {
+    float* to = out + r * out_stride + v * kLanes;
+    if (adds) sum = fma(scale, sum, load(to, count));
+    if (bias) sum += load(bias + column + v * kLanes, count);
+    store(to, sum, count);
+  };
+  if (outputs >= Vecs * kLanes) {
+    for_each_sum(sums,
+                 [&](Vec sum, int r, int v) __attribute__((always_inline)) { finish(sum, r, v, kLanes); });
+    return;
+  }
+  Vec ragged[Rows * Vecs];
+  for_each_sum(sums, [&](Vec sum, int r, int v) { ragged[r * Vecs + v] = sum; });
+#pragma GCC unroll 1
+  for (int i = 0; i < Rows * Vecs; ++i) finish(ragged[i], i / Vecs, i % Vecs, outputs - i % Vecs * kLanes);
+}
+
+inline void multiply_panel(const PanelProduct& job, const Matrix& matrix, int panel) {
+  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
+  Lookahead lookahead{matrix.panel(panel) + width * matrix.output_bytes(), size_t(ceil_div(64, tiles))};
+  const auto run = [&]<class T>() {
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      // Even tiles: seven rows run faster as four and three than as six and one.
+      const int rows = ceil_div(job.rows - row, tiles - tile);
+      with_constant<kTileRows>(rows, [&]<int Rows>() {
+        for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
+          multiply_tile<T, Rows, Strips>(job, matrix, panel, row, strip * kStrip, lookahead);
+        });
+      });
+      row += rows;
+    }
+  };
+  if constexpr (kHasPairProduct) {
+    if (job.rounded && matrix.type == Type::bfloat16) return run.template operator()<Pairs>();
+  }
+  with_type(matrix.type, run);
+}
+
+}  // namespace graft::GRAFT_VARIANT

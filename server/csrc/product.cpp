@@ -1,0 +1,162 @@
+#include "product.h"
+
+#include "panel.h"
+
+namespace graft::GRAFT_VARIANT {
+namespace {
+
+// Rows that meet each panel together: enough to pay for fetching it, few enough to stay in L2.
+constexpr int kBlockRows = 96;
+
+struct SpanUpdate {
+  int begin, end;
+  const Update<Matrix>* update;
+};
+
+struct ShrinkTask {
+  int begin, end;
+  const Matrix* a;
+  int panel;
+};
+
+struct PanelTask {
+  const Linear* weight;
+  int begin, end;
+  int slice, panel, column;
+  std::span<const SpanUpdate> updates;
+};
+
+template <class Body>
+void for_each_block(int begin, int end, int most, Body body) {
+  const int size = round_up(ceil_div(end - begin, std::max(1, ceil_div(end - begin, most))), kTileRows);
+  for (; begin < end; begin += size) body(begin, std::min(end, begin + size));
+}
+
+void require_fit(const Update<Matrix>& update, const Linear& weight) {
+  bool fits = update.a.inputs == weight.inputs() && update.slices.size() == weight.slices.size();
+  for (size_t i = 0; fits && i < weight.slices.size(); ++i) {
+    fits = !update.slices[i] || update.slices[i]->b.outputs == weight.slices[i].outputs;
+  }
+  require(fits, "an adapter does not fit its projection");
+}
+
+struct Schedule {
+  std::vector<SpanUpdate> updates;
+  std::vector<ShrinkTask> shrinks;
+  std::vector<PanelTask> panels;
+  int widest_rank = 0;
+
+  explicit Schedule(std::span<const Group> groups) {
+    size_t spans = 0;
+    for (const Group& group : groups) spans += group.spans.size();
+    updates.reserve(spans);  // Tasks point into it.
+    for (const Group& group : groups) {
+      const size_t first = updates.size();
+      for (const Span& span : group.spans) add_span(span, *group.weight);
+      add_panels(group, std::span(updates).subspan(first));
+    }
+  }
+
+  void add_span(const Span& span, const Linear& weight) {
+    const Update<Matrix>* update = span.adapter->find(weight.site);
+    if (!update) return;
+    require_fit(*update, weight);
+    updates.push_back({span.begin, span.end, update});
+    widest_rank = std::max(widest_rank, update->a.outputs);
+    for_each_block(span.begin, span.end, kBlockRows / 2, [&](int begin, int end) {
+      for (int panel = 0; panel < update->a.panels(); ++panel)
+        shrinks.push_back({begin, end, &update->a, panel});
+    });
+  }
+
+  void add_panels(const Group& group, std::span<const SpanUpdate> group_updates) {
+    for_each_block(group.begin, group.end, kBlockRows, [&](int begin, int end) {
+      int slice = 0, column = 0;
+      for (const Matrix& matrix : group.weight->slices) {
+        for (int panel = 0; panel < matrix.panels(); ++panel) {
+          panels.push_back({group.weight, begin, end, slice, panel, column, group_updates});
+          column += matrix.panel_outputs(panel);
+        }
+        ++slice;
+      }
+    });
+  }
+};
+
+const BFloat16* round_inputs(Engine& engine, int rows, View x) {
+  const int padded = round_up(x.columns, 2);
+  BFloat16* rounded = engine.rounded.take(size_t(rows) * padded);
+  engine.pool.run_rows(rows, x.columns / 4, [&](int row) {
+    for (int i = 0; i < padded; i += kLanes) {
+      store(rounded + size_t(row) * padded + i, load(x[row] + i, x.columns - i), padded - i);
+    }
+  });
+  return rounded;
+}
+
+void rescale(const PanelProduct& job, const Expansion<Matrix>& expansion, int panel) {
+  const float* gain = &expansion.gain[panel * Matrix::kPanel];
+  const float* shift = &expansion.shift[panel * Matrix::kPanel];
+  const int outputs = expansion.b.panel_outputs(panel);
+  for (int row = 0; row < job.rows; ++row) {
+    float* out = job.out + row * job.out_stride;
+    for (int i = 0; i < outputs; ++i) out[i] = gain[i] * out[i] + shift[i];
+  }
+}
+
+}  // namespace
+
+void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out) {
+  const Schedule schedule(groups);
+  const BFloat16* rounded =
+      kHasPairProduct && engine.bfloat16_inputs ? round_inputs(engine, rows, x) : nullptr;
+  const auto product = [&](int begin, int end, View to, int column) {
+    const BFloat16* pairs = rounded ? rounded + size_t(begin) * round_up(x.columns, 2) : nullptr;
+    return PanelProduct{x[begin],          pairs, size_t(x.columns), end - begin, to[begin] + column,
+                        size_t(to.columns)};
+  };
+
+  const int ranks = round_up(schedule.widest_rank, kStrip);
+  const View shrunk{engine.shrunk.take(size_t(rows) * ranks), rows, ranks};
+  engine.pool.run(schedule.shrinks.size(), [&](int index) {
+    const ShrinkTask& task = schedule.shrinks[index];
+    multiply_panel(product(task.begin, task.end, shrunk, task.panel * Matrix::kPanel), *task.a, task.panel);
+  });
+
+  engine.pool.run(schedule.panels.size(), [&](int index) {
+    const PanelTask& task = schedule.panels[index];
+    PanelProduct base = product(task.begin, task.end, out, task.column);
+    if (!task.weight->bias.empty()) base.bias = task.weight->bias.data() + task.column;
+    multiply_panel(base, task.weight->slices[task.slice], task.panel);
+
+    // The updates are added while the panel's outputs are still in the cache.
+    for (const SpanUpdate& span : task.updates) {
+      const int begin = std::max(span.begin, task.begin), end = std::min(span.end, task.end);
+      const auto& expansion = span.update->slices[task.slice];
+      if (begin >= end || !expansion) continue;
+      const PanelProduct update{shrunk[begin] + expansion->first_rank,
+                                nullptr,
+                                size_t(ranks),
+                                end - begin,
+                                out[begin] + task.column,
+                                size_t(out.columns),
+                                nullptr,
+                                expansion->scale};
+      multiply_panel(update, expansion->b, task.panel);
+      if (!expansion->gain.empty()) rescale(update, *expansion, task.panel);
+    }
+  });
+}
+
+Op linear(View x, std::shared_ptr<Linear> weight, View out) {
+  require(x.columns == weight->inputs() && out.columns == weight->outputs,
+          "the buffers do not fit the weight");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, x);
+    require_room(batch, out);
+    const Group all{weight.get(), 0, batch.tokens(), batch.spans};
+    multiply(engine, {&all, 1}, batch.tokens(), x, out);
+  };
+}
+
+}  // namespace graft::GRAFT_VARIANT

@@ -1,0 +1,22 @@
+// Matrix products with LoRA, for a batch that mixes adapters.
+#pragma once
+
+#include <span>
+
+#include "batch.h"
+
+namespace graft::GRAFT_VARIANT {
+
+// Rows [begin, end) go through one projection. The spans lie within them.
+struct Group {
+  const Linear* weight;
+  int begin, end;
+  std::span<const Span> spans;
+};
+
+// out = x W^T + bias + scale * (x A^T) B^T, for groups that cover the first `rows` rows.
+void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out);
+
+Op linear(View x, std::shared_ptr<Linear> weight, View out);
+
+}  // namespace graft::GRAFT_VARIANT

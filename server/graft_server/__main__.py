@@ -1,0 +1,3 @@
+from graft_server.cli import main
+
+main()

@@ -1,0 +1,208 @@
+"""Reads `adapter_config.json` as PEFT does, and refuses the kinds that are not served."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import regex
+
+from graft_server.errors import RefusalError, first_line
+
+# Patterns come from the adapter's author, and one may backtrack without end.
+PATTERN_SECONDS = 1.0
+
+# Fields that turn on other maths.
+OTHER_KINDS = {
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "enable_lora": "an early merged-QKV layout",
+    "kasa_config": "KaSA",
+    "layer_replication": "layer replication",
+    "trainable_token_indices": "trainable tokens",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_qalora": "QA-LoRA",
+}
+# The other initialisations change the base model's weights.
+HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Fields that matter in training alone, or whose effect shows in the tensors.
+IGNORED_FIELDS = frozenset(
+    """astra_config auto_mapping bias corda_config ensure_weight_tying eva_config fan_in_fan_out inference_mode
+    loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights monteclora_config
+    qalora_group_size revision runtime_config task_type velora_config""".split()  # noqa: SIM905
+)
+
+Targets = str | list[str]
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int
+    alpha: float
+    rank_pattern: dict[str, int]
+    alpha_pattern: dict[str, float]
+    rank_stabilized: bool
+    dora: bool
+    lora_bias: bool
+    target_modules: Targets
+    exclude_modules: Targets
+    target_parameters: list[str]
+    modules_to_save: list[str]
+    layers: list[int]
+    layer_lists: list[str]
+    # Whether a targeted module that has no saved weights would get a random update from PEFT.
+    starts_random: bool
+    # Whether the columns of a stacked B come expert by expert, rather than rank by rank.
+    b_grouped_by_expert: bool
+    peft_version: str
+    base_model: str
+    unknown_fields: list[str]
+
+    def rank_and_scale(self, name: str) -> tuple[int, float]:
+        rank = _patterned(self.rank_pattern, name, self.rank)
+        alpha = _patterned(self.alpha_pattern, name, self.alpha)
+        return int(rank), alpha / (math.sqrt(rank) if self.rank_stabilized else rank)
+
+    def targets_parameter(self, name: str) -> bool:
+        return _named(self.target_parameters, name)
+
+    def saves(self, module: str) -> bool:
+        return _named(self.modules_to_save, module)
+
+    def targets_module(self, name: str) -> bool:
+        if _named(self.exclude_modules, name) or self.saves(name):
+            return False
+        targets = self.target_modules
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _named(targets, name)
+        return name in targets or (_named(targets, name) and self._in_layers(name))
+
+    def _in_layers(self, name: str) -> bool:
+        if not self.layers:
+            return True
+        for pattern in [rf"(?:^|.*?\.){each}" for each in self.layer_lists] or [r".*?\.[^.]*"]:
+            if found := _match(rf"{pattern}\.(?P<layer>\d+)\..*", name):
+                return int(found["layer"]) in self.layers
+        return False
+
+
+def read_adapter_config(folder: Path, default_targets: tuple[str, ...]) -> LoraConfig:
+    fields = _Fields(folder / "adapter_config.json")
+    _refuse_other_kinds(fields)
+    parameters = fields.take_list("target_parameters", str)
+    targets = fields.take_targets("target_modules") or ([] if parameters else list(default_targets))
+    config = LoraConfig(
+        rank=fields.take("r", int, 8),
+        alpha=fields.take("lora_alpha", int | float, 8),
+        rank_pattern=fields.take_patterns("rank_pattern", int),
+        alpha_pattern=fields.take_patterns("alpha_pattern", int | float),
+        rank_stabilized=fields.take("use_rslora", bool, False),
+        dora=fields.take("use_dora", bool, False),
+        lora_bias=fields.take("lora_bias", bool, False),
+        target_modules=targets,
+        exclude_modules=fields.take_targets("exclude_modules"),
+        target_parameters=parameters,
+        modules_to_save=fields.take_list("modules_to_save", str),
+        layers=fields.take_list("layers_to_transform", int),
+        layer_lists=fields.take_list("layers_pattern", str),
+        starts_random=_initialisation(fields) is False,
+        b_grouped_by_expert=_b_layout(fields) == "grouped_by_expert",
+        peft_version=fields.take("peft_version", str, ""),
+        base_model=fields.take("base_model_name_or_path", str, ""),
+        unknown_fields=[name for name, value in fields.left.items() if value and name not in IGNORED_FIELDS],
+    )
+    alphas = [config.alpha, *config.alpha_pattern.values()]
+    if min([config.rank, *config.rank_pattern.values()]) < 1 or not all(
+        abs(alpha) < 1e30 for alpha in alphas
+    ):
+        raise RefusalError("In adapter_config.json, ranks must be 1 or more and alphas must be finite.")
+    return config
+
+
+class _Fields:
+    """The config's fields, checked as they are taken. Null stands for the default."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            # From bytes, so that a byte-order mark and UTF-16 are understood.
+            self.left = json.loads(file.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise RefusalError(
+                f"{file.name} is not valid JSON ({first_line(error)}). Save it again."
+            ) from error
+        if not isinstance(self.left, dict):
+            raise RefusalError(f"{file.name} must hold a JSON object, as PEFT's save_pretrained writes it.")
+
+    def take(self, name: str, kind: Any, default: Any) -> Any:
+        value = self.left.pop(name, None)
+        return default if value is None else self._checked(name, value, kind)
+
+    def take_list(self, name: str, kind: Any) -> list[Any]:
+        value = self.take(name, list | kind, [])
+        return [self._checked(name, each, kind) for each in (value if isinstance(value, list) else [value])]
+
+    def take_targets(self, name: str) -> Targets:
+        return self.left.pop(name) if isinstance(self.left.get(name), str) else self.take_list(name, str)
+
+    def take_patterns(self, name: str, kind: Any) -> dict[str, Any]:
+        return {key: self._checked(name, value, kind) for key, value in self.take(name, dict, {}).items()}
+
+    def _checked(self, name: str, value: Any, kind: Any) -> Any:
+        if not isinstance(value, kind):
+            expected = getattr(kind, "__name__", kind)
+            raise RefusalError(
+                f"In adapter_config.json, {name} holds {value!r:.80}, where PEFT needs {expected}."
+            )
+        return value
+
+
+def _refuse_other_kinds(fields: _Fields) -> None:
+    method = fields.take("peft_type", str, None)
+    if method is None:
+        raise RefusalError(
+            "adapter_config.json has no peft_type. Save the adapter with PEFT's save_pretrained."
+        )
+    if method != "LORA":
+        raise RefusalError(f"{method} adapters are not served; LoRA is. Merge this one into the base model.")
+    for name, kind in OTHER_KINDS.items():
+        if fields.left.pop(name, None):
+            raise RefusalError(f"This adapter uses {kind} ({name}), which is not served. Train it without.")
+
+
+def _initialisation(fields: _Fields) -> bool | str:
+    name: bool | str = fields.take("init_lora_weights", bool | str, True)
+    if (name.lower() if isinstance(name, str) else name) not in HARMLESS_INITIALISATIONS:
+        raise RefusalError(
+            f"init_lora_weights={name!r} changes the base model's weights, which all adapters share. Convert the "
+            "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...), or merge it."
+        )
+    return name
+
+
+def _b_layout(fields: _Fields) -> str:
+    layout: str = fields.take("lora_B_layout", str, "rank_major")
+    if layout not in ("rank_major", "grouped_by_expert"):
+        raise RefusalError(f"lora_B_layout={layout!r} is not known; rank_major and grouped_by_expert are.")
+    return layout
+
+
+def _named(targets: Targets, name: str) -> bool:
+    """A string is a pattern for the whole name. A list holds whole names, or tails after a dot."""
+    if isinstance(targets, str):
+        return bool(_match(targets, name))
+    return any(name == target or name.endswith(f".{target}") for target in targets)
+
+
+def _patterned(patterns: dict[str, int] | dict[str, float], name: str, default: float) -> float:
+    """The first pattern that matches wins, not the longest."""
+    return next((value for key, value in patterns.items() if _match(rf"(.*\.)?({key})", name)), default)
+
+
+def _match(pattern: str, name: str) -> regex.Match[str] | None:
+    try:
+        return regex.fullmatch(pattern, name, timeout=PATTERN_SECONDS)
+    except (regex.error, TimeoutError, RecursionError) as error:
+        raise RefusalError(
+            f"The pattern {pattern!r:.200} in adapter_config.json fails ({first_line(error)}). Simplify it."
+        ) from error

@@ -1,0 +1,61 @@
+"""`graft-server`, also installed as `lorax-server`. Commands import torch only if they need it."""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graft_launcher.logs import configure_logging
+from graft_launcher.server_commands import download_weights
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(download_weights)
+
+
+@app.command()
+def serve(
+    uds_path: Annotated[Path, typer.Option(help="The Unix socket to listen on.")],
+    rank: Annotated[int, typer.Option(help="Which shard this is, and so which GPU it takes.")] = 0,
+    exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
+    world_size: Annotated[int, typer.Option(hidden=True)] = 1,
+    json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
+) -> None:
+    """Run one shard. `graft` starts these itself, and tells each what to load."""
+    configure_logging(json_output)
+    launcher_log, own_log = logging.getLogger("graft_launcher"), logging.getLogger("graft_server")
+    own_log.handlers, own_log.level = launcher_log.handlers, launcher_log.level
+    # Ctrl-C reaches the whole process group, but the launcher drains the router first.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from graft_server.service.servicer import start_server
+
+    server = start_server(uds_path, rank)
+    if exit_with_stdin:
+        sys.stdin.buffer.read()
+        # A shard holds nothing worth saving, and an orderly exit would wait for a stuck step.
+        os._exit(0)
+    server.wait_for_termination()
+
+
+@app.command()
+def env() -> None:
+    """Print the devices, their features and the kernels that would be chosen."""
+    from graft_server.environment import describe_environment
+
+    print("\n".join(describe_environment()))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def quantize() -> None:
+    """Refused: Graft does not serve quantized checkpoints."""
+    sys.exit(
+        "Graft does not serve quantized checkpoints, so it does not write them. Serve the 16-bit weights."
+    )
+
+
+def main() -> None:
+    app()

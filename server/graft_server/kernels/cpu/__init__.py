@@ -1,0 +1,1 @@
+"""The C++ kernels of `server/csrc`, built once for each instruction set."""

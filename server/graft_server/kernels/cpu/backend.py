@@ -1,0 +1,148 @@
+"""Hands tensors to the C++ kernels, once, and joins their ops into native programs."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.interface import (
+    Activation,
+    Adapter,
+    AdapterTensors,
+    Batch,
+    Cache,
+    Heads,
+    Narrowing,
+    Norm,
+    Op,
+    Row,
+    Update,
+    Weight,
+)
+from graft_server.kernels.reference import in_order
+
+
+@dataclass(frozen=True)
+class NativeOp:
+    """Runs without the GIL, so an adapter can load meanwhile and neither waits for the other."""
+
+    engine: Any
+    program: Any
+
+    def __call__(self, batch: Batch) -> None:
+        self.program.run(self.engine, batch)
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
+        self.name = f"cpu-{variant}"
+        self._dtype = dtype
+        self._native = importlib.import_module(f"{__package__}._{variant}")
+        self._engine = self._native.Engine(threads, dtype == torch.bfloat16)
+
+    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
+        # The kernels widen 16 bits exactly, so float32 need not double a 16-bit checkpoint.
+        exact = self._dtype == torch.float32
+        stored = [each if exact and each.itemsize == 2 else each.to(self._dtype) for each in slices]
+        return self._native.Linear(self._engine, [each.contiguous() for each in stored], _numbers(bias), site)
+
+    def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
+        return self._native.Adapter([(site, *_stack(slices)) for site, slices in tensors.projections.items()])
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
+        element = self._native.Type[str(self._dtype).removeprefix("torch.")]
+        return self._native.Cache(element, blocks, kv_heads, head_size)
+
+    def new_batch(self, rows: Sequence[Row]) -> Batch:
+        # A list of its own: the batch keeps it, and through it the adapters, alive.
+        return self._native.Batch(list(rows))
+
+    def sequence(self, ops: Sequence[Op]) -> Op:
+        joined: list[Op] = []
+        for is_native, run in groupby(ops, key=lambda op: isinstance(op, NativeOp)):
+            if not is_native:
+                joined += run
+                continue
+            program = self._native.Program()
+            for op in run:
+                assert isinstance(op, NativeOp)
+                program.extend(op.program)
+            joined.append(NativeOp(self._engine, program))
+        return joined[0] if len(joined) == 1 else in_order(joined)
+
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
+        return self._bind("embed", table, first, by_position, scale, out)
+
+    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+        weight, bias = _numbers(norm.weight), _numbers(norm.bias)
+        return self._bind(
+            "norm", residual, delta, delta_scale, weight, bias, norm.epsilon, norm.centered, out
+        )
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
+        return self._bind("linear", x, weight, out)
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
+        return self._bind("activate", x, self._native.Activation[activation], out)
+
+    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: Cache) -> Op:
+        return self._bind("rotate_and_cache", qkv, angles, cache)
+
+    def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
+        return self._bind(
+            "attention", qkv, cache, heads.bounds, heads.scale, heads.window or 0, heads.causal, out
+        )
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        top_k: int,
+        gate_up: Sequence[Weight],
+        down: Sequence[Weight],
+        activation: Activation,
+        out: Tensor,
+    ) -> Op:
+        return self._bind(
+            "experts", x, scores, top_k, gate_up, down, self._native.Activation[activation], out
+        )
+
+    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
+        self._native.narrow(self._engine, self._native.Buffer(logits), rows)
+
+    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
+        picks: list[tuple[int, float, float]] = self._native.pick(
+            self._engine, self._native.Buffer(logits), quantiles
+        )
+        return picks
+
+    def _bind(self, kernel: str, *arguments: object) -> Op:
+        native = [self._native.Buffer(each) if isinstance(each, Tensor) else each for each in arguments]
+        return NativeOp(self._engine, getattr(self._native, kernel)(*native))
+
+
+def _numbers(vector: Tensor | None) -> list[float]:
+    return [] if vector is None else vector.tolist()
+
+
+def _stack(slices: Sequence[Update | None]) -> tuple[Tensor, list[object]]:
+    """Stacks the slices' A matrices, taking one that several share only once."""
+    stacked: list[Tensor] = []
+    first_ranks: dict[int, int] = {}
+    expansions: list[object] = []
+    for update in slices:
+        if update is None:
+            expansions.append(None)
+            continue
+        if id(update.a) not in first_ranks:
+            first_ranks[id(update.a)] = sum(map(len, stacked))
+            stacked.append(update.a)
+        gain, shift = _numbers(update.gain), _numbers(update.shift)
+        expansions.append((update.b.contiguous(), first_ranks[id(update.a)], update.scale, gain, shift))
+    return (stacked[0].contiguous() if len(stacked) == 1 else torch.cat(stacked)), expansions

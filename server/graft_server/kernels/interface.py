@@ -1,0 +1,141 @@
+"""What a back end provides.
+
+A kernel is bound once to its weights and buffers, which gives an `Op`. A forward pass is a fixed
+sequence of them, so a back end is free to run it with no Python in between. Buffers are float32
+with a row for each token; a step uses their first rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+BLOCK_TOKENS = 16
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+# Each back end has its own types for these. The first three have `nbytes`; a batch has `tokens`.
+Weight: TypeAlias = Any
+Cache: TypeAlias = Any
+Adapter: TypeAlias = Any
+Batch: TypeAlias = Any
+
+Op: TypeAlias = Callable[[Batch], None]
+
+
+class Row(NamedTuple):
+    """One request's new tokens."""
+
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    adapter: Adapter | None
+
+
+@dataclass(frozen=True)
+class Update:
+    """Turns one slice y = Wx + bias of a projection into gain * (y + scale * BAx) + shift."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    # Both or neither.
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class AdapterTensors:
+    """An adapter's share on one rank, by site."""
+
+    projections: Mapping[int, Sequence[Update | None]]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    # LayerNorm subtracts the mean; RMSNorm does not.
+    centered: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    # KV head h serves query heads [bounds[h], bounds[h + 1]).
+    bounds: tuple[int, ...]
+    scale: float
+    # How many tokens a token sees, itself included.
+    window: int | None = None
+    causal: bool = True
+
+
+class Narrowing(NamedTuple):
+    """Controls for one row of logits, applied in this order. Zero turns one off."""
+
+    row: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+
+    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
+        """A fused projection, from its slices' [outputs, inputs] matrices."""
+
+    def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
+        """Safe to call from any thread while steps run."""
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
+        """One layer's keys and values."""
+
+    def new_batch(self, rows: Sequence[Row]) -> Batch: ...
+
+    def sequence(self, ops: Sequence[Op]) -> Op:
+        """One op that runs these in order. They may include ops from elsewhere: collectives."""
+
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
+        """The table holds the entries from `first` on; any other token gets zeros."""
+
+    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+        """Adds the scaled delta to the residual, and writes its norm. `out` may be `residual`."""
+
+    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
+        """With the update that each token's adapter has for the weight's site."""
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
+        """If x is twice as wide as out, its first half is activated and gates the second."""
+
+    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: Cache) -> Op:
+        """A row of `angles` is a position's cosines, then its sines."""
+
+    def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
+        """Takes the queries from `qkv`, and every key and value from the cache."""
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        top_k: int,
+        gate_up: Sequence[Weight],
+        down: Sequence[Weight],
+        activation: Activation,
+        out: Tensor,
+    ) -> Op:
+        """Each token takes its best experts, weighted by the softmax of their scores."""
+
+    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
+        """In place; tokens that are left out get -inf."""
+
+    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
+        """Each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
+
+        The token lies at the quantile of the distribution in the order of the ids, or is the
+        likeliest if the quantile is negative.
+        """

@@ -1,0 +1,69 @@
+"""Paged attention in tiles, with a running softmax."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.interface import Heads
+
+TILE = 256
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    # Both are [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+def rotate(heads: Tensor, angles: Tensor) -> None:
+    """Turns [tokens, heads, features] in place, pairing feature i with i + half."""
+    cosine, sine = angles[:, None].chunk(2, dim=-1)
+    turning = heads[..., : angles.shape[1]]
+    first, second = turning.chunk(2, dim=-1)
+    turning.copy_(torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1))
+
+
+def attend(queries: Tensor, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
+    """Attention for a sequence's last tokens, given the slots of all of its tokens."""
+    start = len(slots) - len(queries)
+    tiles = [
+        _attend_tile(queries[first : first + TILE], start + first, slots, cache, heads)
+        for first in range(0, len(queries), TILE)
+    ]
+    return torch.cat(tiles)
+
+
+def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
+    device = queries.device
+    kv_head = torch.repeat_interleave(torch.tensor(heads.bounds).diff()).to(device)
+    positions = torch.arange(start, start + len(queries), device=device)
+    first_key = max(0, start + 1 - heads.window) if heads.window else 0
+    end_key = start + len(queries) if heads.causal else len(slots)
+
+    # Finite, so that a tile with no visible key changes nothing.
+    highest = queries.new_full((*queries.shape[:2], 1), torch.finfo(queries.dtype).min)
+    total = torch.zeros_like(highest)
+    weighted = torch.zeros_like(queries)
+    for first in range(first_key, end_key, TILE):
+        key_positions = torch.arange(first, min(first + TILE, end_key), device=device)
+        keys = cache.keys[slots[key_positions]][:, kv_head].float()
+        values = cache.values[slots[key_positions]][:, kv_head].float()
+        scores = torch.einsum("qhf,khf->qhk", queries, keys) * heads.scale
+        distance = (positions[:, None] - key_positions)[:, None]
+        if heads.causal:
+            scores = scores.masked_fill(distance < 0, -torch.inf)
+        if heads.window:
+            scores = scores.masked_fill(distance >= heads.window, -torch.inf)
+
+        new_highest = torch.maximum(highest, scores.amax(dim=-1, keepdim=True))
+        weights, decay = (scores - new_highest).exp(), (highest - new_highest).exp()
+        total = total * decay + weights.sum(dim=-1, keepdim=True)
+        weighted = weighted * decay + torch.einsum("qhk,khf->qhf", weights, values)
+        highest = new_highest
+    return weighted / total

@@ -1,0 +1,177 @@
+"""Binds the plain torch kernels to weights and buffers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.interface import (
+    BLOCK_TOKENS,
+    Activation,
+    AdapterTensors,
+    Batch,
+    Heads,
+    Narrowing,
+    Norm,
+    Op,
+    Row,
+    Update,
+)
+from graft_server.kernels.reference import sampling
+from graft_server.kernels.reference.attention import PagedCache, attend, rotate
+from graft_server.kernels.reference.linear import DenseWeight, DeviceAdapter, activate, mix_experts, project
+
+
+def in_order(ops: Sequence[Op]) -> Op:
+    def run(batch: Batch) -> None:
+        for op in ops:
+            op(batch)
+
+    return run
+
+
+class DeviceBatch:
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        self.rows = rows
+        self.lengths = [len(row.tokens) for row in rows]
+        self.tokens = sum(self.lengths)
+        self.ids = torch.tensor([token for row in rows for token in row.tokens], device=device)
+        self.positions = torch.cat([torch.arange(len(row.tokens)) + row.start for row in rows]).to(device)
+        # For each row, where all of its tokens so far are in the cache.
+        self.slots = [_slots(row).to(device) for row in rows]
+        owners = [row.adapter for row in rows for _ in row.tokens]
+        self.users = [
+            (adapter, torch.tensor([owner is adapter for owner in owners], device=device))
+            for adapter in dict.fromkeys(owners)
+            if adapter is not None
+        ]
+
+
+def _slots(row: Row) -> Tensor:
+    slots = torch.tensor(row.blocks, dtype=torch.long)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
+    return slots.flatten()[: row.start + len(row.tokens)]
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self._dtype = dtype
+
+    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> DenseWeight:
+        matrix = torch.cat(list(slices)).to(self.device, self._dtype)
+        return DenseWeight(matrix, self._vector(bias), [len(each) for each in slices], site)
+
+    def pack_adapter(self, tensors: AdapterTensors) -> DeviceAdapter:
+        copies: list[Tensor] = []
+
+        def copy(tensor: Tensor) -> Tensor:
+            copies.append(tensor.to(self.device, copy=True))
+            return copies[-1]
+
+        def move(update: Update) -> Update:
+            return replace(update, **{k: copy(v) for k, v in vars(update).items() if isinstance(v, Tensor)})
+
+        projections = {
+            site: [each and move(each) for each in slices] for site, slices in tensors.projections.items()
+        }
+        return DeviceAdapter(projections, sum(each.nbytes for each in copies))
+
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
+        both = torch.empty(
+            2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=self._dtype, device=self.device
+        )
+        return PagedCache(both[0], both[1])
+
+    def new_batch(self, rows: Sequence[Row]) -> DeviceBatch:
+        return DeviceBatch(rows, self.device)
+
+    def sequence(self, ops: Sequence[Op]) -> Op:
+        return in_order(ops)
+
+    def embed(self, table: DenseWeight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            entries = (batch.positions if by_position else batch.ids) - first
+            held = entries.clamp(0, len(table.matrix) - 1)
+            out[: batch.tokens] = table.matrix[held].float() * (held == entries)[:, None] * scale
+
+        return run
+
+    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+        weight, bias = norm.weight.to(out, copy=True), self._vector(norm.bias)
+
+        def run(batch: DeviceBatch) -> None:
+            x = residual[: batch.tokens]
+            if delta is not None:
+                x += delta_scale * delta[: batch.tokens]
+            if norm.centered:
+                x = x - x.mean(dim=-1, keepdim=True)
+            x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt() * weight
+            out[: batch.tokens] = x if bias is None else x + bias
+
+        return run
+
+    def linear(self, x: Tensor, weight: DenseWeight, out: Tensor) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            out[: batch.tokens] = project(x[: batch.tokens], weight, batch.users)
+
+        return run
+
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            out[: batch.tokens] = activate(x[: batch.tokens], activation, gated=x.shape != out.shape)
+
+        return run
+
+    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: PagedCache) -> Op:
+        _, kv_heads, head_size = cache.keys.shape
+
+        def run(batch: DeviceBatch) -> None:
+            heads = qkv[: batch.tokens].unflatten(1, (-1, head_size))
+            if angles is not None:
+                rotate(heads[:, :-kv_heads], angles[batch.positions])
+            slots = torch.cat([own[row.start :] for own, row in zip(batch.slots, batch.rows, strict=True)])
+            cache.keys[slots] = heads[:, -2 * kv_heads : -kv_heads].to(self._dtype)
+            cache.values[slots] = heads[:, -kv_heads:].to(self._dtype)
+
+        return run
+
+    def attention(self, qkv: Tensor, cache: PagedCache, heads: Heads, out: Tensor) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            queries = qkv[: batch.tokens, : out.shape[1]].unflatten(1, (heads.bounds[-1], -1))
+            rows = zip(queries.split(batch.lengths), batch.slots, strict=True)
+            out[: batch.tokens] = torch.cat(
+                [attend(own, slots, cache, heads) for own, slots in rows]
+            ).flatten(1)
+
+        return run
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        top_k: int,
+        gate_up: Sequence[DenseWeight],
+        down: Sequence[DenseWeight],
+        activation: Activation,
+        out: Tensor,
+    ) -> Op:
+        experts = list(zip(gate_up, down, strict=True))
+
+        def run(batch: DeviceBatch) -> None:
+            used = slice(batch.tokens)
+            out[used] = mix_experts(x[used], scores[used], top_k, experts, activation, batch.users)
+
+        return run
+
+    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
+        for controls in rows:
+            sampling.narrow(logits[controls.row], controls)
+
+    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
+        return [sampling.pick(logits[row], quantile) for row, quantile in enumerate(quantiles)]
+
+    def _vector(self, vector: Tensor | None) -> Tensor | None:
+        return None if vector is None else vector.to(self.device, torch.float32, copy=True)

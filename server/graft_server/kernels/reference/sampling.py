@@ -1,0 +1,37 @@
+"""From one row of logits to a token."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.interface import Narrowing
+
+
+def narrow(logits: Tensor, controls: Narrowing) -> None:
+    # Shifted first, so that a tiny temperature cannot overflow.
+    logits.sub_(logits.max()).div_(controls.temperature or 1)
+    if 0 < controls.top_k < len(logits):
+        _drop_below(logits, logits.topk(controls.top_k).values[-1])
+    if 0 < controls.top_p < 1:
+        ordered = logits.sort(descending=True).values
+        short = (ordered.double().softmax(0).cumsum(0)[:-1] < controls.top_p).sum()
+        _drop_below(logits, ordered[short])
+    if controls.min_p:
+        _drop_below(logits, math.log(controls.min_p))
+
+
+def pick(logits: Tensor, quantile: float) -> tuple[int, float, float]:
+    normalizer = float(logits.double().logsumexp(0))
+    if not math.isfinite(normalizer):
+        return 0, math.nan, math.nan
+    if quantile < 0:
+        token = int(logits.argmax())
+    else:
+        mass = logits.double().softmax(0).cumsum(0)
+        token = int(torch.searchsorted(mass, quantile * mass[-1], right=True))
+    return token, float(logits[token]), normalizer
+
+
+def _drop_below(logits: Tensor, floor: Tensor | float) -> None:
+    logits.masked_fill_(logits < floor, -torch.inf)

@@ -1,0 +1,1 @@
+"""Model families as data, and the decoder and encoder that run them."""

@@ -1,0 +1,64 @@
+"""Reads a model's config through transformers, and refuses what cannot be served."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from graft_server.errors import RefusalError, first_line
+from graft_server.layers.pooling import Pooling, read_pooling
+from graft_server.layers.rope import Rope, read_rope
+from graft_server.models.families import FAMILIES
+from graft_server.models.spec import Spec
+
+ARCHITECTURE_ENDINGS = {
+    "generate": ("ForCausalLM",),
+    "embed": ("Model", "ForMaskedLM", "ForPreTraining"),
+    "classify": ("ForTokenClassification",),
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model_type: str
+    spec: Spec
+    dtype: torch.dtype
+    rope: Rope | None
+    pooling: Pooling | None
+
+
+def read_config(folder: Path) -> ModelConfig:
+    config = _parse(folder)
+    if getattr(config, "quantization_config", None):
+        raise RefusalError("Quantized checkpoints are not served. Use the model's 16-bit weights.")
+    spec = FAMILIES[config.model_type](config)
+    for architecture in config.architectures or ():
+        if not architecture.endswith(ARCHITECTURE_ENDINGS[spec.task]):
+            raise RefusalError(
+                f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
+                "text or classify tokens."
+            )
+    return ModelConfig(
+        config.model_type,
+        spec,
+        config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32,
+        read_rope(config, spec.head_size) if spec.task == "generate" else None,
+        read_pooling(folder) if spec.task == "embed" else None,
+    )
+
+
+def _parse(folder: Path) -> Any:
+    file = folder / "config.json"
+    try:
+        model_type = json.loads(file.read_text(encoding="utf-8")).get("model_type")
+        config = (
+            AutoConfig.from_pretrained(folder, trust_remote_code=False) if model_type in FAMILIES else None
+        )
+    except Exception as error:  # transformers' validators raise classes of their own.
+        raise RefusalError(f"{file} cannot be read: {first_line(error)}") from error
+    if config is None:
+        raise RefusalError(f"The model type {model_type!r} is not served. These are: {', '.join(FAMILIES)}.")
+    return config

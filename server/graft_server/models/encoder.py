@@ -1,0 +1,85 @@
+"""BERT and its kin, over the decoder's layers: norms come after, and every token sees all others."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Op, Row
+from graft_server.layers.attention import Attention
+from graft_server.layers.binder import Binder
+from graft_server.layers.mlp import DenseMlp
+from graft_server.layers.pooling import Pooling
+from graft_server.layers.vocabulary import NO_SITE, Embedding
+from graft_server.models.spec import Spec
+from graft_server.ranks import Ranks
+from graft_server.weights.layout import Layout, matrix
+
+
+class Encoder:
+    def __init__(self, spec: Spec, ranks: Ranks, pooling: Pooling | None) -> None:
+        self.spec = spec
+        self.layout = layout = Layout()
+        self._pooling = pooling
+        self._embedding = Embedding(spec, ranks)
+        self._layers = [
+            (Attention(spec, layer, ranks, layout), DenseMlp(spec, layer, ranks, layout))
+            for layer in range(spec.layers)
+        ]
+        classifier = matrix([spec.names.head], len(spec.labels), spec.hidden_size)
+        self._classifier = layout.add(classifier, biased=True) if spec.labels else None
+
+    def load(self, binder: Binder) -> None:
+        spec, names, kernels = self.spec, self.spec.names, binder.kernels
+        states, delta = binder.buffer("states", spec.hidden_size), binder.buffer("delta", spec.hidden_size)
+
+        def add_and_norm(modules: Sequence[str]) -> Op:
+            return kernels.norm(states, delta, 1, binder.norm(modules, spec), states)
+
+        positions = binder.pack([self._position_table(binder)], None, NO_SITE)
+        ops = [
+            *self._embedding.bind(binder, self._embedding.load(binder), states),
+            kernels.embed(positions, delta, first=-spec.first_position, scale=1, by_position=True),
+            add_and_norm(names.in_body(names.outer_norm)),
+        ]
+        # Nothing outlives a layer, so all share one cache. At worst each token is a row with a block.
+        cache = self._layers[0][0].new_cache(binder, binder.step_tokens)
+        for layer, (attention, mlp) in enumerate(self._layers):
+            ops += [
+                *attention.bind(binder, states, None, cache, delta),
+                add_and_norm(names.in_layer(layer, names.attention_norm)),
+                *mlp.bind(binder, states, delta),
+                add_and_norm(names.in_layer(layer, names.mlp_norm)),
+            ]
+        self._outputs = states
+        if self._classifier:
+            self._outputs = binder.buffer("classes", len(spec.labels))
+            ops.append(binder.linear(states, self._classifier, self._outputs))
+        self._kernels = kernels
+        self._body = kernels.sequence(ops)
+
+    def encode(self, inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Tensor]:
+        """For each input, its embedding or its tokens' class probabilities."""
+        rows, free = [], 0
+        for tokens, adapter in inputs:
+            blocks = range(free, free + -(-len(tokens) // BLOCK_TOKENS))
+            rows.append(Row(tokens, 0, list(blocks), adapter))
+            free = blocks.stop
+        self._body(self._kernels.new_batch(rows))
+        lengths = [len(row.tokens) for row in rows]
+        outputs = self._outputs[: sum(lengths)].split(lengths)
+        return [self._pooling(each) if self._pooling else each.softmax(dim=-1) for each in outputs]
+
+    def _position_table(self, binder: Binder) -> Tensor:
+        spec, names = self.spec, self.spec.names
+
+        def read(name: str, entries: int) -> Tensor:
+            return binder.checkpoint.matrix(matrix(names.in_body(name), entries, spec.hidden_size)).float()
+
+        assert names.position_embedding
+        table = read(names.position_embedding, spec.first_position + spec.max_positions)
+        # An input is one segment, so every token has the first type.
+        return (
+            table + read(names.token_type_embedding, spec.token_types)[0]
+            if names.token_type_embedding
+            else table
+        )

@@ -1,0 +1,99 @@
+"""Applies each position's controls to its logits, and chooses or scores its token."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+from torch import Tensor
+
+from graft_server.kernels.interface import Kernels, Narrowing
+from graft_server.sampling import controls
+from graft_server.sampling.settings import Sampling, Watermark
+
+GREEDY = -1.0
+
+
+@dataclass(slots=True)
+class Position:
+    sampling: Sampling
+    # All of the request's tokens so far.
+    tokens: Sequence[int]
+    prompt_length: int
+    # The token to score under the model's own distribution, or None to choose one.
+    target: int | None = None
+    allowed: bytes | None = None
+
+
+@dataclass(slots=True)
+class Outcome:
+    token: int
+    # NaN if the logits were no distribution.
+    logprob: float
+    alternatives: list[tuple[int, float]]
+
+
+def quantile(seed: int, position: int) -> float:
+    """Uniform in [0, 1) and free of state, so a seeded request repeats in any batch and after a restart."""
+    digest = blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return math.ldexp(int.from_bytes(digest, "little") >> 11, -53)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, watermark: Watermark) -> None:
+        self._kernels = kernels
+        self._watermark = watermark
+
+    def __call__(self, logits: Tensor, positions: Sequence[Position]) -> list[Outcome]:
+        """Changes the logits, of which each position has a row."""
+        choosing = [(row, each) for row, each in enumerate(positions) if each.target is None]
+        raw = {row: logits[row : row + 1].clone() for row, each in choosing if each.sampling.raw_logprobs}
+        self._apply_controls(logits, choosing)
+        quantiles = [GREEDY] * len(positions)
+        for row, each in choosing:
+            if each.sampling.draw:
+                quantiles[row] = quantile(each.sampling.seed, len(each.tokens))
+
+        outcomes = []
+        for row, (token, logit, normalizer) in enumerate(self._kernels.pick(logits, quantiles)):
+            position, reported = positions[row], logits[row]
+            if position.target is not None:
+                token, logit = position.target, float(reported[position.target])
+            elif row in raw and not math.isnan(normalizer):
+                reported = raw[row][0]
+                logit, normalizer = float(reported[token]), self._kernels.pick(raw[row], [GREEDY])[0][2]
+            alternatives = _likeliest(reported, normalizer, position.sampling.alternatives)
+            outcomes.append(Outcome(token, logit - normalizer, alternatives))
+        return outcomes
+
+    def _apply_controls(self, logits: Tensor, choosing: Sequence[tuple[int, Position]]) -> None:
+        narrowings = []
+        for row, position in choosing:
+            sampling = position.sampling
+            if sampling.watermark:
+                controls.add_watermark(logits[row], position.tokens[-1], self._watermark)
+            if sampling.repetition_penalty not in (0, 1):
+                controls.penalize_repetition(logits[row], position.tokens, sampling.repetition_penalty)
+            if sampling.frequency_penalty or sampling.presence_penalty:
+                controls.penalize_counts(logits[row], position.tokens, position.prompt_length, sampling)
+            if sampling.logit_bias:
+                controls.add_bias(logits[row], sampling.logit_bias)
+            if position.allowed is not None:
+                controls.keep_allowed(logits[row], position.allowed)
+            if sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p or sampling.min_p:
+                top_k = min(sampling.top_k, logits.shape[1])
+                narrowings.append(Narrowing(row, sampling.temperature, top_k, sampling.top_p, sampling.min_p))
+        if narrowings:
+            self._kernels.narrow(logits, narrowings)
+        for row, position in choosing:
+            if 0 < position.sampling.typical_p < 1:
+                controls.keep_typical(logits[row], position.sampling.typical_p)
+
+
+def _likeliest(logits: Tensor, normalizer: float, count: int) -> list[tuple[int, float]]:
+    if not count:
+        return []
+    values, tokens = logits.topk(min(count, len(logits)))
+    pairs = zip(tokens.tolist(), values.tolist(), strict=True)
+    return [(token, value - normalizer) for token, value in pairs if math.isfinite(value - normalizer)]

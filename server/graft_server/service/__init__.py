@@ -1,0 +1,1 @@
+"""The shard's gRPC face. Nothing else in the shard knows gRPC or protobuf."""

@@ -1,0 +1,72 @@
+"""Between the protocol's packed arrays and the runner's dataclasses."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from itertools import islice
+from typing import Any
+
+from graft_proto import shard_pb2 as pb
+from graft_server.sampling.settings import Sampling
+from graft_server.shard import Plan
+from graft_server.step import NewRequest, RowResult, Step, StepRow
+
+
+def read_plan(message: pb.Plan) -> Plan:
+    return Plan(**_values(message, Plan) | {"head_bounds": tuple(message.head_bounds)})
+
+
+def read_step(message: pb.Step) -> Step:
+    tokens, blocks, targets = iter(message.tokens), iter(message.new_blocks), iter(message.score_targets)
+    columns = (
+        message.starts,
+        message.lengths,
+        message.new_block_counts,
+        message.samples,
+        message.score_counts,
+    )
+    rows = [
+        StepRow(
+            request,
+            start,
+            list(islice(tokens, length)),
+            list(islice(blocks, block_count)),
+            samples,
+            list(islice(targets, score_count)),
+        )
+        for request, (start, length, block_count, samples, score_count) in zip(
+            message.requests, zip(*columns, strict=True), strict=True
+        )
+    ]
+    for mask in message.masks:
+        rows[mask.row].allowed = mask.allowed
+    added = [
+        NewRequest(new.id, new.adapter, _read_sampling(new.sampling), new.prompt_length, new.cached_tokens)
+        for new in message.added_requests
+    ]
+    return Step(rows, added, message.dropped_requests, message.installed_adapters, message.evicted_adapters)
+
+
+def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
+    outcomes = [outcome for result in results for outcome in result.outcomes]
+    alternatives = [pair for outcome in outcomes for pair in outcome.alternatives]
+    return pb.StepReply(
+        epoch=step.epoch,
+        number=step.number,
+        tokens=[outcome.token for outcome in outcomes],
+        logprobs=[outcome.logprob for outcome in outcomes],
+        alternative_counts=[len(outcome.alternatives) for outcome in outcomes],
+        alternative_tokens=[token for token, _ in alternatives],
+        alternative_logprobs=[logprob for _, logprob in alternatives],
+        failures=[
+            pb.RowFailure(row=row, message=each.failure) for row, each in enumerate(results) if each.failure
+        ],
+        outputs=[pb.EncoderOutput(values=each.values) for each in results if each.values is not None],
+    )
+
+
+def _read_sampling(message: pb.Sampling) -> Sampling:
+    return Sampling(**_values(message, Sampling) | {"logit_bias": dict(message.logit_bias)})
+
+
+def _values(message: object, like: type) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(like)}

@@ -1,0 +1,108 @@
+"""Puts one rank together from the launcher's plan."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from graft_server.adapters.loading import load_adapter
+from graft_server.device import thread_count, usable_dtype
+from graft_server.errors import RefusalError
+from graft_server.kernels.choice import choose_kernels
+from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.layers.binder import Binder
+from graft_server.models.config import ModelConfig, read_config
+from graft_server.models.decoder import Decoder
+from graft_server.models.encoder import Encoder
+from graft_server.ranks import Ranks
+from graft_server.runner import NOT_FINITE, Runner
+from graft_server.sampling.sampler import Sampler
+from graft_server.sampling.settings import Watermark
+from graft_server.step import NewRequest, Step, StepRow
+from graft_server.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The protocol's `Plan` documents the fields."""
+
+    model_id: str
+    revision: str
+    dtype: str
+    kernels: str
+    head_bounds: tuple[int, ...]
+    kv_blocks: int
+    max_step_tokens: int
+    max_total_tokens: int
+    watermark_gamma: float = Watermark.gamma
+    watermark_delta: float = Watermark.delta
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def new_model(config: ModelConfig, ranks: Ranks) -> Decoder | Encoder:
+    """Its layout only: it has no weights until it is loaded."""
+    if config.spec.task == "generate":
+        return Decoder(config.spec, ranks)
+    return Encoder(config.spec, ranks, config.pooling)
+
+
+class Shard:
+    def __init__(
+        self, plan: Plan, folder: Path, device: torch.device, rank: int = 0, rendezvous: str = ""
+    ) -> None:
+        config = read_config(folder)
+        ranks = Ranks(rank, plan.head_bounds)
+        self.threads = thread_count(ranks.count)
+        dtype = usable_dtype(device, getattr(torch, plan.dtype))
+        choice = choose_kernels(plan.kernels, device, dtype, self.threads)
+        # The native kernels have their own threads, and two spinning pools ruin each other.
+        torch.set_num_threads(self.threads if choice.kernels.name == "reference" else 1)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+
+        self.spec = config.spec
+        self.plan = replace(plan, dtype=dtype_name(dtype), kernels=choice.kernels.name)
+        self.plan_digest = hashlib.sha256(repr((self.plan, config)).encode()).hexdigest()
+        self.notices = choice.notices
+        if self.plan.dtype != plan.dtype:
+            self.notices.append(f"This device has no {plan.dtype}, so {self.plan.dtype} is used.")
+
+        self._binder = binder = Binder(choice.kernels, Checkpoint(folder), plan.max_step_tokens)
+        self._model = model = new_model(config, ranks)
+        if isinstance(model, Decoder):
+            assert config.rope
+            model.load(binder, config.rope.angles(plan.max_total_tokens).to(device), plan.kv_blocks)
+        else:
+            model.load(binder)
+        binder.checkpoint.require_all_read(harmless=self.spec.names.unused)
+        self.weight_bytes, self.kv_bytes = binder.weight_bytes, binder.kv_bytes
+        self.runner = Runner(
+            model, Sampler(choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
+        )
+        ranks.connect(rendezvous, device)
+
+    def warm_up(self) -> None:
+        """Takes a short prompt through every kernel and collective."""
+        length = min(
+            BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
+        )
+        row = StepRow(0, 0, list(range(length)), new_blocks=[0], samples=True)
+        (result,) = self.runner.run(Step([row], [NewRequest(0, prompt_length=length)]))
+        self.runner.forget()
+        if result.failure == NOT_FINITE:
+            raise RefusalError(
+                f"The model's output is not finite in {self.plan.dtype}. Check its weights, or use a wider --dtype."
+            )
+
+    def prepare_adapter(self, handle: int, folder: Path) -> tuple[int, list[str]]:
+        """Returns its size in bytes and any warnings."""
+        loaded = load_adapter(
+            folder, self.plan.model_id, self.spec, self._model.layout, self._binder.checkpoint
+        )
+        adapter = self._binder.kernels.pack_adapter(loaded.tensors)
+        self.runner.offer_adapter(handle, adapter)
+        return adapter.nbytes, loaded.warnings

@@ -1,0 +1,1 @@
+"""Where a model's weights are in its files, and how a rank reads its share."""

@@ -1,0 +1,89 @@
+"""Where a rank's weights lie in a model's parameters. Checkpoints and adapters are read by it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """One name under which files hold a matrix, alone or inside a larger parameter."""
+
+    parameter: str
+    shape: tuple[int, ...]
+    first_row: int = 0
+    # For a parameter that stacks all experts.
+    expert: int | None = None
+
+
+@dataclass(frozen=True)
+class Slice:
+    """This rank's part of one [outputs, inputs] matrix."""
+
+    spellings: tuple[Spelling, ...]
+    rows: range
+    columns: range
+
+    def index(self, spelling: Spelling) -> tuple[slice, slice]:
+        first = spelling.first_row
+        return slice(first + self.rows.start, first + self.rows.stop), slice(
+            self.columns.start, self.columns.stop
+        )
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Matrices that read the same input, run as one."""
+
+    # Its key in every adapter.
+    site: int
+    slices: tuple[Slice, ...]
+    biased: bool
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(each.rows) for each in self.slices)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a part of some parameter ends up."""
+
+    projection: Projection
+    position: int
+    spelling: Spelling
+
+    @property
+    def slice(self) -> Slice:
+        return self.projection.slices[self.position]
+
+
+@dataclass
+class Layout:
+    """Every projection of a model, by the names of its parameters."""
+
+    placements: dict[str, list[Placement]] = field(default_factory=dict)
+    sites: int = 0
+
+    def add(self, *slices: Slice, biased: bool = False) -> Projection:
+        projection = Projection(self.sites, slices, biased)
+        self.sites += 1
+        for position, each in enumerate(slices):
+            for spelling in each.spellings:
+                self.placements.setdefault(spelling.parameter, []).append(
+                    Placement(projection, position, spelling)
+                )
+        return projection
+
+
+def matrix(
+    modules: Iterable[str], outputs: int, inputs: int, rows: range | None = None, columns: range | None = None
+) -> Slice:
+    """The weight of a plain module, which goes by any of these names."""
+    spellings = tuple(Spelling(f"{module}.weight", (outputs, inputs)) for module in modules)
+    return Slice(
+        spellings, range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
+    )
+
+
+def bias_name(weight: str) -> str:
+    return weight.removesuffix("weight") + "bias"
