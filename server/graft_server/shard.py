@@ -16,7 +16,7 @@ from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.ranks import Ranks
-from graft_server.runner import NOT_FINITE, Runner
+from graft_server.runner import Runner
 from graft_server.sampling.sampler import Sampler
 from graft_server.sampling.settings import Watermark
 from graft_server.step import NewRequest, Step, StepRow
@@ -93,9 +93,10 @@ class Shard:
         row = StepRow(0, 0, list(range(length)), new_blocks=[0], samples=True)
         (result,) = self.runner.run(Step([row], [NewRequest(0, prompt_length=length)]))
         self.runner.forget()
-        if result.failure == NOT_FINITE:
+        if result.failure:
             raise RefusalError(
-                f"The model's output is not finite in {self.plan.dtype}. Check its weights, or use a wider --dtype."
+                f"The model's output is not finite in {self.plan.dtype}. "
+                "Check its weights, or use a wider --dtype."
             )
 
     def prepare_adapter(self, handle: int, folder: Path) -> tuple[int, list[str]]:

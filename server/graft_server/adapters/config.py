@@ -28,9 +28,10 @@ OTHER_KINDS = {
 HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Fields that matter in training alone, or whose effect shows in the tensors.
 IGNORED_FIELDS = frozenset(
-    """astra_config auto_mapping bias corda_config ensure_weight_tying eva_config fan_in_fan_out inference_mode
-    loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights monteclora_config
-    qalora_group_size revision runtime_config task_type velora_config""".split()  # noqa: SIM905
+    """astra_config auto_mapping bias corda_config ensure_weight_tying eva_config fan_in_fan_out
+    inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights
+    monteclora_config qalora_group_size revision runtime_config task_type
+    velora_config""".split()  # noqa: SIM905
 )
 
 Targets = str | list[str]
@@ -174,8 +175,8 @@ def _initialisation(fields: _Fields) -> bool | str:
     name: bool | str = fields.take("init_lora_weights", bool | str, True)
     if (name.lower() if isinstance(name, str) else name) not in HARMLESS_INITIALISATIONS:
         raise RefusalError(
-            f"init_lora_weights={name!r} changes the base model's weights, which all adapters share. Convert the "
-            "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...), or merge it."
+            f"init_lora_weights={name!r} changes the base model's weights, which all adapters share. "
+            "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
         )
     return name
 

@@ -23,8 +23,8 @@ def require_shapes(name: str, module: Module, shapes: dict[Role, tuple[int, ...]
             )
         if tensor.shape != shapes[role]:
             raise RefusalError(
-                f"The {what} of {name} has shape {list(tensor.shape)}, but this base model and the config's rank "
-                f"need {list(shapes[role])}. Check that the adapter was trained on this model."
+                f"The {what} of {name} has shape {list(tensor.shape)}, but this base model and the config's "
+                f"rank need {list(shapes[role])}. Check that the adapter was trained on this model."
             )
     for role in shapes.keys() - module.keys() - {"weight", "bias"}:
         raise RefusalError(
@@ -78,7 +78,7 @@ def stacked_updates(
     require_shapes(name, module, {"a": (experts * rank, inputs), "b": (outputs, experts * rank)})
     columns = placements[0].slice.index(placements[0].spelling)[1]
     # One object for each expert, so that gate and up share it.
-    a = module["a"][:, columns].split(rank)
+    a = torch.split(module["a"][:, columns], rank)
     if config.b_grouped_by_expert:
         b = module["b"].reshape(outputs, experts, rank).permute(1, 0, 2).contiguous()
     else:

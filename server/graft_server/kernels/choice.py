@@ -27,7 +27,7 @@ def choose_kernels(wanted: str, device: torch.device, dtype: torch.dtype, thread
         names = ["auto", *["cpu"] * bool(runnable), *(f"cpu-{variant}" for variant in runnable), "reference"]
         raise RefusalError(f"--kernels {wanted} cannot run on this device. Use one of: {', '.join(names)}.")
 
-    notices = []
+    notices: list[str] = []
     for variant in variants:
         try:
             kernels = CpuKernels(variant, dtype, threads)

@@ -27,7 +27,7 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
         return torch.randn(shape, generator=generator)
 
     def matrix(outputs: int, inputs: int) -> Tensor:
-        return (random(outputs, inputs) / inputs**0.5).bfloat16()
+        return random(outputs, inputs).div(inputs**0.5).bfloat16()
 
     def buffer(width: int) -> Tensor:
         return random(TOKENS, width).to(kernels.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Op, Row
@@ -66,7 +67,7 @@ class Encoder:
             free = blocks.stop
         self._body(self._kernels.new_batch(rows))
         lengths = [len(row.tokens) for row in rows]
-        outputs = self._outputs[: sum(lengths)].split(lengths)
+        outputs = torch.split(self._outputs[: sum(lengths)], lengths)
         return [self._pooling(each) if self._pooling else each.softmax(dim=-1) for each in outputs]
 
     def _position_table(self, binder: Binder) -> Tensor:

@@ -26,7 +26,7 @@ def penalize_repetition(logits: Tensor, tokens: Sequence[int], penalty: float) -
 
 def penalize_counts(logits: Tensor, tokens: Sequence[int], prompt_length: int, sampling: Sampling) -> None:
     counted = tokens[prompt_length:] if sampling.openai_penalties else tokens
-    seen, counts = torch.tensor(counted, dtype=torch.long, device=logits.device).unique(return_counts=True)
+    seen, counts = torch.unique(logits.new_tensor(counted, dtype=torch.long), return_counts=True)
     frequencies = counts if sampling.openai_penalties else counts / len(tokens)
     logits[seen] -= sampling.frequency_penalty * frequencies + sampling.presence_penalty
 

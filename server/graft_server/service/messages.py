@@ -12,7 +12,7 @@ from graft_server.step import NewRequest, RowResult, Step, StepRow
 
 
 def read_plan(message: pb.Plan) -> Plan:
-    return Plan(**_values(message, Plan) | {"head_bounds": tuple(message.head_bounds)})
+    return Plan(**_values(message, Plan, head_bounds=tuple(message.head_bounds)))
 
 
 def read_step(message: pb.Step) -> Step:
@@ -65,8 +65,8 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
 
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
-    return Sampling(**_values(message, Sampling) | {"logit_bias": dict(message.logit_bias)})
+    return Sampling(**_values(message, Sampling, logit_bias=dict(message.logit_bias)))
 
 
-def _values(message: object, like: type) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in fields(like)}
+def _values(message: object, like: type, **converted: object) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(like)} | converted

@@ -119,7 +119,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 class StatusFromError(ExceptionToStatusInterceptor):
     """A refusal is the user's to read; anything else is ours, and is logged in full."""
 
-    def handle_exception(  # type: ignore[misc]
+    def handle_exception(
         self, ex: Exception, request_or_iterator: Any, context: grpc.ServicerContext, method_name: str
     ) -> Any:
         if isinstance(ex, RefusalError):

@@ -1,7 +1,6 @@
 """Binds the plain torch kernels to weights and buffers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -72,7 +71,8 @@ class ReferenceKernels:
             return copies[-1]
 
         def move(update: Update) -> Update:
-            return replace(update, **{k: copy(v) for k, v in vars(update).items() if isinstance(v, Tensor)})
+            gain, shift = (None if each is None else copy(each) for each in (update.gain, update.shift))
+            return Update(copy(update.a), copy(update.b), update.scale, gain, shift)
 
         projections = {
             site: [each and move(each) for each in slices] for site, slices in tensors.projections.items()
@@ -129,7 +129,7 @@ class ReferenceKernels:
         _, kv_heads, head_size = cache.keys.shape
 
         def run(batch: DeviceBatch) -> None:
-            heads = qkv[: batch.tokens].unflatten(1, (-1, head_size))
+            heads = qkv[: batch.tokens].view(batch.tokens, -1, head_size)
             if angles is not None:
                 rotate(heads[:, :-kv_heads], angles[batch.positions])
             slots = torch.cat([own[row.start :] for own, row in zip(batch.slots, batch.rows, strict=True)])
@@ -140,8 +140,8 @@ class ReferenceKernels:
 
     def attention(self, qkv: Tensor, cache: PagedCache, heads: Heads, out: Tensor) -> Op:
         def run(batch: DeviceBatch) -> None:
-            queries = qkv[: batch.tokens, : out.shape[1]].unflatten(1, (heads.bounds[-1], -1))
-            rows = zip(queries.split(batch.lengths), batch.slots, strict=True)
+            queries = qkv[: batch.tokens, : out.shape[1]].view(batch.tokens, heads.bounds[-1], -1)
+            rows = zip(torch.split(queries, batch.lengths), batch.slots, strict=True)
             out[: batch.tokens] = torch.cat(
                 [attend(own, slots, cache, heads) for own, slots in rows]
             ).flatten(1)

@@ -38,7 +38,7 @@ def project(x: Tensor, weight: DenseWeight, users: Users) -> Tensor:
         y += weight.bias
     for adapter, used in users:
         for update, part in zip(
-            adapter.projections.get(weight.site, ()), y.split(weight.widths, 1), strict=False
+            adapter.projections.get(weight.site, ()), torch.split(y, weight.widths, 1), strict=False
         ):
             if update is None:
                 continue
