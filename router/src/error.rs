@@ -1,0 +1,50 @@
+//! Why a request failed. Each API turns the kind into its own status and shape.
+
+use std::fmt::Display;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    NotJson,
+    BodyTooLarge,
+    WrongContentType,
+    NoSuchRoute,
+    Validation,
+    Template,
+    MissingTemplateVariable,
+    Tool,
+    /// The adapter does not exist, or not for this caller.
+    MissingAdapter,
+    /// Well formed, but not for this server: a mismatched adapter, a bad schema, another task.
+    Unservable,
+    /// The model or an adapter's source failed.
+    Generation,
+    Overloaded,
+    /// The server itself failed before the result was complete.
+    Incomplete,
+    Unhealthy,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct RequestError {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub field: Option<String>,
+}
+
+pub type Result<T, E = RequestError> = std::result::Result<T, E>;
+
+impl ErrorKind {
+    pub fn because(self, message: impl Into<String>) -> RequestError {
+        RequestError { kind: self, message: message.into(), field: None }
+    }
+
+    /// `complaint` continues a sentence that begins with the field's name.
+    pub fn in_field(self, field: &str, complaint: impl Display) -> RequestError {
+        RequestError { kind: self, message: format!("`{field}` {complaint}"), field: Some(field.into()) }
+    }
+}
+
+pub fn invalid(field: &str, complaint: impl Display) -> RequestError {
+    ErrorKind::Validation.in_field(field, complaint)
+}

@@ -1,0 +1,92 @@
+//! LoRAX's routes for embeddings and for classifying tokens.
+
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::body::JsonBody;
+use super::controls::{AdapterFields, check_entries, non_empty};
+use super::errors::NativeErrorBody;
+use super::replies::{self, Headers};
+use super::{App, AppState};
+use crate::adapters::AdapterChoice;
+use crate::error::Result;
+use crate::inference::Input;
+use crate::text::Entity;
+
+pub const MAX_INPUTS: usize = 2048;
+
+#[derive(Deserialize, ToSchema)]
+struct EncodeRequest {
+    #[schema(min_length = 1)]
+    inputs: String,
+    parameters: Option<AdapterFields>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct BatchRequest {
+    #[schema(min_items = 1, max_items = 2048)]
+    inputs: Vec<String>,
+    parameters: Option<AdapterFields>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct EmbedResponse {
+    embeddings: Vec<f32>,
+}
+
+/// Embed a text
+#[utoipa::path(post, path = "/embed", tag = "Native", request_body = EncodeRequest, responses(
+    (status = 200, description = "The embedding", body = EmbedResponse),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let EncodeRequest { inputs, parameters } = body.parse()?;
+    let adapter = parameters.unwrap_or_default().into_choice(body.bearer_token)?;
+    let headers = headers(&app, &adapter, inputs.chars().count());
+    let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
+    let mut encoded = app.inference.embed("inputs", inputs, adapter).await?;
+    let response = EmbedResponse { embeddings: encoded.results.remove(0) };
+    Ok(replies::json(headers.with_timings(encoded.timings), response).await)
+}
+
+/// Find the entities in a text
+#[utoipa::path(post, path = "/classify", tag = "Native", request_body = EncodeRequest, responses(
+    (status = 200, description = "The entities", body = Vec<Entity>),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn classify(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let EncodeRequest { inputs, parameters } = body.parse()?;
+    let batch = BatchRequest { inputs: vec![inputs], parameters };
+    let (headers, mut entities) = classify_all(&app, batch, body.bearer_token).await?;
+    Ok(replies::json(headers, entities.remove(0)).await)
+}
+
+/// Find the entities in each of several texts
+#[utoipa::path(post, path = "/classify_batch", tag = "Native", request_body = BatchRequest, responses(
+    (status = 200, description = "The entities of each text", body = Vec<Vec<Entity>>),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn classify_batch(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let (headers, entities) = classify_all(&app, body.parse()?, body.bearer_token).await?;
+    Ok(replies::json(headers, entities).await)
+}
+
+async fn classify_all(
+    app: &App,
+    batch: BatchRequest,
+    api_key: Option<String>,
+) -> Result<(Headers, Vec<Vec<Entity>>)> {
+    check_entries("inputs", batch.inputs.len(), MAX_INPUTS)?;
+    let inputs =
+        batch.inputs.into_iter().map(|text| non_empty("inputs", text)).collect::<Result<Vec<_>>>()?;
+    let adapter = batch.parameters.unwrap_or_default().into_choice(api_key)?;
+    let headers = headers(app, &adapter, inputs.iter().map(|text| text.chars().count()).sum());
+    let encoded = app.inference.classify(inputs, adapter).await?;
+    Ok((headers.with_timings(encoded.timings), encoded.results))
+}
+
+fn headers(app: &App, adapter: &AdapterChoice, input_characters: usize) -> Headers {
+    Headers::new(&app.info.model_id, app.inference.adapters.name(adapter).as_ref(), input_characters)
+}

@@ -1,0 +1,116 @@
+//! A failure's status and shape, in each API.
+
+use axum::Json;
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::error::{ErrorKind, RequestError};
+use crate::telemetry::metrics;
+
+#[derive(Serialize, ToSchema)]
+pub struct NativeErrorBody {
+    error: String,
+    error_type: &'static str,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct OpenAiErrorBody {
+    error: OpenAiErrorDetails,
+    /// As in the native API.
+    error_type: &'static str,
+}
+
+#[derive(Serialize, ToSchema)]
+struct OpenAiErrorDetails {
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+pub struct OpenAiError(RequestError);
+
+fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
+    match kind {
+        ErrorKind::NotJson => (StatusCode::BAD_REQUEST, "bad_request"),
+        ErrorKind::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "bad_request"),
+        ErrorKind::WrongContentType => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_request"),
+        ErrorKind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_found"),
+        ErrorKind::Validation => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+        ErrorKind::Template => (StatusCode::UNPROCESSABLE_ENTITY, "template_error"),
+        ErrorKind::MissingTemplateVariable => (StatusCode::UNPROCESSABLE_ENTITY, "missing_template_variable"),
+        ErrorKind::Tool => (StatusCode::UNPROCESSABLE_ENTITY, "tool_error"),
+        ErrorKind::MissingAdapter | ErrorKind::Unservable | ErrorKind::Generation => {
+            (StatusCode::FAILED_DEPENDENCY, "generation")
+        }
+        ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+        ErrorKind::Incomplete => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation"),
+        ErrorKind::Unhealthy => (StatusCode::SERVICE_UNAVAILABLE, "healthcheck"),
+    }
+}
+
+fn openai_status(kind: ErrorKind) -> StatusCode {
+    match (kind, native_status_and_type(kind).0) {
+        (ErrorKind::MissingAdapter, _) => StatusCode::NOT_FOUND,
+        (ErrorKind::Unservable, _) | (_, StatusCode::UNPROCESSABLE_ENTITY) => StatusCode::BAD_REQUEST,
+        (_, status) => status,
+    }
+}
+
+/// Messages may quote what a caller sent, so only the server's own failures are logged in full.
+fn record(error: &RequestError) {
+    metrics::count_failure(error.kind);
+    if matches!(error.kind, ErrorKind::Generation | ErrorKind::Incomplete) {
+        tracing::warn!(cause = ?error.message, "a request failed");
+    } else {
+        tracing::debug!(kind = ?error.kind, field = ?error.field, "a request was refused");
+    }
+}
+
+pub fn native_body(error: RequestError) -> NativeErrorBody {
+    record(&error);
+    NativeErrorBody { error_type: native_status_and_type(error.kind).1, error: error.message }
+}
+
+pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
+    record(&error);
+    let error_type = native_status_and_type(error.kind).1;
+    let (r#type, code) = match error.kind {
+        ErrorKind::MissingAdapter => ("invalid_request_error", "model_not_found"),
+        ErrorKind::Overloaded => ("rate_limit_error", error_type),
+        ErrorKind::Generation | ErrorKind::Incomplete => ("server_error", error_type),
+        _ => ("invalid_request_error", error_type),
+    };
+    let details = OpenAiErrorDetails { message: error.message, r#type, param: error.field, code };
+    OpenAiErrorBody { error: details, error_type }
+}
+
+fn respond(status: StatusCode, body: impl Serialize) -> Response {
+    let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+    (status, retry, Json(body)).into_response()
+}
+
+impl IntoResponse for RequestError {
+    fn into_response(self) -> Response {
+        respond(native_status_and_type(self.kind).0, native_body(self))
+    }
+}
+
+impl From<RequestError> for OpenAiError {
+    fn from(error: RequestError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for OpenAiError {
+    fn into_response(self) -> Response {
+        respond(openai_status(self.0.kind), openai_body(self.0))
+    }
+}
+
+pub async fn no_such_route(method: Method, uri: Uri) -> Response {
+    let error = ErrorKind::NoSuchRoute.because(format!("there is no {method} {}. See /docs", uri.path()));
+    if uri.path().starts_with("/v1/") { OpenAiError(error).into_response() } else { error.into_response() }
+}

@@ -1,0 +1,110 @@
+//! The HTTP routes: LoRAX's native API, OpenAI's, and the server's status.
+
+mod body;
+mod controls;
+mod cors;
+mod encoders;
+mod errors;
+mod native;
+mod openai;
+mod replies;
+mod response_format;
+mod status;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::map_request;
+use axum::routing::{get, post};
+use utoipa::OpenApi;
+use utoipa_swagger_ui::{Config, SwaggerUi};
+
+use self::status::Info;
+use crate::inference::Inference;
+use crate::options::Options;
+use crate::shards::Shards;
+use crate::telemetry::{Metrics, metrics};
+
+struct App {
+    inference: Inference,
+    info: Info,
+    metrics: Metrics,
+    started_at: u64,
+}
+
+type AppState = axum::extract::State<Arc<App>>;
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Graft", description = "One base model and many LoRA adapters, chosen per request."),
+    paths(
+        native::generate,
+        native::generate_stream,
+        native::generate_or_stream,
+        native::invocations,
+        native::tokenize,
+        encoders::embed,
+        encoders::classify,
+        encoders::classify_batch,
+        openai::models,
+        openai::completions::complete,
+        openai::chat::chat,
+        openai::embeddings::embed,
+        status::health,
+        status::ping,
+        status::ready,
+        status::startup,
+        status::info,
+        status::metrics,
+    )
+)]
+struct ApiDocument;
+
+pub fn routes(
+    options: &Options,
+    shards: &Shards,
+    inference: Inference,
+    metrics: Metrics,
+) -> anyhow::Result<Router> {
+    let info = Info::new(options, shards, &inference);
+    let app = App { inference, info, metrics, started_at: openai::unix_time() };
+    let docs = SwaggerUi::new("/docs")
+        .url("/api-doc/openapi.json", ApiDocument::openapi())
+        .config(Config::default().validator_url("none"));
+    let inference_routes = Router::new()
+        .route("/", post(native::generate_or_stream))
+        .route("/invocations", post(native::invocations))
+        .route("/generate", post(native::generate))
+        .route("/generate_stream", post(native::generate_stream))
+        .route("/embed", post(encoders::embed))
+        .route("/classify", post(encoders::classify))
+        .route("/classify_batch", post(encoders::classify_batch))
+        .route("/v1/completions", post(openai::completions::complete))
+        .route("/v1/chat/completions", post(openai::chat::chat))
+        .route("/v1/embeddings", post(openai::embeddings::embed))
+        .route_layer(map_request(count_request));
+    Ok(inference_routes
+        .route("/tokenize", post(native::tokenize))
+        .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*id}", get(openai::model))
+        .route("/", get(status::health))
+        .route("/health", get(status::health))
+        .route("/ping", get(status::ping))
+        .route("/ready", get(status::ready))
+        .route("/startup", get(status::startup))
+        .route("/info", get(status::info))
+        .route("/metrics", get(status::metrics))
+        .merge(docs)
+        .fallback(errors::no_such_route)
+        .layer(DefaultBodyLimit::max(body::MAX_BYTES))
+        .layer(cors::layer(&options.cors)?)
+        .with_state(Arc::new(app)))
+}
+
+async fn count_request(request: Request) -> Request {
+    if request.method() == axum::http::Method::POST {
+        metrics::count_request();
+    }
+    request
+}

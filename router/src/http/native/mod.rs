@@ -1,0 +1,155 @@
+//! LoRAX's routes for generating and tokenizing text.
+
+mod request;
+mod response;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use futures_util::{TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use self::request::{GenerateRequest, ReplyOptions};
+use self::response::{GenerateResponse, StreamResponse};
+use super::body::JsonBody;
+use super::controls::{AdapterFields, SamplingControls};
+use super::errors::{NativeErrorBody, native_body};
+use super::replies::{self, Headers};
+use super::{App, AppState};
+use crate::error::Result;
+use crate::inference::Job;
+
+/// A request whose body has parsed.
+struct Call {
+    app: Arc<App>,
+    /// A stream reports a broken rule as an event, so the failure is kept for later.
+    job: Result<Job>,
+    reply: ReplyOptions,
+    headers: Headers,
+    stream: bool,
+}
+
+impl Call {
+    /// If `stream` is unset, the body decides.
+    fn read(app: Arc<App>, body: JsonBody, stream: Option<bool>) -> Result<Self> {
+        body.check_parameters::<AdapterFields>()?;
+        body.check_parameters::<SamplingControls>()?;
+        let request: GenerateRequest = body.parse()?;
+        let stream = stream.or(request.stream).unwrap_or(false);
+        let mut parameters = request.parameters.unwrap_or_default();
+        let reply = parameters.reply_options(&request.inputs);
+        let characters = request.inputs.chars().count();
+
+        let choice = std::mem::take(&mut parameters.adapter).into_choice(None);
+        let name = choice.as_ref().ok().and_then(|choice| app.inference.adapters.name(choice));
+        let job = choice.and_then(|mut adapter| {
+            adapter.token = adapter.token.or(body.bearer_token);
+            Ok(Job { adapter, ..parameters.into_job(request.inputs, stream, &app.inference.limits)? })
+        });
+        let headers = Headers::new(&app.info.model_id, name.as_ref(), characters);
+        Ok(Self { app, job, reply, headers, stream })
+    }
+
+    async fn finish(self) -> Result<(Headers, GenerateResponse)> {
+        let mut generation = self.app.inference.generate(self.job?).await?;
+        let tokens = generation.finish().await?;
+        let mut others: Vec<_> = generation.outputs.iter().zip(tokens).collect();
+        others.sort_by(|(a, _), (b, _)| b.mean_logprob().total_cmp(&a.mean_logprob()));
+        let best = others.remove(0);
+        let headers =
+            self.headers.with_tokens(generation.timings(), best.0.prompt.tokens.len(), best.0.token_count);
+        Ok((headers, self.reply.response(best, others.into_iter(), &generation.vocabulary)))
+    }
+
+    fn into_stream(self) -> Response {
+        let Self { app, job, reply, headers, .. } = self;
+        let events = stream::once(async move {
+            let generation = app.inference.generate(job?).await?;
+            Result::<_>::Ok(replies::events(generation, move |generation, piece| {
+                vec![replies::json_event(reply.event(generation, piece))]
+            }))
+        });
+        replies::event_stream(headers, events.try_flatten(), native_body)
+    }
+}
+
+/// Generate text
+#[utoipa::path(post, path = "/generate", tag = "Native", request_body = GenerateRequest, responses(
+    (status = 200, description = "The text", body = GenerateResponse),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn generate(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let (headers, response) = Call::read(app, body, Some(false))?.finish().await?;
+    Ok(replies::json(headers, response).await)
+}
+
+/// Generate text, token by token
+#[utoipa::path(post, path = "/generate_stream", tag = "Native", request_body = GenerateRequest, responses(
+    (status = 200, description = "An event for each token, or one with an error", body = StreamResponse,
+        content_type = "text/event-stream"),
+    (status = "4XX", description = "The body does not parse", body = NativeErrorBody),
+))]
+pub(super) async fn generate_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
+    Ok(Call::read(app, body, Some(true))?.into_stream())
+}
+
+/// Generate text, as a stream if `stream` is true
+#[utoipa::path(post, path = "/", tag = "Native", request_body = GenerateRequest, responses(
+    (status = 200, description = "A list of one reply, or events", content(
+        (Vec<GenerateResponse> = "application/json"), (StreamResponse = "text/event-stream"))),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn generate_or_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let call = Call::read(app, body, None)?;
+    if call.stream {
+        return Ok(call.into_stream());
+    }
+    let (headers, response) = call.finish().await?;
+    Ok(replies::json(headers, [response]).await)
+}
+
+/// SageMaker's name for `POST /`
+#[utoipa::path(post, path = "/invocations", tag = "Native", request_body = GenerateRequest, responses(
+    (status = 200, description = "A list of one reply, or events", content(
+        (Vec<GenerateResponse> = "application/json"), (StreamResponse = "text/event-stream"))),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn invocations(app: AppState, body: JsonBody) -> Result<Response> {
+    generate_or_stream(app, body).await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct TokenizeRequest {
+    inputs: String,
+    #[schema(default = true)]
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenSpan {
+    id: u32,
+    /// As the vocabulary spells it.
+    text: String,
+    /// In characters.
+    start: usize,
+    stop: usize,
+}
+
+/// Split text into tokens
+#[utoipa::path(post, path = "/tokenize", tag = "Native", request_body = TokenizeRequest, responses(
+    (status = 200, description = "The tokens", body = Vec<TokenSpan>),
+    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
+))]
+pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Response> {
+    let TokenizeRequest { inputs, add_special_tokens } = body.parse()?;
+    let response = app.inference.with_text(move |model| {
+        let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
+        let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
+            .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });
+        Ok(Json(spans.collect::<Vec<_>>()).into_response())
+    });
+    response.await
+}

@@ -1,0 +1,136 @@
+//! The native API's request for text, and its rules.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use crate::error::{Result, invalid};
+use crate::http::controls::{AdapterFields, SamplingControls, checked_stops, count, non_empty, short};
+use crate::http::response_format::ResponseFormat;
+use crate::inference::{FieldNames, Input, Job};
+use crate::options::Limits;
+use crate::proto::Sampling;
+use crate::text::Conversation;
+
+const MAX_ALTERNATIVES: i64 = 128;
+
+#[derive(Deserialize, ToSchema)]
+pub struct GenerateRequest {
+    #[schema(example = "The capital of France is", min_length = 1)]
+    pub inputs: String,
+    pub parameters: Option<Parameters>,
+    /// Read by `/` and `/invocations` only.
+    pub stream: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+pub struct Parameters {
+    #[serde(flatten)]
+    pub adapter: AdapterFields,
+    #[serde(flatten)]
+    controls: SamplingControls,
+    /// The default is all that `max_total_tokens` leaves.
+    #[schema(minimum = 1, example = 20)]
+    max_new_tokens: Option<i64>,
+    do_sample: Option<bool>,
+    seed: Option<u64>,
+    /// Samples this many sequences, and returns the one with the highest mean log-probability.
+    #[schema(minimum = 1)]
+    best_of: Option<i64>,
+    /// The output ends with the first of these to appear.
+    stop: Option<Vec<String>>,
+    /// Keeps this many of the prompt's last tokens.
+    #[schema(minimum = 1)]
+    truncate: Option<i64>,
+    ignore_eos_token: Option<bool>,
+    watermark: Option<bool>,
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    /// Adds the prompt's tokens and their log-probabilities to the details. Not for streams.
+    decoder_input_details: Option<bool>,
+    #[schema(minimum = 1, maximum = 128)]
+    return_k_alternatives: Option<i64>,
+    /// Reads `inputs` as a user's message, or as a JSON list of messages.
+    apply_chat_template: Option<bool>,
+    response_format: Option<ResponseFormat>,
+    /// huggingface_hub's name for `response_format`.
+    grammar: Option<ResponseFormat>,
+    /// Only requests with the same salt share the prefix cache.
+    cache_salt: Option<String>,
+}
+
+/// What the caller wants to see of the result.
+pub struct ReplyOptions {
+    /// Goes before the generated text.
+    pub prefix: String,
+    pub details: bool,
+    pub prefill: bool,
+    pub alternatives: bool,
+}
+
+impl Parameters {
+    pub fn reply_options(&self, inputs: &str) -> ReplyOptions {
+        let prefill = self.decoder_input_details == Some(true);
+        ReplyOptions {
+            prefix: if self.return_full_text == Some(true) { inputs.into() } else { String::new() },
+            details: prefill || self.details == Some(true),
+            prefill,
+            alternatives: self.return_k_alternatives.is_some(),
+        }
+    }
+
+    /// Leaves the adapter to the caller.
+    pub fn into_job(self, inputs: String, stream: bool, limits: &Limits) -> Result<Job> {
+        let inputs = non_empty("inputs", inputs)?;
+        let score_prompt = self.decoder_input_details == Some(true);
+        if stream && score_prompt {
+            return Err(invalid("decoder_input_details", "must be false in a stream"));
+        }
+        let copies = self.checked_best_of(stream, limits)?;
+        let alternatives = count("return_k_alternatives", self.return_k_alternatives, 1..=MAX_ALTERNATIVES)?;
+        let format = self.response_format.or(self.grammar);
+        Ok(Job {
+            inputs: vec![if self.apply_chat_template == Some(true) {
+                as_chat(inputs)
+            } else {
+                Input::Text(inputs)
+            }],
+            copies,
+            sampling: Sampling {
+                watermark: self.watermark == Some(true),
+                alternatives: alternatives.unwrap_or(0) as u32,
+                ..self.controls.to_sampling(self.do_sample == Some(true) || copies > 1, self.seed)?
+            },
+            max_new_tokens: count("max_new_tokens", self.max_new_tokens, 1..)?,
+            truncate: count("truncate", self.truncate, 1..=limits.max_input_length as i64)?,
+            stops: checked_stops(self.stop.unwrap_or_default(), limits.max_stop_sequences)?,
+            keep_stop_text: true,
+            ignore_end_tokens: self.ignore_eos_token == Some(true),
+            score_prompt,
+            constraint: format.map_or(Ok(None), ResponseFormat::into_constraint)?,
+            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
+            fields: FieldNames { input: "inputs", max_new_tokens: "max_new_tokens" },
+            ..Job::default()
+        })
+    }
+
+    fn checked_best_of(&self, stream: bool, limits: &Limits) -> Result<usize> {
+        let best_of = count("best_of", self.best_of, 1..=limits.max_best_of as i64)?.unwrap_or(1);
+        let complaint = match best_of {
+            1 => return Ok(1),
+            _ if stream => "must be 1 in a stream",
+            _ if self.seed.is_some() => "must be 1 when `seed` is set",
+            _ if self.do_sample == Some(true) || self.controls.mention_sampling() => return Ok(best_of),
+            _ => "must be 1 unless `do_sample`, `temperature`, `top_k`, `top_p` or `typical_p` is set",
+        };
+        Err(invalid("best_of", complaint))
+    }
+}
+
+fn as_chat(inputs: String) -> Input {
+    let listed = serde_json::from_str::<Vec<Value>>(&inputs).ok();
+    let messages = listed
+        .filter(|messages| !messages.is_empty() && messages.iter().all(|message| message["role"].is_string()))
+        .unwrap_or_else(|| vec![json!({"role": "user", "content": inputs})]);
+    Input::Chat(Conversation { messages, ..Conversation::default() })
+}

@@ -1,0 +1,182 @@
+//! `/v1/completions`.
+
+use axum::extract::State;
+use axum::response::Response;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use utoipa::ToSchema;
+
+use super::envelope::{self, ChoiceWriter, FinishReason, Reply, Selection};
+use super::request::{Delivery, MAX_TOP_LOGPROBS, Prompts, SharedFields};
+use crate::error::{Result, invalid};
+use crate::http::AppState;
+use crate::http::body::JsonBody;
+use crate::http::controls::count;
+use crate::http::errors::{OpenAiError, OpenAiErrorBody};
+use crate::inference::{FieldNames, Job, Output, Piece};
+use crate::scheduler::ScoredToken;
+use crate::text::Vocabulary;
+
+#[derive(Deserialize, ToSchema)]
+struct CompletionRequest {
+    #[serde(flatten)]
+    shared: SharedFields,
+    prompt: Prompts,
+    /// Starts the text with the prompt. With `max_tokens` of zero, it only scores the prompt.
+    echo: Option<bool>,
+    /// Reports each token's log-probability, with this many of the likeliest tokens.
+    #[schema(minimum = 0, maximum = 20)]
+    logprobs: Option<i64>,
+    /// Samples this many sequences, and returns the best `n`. Not for streams.
+    #[schema(minimum = 1)]
+    best_of: Option<i64>,
+    /// Not served: it must be null or empty.
+    suffix: Option<String>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+    finish_reason: Option<FinishReason>,
+}
+
+/// A prompt's first token has no log-probabilities.
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    #[schema(value_type = Vec<serde_json::Value>)]
+    top_logprobs: Vec<Option<IndexMap<String, f32>>>,
+    /// In characters.
+    text_offset: Vec<usize>,
+}
+
+/// Continue one prompt or several
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
+    (status = 200, description = "The choices, or chunks of the same shape", content(
+        (Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
+    (status = "4XX", description = "The request is refused", body = OpenAiErrorBody),
+))]
+pub(in crate::http) async fn complete(
+    State(app): AppState,
+    body: Result<JsonBody>,
+) -> Result<Response, OpenAiError> {
+    let body = body?;
+    SharedFields::check(&body)?;
+    let CompletionRequest { shared, prompt, echo, logprobs, best_of, suffix } = body.parse()?;
+    if suffix.is_some_and(|suffix| !suffix.is_empty()) {
+        return Err(invalid("suffix", "is not supported. Put the model's own markers in `prompt`").into());
+    }
+    let limits = &app.inference.limits;
+    let (choices, delivery) = (shared.choice_count()?, shared.delivery());
+    // One is the default of OpenAI's clients, whatever `n` is.
+    let best_of = best_of.filter(|&best_of| best_of != 1);
+    let copies = count("best_of", best_of, choices as i64..=limits.max_best_of.max(choices) as i64)?
+        .unwrap_or(choices);
+    if copies > choices && delivery != Delivery::Whole {
+        return Err(invalid("best_of", "must equal `n` in a stream").into());
+    }
+    let echo = echo == Some(true);
+    let logprobs = count("logprobs", logprobs, 0..=MAX_TOP_LOGPROBS)?;
+    let max_tokens = count("max_tokens", shared.max_tokens, i64::from(!echo)..)?;
+    let draw = copies > 1 || shared.controls.temperature.is_some();
+    let job = Job {
+        inputs: prompt.into_inputs("prompt", limits.max_concurrent_requests)?,
+        copies,
+        // Every sequence samples a token, even where it is thrown away.
+        max_new_tokens: max_tokens.map(|count| count.max(1)),
+        score_prompt: echo && logprobs.is_some(),
+        fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
+        ..shared.into_job(&app, body.bearer_token, draw, logprobs.unwrap_or(0))?
+    };
+    let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
+    let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
+    Ok(envelope::run(&app, job, delivery, selection, move || writer).await?)
+}
+
+#[derive(Clone, Copy)]
+struct Writer {
+    /// Cleared once the prompt has been written.
+    echo: bool,
+    logprobs: bool,
+    prompt_only: bool,
+    offset: usize,
+}
+
+impl Writer {
+    fn report(
+        &mut self,
+        into: &mut CompletionLogprobs,
+        text: String,
+        score: Option<&ScoredToken>,
+        vocabulary: &Vocabulary,
+    ) {
+        into.text_offset.push(self.offset);
+        self.offset += text.chars().count();
+        into.tokens.push(text);
+        into.token_logprobs.push(score.map(|score| score.logprob));
+        into.top_logprobs.push(score.map(|score| {
+            let mut likeliest = IndexMap::new();
+            for &(id, logprob) in score.alternatives.iter().chain([&(score.id, score.logprob)]) {
+                likeliest.entry(vocabulary.text(id).into_owned()).or_insert(logprob);
+            }
+            likeliest
+        }));
+    }
+}
+
+impl ChoiceWriter for Writer {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
+    type Chunk = CompletionChoice;
+    type Choice = CompletionChoice;
+
+    fn write(&mut self, piece: Piece, output: &Output, vocabulary: &Vocabulary) -> CompletionChoice {
+        let mut chunk = CompletionChoice {
+            index: piece.sequence,
+            text: String::new(),
+            logprobs: self.logprobs.then(CompletionLogprobs::default),
+            finish_reason: piece.ending.map(FinishReason::from),
+        };
+        if std::mem::take(&mut self.echo) {
+            chunk.text += &output.prompt.text;
+            if let Some(logprobs) = &mut chunk.logprobs {
+                for (_, text, score) in output.scored_prompt(vocabulary) {
+                    self.report(logprobs, text, score, vocabulary);
+                }
+            }
+        }
+        if self.prompt_only {
+            return CompletionChoice { finish_reason: Some(FinishReason::Length), ..chunk };
+        }
+        chunk.text += &piece.text;
+        if let Some(logprobs) = &mut chunk.logprobs {
+            self.report(logprobs, piece.token.text, Some(&piece.token.scored), vocabulary);
+        }
+        chunk
+    }
+
+    fn join(index: usize, chunks: Vec<CompletionChoice>) -> CompletionChoice {
+        let mut choice = CompletionChoice { index, ..CompletionChoice::default() };
+        for chunk in chunks {
+            choice.text += &chunk.text;
+            choice.finish_reason = chunk.finish_reason;
+            if let Some(more) = chunk.logprobs {
+                let logprobs = choice.logprobs.get_or_insert_default();
+                logprobs.tokens.extend(more.tokens);
+                logprobs.token_logprobs.extend(more.token_logprobs);
+                logprobs.top_logprobs.extend(more.top_logprobs);
+                logprobs.text_offset.extend(more.text_offset);
+            }
+        }
+        choice
+    }
+
+    fn completion_tokens(&self, output: &Output) -> usize {
+        if self.prompt_only { 0 } else { output.token_count }
+    }
+}

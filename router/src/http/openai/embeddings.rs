@@ -1,0 +1,119 @@
+//! `/v1/embeddings`.
+
+use axum::extract::State;
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::request::{Prompts, choose_adapter};
+use crate::error::{Result, invalid};
+use crate::http::AppState;
+use crate::http::body::JsonBody;
+use crate::http::controls::AdapterFields;
+use crate::http::encoders::MAX_INPUTS;
+use crate::http::errors::{OpenAiError, OpenAiErrorBody};
+use crate::http::replies::{self, Headers};
+use crate::inference::Input;
+
+#[derive(Deserialize, ToSchema)]
+struct EmbeddingRequest {
+    /// An adapter's id. The base model's id, or an empty string, names none.
+    model: String,
+    input: Prompts,
+    #[serde(flatten)]
+    adapter: AdapterFields,
+    /// LoRAX's place for the adapter's fields.
+    parameters: Option<AdapterFields>,
+    encoding_format: Option<EncodingFormat>,
+    /// If given, it must be the model's own.
+    dimensions: Option<i64>,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum EncodingFormat {
+    Float,
+    Base64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct EmbeddingList {
+    object: &'static str,
+    model: String,
+    data: Vec<Embedding>,
+    /// LoRAX's name for `data`. It is left out with base64, which LoRAX never sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    embeddings: Option<Vec<Embedding>>,
+    usage: EmbeddingUsage,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+#[serde(untagged)]
+enum Vector {
+    Numbers(Vec<f32>),
+    /// Of little-endian 32-bit floats.
+    Base64(String),
+}
+
+#[derive(Serialize, ToSchema)]
+struct EmbeddingUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+/// Embed one text or several
+#[utoipa::path(post, path = "/v1/embeddings", operation_id = "embeddings", tag = "OpenAI",
+    request_body = EmbeddingRequest,
+    responses(
+        (status = 200, description = "The embeddings", body = EmbeddingList),
+        (status = "4XX", description = "The request is refused", body = OpenAiErrorBody),
+    ),
+)]
+pub(in crate::http) async fn embed(
+    State(app): AppState,
+    body: Result<JsonBody>,
+) -> Result<Response, OpenAiError> {
+    let body = body?;
+    body.parse::<AdapterFields>()?;
+    let request: EmbeddingRequest = body.parse()?;
+    let fields = request.parameters.unwrap_or(request.adapter);
+    let choice = choose_adapter(&app, request.model, fields, body.bearer_token)?;
+    let adapter = app.inference.adapters.name(&choice);
+    let inputs = request.input.into_inputs("input", MAX_INPUTS)?;
+    let characters = |input: &Input| if let Input::Text(text) = input { text.chars().count() } else { 0 };
+    let headers = Headers::new(&app.info.model_id, adapter.as_ref(), inputs.iter().map(characters).sum());
+
+    let encoded = app.inference.embed("input", inputs, choice).await?;
+    let size = encoded.results[0].len();
+    if request.dimensions.is_some_and(|dimensions| dimensions != size as i64) {
+        return Err(invalid("dimensions", format!("must be this model's own, {size}")).into());
+    }
+    let as_base64 = request.encoding_format == Some(EncodingFormat::Base64);
+    let embedding = |(index, numbers): (usize, Vec<f32>)| {
+        let embedding = if as_base64 {
+            Vector::Base64(
+                BASE64_STANDARD.encode(numbers.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
+            )
+        } else {
+            Vector::Numbers(numbers)
+        };
+        Embedding { object: "embedding", index, embedding }
+    };
+    let data: Vec<Embedding> = encoded.results.into_iter().enumerate().map(embedding).collect();
+    let list = EmbeddingList {
+        object: "list",
+        model: adapter.map_or_else(|| app.info.model_id.clone(), |adapter| adapter.id),
+        embeddings: (!as_base64).then(|| data.clone()),
+        data,
+        usage: EmbeddingUsage { prompt_tokens: encoded.token_count, total_tokens: encoded.token_count },
+    };
+    Ok(replies::json(headers.with_timings(encoded.timings), list).await)
+}

@@ -1,0 +1,73 @@
+//! OpenAI's routes, with `model` naming the adapter.
+
+pub(super) mod chat;
+mod chat_reply;
+pub(super) mod completions;
+pub(super) mod embeddings;
+mod envelope;
+mod messages;
+mod request;
+mod tools;
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use axum::Json;
+use axum::extract::{Path, State};
+use rand::distr::{Alphanumeric, SampleString};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::errors::OpenAiError;
+use super::{App, AppState};
+use crate::error::ErrorKind;
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct ModelList {
+    object: &'static str,
+    data: Vec<Model>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Model {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: &'static str,
+    /// An adapter's base model.
+    parent: Option<String>,
+}
+
+/// Adapters that callers have loaded may be private, so they are never listed.
+fn public_models(app: &App) -> Vec<Model> {
+    let model = |id: &String, parent: Option<&String>| Model {
+        id: id.clone(),
+        object: "model",
+        created: app.started_at,
+        owned_by: "graft",
+        parent: parent.cloned(),
+    };
+    let adapters =
+        app.inference.adapters.permanent_names().map(|name| model(&name.id, Some(&app.info.model_id)));
+    std::iter::once(model(&app.info.model_id, None)).chain(adapters).collect()
+}
+
+/// The base model, and the adapters that were loaded at the start
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
+    (status = 200, description = "The base model comes first", body = ModelList),
+))]
+pub(super) async fn models(State(app): AppState) -> Json<ModelList> {
+    Json(ModelList { object: "list", data: public_models(&app) })
+}
+
+pub(super) async fn model(State(app): AppState, Path(id): Path<String>) -> Result<Json<Model>, OpenAiError> {
+    let model = public_models(&app).into_iter().find(|model| model.id == id);
+    Ok(Json(model.ok_or_else(|| ErrorKind::NoSuchRoute.because(format!("/v1/models does not list '{id}'")))?))
+}
+
+pub(super) fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+}
+
+fn random_id(length: usize) -> String {
+    Alphanumeric.sample_string(&mut rand::rng(), length)
+}

@@ -1,0 +1,180 @@
+//! The fields that OpenAI's routes share.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use crate::adapters::AdapterChoice;
+use crate::error::{Result, invalid};
+use crate::http::App;
+use crate::http::body::JsonBody;
+use crate::http::controls::{
+    AdapterFields, SamplingControls, check_entries, checked_stops, count, non_empty, short, within,
+};
+use crate::http::response_format::ResponseFormat;
+use crate::inference::{Input, Job};
+use crate::proto::Sampling;
+
+const MAX_CHOICES: i64 = 128;
+const MAX_BIASES: usize = 1024;
+pub const MAX_TOP_LOGPROBS: i64 = 20;
+
+#[derive(Deserialize, ToSchema)]
+pub struct SharedFields {
+    /// An adapter's id. The base model's id, or an empty string, names none.
+    model: String,
+    #[serde(flatten)]
+    adapter: AdapterFields,
+    #[serde(flatten)]
+    pub controls: SamplingControls,
+    /// The default is all that `max_total_tokens` leaves.
+    #[schema(example = 20)]
+    pub max_tokens: Option<i64>,
+    #[schema(minimum = 1, maximum = 128)]
+    n: Option<i64>,
+    seed: Option<Seed>,
+    /// The output ends before the first of these to appear.
+    stop: Option<Stop>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    /// From a token's id to a number from -100 to 100, which is added to its logit.
+    logit_bias: Option<BTreeMap<String, f64>>,
+    response_format: Option<ResponseFormat>,
+    ignore_eos: Option<bool>,
+    ignore_eos_token: Option<bool>,
+    /// Only requests with the same salt share the prefix cache.
+    cache_salt: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a 64-bit integer")]
+enum Seed {
+    Unsigned(u64),
+    Signed(i64),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Several(Vec<String>),
+}
+
+#[derive(Deserialize, ToSchema)]
+struct StreamOptions {
+    /// Ends the stream with a chunk that has the usage and no choices.
+    include_usage: Option<bool>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Delivery {
+    Whole,
+    Stream { usage_chunk: bool },
+}
+
+impl SharedFields {
+    /// serde forgets the path of a flattened field, so those are first read on their own.
+    pub fn check(body: &JsonBody) -> Result<()> {
+        body.parse::<AdapterFields>()?;
+        body.parse::<SamplingControls>()?;
+        body.parse::<Self>().map(drop)
+    }
+
+    pub fn choice_count(&self) -> Result<usize> {
+        Ok(count("n", self.n, 1..=MAX_CHOICES)?.unwrap_or(1))
+    }
+
+    pub fn delivery(&self) -> Delivery {
+        let usage_chunk =
+            self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
+        if self.stream == Some(true) { Delivery::Stream { usage_chunk } } else { Delivery::Whole }
+    }
+
+    /// Leaves the inputs and the lengths to the caller.
+    pub fn into_job(
+        mut self,
+        app: &App,
+        api_key: Option<String>,
+        draw: bool,
+        alternatives: usize,
+    ) -> Result<Job> {
+        // OpenAI takes a `top_p` of zero, which leaves one token.
+        if self.controls.top_p.take_if(|top_p| *top_p == 0.0).is_some() {
+            self.controls.top_k = Some(1);
+        }
+        let seed = self.seed.map(|seed| match seed {
+            Seed::Unsigned(seed) => seed,
+            Seed::Signed(seed) => seed.cast_unsigned(),
+        });
+        let stops = self.stop.map_or(Vec::new(), |stop| match stop {
+            Stop::One(stop) => vec![stop],
+            Stop::Several(stops) => stops,
+        });
+        Ok(Job {
+            adapter: choose_adapter(app, self.model, self.adapter, api_key)?,
+            sampling: Sampling {
+                openai_penalties: true,
+                raw_logprobs: true,
+                alternatives: alternatives as u32,
+                logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
+                ..self.controls.to_sampling(draw, seed)?
+            },
+            stops: checked_stops(stops, app.inference.limits.max_stop_sequences)?,
+            ignore_end_tokens: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
+            constraint: self.response_format.map_or(Ok(None), ResponseFormat::into_constraint)?,
+            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
+            ..Job::default()
+        })
+    }
+}
+
+fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
+    if !biases.is_empty() {
+        check_entries("logit_bias", biases.len(), MAX_BIASES)?;
+    }
+    let read = |(token, bias): (String, f64)| {
+        within("logit_bias", Some(bias), -100.0..=100.0)?;
+        Ok((
+            token.parse().map_err(|_| invalid("logit_bias", "must have token ids as its keys"))?,
+            bias as f32,
+        ))
+    };
+    biases.into_iter().map(read).collect()
+}
+
+/// An explicit `adapter_id` wins over `model`.
+pub fn choose_adapter(
+    app: &App,
+    model: String,
+    fields: AdapterFields,
+    api_key: Option<String>,
+) -> Result<AdapterChoice> {
+    let mut choice = fields.into_choice(api_key)?;
+    let model = short("model", Some(model))?.filter(|model| *model != app.info.model_id);
+    choice.id = choice.id.or(model);
+    Ok(choice)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+pub enum Prompts {
+    Text(String),
+    Texts(Vec<String>),
+    Tokens(Vec<u32>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+impl Prompts {
+    pub fn into_inputs(self, field: &str, most: usize) -> Result<Vec<Input>> {
+        let text = |text| non_empty(field, text).map(Input::Text);
+        let inputs = match self {
+            Self::Text(one) => vec![text(one)?],
+            Self::Texts(texts) => texts.into_iter().map(text).collect::<Result<_>>()?,
+            Self::Tokens(tokens) => vec![Input::Tokens(tokens)],
+            Self::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
+        };
+        check_entries(field, inputs.len(), most)?;
+        Ok(inputs)
+    }
+}

@@ -1,0 +1,100 @@
+//! What the APIs' replies share: headers, JSON bodies and event streams.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+use serde::Serialize;
+
+use crate::adapters::AdapterName;
+use crate::error::{RequestError, Result};
+use crate::inference::{Generation, Piece, Timings};
+
+const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
+
+pub struct Headers(HeaderMap);
+
+impl Headers {
+    pub fn new(model_id: &str, adapter: Option<&AdapterName>, input_characters: usize) -> Self {
+        let mut headers = Self(HeaderMap::new());
+        // LoRAX sends this value whatever the device.
+        headers.set_text("x-compute-type", "gpu+optimized");
+        headers.0.insert("x-compute-characters", input_characters.into());
+        headers.set_text("x-model-id", model_id);
+        if let Some(adapter) = adapter {
+            headers.set_text("x-adapter-id", &adapter.id);
+            headers.set_text("x-adapter-source", &adapter.source);
+        }
+        headers
+    }
+
+    pub fn with_timings(mut self, timings: Timings) -> Self {
+        self.set_time("x-compute-time", timings.total());
+        self.set_time("x-total-time", timings.total());
+        self.set_time("x-validation-time", timings.validation);
+        self.set_time("x-queue-time", timings.queue);
+        self.set_time("x-inference-time", timings.inference);
+        self
+    }
+
+    pub fn with_tokens(mut self, timings: Timings, prompt: usize, generated: usize) -> Self {
+        let after_first = timings.total().saturating_sub(timings.first_result);
+        self.set_time("x-time-per-token", timings.inference / generated.max(1) as u32);
+        self.set_time("x-time-to-first-token", timings.first_result);
+        self.set_time("x-time-per-output-token", after_first / generated.saturating_sub(1).max(1) as u32);
+        self.0.insert("x-prompt-tokens", prompt.into());
+        self.0.insert("x-generated-tokens", generated.into());
+        self.0.insert("x-skipped-tokens", 0.into());
+        self.0.insert("x-total-tokens", (prompt + generated).into());
+        self.with_timings(timings)
+    }
+
+    fn set_time(&mut self, name: &'static str, time: Duration) {
+        self.0.insert(name, (time.as_millis() as u64).into());
+    }
+
+    /// Whatever is not printable ASCII is percent-encoded.
+    fn set_text(&mut self, name: &'static str, text: &str) {
+        if let Ok(value) = HeaderValue::try_from(utf8_percent_encode(text, CONTROLS).to_string()) {
+            self.0.insert(name, value);
+        }
+    }
+}
+
+/// A reply with alternatives or embeddings runs to megabytes, so it is written on another thread.
+pub async fn json(headers: Headers, body: impl Serialize + Send + 'static) -> Response {
+    let response = tokio::task::spawn_blocking(move || (headers.0, Json(body)).into_response()).await;
+    response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+}
+
+pub fn json_event(data: impl Serialize) -> Event {
+    Event::default().json_data(data).expect("replies have string keys, so they serialize")
+}
+
+/// The events that `render` makes of each piece. An error is the last item.
+pub fn events(
+    generation: Generation,
+    render: impl FnMut(&Generation, Piece) -> Vec<Event> + Send,
+) -> impl Stream<Item = Result<Event>> + Send {
+    let batches = stream::try_unfold((generation, render), |(mut generation, mut render)| async move {
+        let events = generation.next().await?.map(|piece| render(&generation, piece));
+        Ok(events.map(|events| (events, (generation, render))))
+    });
+    batches.map_ok(|events| stream::iter(events).map(Ok)).try_flatten()
+}
+
+pub fn event_stream<ErrorBody: Serialize + 'static>(
+    mut headers: Headers,
+    events: impl Stream<Item = Result<Event>> + Send + 'static,
+    error_body: fn(RequestError) -> ErrorBody,
+) -> Response {
+    headers.set_text("x-accel-buffering", "no");
+    let events =
+        events.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(|e| json_event(error_body(e)))));
+    (headers.0, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE_PERIOD))).into_response()
+}

@@ -1,0 +1,77 @@
+//! A running job. Dropping it cancels whatever has not ended.
+
+use std::sync::Arc;
+
+use super::flight::{Flight, Timings};
+use super::output::{Ending, Output, Piece, Token};
+use crate::error::Result;
+use crate::scheduler::Event;
+use crate::telemetry::{RequestLog, metrics};
+use crate::text::Vocabulary;
+
+pub struct Generation {
+    /// Input by input, and copy by copy.
+    pub outputs: Vec<Output>,
+    pub vocabulary: Arc<Vocabulary>,
+    pub(super) unfinished: usize,
+    pub(super) flight: Flight,
+    pub(super) request_log: Option<Arc<RequestLog>>,
+}
+
+impl Generation {
+    /// The next token of any sequence, or `None` once all have ended.
+    pub async fn next(&mut self) -> Result<Option<Piece>> {
+        while !self.is_finished() {
+            let (sequence, event) = self.flight.next().await?;
+            let output = &mut self.outputs[sequence];
+            match event {
+                Event::PromptScores(scores) => output.prompt_scores.extend(scores),
+                // Steps do not wait for text, so tokens may still arrive after a stop string.
+                Event::Token { token, is_end_token, at_limit } if output.ending.is_none() => {
+                    let ending =
+                        is_end_token.then_some(Ending::EndToken).or(at_limit.then_some(Ending::Length));
+                    let (token, text) = output.push(token, ending, &self.vocabulary);
+                    let ending = output.ending;
+                    if ending.is_some() {
+                        self.end(sequence);
+                    }
+                    return Ok(Some(Piece { sequence, token, text, ending }));
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Runs to the end, and returns each sequence's tokens.
+    pub async fn finish(&mut self) -> Result<Vec<Vec<Token>>> {
+        let mut tokens: Vec<Vec<Token>> = self.outputs.iter().map(|_| Vec::new()).collect();
+        while let Some(piece) = self.next().await? {
+            tokens[piece.sequence].push(piece.token);
+        }
+        Ok(tokens)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    pub fn timings(&self) -> Timings {
+        self.flight.timings
+    }
+
+    fn end(&mut self, sequence: usize) {
+        self.flight.submission.cancel(sequence);
+        self.unfinished -= 1;
+        let Output { prompt, token_count, text, .. } = &self.outputs[sequence];
+        let inference = self.flight.timings.inference;
+        metrics::observe_sequence(prompt.tokens.len(), prompt.max_new_tokens, *token_count, inference);
+        if let Some(log) = &self.request_log {
+            let adapter_id = self.flight.admission.lease.as_ref().map_or("", |lease| &lease.name.id);
+            log.post(prompt.tokens.len() + token_count, adapter_id, &prompt.text, text);
+        }
+        if self.is_finished() {
+            self.flight.succeed();
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A request for text, in terms that both APIs share, and its way to the scheduler's terms.
+
+use std::sync::Arc;
+
+use crate::adapters::AdapterChoice;
+use crate::error::{RequestError, Result, invalid};
+use crate::options::Limits;
+use crate::proto::Sampling;
+use crate::scheduler::Request;
+use crate::text::{Constraint, Conversation, Grammar, TextModel};
+
+pub enum Input {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Conversation),
+}
+
+impl Input {
+    /// Its tokens, and the text that they stand for.
+    pub(super) fn tokenize(self, model: &TextModel) -> Result<(Vec<u32>, String)> {
+        match self {
+            Self::Text(text) => Ok((model.encode(&text, true)?, text)),
+            Self::Tokens(tokens) => model.decode(&tokens).map(|text| (tokens, text)),
+            Self::Chat(conversation) => {
+                let text = model.templates.render(conversation)?;
+                Ok((model.encode(&text, false)?, text))
+            }
+        }
+    }
+}
+
+/// The caller's names for the fields that can only be checked after tokenizing.
+#[derive(Clone, Copy, Default)]
+pub struct FieldNames {
+    pub input: &'static str,
+    pub max_new_tokens: &'static str,
+}
+
+#[derive(Default)]
+pub struct Job {
+    pub inputs: Vec<Input>,
+    /// Sequences for each input. Each takes the next seed.
+    pub copies: usize,
+    pub adapter: AdapterChoice,
+    pub sampling: Sampling,
+    /// Unset: as many as the limit on all tokens allows.
+    pub max_new_tokens: Option<usize>,
+    /// Keeps this many of an input's last tokens.
+    pub truncate: Option<usize>,
+    pub stops: Vec<String>,
+    pub keep_stop_text: bool,
+    pub ignore_end_tokens: bool,
+    pub score_prompt: bool,
+    pub constraint: Option<Constraint>,
+    pub cache_salt: String,
+    pub fields: FieldNames,
+}
+
+pub struct Prompt {
+    /// As given, or as rendered or decoded.
+    pub text: String,
+    pub tokens: Vec<u32>,
+    pub max_new_tokens: usize,
+}
+
+pub(super) struct PlannedSequence {
+    pub prompt: Arc<Prompt>,
+    pub request: Request,
+    pub grammar: Option<Grammar>,
+}
+
+impl Job {
+    /// Templates, tokenizes and checks the inputs, and compiles the grammar. This is slow.
+    pub(super) fn plan(mut self, text: &TextModel, limits: &Limits) -> Result<Vec<PlannedSequence>> {
+        if let Some(token) = self.sampling.logit_bias.keys().find(|&&id| id as usize >= text.logit_count) {
+            return Err(unknown_token("logit_bias", *token, text));
+        }
+        let inputs = std::mem::take(&mut self.inputs);
+        let prompts =
+            inputs.into_iter().map(|input| self.read(input, text, limits)).collect::<Result<Vec<_>>>()?;
+        let grammar = self.constraint.take().map(|constraint| text.compile(constraint)).transpose()?;
+        // A finished grammar allows nothing but the end.
+        let ignore_end_tokens = self.ignore_end_tokens && grammar.is_none();
+
+        let mut sequences = Vec::new();
+        for prompt in prompts.into_iter().map(Arc::new) {
+            for copy in 0..self.copies as u64 {
+                let request = Request {
+                    prompt: prompt.tokens.clone(),
+                    adapter: None,
+                    cache_salt: self.cache_salt.clone(),
+                    sampling: Sampling {
+                        seed: self.sampling.seed.wrapping_add(copy),
+                        ..self.sampling.clone()
+                    },
+                    max_new_tokens: prompt.max_new_tokens,
+                    end_tokens: if ignore_end_tokens { Vec::new() } else { text.end_tokens.clone() },
+                    score_prompt: self.score_prompt,
+                    first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
+                };
+                let grammar = grammar.as_ref().map(Grammar::fork);
+                sequences.push(PlannedSequence { prompt: prompt.clone(), request, grammar });
+            }
+        }
+        Ok(sequences)
+    }
+
+    fn read(&self, input: Input, model: &TextModel, limits: &Limits) -> Result<Prompt> {
+        let (mut tokens, text) = input.tokenize(model)?;
+        if let Some(kept) = self.truncate {
+            tokens.drain(..tokens.len().saturating_sub(kept));
+        }
+        let longest = limits.max_input_length.min(limits.max_total_tokens.saturating_sub(1));
+        check_tokens(self.fields.input, &tokens, model, longest)?;
+
+        let room = limits.max_total_tokens - tokens.len();
+        let max_new_tokens = self.max_new_tokens.unwrap_or(room);
+        if max_new_tokens > room {
+            let (used, total) = (tokens.len(), limits.max_total_tokens);
+            let complaint = format!(
+                "must be at most {room}, as `{}` has {used} of the {total} tokens allowed in all, \
+                 but is {max_new_tokens}",
+                self.fields.input
+            );
+            return Err(invalid(self.fields.max_new_tokens, complaint));
+        }
+        Ok(Prompt { text, tokens, max_new_tokens })
+    }
+}
+
+pub(super) fn check_tokens(field: &str, tokens: &[u32], model: &TextModel, longest: usize) -> Result<()> {
+    if !(1..=longest).contains(&tokens.len()) {
+        return Err(invalid(
+            field,
+            format!("must have from 1 to {longest} tokens, but has {}", tokens.len()),
+        ));
+    }
+    match tokens.iter().find(|&&id| id as usize >= model.logit_count) {
+        Some(&token) => Err(unknown_token(field, token, model)),
+        None => Ok(()),
+    }
+}
+
+fn unknown_token(field: &str, token: u32, model: &TextModel) -> RequestError {
+    invalid(field, format!("must have token ids below {}, but has {token}", model.logit_count))
+}

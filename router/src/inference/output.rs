@@ -1,0 +1,113 @@
+//! One sequence's output, as it grows from tokens into text.
+
+use std::sync::Arc;
+
+use super::Prompt;
+use crate::scheduler::ScoredToken;
+use crate::text::{Detokenizer, StopMatcher, Vocabulary};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    EndToken,
+    StopString,
+    Length,
+}
+
+pub struct Token {
+    pub scored: ScoredToken,
+    /// The characters that it completes, up to the end of any stop string.
+    pub text: String,
+    pub special: bool,
+}
+
+/// A sampled token, and what it adds to the output.
+pub struct Piece {
+    pub sequence: usize,
+    pub token: Token,
+    /// Never a special token's text. It lags behind the tokens while a stop string may be forming.
+    pub text: String,
+    pub ending: Option<Ending>,
+}
+
+pub struct Output {
+    pub prompt: Arc<Prompt>,
+    /// For the prompt's tokens after the first, if they were asked for.
+    pub prompt_scores: Vec<ScoredToken>,
+    /// Unset if the sequence is greedy.
+    pub seed: Option<u64>,
+    pub text: String,
+    pub token_count: usize,
+    pub ending: Option<Ending>,
+    logprob_sum: f64,
+    detokenizer: Detokenizer,
+    stops: StopMatcher,
+    keep_stop_text: bool,
+}
+
+impl Output {
+    pub(super) fn new(
+        prompt: Arc<Prompt>,
+        seed: Option<u64>,
+        stops: StopMatcher,
+        keep_stop_text: bool,
+    ) -> Self {
+        Self {
+            prompt,
+            prompt_scores: Vec::new(),
+            seed,
+            text: String::new(),
+            token_count: 0,
+            ending: None,
+            logprob_sum: 0.0,
+            detokenizer: Detokenizer::default(),
+            stops,
+            keep_stop_text,
+        }
+    }
+
+    pub fn mean_logprob(&self) -> f64 {
+        self.logprob_sum / self.token_count.max(1) as f64
+    }
+
+    /// `ending` is the scheduler's, which knows nothing of stop strings.
+    pub(super) fn push(
+        &mut self,
+        scored: ScoredToken,
+        ending: Option<Ending>,
+        vocabulary: &Vocabulary,
+    ) -> (Token, String) {
+        self.token_count += 1;
+        self.logprob_sum += f64::from(scored.logprob);
+        self.ending = ending;
+        let special = vocabulary.is_special(scored.id) || ending == Some(Ending::EndToken);
+        let own_text = special.then(|| vocabulary.text(scored.id).into_owned());
+        if ending != Some(Ending::EndToken) && own_text.as_ref().is_some_and(|text| self.stops.is_stop(text))
+        {
+            self.ending = Some(Ending::StopString);
+        }
+
+        let mut decoded =
+            if special { String::new() } else { self.detokenizer.push(vocabulary.bytes(scored.id)) };
+        if self.ending.is_some() {
+            decoded += self.detokenizer.finish();
+        }
+        let mut scan = self.stops.push(&decoded);
+        if let Some(found) = scan.found {
+            decoded.truncate(found.end);
+            self.ending = Some(Ending::StopString);
+        } else if self.ending.is_some() {
+            scan.cleared += &self.stops.finish();
+        }
+        let added = if self.keep_stop_text { decoded.clone() } else { scan.cleared };
+        self.text += &added;
+        (Token { scored, text: own_text.unwrap_or(decoded), special }, added)
+    }
+
+    /// Each of the prompt's tokens: its id, its text and, after the first, its score.
+    pub fn scored_prompt(&self, vocabulary: &Vocabulary) -> Vec<(u32, String, Option<&ScoredToken>)> {
+        let mut detokenizer = Detokenizer::default();
+        let scores = std::iter::once(None).chain(self.prompt_scores.iter().map(Some));
+        let tokens = self.prompt.tokens.iter().zip(scores);
+        tokens.map(|(&id, score)| (id, detokenizer.push(vocabulary.bytes(id)), score)).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! The command line. The launcher checks the user's flags and passes these on.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, Parser};
+
+/// Graft's HTTP front end and scheduler. Start it with `graft`, which also starts the shards.
+#[derive(Parser)]
+#[command(version)]
+pub struct Options {
+    /// One for each rank, in order.
+    #[arg(long = "shard-socket", required = true)]
+    pub shard_sockets: Vec<PathBuf>,
+    /// Holds tokenizer.json and text.json, as a shard exports them.
+    #[arg(long)]
+    pub tokenizer_folder: PathBuf,
+    #[arg(long)]
+    pub model_id: String,
+    #[arg(long)]
+    pub model_sha: Option<String>,
+    #[arg(long)]
+    pub model_pipeline_tag: Option<String>,
+    #[arg(long)]
+    pub hostname: IpAddr,
+    /// Zero takes any free port.
+    #[arg(long)]
+    pub port: u16,
+    #[arg(long, action = ArgAction::Set)]
+    pub prefix_caching: bool,
+    /// How many requests are templated and tokenized at once.
+    #[arg(long)]
+    pub validation_workers: std::num::NonZeroUsize,
+    /// Only reported by /info.
+    #[arg(long)]
+    pub waiting_served_ratio: f64,
+    /// Only reported by /info.
+    #[arg(long)]
+    pub max_waiting_tokens: usize,
+    /// Only reported by /info.
+    #[arg(long, action = ArgAction::Set)]
+    pub eager_prefill: bool,
+    #[arg(long)]
+    pub json_output: bool,
+    #[arg(long, env = "LOG_LEVEL", default_value = "warn")]
+    pub log_level: String,
+    /// Gets a POST for each finished generation.
+    #[arg(long, env = "REQUEST_LOGGER_URL", hide_env_values = true)]
+    pub request_logger_url: Option<String>,
+    #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
+    pub adapters: AdapterOptions,
+    #[command(flatten)]
+    pub cors: CorsOptions,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Limits {
+    #[arg(long)]
+    pub max_concurrent_requests: usize,
+    #[arg(long)]
+    pub max_best_of: usize,
+    #[arg(long)]
+    pub max_stop_sequences: usize,
+    #[arg(long)]
+    pub max_input_length: usize,
+    #[arg(long)]
+    pub max_total_tokens: usize,
+}
+
+#[derive(Args)]
+pub struct AdapterOptions {
+    #[arg(long)]
+    pub store_socket: PathBuf,
+    /// On each rank.
+    #[arg(long)]
+    pub adapter_memory_bytes: u64,
+    #[arg(long)]
+    pub max_active_adapters: usize,
+    /// How long an adapter waits for room before busy ones stop taking new requests.
+    #[arg(long = "adapter-cycle-time-s", value_parser = seconds)]
+    pub adapter_cycle_time: Duration,
+    #[arg(long)]
+    pub default_adapter_source: String,
+    /// Serves the requests that name no adapter.
+    #[arg(long)]
+    pub default_adapter_id: Option<String>,
+    /// The source of --default-adapter-id.
+    #[arg(long)]
+    pub startup_adapter_source: Option<String>,
+    /// Loaded before the port opens, and never evicted.
+    #[arg(long = "preloaded-adapter-id")]
+    pub preloaded_adapter_ids: Vec<String>,
+    #[arg(long)]
+    pub preloaded_adapter_source: Option<String>,
+    /// Whether requests may name adapters that were not loaded at the start.
+    #[arg(long, action = ArgAction::Set, default_value_t = true)]
+    pub dynamic_adapters: bool,
+    /// Fetches the default and the preloaded adapters, and no others.
+    #[arg(long, env = "GRAFT_STARTUP_HUB_TOKEN", hide_env_values = true)]
+    pub startup_hub_token: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CorsOptions {
+    #[arg(long, default_value = "*")]
+    pub cors_allow_origin: Vec<String>,
+    #[arg(long, default_values = ["GET", "POST"])]
+    pub cors_allow_method: Vec<String>,
+    #[arg(long, default_value = "content-type")]
+    pub cors_allow_header: Vec<String>,
+    #[arg(long)]
+    pub cors_expose_header: Vec<String>,
+    #[arg(long, action = ArgAction::Set, default_value_t = false)]
+    pub cors_allow_credentials: bool,
+}
+
+fn seconds(text: &str) -> anyhow::Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}

@@ -1,0 +1,13 @@
+//! The messages and clients of the shards and the store.
+
+use std::path::Path;
+
+use anyhow::Context;
+use tonic::transport::Endpoint;
+
+tonic::include_proto!("graft.v1");
+
+pub fn unix_endpoint(socket: &Path) -> anyhow::Result<Endpoint> {
+    Endpoint::from_shared(format!("unix:{}", socket.display()))
+        .with_context(|| format!("{} is not a socket's path", socket.display()))
+}

@@ -1,0 +1,160 @@
+//! A shard for tests. A KV slot holds a hash of all that came before it, so a row that reads a
+//! stale, foreign or unwritten slot is caught.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::{Config, Request};
+use crate::proto::{EncoderOutput, NewRequest, RowFailure, Step, StepReply};
+
+pub const VOCABULARY: u32 = 4;
+
+fn mix(state: u64, value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (state, value).hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The shard never sees a salt, so tests repeat it in `top_k`. Handles that are equal modulo two
+/// stand for the same weights.
+fn first_state(adapter: u64, top_k: u32) -> u64 {
+    mix(0, ((adapter > 0).then_some(adapter % 2), top_k))
+}
+
+fn score(state: u64) -> f32 {
+    -((state % 1000) as f32)
+}
+
+fn sample(state: u64, seed: u64, mask: Option<&[u8]>) -> u32 {
+    let allowed: Vec<u32> =
+        (0..VOCABULARY).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
+    allowed[mix(state, seed) as usize % allowed.len()]
+}
+
+/// The tests' grammar: never the same token twice running.
+pub fn mask_after(token: u32) -> Vec<u8> {
+    vec![!(1 << token)]
+}
+
+/// The prompt's scores and the tokens of a request that runs alone, in one pass.
+pub fn expected_output(request: &Request) -> (Vec<f32>, Vec<u32>) {
+    let adapter = request.adapter.as_ref().map_or(0, |adapter| adapter.handle);
+    let mut state = first_state(adapter, request.sampling.top_k);
+    let mut scores = Vec::new();
+    for &token in &request.prompt {
+        state = mix(state, token);
+        scores.push(score(state));
+    }
+    scores.truncate(if request.score_prompt { request.prompt.len() - 1 } else { 0 });
+    let mut tokens: Vec<u32> = Vec::new();
+    let mut mask = request.first_mask.clone();
+    while tokens.len() < request.max_new_tokens
+        && !tokens.last().is_some_and(|id| request.end_tokens.contains(id))
+    {
+        let token = sample(state, request.sampling.seed, mask.as_deref());
+        state = mix(state, token);
+        mask = mask.map(|_| mask_after(token));
+        tokens.push(token);
+    }
+    (scores, tokens)
+}
+
+struct Held {
+    request: NewRequest,
+    /// One for each computed position.
+    states: Vec<u64>,
+    table: Vec<u32>,
+    last_sampled: Option<u32>,
+}
+
+pub struct FakeShard {
+    config: Config,
+    slots: HashMap<(u32, usize), u64>,
+    requests: HashMap<u64, Held>,
+    pub adapters: HashSet<u64>,
+}
+
+impl FakeShard {
+    pub fn new(config: Config) -> Self {
+        Self { config, slots: HashMap::new(), requests: HashMap::new(), adapters: HashSet::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// A request with `watermark` set fails in its first row, and leaves rubbish in its slots.
+    pub fn run(&mut self, step: &Step) -> StepReply {
+        self.apply_changes(step);
+        assert!(step.tokens.len() <= self.config.max_step_tokens, "the step is over its budget");
+        assert_eq!(step.requests.iter().collect::<HashSet<_>>().len(), step.requests.len());
+        let mut reply = StepReply { number: step.number, ..StepReply::default() };
+        let (mut tokens, mut blocks) = (step.tokens.iter(), step.new_blocks.iter());
+        let mut targets = step.score_targets.iter();
+        for (row, id) in step.requests.iter().enumerate() {
+            let held = self.requests.get_mut(id).expect("the row's request was added");
+            let sampling = held.request.sampling.clone().unwrap();
+            let start = step.starts[row] as usize;
+            assert_eq!(start, held.states.len(), "rows must follow one another");
+            for &token in tokens.by_ref().take(step.lengths[row] as usize) {
+                let token = u32::try_from(token).unwrap_or_else(|_| held.last_sampled.unwrap());
+                let state =
+                    held.states.last().copied().unwrap_or(first_state(held.request.adapter, sampling.top_k));
+                held.states.push(mix(state, token));
+            }
+            let last_state = held.states[held.states.len() - 1];
+            held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
+            if self.config.encoder {
+                assert!(start == 0 && held.table.is_empty() && !step.samples[row]);
+                reply.outputs.push(EncoderOutput { values: vec![held.states.len() as f32] });
+                continue;
+            }
+            for (position, &state) in held.states.iter().enumerate() {
+                let slot =
+                    (held.table[position / self.config.block_tokens], position % self.config.block_tokens);
+                assert!(slot.0 < self.config.kv_blocks);
+                if position >= start {
+                    self.slots.insert(slot, if sampling.watermark { 0 } else { state });
+                } else if !sampling.watermark {
+                    assert_eq!(self.slots.get(&slot), Some(&state), "request {id} reads a wrong slot");
+                }
+            }
+            let scored_end = held.states.len() - usize::from(step.samples[row]);
+            for &state in &held.states[scored_end - step.score_counts[row] as usize..scored_end] {
+                reply.tokens.push(*targets.next().unwrap());
+                reply.logprobs.push(score(state));
+            }
+            if step.samples[row] {
+                let mask = step.masks.iter().find(|mask| mask.row as usize == row);
+                held.last_sampled =
+                    Some(sample(last_state, sampling.seed, mask.map(|mask| &mask.allowed[..])));
+                reply.tokens.extend(held.last_sampled);
+                reply.logprobs.push(0.0);
+            }
+            if sampling.watermark {
+                reply.failures.push(RowFailure { row: row as u32, message: "NaN".into() });
+            }
+        }
+        assert!(tokens.next().is_none() && blocks.next().is_none() && targets.next().is_none());
+        reply
+    }
+
+    fn apply_changes(&mut self, step: &Step) {
+        for id in &step.dropped_requests {
+            assert!(self.requests.remove(id).is_some(), "request {id} was dropped but not held");
+        }
+        self.adapters.retain(|handle| !step.evicted_adapters.contains(handle));
+        self.adapters.extend(&step.installed_adapters);
+        for request in step.added_requests.iter().cloned() {
+            assert!(request.adapter == 0 || self.adapters.contains(&request.adapter));
+            let first = first_state(request.adapter, request.sampling.as_ref().unwrap().top_k);
+            let advance = |state: &mut u64, &token: &u32| {
+                *state = mix(*state, token);
+                Some(*state)
+            };
+            let states = request.cached_tokens.iter().scan(first, advance).collect();
+            let held = Held { request, states, table: Vec::new(), last_sampled: None };
+            assert!(self.requests.insert(held.request.id, held).is_none(), "a request was added twice");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! What goes into the scheduler, and what comes out.
+
+use crate::proto::Sampling;
+
+/// Increases with arrival, so it is also a request's age.
+pub type RequestId = u64;
+pub type AdapterHandle = u64;
+/// One bit for each token that may come next.
+pub type Mask = Vec<u8>;
+
+#[derive(Clone, Debug)]
+pub struct InstalledAdapter {
+    pub handle: AdapterHandle,
+    pub digest: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Never empty. With `max_new_tokens`, it must fit in the pool.
+    pub prompt: Vec<u32>,
+    pub adapter: Option<InstalledAdapter>,
+    /// Requests share cached blocks only if their salts are equal.
+    pub cache_salt: String,
+    pub sampling: Sampling,
+    pub max_new_tokens: usize,
+    pub end_tokens: Vec<u32>,
+    pub score_prompt: bool,
+    /// A request that starts with a mask waits for a new one after each token.
+    pub first_mask: Option<Mask>,
+}
+
+/// A token that was sampled, or a prompt's token that was scored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScoredToken {
+    pub id: u32,
+    pub logprob: f32,
+    /// Ids and log-probabilities, likeliest first.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    /// The next of the prompt's tokens. Its first token has no score.
+    PromptScores(Vec<ScoredToken>),
+    Token {
+        token: ScoredToken,
+        is_end_token: bool,
+        at_limit: bool,
+    },
+    Encoded(Vec<f32>),
+    Failed(String),
+}
+
+impl Event {
+    pub fn is_last(&self) -> bool {
+        match self {
+            Self::PromptScores(_) => false,
+            Self::Token { is_end_token, at_limit, .. } => *is_end_token || *at_limit,
+            Self::Encoded(_) | Self::Failed(_) => true,
+        }
+    }
+}

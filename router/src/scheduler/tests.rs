@@ -1,0 +1,272 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
+use super::*;
+use crate::proto::Sampling;
+
+const LONGEST_PROMPT: usize = 20;
+const MOST_NEW_TOKENS: usize = 12;
+const CONFIG: Config = Config {
+    kv_blocks: 64,
+    block_tokens: 4,
+    max_step_tokens: 8,
+    steps_in_flight: 1,
+    prefix_caching: true,
+    encoder: false,
+};
+
+#[derive(Default)]
+struct Outcome {
+    scores: Vec<f32>,
+    tokens: Vec<u32>,
+    vector: Vec<f32>,
+    ended: bool,
+    failed: bool,
+    cancelled: bool,
+}
+
+/// A scheduler with its shard and its callers.
+struct World {
+    scheduler: Scheduler,
+    shard: FakeShard,
+    steps: Vec<Step>,
+    replies: VecDeque<StepReply>,
+    due_masks: VecDeque<(RequestId, Mask)>,
+    requests: Vec<(Request, Outcome)>,
+}
+
+impl World {
+    fn new(config: Config) -> Self {
+        let mut scheduler = Scheduler::new(config);
+        (1..=3).for_each(|handle| scheduler.install_adapter(handle));
+        let (steps, replies, due_masks, requests) = Default::default();
+        Self { scheduler, shard: FakeShard::new(config), steps, replies, due_masks, requests }
+    }
+
+    fn submit(&mut self, request: Request) {
+        self.scheduler.submit(self.requests.len() as RequestId, request.clone());
+        self.requests.push((request, Outcome::default()));
+    }
+
+    fn cancel(&mut self, index: usize) {
+        if let Some((_, outcome)) = self.requests.get_mut(index) {
+            outcome.cancelled = true;
+            self.scheduler.cancel(index as RequestId);
+        }
+    }
+
+    fn send(&mut self) -> bool {
+        let Some(step) = self.scheduler.next_step() else { return false };
+        self.replies.push_back(self.shard.run(&step));
+        assert!(self.replies.len() <= self.scheduler.config.steps_in_flight);
+        self.steps.push(step);
+        true
+    }
+
+    fn receive(&mut self) -> bool {
+        let Some(reply) = self.replies.pop_front() else { return false };
+        for (id, event) in self.scheduler.complete(reply).unwrap() {
+            let (request, outcome) = &mut self.requests[id as usize];
+            assert!(!outcome.ended && !outcome.cancelled, "request {id} got an event after its end");
+            outcome.ended = event.is_last();
+            match event {
+                Event::PromptScores(scores) => outcome.scores.extend(scores.iter().map(|it| it.logprob)),
+                Event::Token { token, .. } => {
+                    outcome.tokens.push(token.id);
+                    self.due_masks.extend(request.first_mask.as_ref().map(|_| (id, mask_after(token.id))));
+                }
+                Event::Encoded(vector) => outcome.vector = vector,
+                Event::Failed(_) => outcome.failed = true,
+            }
+        }
+        true
+    }
+
+    fn give_mask(&mut self) -> bool {
+        self.due_masks.pop_front().map(|(id, mask)| self.scheduler.set_mask(id, mask)).is_some()
+    }
+
+    fn run_until_idle(&mut self) {
+        while self.send() || self.receive() || self.give_mask() {
+            assert!(self.steps.len() < 10_000, "the scheduler makes no progress");
+        }
+        assert!(self.scheduler.pool.is_all_available() && self.shard.is_empty());
+        assert!(self.requests.iter().all(|(_, outcome)| outcome.ended || outcome.cancelled));
+    }
+
+    /// Runs one request on its own, and counts the tokens that were computed for it.
+    fn cost_of(&mut self, request: Request) -> usize {
+        self.steps.clear();
+        self.submit(request);
+        self.run_until_idle();
+        self.steps.iter().map(|step| step.tokens.len()).sum()
+    }
+}
+
+fn request(prompt: impl IntoIterator<Item = u32>, max_new_tokens: usize) -> Request {
+    Request { prompt: prompt.into_iter().collect(), max_new_tokens, ..Request::default() }
+}
+
+fn adapter(handle: AdapterHandle) -> Option<InstalledAdapter> {
+    (handle > 0).then(|| InstalledAdapter { handle, digest: (handle % 2).to_string() })
+}
+
+#[derive(Clone, Debug)]
+enum Move {
+    Submit(Box<Request>),
+    Cancel(usize),
+    Send,
+    Receive,
+    GiveMask,
+}
+
+prop_compose! {
+    fn any_request()(
+        // Prompts often start alike, so that the prefix cache is used.
+        shared in 0..LONGEST_PROMPT - 4,
+        own in vec(0..VOCABULARY, 1..=4),
+        max_new_tokens in 1..=MOST_NEW_TOKENS,
+        (handle, salt, seed) in (prop_oneof![Just(0), 0..4_u64], prop_oneof![Just(0), 0..2_u32], 0..3_u64),
+        (score_prompt, constrained, can_end) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2), any::<bool>()),
+        fails in prop::bool::weighted(0.05),
+    ) -> Request {
+        Request {
+            adapter: adapter(handle),
+            cache_salt: salt.to_string(),
+            sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
+            end_tokens: if can_end { vec![0] } else { Vec::new() },
+            score_prompt,
+            first_mask: constrained.then(|| mask_after(0)),
+            ..request(std::iter::repeat_n(1, shared).chain(own), max_new_tokens)
+        }
+    }
+}
+
+fn any_move() -> impl Strategy<Value = Move> {
+    prop_oneof![
+        3 => any_request().prop_map(|request| Move::Submit(request.into())),
+        1 => (0..30_usize).prop_map(Move::Cancel),
+        8 => Just(Move::Send),
+        6 => Just(Move::Receive),
+        2 => Just(Move::GiveMask),
+    ]
+}
+
+prop_compose! {
+    /// The pool may be only just large enough for the longest request.
+    fn any_config()(
+        block_tokens in 1..6_usize,
+        extra_blocks in prop_oneof![0..3_usize, 0..40_usize],
+        max_step_tokens in 1..24_usize,
+        steps_in_flight in prop_oneof![Just(1), 2..5_usize],
+        prefix_caching in prop::bool::weighted(0.8),
+    ) -> Config {
+        let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_tokens) + extra_blocks) as u32;
+        Config { kv_blocks, block_tokens, max_step_tokens, steps_in_flight, prefix_caching, encoder: false }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_request_gets_what_it_would_get_alone(config in any_config(), moves in vec(any_move(), 0..200)) {
+        let mut world = World::new(config);
+        for next in moves {
+            match next {
+                Move::Submit(request) => world.submit(*request),
+                Move::Cancel(index) => world.cancel(index),
+                Move::Send => _ = world.send(),
+                Move::Receive => _ = world.receive(),
+                Move::GiveMask => _ = world.give_mask(),
+            }
+        }
+        world.run_until_idle();
+        for (request, outcome) in &world.requests {
+            let (scores, tokens) = expected_output(request);
+            if outcome.cancelled {
+                prop_assert!(scores.starts_with(&outcome.scores) && tokens.starts_with(&outcome.tokens));
+            } else if request.sampling.watermark {
+                prop_assert!(outcome.failed && outcome.tokens.is_empty());
+            } else {
+                prop_assert_eq!((&outcome.scores, &outcome.tokens), (&scores, &tokens));
+            }
+        }
+    }
+
+    #[test]
+    fn an_encoder_gets_whole_inputs(lengths in vec(1..=8_usize, 0..20), steps_in_flight in 1..3_usize) {
+        let mut world = World::new(Config { encoder: true, kv_blocks: 0, block_tokens: 0, steps_in_flight, ..CONFIG });
+        lengths.iter().for_each(|&length| world.submit(request(vec![1; length], 0)));
+        world.run_until_idle();
+        for (length, (_, outcome)) in lengths.iter().zip(&world.requests) {
+            prop_assert_eq!(&outcome.vector, &[*length as f32]);
+        }
+    }
+}
+
+#[test]
+fn decoding_rows_come_before_a_long_prompts_chunks() {
+    let mut world = World::new(CONFIG);
+    world.submit(request([1, 2], 10));
+    world.submit(request([3; 20], 1));
+    world.run_until_idle();
+    let lengths: Vec<_> = world.steps.iter().take(4).map(|step| step.lengths.clone()).collect();
+    assert_eq!(lengths, [vec![2, 6], vec![1, 7], vec![1, 7], vec![1]]);
+}
+
+#[test]
+fn the_cache_is_shared_by_content_and_salt_and_never_holds_the_last_token() {
+    let mut world = World::new(CONFIG);
+    let prompt = || request([1; 12], 1);
+    assert_eq!(world.cost_of(prompt()), 12);
+    assert_eq!(world.cost_of(prompt()), 4);
+    assert_eq!(world.cost_of(Request { score_prompt: true, ..prompt() }), 12);
+    assert_eq!(world.cost_of(Request { cache_salt: "other".into(), ..prompt() }), 12);
+    assert_eq!(world.cost_of(Request { adapter: adapter(1), ..prompt() }), 12);
+    assert_eq!(world.cost_of(Request { adapter: adapter(2), ..prompt() }), 12);
+    assert_eq!(world.cost_of(Request { adapter: adapter(3), ..prompt() }), 4);
+
+    let mut uncached = World::new(Config { prefix_caching: false, ..CONFIG });
+    assert_eq!([uncached.cost_of(prompt()), uncached.cost_of(prompt())], [12, 12]);
+}
+
+#[test]
+fn the_least_recently_used_prefix_leaves_the_cache_first() {
+    let mut world = World::new(Config { kv_blocks: 5, ..CONFIG });
+    let costs = [1, 2, 1, 3, 1, 2].map(|token| world.cost_of(request([token; 9], 1)));
+    assert_eq!(costs, [9, 9, 1, 9, 1, 9]);
+}
+
+#[test]
+fn the_youngest_request_is_preempted() {
+    let mut world = World::new(Config { kv_blocks: 4, ..CONFIG });
+    world.submit(request([1], 12));
+    world.submit(request([2], 12));
+    world.run_until_idle();
+    let added: Vec<_> = world.steps.iter().flat_map(|step| &step.added_requests).map(|it| it.id).collect();
+    assert_eq!(added, [0, 1, 1]);
+}
+
+#[test]
+fn a_second_step_is_sent_before_the_first_ones_token_is_known() {
+    let mut world = World::new(Config { steps_in_flight: 2, ..CONFIG });
+    world.submit(request([1], 5));
+    assert_eq!([world.send(), world.send(), world.send()], [true, true, false]);
+    assert_eq!(world.steps[1].tokens, [-1]);
+}
+
+#[test]
+fn an_adapter_that_is_evicted_before_its_step_is_never_installed() {
+    let mut world = World::new(CONFIG);
+    world.scheduler.evict_adapter(2);
+    world.run_until_idle();
+    assert_eq!(world.shard.adapters, [1, 3].into());
+}

@@ -1,0 +1,160 @@
+//! The bytes that each token adds to a text.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
+
+pub struct Vocabulary {
+    bytes: Vec<Box<[u8]>>,
+    special: Vec<bool>,
+}
+
+impl Vocabulary {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
+        let pieces = tokenizer.get_vocab(true);
+        let size = pieces.values().max().map_or(0, |&id| id as usize + 1);
+        let mut vocabulary = Self { bytes: vec![Box::default(); size], special: vec![false; size] };
+        let speller = Speller::new(tokenizer.get_decoder());
+        for (piece, id) in pieces {
+            vocabulary.bytes[id as usize] = speller.spell(piece).into();
+        }
+        for (id, added) in tokenizer.get_added_tokens_decoder() {
+            if added.special {
+                vocabulary.special[id as usize] = true;
+                vocabulary.bytes[id as usize] = added.content.as_bytes().into();
+            }
+        }
+        vocabulary
+    }
+
+    /// Empty for the ids that pad a model's vocabulary beyond its tokenizer's.
+    pub fn bytes(&self, token: u32) -> &[u8] {
+        self.bytes.get(token as usize).map_or(&[], |bytes| bytes)
+    }
+
+    /// The token on its own, where part of a character becomes U+FFFD.
+    pub fn text(&self, token: u32) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes(token))
+    }
+
+    pub fn is_special(&self, token: u32) -> bool {
+        self.special.get(token as usize).is_some_and(|&special| special)
+    }
+
+    pub fn find_special(&self, text: &str) -> Option<u32> {
+        (0..self.bytes.len() as u32).find(|&id| self.is_special(id) && self.bytes(id) == text.as_bytes())
+    }
+}
+
+/// Decoders return whole characters, so tokens that stand for raw bytes are spelled here.
+struct Speller<'a> {
+    decoder: Option<&'a DecoderWrapper>,
+    byte_of_letter: Option<HashMap<char, u8>>,
+    has_byte_tokens: bool,
+}
+
+impl<'a> Speller<'a> {
+    fn new(decoder: Option<&'a DecoderWrapper>) -> Self {
+        let stages = match decoder {
+            Some(DecoderWrapper::Sequence(sequence)) => sequence.get_decoders(),
+            Some(single) => std::slice::from_ref(single),
+            None => &[],
+        };
+        let is_byte_level = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteLevel(_)));
+        Self {
+            decoder,
+            byte_of_letter: is_byte_level.then(byte_level_alphabet),
+            has_byte_tokens: stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
+        }
+    }
+
+    fn spell(&self, piece: String) -> Vec<u8> {
+        if let Some(alphabet) = &self.byte_of_letter {
+            let bytes: Option<Vec<u8>> = piece.chars().map(|letter| alphabet.get(&letter).copied()).collect();
+            return bytes.unwrap_or_else(|| piece.into_bytes());
+        }
+        if self.has_byte_tokens
+            && let Some(hex) = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'))
+            && let (2, Ok(byte)) = (hex.len(), u8::from_str_radix(hex, 16))
+        {
+            return vec![byte];
+        }
+        // Decoders drop the space at the start of a text, so the piece is decoded after another.
+        let Some(decoder) = self.decoder else { return format!(" {piece}").into_bytes() };
+        let text = decoder.decode(vec!["a".into(), piece]).unwrap_or_default();
+        text.strip_prefix('a').unwrap_or(&text).into()
+    }
+}
+
+/// Printable Latin-1 bytes stand for themselves, and the rest take the letters from U+0100 on.
+fn byte_level_alphabet() -> HashMap<char, u8> {
+    let (printable, others): (Vec<u8>, Vec<u8>) =
+        (0..=u8::MAX).partition(|byte| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff));
+    printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::text::Detokenizer;
+
+    fn tokenizer(pieces: Vec<String>, pre_tokenizer: Value, decoder: Value) -> Tokenizer {
+        let vocab: HashMap<_, _> = pieces.into_iter().zip(0..).collect();
+        let model = json!({"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true});
+        let file = json!({"model": model, "pre_tokenizer": pre_tokenizer, "decoder": decoder});
+        file.to_string().parse().unwrap()
+    }
+
+    fn byte_level() -> Tokenizer {
+        let letters = tokenizers::pre_tokenizers::byte_level::ByteLevel::alphabet();
+        let mut pieces: Vec<String> = letters.into_iter().map(String::from).collect();
+        pieces.sort();
+        pieces.extend(["Ġthe", "Ã©", "aÃ", "©b", "ðŁ", "ĺĢ"].map(String::from));
+        let stage = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+        tokenizer(pieces, stage.clone(), stage)
+    }
+
+    fn sentence_piece() -> Tokenizer {
+        let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
+        let stages = json!([
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+        ]);
+        tokenizer(
+            bytes.chain(["▁", "a", "b", "é"].map(String::from)).collect(),
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "never"}),
+            json!({"type": "Sequence", "decoders": stages}),
+        )
+    }
+
+    fn stream(tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+        let vocabulary = Vocabulary::new(tokenizer);
+        let mut detokenizer = Detokenizer::default();
+        let text: String = tokens.iter().map(|&token| detokenizer.push(vocabulary.bytes(token))).collect();
+        text + detokenizer.finish()
+    }
+
+    proptest! {
+        #[test]
+        fn any_byte_level_tokens_stream_as_the_library_decodes_them(
+            tokens in prop::collection::vec(0..270_u32, 0..60),
+        ) {
+            let tokenizer = byte_level();
+            prop_assert_eq!(stream(&tokenizer, &tokens), tokenizer.decode(&tokens, false).unwrap());
+        }
+
+        #[test]
+        fn a_continuation_keeps_its_spaces_and_its_split_characters(text in "[ abé😀語\n]{0,20}") {
+            for tokenizer in [sentence_piece(), byte_level()] {
+                let encoding = tokenizer.encode(text.as_str(), false).unwrap();
+                prop_assert_eq!(&stream(&tokenizer, encoding.get_ids()), &text);
+            }
+        }
+    }
+}
