@@ -36,19 +36,30 @@ size_t place_in_panel(int output, int input, int width) {
   return size_t(input) * width + output;
 }
 
+// Moves `Run` consecutive inputs at a time, which the panel must keep together.
+template <class T, int Run>
+void transpose(const T* from, T* to, int outputs, int inputs, int width) {
+  for (int input = 0; input < inputs; input += Run) {
+    T* line = to + place_in_panel<T>(0, input, width);
+    const size_t step = place_in_panel<T>(1, 0, width);
+    for (int output = 0; output < outputs; ++output) {
+      std::memcpy(line + output * step, from + size_t(output) * inputs + input, Run * sizeof(T));
+    }
+  }
+}
+
 void pack_panel(const Source& source, const Matrix& matrix, int panel) {
   with_type(source.type, [&]<class T>() {
     const int inputs = source.inputs, outputs = matrix.panel_outputs(panel),
               width = matrix.panel_width(panel);
     const T* from = static_cast<const T*>(source.data) + size_t(panel) * Matrix::kPanel * inputs;
     T* to = reinterpret_cast<T*>(matrix.panel(panel));
-    // A few inputs at a time, so that both sides of the transposition stay in the cache.
-    for (int first = 0; first < inputs; first += 32) {
-      for (int output = 0; output < outputs; ++output) {
-        for (int input = first; input < std::min(inputs, first + 32); ++input) {
-          to[place_in_panel<T>(output, input, width)] = from[size_t(output) * inputs + input];
-        }
-      }
+    const bool in_pairs = std::is_same_v<T, BFloat16> && inputs % 2 == 0;
+    // A strip at a time: 64 rows of a matrix whose width is a power of two would evict each other.
+    for (int first = 0; first < outputs; first += kStrip) {
+      (in_pairs ? transpose<T, 2> : transpose<T, 1>)(from + size_t(first) * inputs,
+                                                     to + place_in_panel<T>(first, 0, width),
+                                                     std::min(kStrip, outputs - first), inputs, width);
     }
   });
 }

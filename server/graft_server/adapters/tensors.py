@@ -1,5 +1,6 @@
 """Reads an adapter's tensors, and sorts them by the module that they belong to."""
 
+import math
 import re
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -73,7 +74,7 @@ def _usable(key: str, tensor: Tensor) -> Tensor:
         )
     if tensor.dtype not in (torch.float16, torch.bfloat16):
         tensor = tensor.float()
-    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+    if not all(map(math.isfinite, tensor.aminmax())):
         raise RefusalError(
             f"The tensor {key} holds NaN or infinity: training diverged. Use an earlier checkpoint."
         )
