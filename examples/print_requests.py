@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import signal
 import sys
 from pathlib import Path
 
@@ -19,14 +20,15 @@ def curl_line(url: str, adapter: Path | None) -> str:
 
 
 def main() -> None:
+    # Ctrl-C is for the server, whose exit ends the input.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     for line in sys.stdin:
         print(line, end="")
         if ready := re.search(r'ready at (http://[^\s"]+)', line):
             print(f"\nThe base model:\n{curl_line(ready[1], None)}")
             for config in sorted(ADAPTERS.glob("*/adapter_config.json")):
                 print(f"\nThe {config.parent.name} adapter:\n{curl_line(ready[1], config.parent)}")
-            print("\nCtrl-C stops the server.")
-            return
+            print("\nCtrl-C stops the server.", flush=True)
 
 
 if __name__ == "__main__":
