@@ -1,6 +1,5 @@
 """Adapters in folders of this machine."""
 
-import asyncio
 import os
 import time
 from pathlib import Path
@@ -57,8 +56,8 @@ class LocalSource:
         )
 
     async def _fetch_once(self, adapter_id: str) -> CachedAdapter:
-        # Even a stat goes to a thread, since one hung network mount must not stop the store.
-        folder, signature = await asyncio.to_thread(self._inspect, adapter_id)
+        # Not on a thread: while the shards keep every core busy, waking one costs milliseconds.
+        folder, signature = self._inspect(adapter_id)
         adapter = self._known.get(signature)
         if adapter is None or not adapter.folder.is_dir():
             adapter = await self._copies.run(signature, lambda: self._copy(adapter_id, folder, signature))
