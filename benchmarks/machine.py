@@ -1,0 +1,46 @@
+"""The speed that no server could exceed on this machine."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from benchmarks.workloads import RANK, Workload
+from graft_server.models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Machine:
+    bytes_per_second: float
+    flop_per_second: float
+
+    def limit(self, spec: Spec, workload: Workload) -> float:
+        """Counted tokens a second, if arithmetic and the reading of 16-bit numbers overlapped perfectly."""
+        head = spec.vocab_size * spec.hidden_size
+        body = spec.parameters - head * (1 if spec.tied_head else 2)
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        sides = 7 * spec.hidden_size + 2 * queries + 2 * keys + 3 * spec.inner_size
+        adapter = spec.layers * RANK * sides if workload.adapters else 0
+
+        tokens = workload.prompt_tokens + workload.new_tokens - 1
+        flop = 2 * (
+            tokens * (body + adapter) + workload.new_tokens * head + spec.layers * queries * tokens**2
+        )
+        cached = (workload.prompt_tokens + workload.new_tokens / 2) * spec.layers * 2 * keys
+        read = 2 * workload.new_tokens * ((body + head) / workload.clients + adapter + cached)
+        return workload.counted_tokens / max(flop / self.flop_per_second, read / self.bytes_per_second)
+
+
+def measure_machine() -> Machine:
+    """torch's best rates on a 1 GiB sum and a float32 product."""
+    vector, square = torch.ones(2**28), torch.rand(1024, 1024)
+    return Machine(vector.nbytes / _shortest(vector.sum), 2 * 1024**3 / _shortest(lambda: square @ square.T))
+
+
+def _shortest(job: Callable[[], object], seconds: float = 4) -> float:
+    shortest, deadline = float("inf"), time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline:
+        job()
+        shortest = min(shortest, time.perf_counter() - start)
+    return shortest
