@@ -29,6 +29,7 @@ test: install $(VENV)/published-client.stamp
 	cd router && cargo test --release --locked
 	$(BIN)/python -m pytest
 
+# Clippy uses the release profile to reuse the macros and build scripts that `install` compiled.
 lint: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -38,7 +39,7 @@ lint: $(VENV)/dependencies.stamp
 		for file in "$$fresh"/graft_proto/*; do \
 			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
 		done
-	cd router && cargo fmt --check && cargo clippy --locked --all-targets -- -D warnings
+	cd router && cargo fmt --check && cargo clippy --release --locked --all-targets -- -D warnings
 
 format: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check --fix-only
