@@ -58,8 +58,8 @@ fn run(options: &Options) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(options.validation_workers.get() + cores)
-        .thread_stack_size(16 << 20) // Schemas and templates are compiled recursively.
+        .max_blocking_threads(2 * options.validation_workers.get() + cores)
+        .thread_stack_size(text::COMPILER_STACK_BYTES)
         .build()?;
     let outcome = runtime.block_on(start(options));
     runtime.shutdown_background();

@@ -29,7 +29,7 @@ pub struct Options {
     pub port: u16,
     #[arg(long, action = ArgAction::Set)]
     pub prefix_caching: bool,
-    /// How many requests are templated and tokenized at once.
+    /// How many requests are templated and tokenized at once. As many more may compile grammars.
     #[arg(long)]
     pub validation_workers: std::num::NonZeroUsize,
     /// Only reported by /info.

@@ -147,19 +147,17 @@ impl Task {
 }
 
 async fn prepare(shards: &Shards, handle: AdapterHandle, stored: &StoredAdapter) -> Result<u64> {
-    let prepared = shards.prepare_adapter(handle, &stored.folder).await.map_err(adapter_failure)?;
+    let prepared = shards.prepare_adapter(handle, &stored.folder).await;
+    let prepared = prepared.map_err(|status| adapter_failure(status, ErrorKind::Unservable))?;
     for warning in &prepared.warnings {
         tracing::warn!(digest = stored.digest, ?warning, "adapter");
     }
     Ok(prepared.bytes)
 }
 
-/// The store's and the shards' messages are written for the caller.
-pub fn adapter_failure(status: Status) -> RequestError {
-    let kind = match status.code() {
-        Code::NotFound | Code::PermissionDenied | Code::Unauthenticated => ErrorKind::MissingAdapter,
-        Code::InvalidArgument => ErrorKind::Unservable,
-        _ => ErrorKind::Generation,
-    };
-    kind.because(status.message())
+/// The store's and the shards' messages are written for the caller. `refusal` is what it means when
+/// the fault is the caller's.
+pub fn adapter_failure(status: Status, refusal: ErrorKind) -> RequestError {
+    let is_refusal = matches!(status.code(), Code::InvalidArgument | Code::NotFound);
+    (if is_refusal { refusal } else { ErrorKind::Generation }).because(status.message())
 }

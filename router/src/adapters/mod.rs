@@ -128,7 +128,8 @@ impl Adapters {
     async fn load(&self, name: AdapterName, token: Option<String>, permanent: bool) -> Result<Lease> {
         let location = AdapterLocation { source: name.source.clone(), id: name.id.clone(), token };
         let pinned = async {
-            let stored = self.store.clone().fetch_adapter(location).await.map_err(adapter_failure)?;
+            let stored = self.store.clone().fetch_adapter(location).await;
+            let stored = stored.map_err(|status| adapter_failure(status, ErrorKind::MissingAdapter))?;
             self.loader.pin(stored.into_inner(), permanent).await
         };
         let pin = pinned.await.map_err(|error| naming(&name, error))?;
@@ -138,7 +139,7 @@ impl Adapters {
 
 /// Shards know an adapter by its digest only, so their errors lack the caller's name for it.
 fn naming(name: &AdapterName, error: RequestError) -> RequestError {
-    let quoted = format!("'{}'", name.id);
+    let quoted = format!("'{}'", name.id.escape_debug());
     if error.message.contains(&quoted) {
         return error;
     }

@@ -35,6 +35,8 @@ pub struct Inference {
     labels: Vec<String>,
     places: Arc<Semaphore>,
     text_workers: Arc<Semaphore>,
+    /// A grammar can take seconds to compile, which must not hold up the requests that have none.
+    grammar_workers: Arc<Semaphore>,
 }
 
 /// An encoder's results, one for each input.
@@ -63,6 +65,7 @@ impl Inference {
             labels: shard.labels.clone(),
             places: Arc::new(Semaphore::new(options.limits.max_concurrent_requests)),
             text_workers: Arc::new(Semaphore::new(options.validation_workers.get())),
+            grammar_workers: Arc::new(Semaphore::new(options.validation_workers.get())),
         }
     }
 
@@ -71,7 +74,15 @@ impl Inference {
         &self,
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let worker = self.text_workers.clone().acquire_owned().await;
+        self.on_worker(&self.text_workers, work).await
+    }
+
+    async fn on_worker<T: Send + 'static>(
+        &self,
+        workers: &Arc<Semaphore>,
+        work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let worker = workers.clone().acquire_owned().await;
         let text = self.text.clone();
         let outcome = tokio::task::spawn_blocking(move || {
             let _worker = worker;
@@ -92,7 +103,8 @@ impl Inference {
         let admission = self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter)).await?;
         let stops = StopMatcher::new(std::mem::take(&mut job.stops));
         let (keep_stop_text, limits) = (job.keep_stop_text, self.limits);
-        let sequences = self.with_text(move |text| job.plan(text, &limits)).await?;
+        let workers = if job.constraint.is_some() { &self.grammar_workers } else { &self.text_workers };
+        let sequences = self.on_worker(workers, move |text| job.plan(text, &limits)).await?;
 
         let (outputs, requests) = sequences
             .into_iter()

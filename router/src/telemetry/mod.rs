@@ -15,7 +15,7 @@ pub use self::request_log::RequestLog;
 /// only, because libraries' debugging output may quote headers.
 pub fn start_logging(level: &str, as_json: bool) {
     let directives = match level.to_lowercase().as_str() {
-        "warning" => "warn".into(),
+        "" | "warning" => "warn".into(),
         "critical" => "error".into(),
         name if name.parse::<LevelFilter>().is_ok() => format!("error,graft_router={name}"),
         _ => format!("warn,{level}"),

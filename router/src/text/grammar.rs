@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use anyhow::ensure;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -10,6 +11,12 @@ use serde_json::{Map, Value, json};
 use super::{CallRules, Vocabulary};
 use crate::error::{ErrorKind, Result};
 use crate::scheduler::Mask;
+
+const MAX_SOURCE_BYTES: usize = 256 << 10;
+/// llguidance follows `$ref` by recursion, so a long enough chain would overflow any stack.
+const MAX_SCHEMA_OBJECTS: usize = 5000;
+/// Several times what the deepest schema within those limits needs. Only touched pages cost memory.
+pub const COMPILER_STACK_BYTES: usize = 128 << 20;
 
 pub enum Constraint {
     JsonSchema(Map<String, Value>),
@@ -51,20 +58,31 @@ impl GrammarCompiler {
     }
 
     pub fn compile(&self, constraint: Constraint, vocabulary: &Vocabulary) -> Result<Grammar> {
-        let (field, source) = match constraint {
-            Constraint::JsonSchema(schema) => {
-                ("response_format", TopLevelGrammar::from_json_schema(on_one_line(schema)))
-            }
-            Constraint::Regex(pattern) => ("response_format", TopLevelGrammar::from_regex(&pattern)),
-            Constraint::ToolCalls(rules) => ("tools", TopLevelGrammar::from_lark(rules.to_lark(vocabulary))),
+        let field = if matches!(constraint, Constraint::ToolCalls(_)) { "tools" } else { "response_format" };
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(constraint.into_source(vocabulary)?));
+            let first_mask = next_mask(&mut matcher)?;
+            Ok(Grammar { matcher, first_mask })
         };
-        let mut matcher = Matcher::new(self.0.create_parser(source));
-        match next_mask(&mut matcher) {
-            Ok(first_mask) => Ok(Grammar { matcher, first_mask }),
-            Err(error) => {
-                Err(ErrorKind::Unservable.in_field(field, format!("cannot be enforced: {}", brief(&error))))
+        compile().map_err(|error| {
+            ErrorKind::Unservable.in_field(field, format!("cannot be enforced: {}", brief(&error)))
+        })
+    }
+}
+
+impl Constraint {
+    fn into_source(self, vocabulary: &Vocabulary) -> anyhow::Result<TopLevelGrammar> {
+        Ok(match self {
+            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(prepare_schema(schema)?),
+            Self::Regex(pattern) => {
+                ensure!(
+                    pattern.len() <= MAX_SOURCE_BYTES,
+                    "a pattern may have at most {MAX_SOURCE_BYTES} bytes"
+                );
+                TopLevelGrammar::from_regex(&pattern)
             }
-        }
+            Self::ToolCalls(rules) => TopLevelGrammar::from_lark(rules.to_lark(vocabulary)?),
+        })
     }
 }
 
@@ -85,15 +103,31 @@ fn next_mask(matcher: &mut Matcher) -> anyhow::Result<Mask> {
 }
 
 fn brief(error: &anyhow::Error) -> String {
-    error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(400).collect()
+    let message =
+        error.to_string().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token fits it");
+    message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(400).collect()
 }
 
-/// Where any amount of white space is allowed, a model can write nothing else until its limit.
-pub fn on_one_line(mut schema: Map<String, Value>) -> Value {
+/// Checks a schema's size, and keeps its output on one line: where any amount of white space is
+/// allowed, a model can write nothing else until its limit.
+pub fn prepare_schema(mut schema: Map<String, Value>) -> anyhow::Result<Value> {
+    ensure!(
+        schema.values().map(count_objects).sum::<usize>() <= MAX_SCHEMA_OBJECTS
+            && serde_json::to_vec(&schema)?.len() <= MAX_SOURCE_BYTES,
+        "a schema may have at most {MAX_SCHEMA_OBJECTS} objects and {MAX_SOURCE_BYTES} bytes"
+    );
     if let Value::Object(options) = schema.entry("x-guidance").or_insert(json!({})) {
         options.entry("whitespace_flexible").or_insert(json!(false));
         options.entry("item_separator").or_insert(json!(", ?"));
         options.entry("key_separator").or_insert(json!(": ?"));
     }
-    Value::Object(schema)
+    Ok(Value::Object(schema))
+}
+
+fn count_objects(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => 1 + fields.values().map(count_objects).sum::<usize>(),
+        Value::Array(items) => items.iter().map(count_objects).sum(),
+        _ => 0,
+    }
 }

@@ -8,6 +8,7 @@ use minijinja::{Environment, Error as JinjaError, ErrorKind as JinjaErrorKind};
 use serde_json::{Map, Value};
 
 use super::python_json::JsonStyle;
+use super::python_values;
 use crate::error::{ErrorKind, Result};
 
 /// Instructions for one rendering: far more than the longest chat needs, yet about a second's work.
@@ -36,7 +37,7 @@ impl ChatTemplates {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
         environment.set_debug(false);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        python_values::add_to(&mut environment);
         environment.add_filter("tojson", tojson);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);

@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value};
 
-use super::grammar::on_one_line;
+use super::grammar::prepare_schema;
 use super::{StopMatcher, Vocabulary};
 
 const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
@@ -65,7 +65,7 @@ pub struct CallRules {
 }
 
 impl CallRules {
-    pub fn to_lark(&self, vocabulary: &Vocabulary) -> String {
+    pub fn to_lark(&self, vocabulary: &Vocabulary) -> anyhow::Result<String> {
         let quoted = |text: &str| Value::from(text).to_string();
         let special = |text: &str| vocabulary.find_special(text).map(|id| format!("<[{id}]>"));
         let symbol = |text: &str| special(text).unwrap_or_else(|| quoted(text));
@@ -95,11 +95,11 @@ impl CallRules {
         for (index, function) in self.functions.iter().enumerate() {
             let head = self.format.call_head(&function.name);
             rules.push(opening(&format!("head_{index}"), &head, self.allow_text && marker.is_none()));
-            rules.push(format!("arguments_{index}: %json {}", on_one_line(function.parameters.clone())));
+            rules.push(format!("arguments_{index}: %json {}", prepare_schema(function.parameters.clone())?));
             calls.push(format!(r#"head_{index} arguments_{index} "}}""#));
         }
         rules.push(format!("call: {}", calls.join(" | ")));
-        rules.join("\n")
+        Ok(rules.join("\n"))
     }
 }
 
