@@ -1,0 +1,23 @@
+"""Reads the server's event streams and metrics."""
+
+import json
+
+
+def events(response):
+    """The data of each event, as it arrives. Any other line must be blank or a comment."""
+    assert response.status_code == 200, response.text
+    assert response.headers["content-type"] == "text/event-stream"
+    for line in response.iter_lines():
+        if line and not line.startswith(b":"):
+            assert line.startswith(b"data: ")
+            data = line.removeprefix(b"data: ")
+            yield "[DONE]" if data == b"[DONE]" else json.loads(data)
+
+
+def stream(server, prompt, **parameters):
+    return events(server.post("/generate_stream", {"inputs": prompt, "parameters": parameters}, stream=True))
+
+
+def metric(server, series):
+    lines = server.get("/metrics").text.splitlines()
+    return next((float(line.split()[-1]) for line in lines if line.startswith(f"{series} ")), 0)

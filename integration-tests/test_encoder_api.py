@@ -1,0 +1,99 @@
+"""Embeddings and entities on real models, against transformers."""
+
+import openai
+import pytest
+import torch
+from transformers import AutoTokenizer, pipeline
+
+from harness.checkpoints import write_adapter
+from harness.expected import TOLERANCE, reference_model
+from harness.server import serve
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TAGGER = "dslim/bert-base-NER"
+TEXTS = [
+    "Ada Lovelace wrote to Charles Babbage from London.",
+    "Über 🦀 café: Zürich Insurance hired Nakamura",
+    "no",
+]
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with serve(EMBEDDER, "--dtype", "float32", "--default-adapter-source", "local") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(embedder):
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="EMPTY", max_retries=0) as client:
+        yield client
+
+
+@torch.no_grad()
+def expected_embeddings(adapter=None):
+    """This model states that it takes the mean, and normalises it."""
+    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), reference_model(EMBEDDER, adapter)
+    means = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0) for text in TEXTS]
+    return [pytest.approx((mean / mean.norm()).tolist(), abs=1e-4) for mean in means]
+
+
+def test_every_route_and_encoding_gives_transformers_embeddings(embedder, client):
+    expected = expected_embeddings()
+    assert [embedder.post("/embed", {"inputs": text}).json()["embeddings"] for text in TEXTS] == expected
+    tokens = AutoTokenizer.from_pretrained(EMBEDDER)(TEXTS)["input_ids"]
+    for inputs in (TEXTS, tokens):
+        reply = client.embeddings.create(model=EMBEDDER, input=inputs)  # The package asks for base64.
+        assert [item.embedding for item in reply.data] == expected
+        assert (reply.model, reply.usage.total_tokens) == (EMBEDDER, sum(map(len, tokens)))
+    plain = embedder.post("/v1/embeddings", {"model": "", "input": TEXTS[0]}).json()
+    assert (
+        plain["data"]
+        == plain["embeddings"]
+        == [{"object": "embedding", "index": 0, "embedding": expected[0]}]
+    )
+    assert embedder.get("/startup").status_code == 200
+
+
+def test_an_adapter_changes_its_own_embeddings(embedder, client, tmp_path):
+    adapter = str(write_adapter(tmp_path, EMBEDDER, target_modules=["query", "value"]))
+    expected = expected_embeddings(adapter)
+    reply = client.embeddings.create(model=adapter, input=TEXTS)
+    assert (reply.model, [item.embedding for item in reply.data]) == (adapter, expected)
+    adapted = embedder.post("/embed", {"inputs": TEXTS[0], "parameters": {"adapter_id": adapter}})
+    assert adapted.json()["embeddings"] == expected[0]
+    assert embedder.post("/embed", {"inputs": TEXTS[0]}).json()["embeddings"] != expected[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        ("/embed", {"inputs": "word " * 600}, 422, "`inputs` must have from 1 to"),
+        ("/v1/embeddings", {"model": "", "input": []}, 400, "`input` must have from 1 to 2048"),
+        ("/v1/embeddings", {"model": "", "input": "a", "dimensions": 8}, 400, "384"),
+        ("/generate", {"inputs": "a"}, 424, "/embed"),
+    ],
+)
+def test_refusals_give_the_way_out(embedder, path, body, status, words):
+    response = embedder.post(path, body)
+    assert response.status_code == status and words in response.text
+
+
+def test_entities_are_those_of_transformers_pipeline():
+    tagger = pipeline("token-classification", TAGGER, aggregation_strategy="simple", dtype=torch.float32)
+    expected = [
+        [
+            found
+            | {
+                "score": pytest.approx(found["score"], abs=TOLERANCE),
+                "word": text[found["start"] : found["end"]].lower(),
+            }
+            for found in tagger(text)
+        ]
+        for text in TEXTS
+    ]
+    assert [entity["word"] for entity in expected[0]] == ["ada lovelace", "charles babbage", "london"]
+    with serve(TAGGER, "--dtype", "float32") as server:
+        assert server.post("/classify_batch", {"inputs": TEXTS}).json() == expected
+        response = server.post("/classify", {"inputs": TEXTS[0], "parameters": None})
+        assert response.json() == expected[0] and "x-inference-time" in response.headers
