@@ -102,11 +102,14 @@ def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides)
     return folder
 
 
-def load_model(model):
+def load_model(model, vocab_size=None):
     architecture = AutoConfig.from_pretrained(model).architectures[0]
     kinds = {"ForCausalLM": AutoModelForCausalLM, "ForTokenClassification": AutoModelForTokenClassification}
     kind = next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), AutoModel)
-    return kind.from_pretrained(model, dtype=torch.float32, experts_implementation="eager").eval()
+    loaded = kind.from_pretrained(model, dtype=torch.float32, experts_implementation="eager").eval()
+    if vocab_size:
+        loaded.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return loaded
 
 
 def every_projection(family):
@@ -120,13 +123,13 @@ def every_projection(family):
     return {"target_modules": ATTENTION + MLP}
 
 
-def write_adapter(folder, model, *, seed=0, spread=0.08, **lora_config):
+def write_adapter(folder, model, *, seed=0, spread=0.08, vocab_size=None, **lora_config):
     """Everything that training would change is changed at random, B included."""
     torch.manual_seed(seed)
     defaults = {"r": 4, "lora_alpha": 8} | (
         {} if "target_parameters" in lora_config else {"target_modules": "all-linear"}
     )
-    adapted = get_peft_model(load_model(model), LoraConfig(**defaults | lora_config))
+    adapted = get_peft_model(load_model(model, vocab_size), LoraConfig(**defaults | lora_config))
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += spread * torch.randn_like(parameter)

@@ -26,6 +26,7 @@ class Generation:
     prompt: list
     adapter: int = NO_ADAPTER
     sampling: Sampling = field(default_factory=Sampling)
+    adapter_start: int = 0
     # The prompt's from its second token on, then the generated ones.
     outcomes: list = field(default_factory=list)
 
@@ -57,7 +58,8 @@ class Driver:
         """Runs them all in the same steps, with blocks in no particular order."""
         free = iter(torch.randperm(self.shard.plan.kv_blocks).tolist())
         added = [
-            NewRequest(i, each.adapter, each.sampling, len(each.prompt)) for i, each in enumerate(generations)
+            NewRequest(i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start)
+            for i, each in enumerate(generations)
         ]
         schedules = [_rows(i, each.prompt, new_tokens, chunk, free) for i, each in enumerate(generations)]
         for rows in itertools.zip_longest(*schedules):

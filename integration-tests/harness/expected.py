@@ -9,8 +9,8 @@ from harness.checkpoints import load_model
 TOLERANCE = 1e-3
 
 
-def reference_model(model, adapter=None):
-    base = load_model(model)
+def reference_model(model, adapter=None, vocab_size=None):
+    base = load_model(model, vocab_size)
     return PeftModel.from_pretrained(base, adapter).eval() if adapter else base
 
 

@@ -356,25 +356,71 @@ class ShardState(_message.Message):
 Global___ShardState: _TypeAlias = ShardState  # noqa: Y015
 
 @_typing.final
+class Merge(_message.Message):
+    """Several adapters served as one. The result depends on these fields and the files alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOLDERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    STRATEGY_FIELD_NUMBER: _builtins.int
+    DENSITY_FIELD_NUMBER: _builtins.int
+    MAJORITY_SIGN_METHOD_FIELD_NUMBER: _builtins.int
+    strategy: _builtins.str
+    """"linear", "ties", "dare_linear" or "dare_ties"."""
+    density: _builtins.float
+    """The share of entries that all but "linear" keep."""
+    majority_sign_method: _builtins.str
+    """"total" or "frequency"."""
+    @_builtins.property
+    def folders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def weights(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        folders: _abc.Iterable[_builtins.str] | None = ...,
+        weights: _abc.Iterable[_builtins.float] | None = ...,
+        strategy: _builtins.str = ...,
+        density: _builtins.float = ...,
+        majority_sign_method: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["density", b"density", "folders", b"folders", "majority_sign_method", b"majority_sign_method", "strategy", b"strategy", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Merge: _TypeAlias = Merge  # noqa: Y015
+
+@_typing.final
 class PrepareAdapterRequest(_message.Message):
+    """The adapter is kept in host memory until a step evicts it."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     HANDLE_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
+    MERGE_FIELD_NUMBER: _builtins.int
     handle: _builtins.int
     """Chosen by the router: above zero, and never reused."""
     folder: _builtins.str
+    @_builtins.property
+    def merge(self) -> Global___Merge: ...
     def __init__(
         self,
         *,
         handle: _builtins.int = ...,
         folder: _builtins.str = ...,
+        merge: Global___Merge | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "folder", b"folder", "merge", b"merge"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "handle", b"handle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "folder", b"folder", "handle", b"handle", "merge", b"merge"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType_files: _TypeAlias = _typing.Literal["folder", "merge"]  # noqa: Y015
+    _WhichOneofArgType_files: _TypeAlias = _typing.Literal["files", b"files"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_files) -> _WhichOneofReturnType_files | None: ...
 
 Global___PrepareAdapterRequest: _TypeAlias = PrepareAdapterRequest  # noqa: Y015
 
@@ -384,21 +430,31 @@ class PreparedAdapter(_message.Message):
 
     BYTES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    INVOCATION_TOKENS_FIELD_NUMBER: _builtins.int
     bytes: _builtins.int
     """What it occupies on this rank."""
+    vocab_size: _builtins.int
+    """For its requests, token ids are below this, and the logits are this wide."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For the log: a different base model's name, say."""
+
+    @_builtins.property
+    def invocation_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Activated LoRA: it applies from the start of their last occurrence in the prompt, or not at all."""
 
     def __init__(
         self,
         *,
         bytes: _builtins.int = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        vocab_size: _builtins.int = ...,
+        invocation_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "invocation_tokens", b"invocation_tokens", "vocab_size", b"vocab_size", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -509,10 +565,13 @@ class NewRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    ADAPTER_START_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
     prompt_length: _builtins.int
+    adapter_start: _builtins.int
+    """Tokens before this position use the base model."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -527,10 +586,11 @@ class NewRequest(_message.Message):
         sampling: Global___Sampling | None = ...,
         prompt_length: _builtins.int = ...,
         cached_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        adapter_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -570,6 +630,7 @@ class Step(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     DROPPED_REQUESTS_FIELD_NUMBER: _builtins.int
     EVICTED_ADAPTERS_FIELD_NUMBER: _builtins.int
+    OFFLOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
     INSTALLED_ADAPTERS_FIELD_NUMBER: _builtins.int
     ADDED_REQUESTS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
@@ -589,6 +650,12 @@ class Step(_message.Message):
     @_builtins.property
     def evicted_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Prepared or installed. An unknown handle is ignored, since a load may fail on some ranks only."""
+
+    @_builtins.property
+    def offloaded_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These leave the device but stay in host memory, and may be installed again. A CPU is its own
+        host, so there an installed adapter takes no further memory.
+        """
 
     @_builtins.property
     def installed_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -637,6 +704,7 @@ class Step(_message.Message):
         number: _builtins.int = ...,
         dropped_requests: _abc.Iterable[_builtins.int] | None = ...,
         evicted_adapters: _abc.Iterable[_builtins.int] | None = ...,
+        offloaded_adapters: _abc.Iterable[_builtins.int] | None = ...,
         installed_adapters: _abc.Iterable[_builtins.int] | None = ...,
         added_requests: _abc.Iterable[Global___NewRequest] | None = ...,
         requests: _abc.Iterable[_builtins.int] | None = ...,
@@ -652,7 +720,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "requests", b"requests", "samples", b"samples", "score_counts", b"score_counts", "score_targets", b"score_targets", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "requests", b"requests", "samples", b"samples", "score_counts", b"score_counts", "score_targets", b"score_targets", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -20,6 +20,7 @@ struct View {
   float* data;
   int rows, columns;
   float* operator[](int row) const { return data + size_t(row) * columns; }
+  View slice(int begin, int end) const { return {(*this)[begin], end - begin, columns}; }
 };
 
 // Consecutive tokens that use one adapter.
@@ -32,6 +33,7 @@ struct Span {
 struct Row {
   int first_token, length, start;
   std::vector<int> blocks;
+  const Adapter* adapter;
 };
 
 struct Batch {
@@ -42,6 +44,7 @@ struct Batch {
   std::vector<int> ids, positions, row_indices;
 
   int tokens() const { return ids.size(); }
+  const Adapter* adapter_of(int token) const { return rows[row_indices[token]].adapter; }
 };
 
 // Grows to the largest step that it has seen.

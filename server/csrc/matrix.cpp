@@ -1,5 +1,6 @@
 #include "matrix.h"
 
+#include <map>
 #include <stdexcept>
 
 namespace graft::GRAFT_VARIANT {
@@ -15,9 +16,11 @@ size_t packed_bytes(const std::vector<Source>& sources) {
   return bytes;
 }
 
-size_t packed_bytes(const std::vector<std::pair<int, Update<Source>>>& sources) {
+size_t packed_bytes(const AdapterParts<Source>& sources) {
   size_t bytes = 0;
-  for (const auto& [site, update] : sources) {
+  for (const auto* table : {&sources.embedding, &sources.head})
+    bytes += *table ? packed_bytes((*table)->rows) : 0;
+  for (const auto& [site, update] : sources.updates) {
     bytes += packed_bytes(update.a);
     for (const auto& slice : update.slices) bytes += slice ? packed_bytes(slice->b) : 0;
   }
@@ -70,6 +73,15 @@ Matrix pack(const Source& source, std::byte*& free) {
   return matrix;
 }
 
+std::optional<TokenRows<Matrix>> pack(const std::optional<TokenRows<Source>>& table, std::byte*& free) {
+  if (!table) return {};
+  if (int(table->ids.size()) != table->rows.outputs ||
+      !std::is_sorted(table->ids.begin(), table->ids.end())) {
+    throw std::invalid_argument("token rows need one ascending id each");
+  }
+  return TokenRows<Matrix>{table->ids, pack(table->rows, free)};
+}
+
 }  // namespace
 
 void Matrix::read_row(int output, float* to) const {
@@ -101,17 +113,20 @@ Linear::Linear(Pool& pool, const std::vector<Source>& sources, std::vector<float
   }
 }
 
-Adapter::Adapter(const std::vector<std::pair<int, Update<Source>>>& sources) : pages_(packed_bytes(sources)) {
+Adapter::Adapter(const AdapterParts<Source>& sources) : pages_(packed_bytes(sources)) {
   std::byte* free = pages_.data();
-  for (const auto& [site, source] : sources) {
-    Update<Matrix>& update = updates_[site];
+  embedding = pack(sources.embedding, free);
+  head = pack(sources.head, free);
+  // In the order of the sites, which is nearly the order in which a step reads them.
+  std::map<int, const Update<Source>*> in_order;
+  for (const auto& [site, source] : sources.updates) in_order[site] = &source;
+  for (const auto& [site, next] : in_order) {
+    const Update<Source>& source = *next;
+    Update<Matrix>& update = updates[site];
     update.a = pack(source.a, free);
     for (const auto& slice : source.slices) {
       auto& packed = update.slices.emplace_back();
       if (!slice) continue;
-      if (slice->first_rank < 0 || slice->first_rank + slice->b.inputs > source.a.outputs) {
-        throw std::invalid_argument("B's rank lies outside A");
-      }
       if (slice->gain.size() != slice->shift.size() ||
           (!slice->gain.empty() && int(slice->gain.size()) != slice->b.outputs)) {
         throw std::invalid_argument("the gain and shift do not fit B");

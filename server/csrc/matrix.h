@@ -85,19 +85,31 @@ struct Update {
   std::vector<std::optional<Expansion<M>>> slices;
 };
 
-class Adapter {
+// Rows of the embedding or the head that an adapter replaces or adds. The ids ascend.
+template <class M>
+struct TokenRows {
+  std::vector<int> ids;
+  M rows;
+};
+
+template <class M>
+struct AdapterParts {
+  std::unordered_map<int, Update<M>> updates;
+  std::optional<TokenRows<M>> embedding, head;
+};
+
+class Adapter : public AdapterParts<Matrix> {
  public:
   // Packs on the calling thread, since the pool belongs to the step.
-  explicit Adapter(const std::vector<std::pair<int, Update<Source>>>& sources);
+  explicit Adapter(const AdapterParts<Source>& sources);
 
   const Update<Matrix>* find(int site) const {
-    const auto found = updates_.find(site);
-    return found == updates_.end() ? nullptr : &found->second;
+    const auto found = updates.find(site);
+    return found == updates.end() ? nullptr : &found->second;
   }
   size_t bytes() const { return pages_.size() + vector_bytes_; }
 
  private:
-  std::unordered_map<int, Update<Matrix>> updates_;
   size_t vector_bytes_ = 0;
   Pages pages_;
 };

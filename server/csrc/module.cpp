@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "embedding.h"
 #include "experts.h"
 #include "pointwise.h"
 #include "product.h"
@@ -51,10 +52,17 @@ struct Program {
 using SliceArguments = std::optional<std::tuple<Weights, int, float, Numbers, Numbers>>;
 using UpdateArguments = std::tuple<int, Weights, std::vector<SliceArguments>>;
 
-void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments) {
-  std::vector<std::pair<int, Update<Source>>> updates;
+using RowsArguments = std::optional<std::pair<std::vector<int>, Weights>>;
+
+std::optional<TokenRows<Source>> rows_of(const RowsArguments& table) {
+  return table ? std::optional(TokenRows<Source>{table->first, source_of(table->second)}) : std::nullopt;
+}
+
+void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments,
+                  const RowsArguments& embedding, const RowsArguments& head) {
+  AdapterParts<Source> parts{{}, rows_of(embedding), rows_of(head)};
   for (const auto& [site, a, slices] : arguments) {
-    auto& update = updates.emplace_back(site, Update<Source>{source_of(a), {}}).second;
+    auto& update = parts.updates[site] = {source_of(a), {}};
     for (const SliceArguments& slice : slices) {
       auto& expansion = update.slices.emplace_back();
       if (!slice) continue;
@@ -63,7 +71,7 @@ void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments) 
     }
   }
   nb::gil_scoped_release released;
-  new (self) Adapter(updates);
+  new (self) Adapter(parts);
 }
 
 // Tokens, start, blocks, adapter.
@@ -79,7 +87,7 @@ void make_batch(Batch* self, std::vector<RowArguments> rows) {
       batch.positions.push_back(start + i);
       batch.row_indices.push_back(batch.rows.size());
     }
-    batch.rows.push_back({first, length, start, std::move(blocks)});
+    batch.rows.push_back({first, length, start, std::move(blocks), adapter.value_or(nullptr)});
     if (!adapter) continue;
     if (batch.spans.empty() || batch.spans.back().adapter != *adapter || batch.spans.back().end != first) {
       batch.spans.push_back({first, first, *adapter});
@@ -133,13 +141,11 @@ void bind_programs(nb::module_& module) {
           },
           Released());
 
-  module.def("embed",
-             [](std::shared_ptr<Linear> table, int first, bool by_position, float scale, Buffer out) {
-               return Program{{embed(table, first, by_position, scale, out)}, {out}};
-             });
+  module.def("embed", [](std::shared_ptr<Linear> table, int first, std::optional<int> site, float scale,
+                         Buffer out) { return Program{{embed(table, first, site, scale, out)}, {out}}; });
   module.def("norm", [](Buffer residual, std::optional<Buffer> delta, float delta_scale, Numbers weight,
-                        Numbers bias, float epsilon, bool centered, Buffer out) {
-    return Program{{norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, out)},
+                        Numbers bias, float epsilon, bool centered, int site, Buffer out) {
+    return Program{{norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, site, out)},
                    {residual, delta, out}};
   });
   module.def("linear", [](Buffer x, std::shared_ptr<Linear> weight, Buffer out) {
@@ -164,6 +170,12 @@ void bind_programs(nb::module_& module) {
 std::span<float> row_of(View logits, int row) { return {logits[row], size_t(logits.columns)}; }
 
 void bind_sampling(nb::module_& module) {
+  module.def(
+      "overwrite_logits",
+      [](Engine& engine, const Buffer& x, const Adapter& adapter, const Buffer& logits) {
+        if (adapter.head) overwrite_logits(engine, x, *adapter.head, logits);
+      },
+      Released());
   using Narrowing = std::tuple<int, float, int, float, float>;
   module.def(
       "narrow",

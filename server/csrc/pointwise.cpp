@@ -59,24 +59,8 @@ Op activate(View x, Activation activation, View out) {
   };
 }
 
-Op embed(std::shared_ptr<Linear> table, int first, bool by_position, float scale, View out) {
-  require(table->slices.size() == 1 && table->inputs() == out.columns, "the buffer does not fit the table");
-  return [=](Engine& engine, const Batch& batch) {
-    require_room(batch, out);
-    engine.pool.run_rows(batch.tokens(), out.columns, [&](int token) {
-      const int entry = (by_position ? batch.positions : batch.ids)[token] - first;
-      if (entry < 0 || entry >= table->outputs) {
-        std::fill_n(out[token], out.columns, 0.0f);
-        return;
-      }
-      table->slices[0].read_row(entry, out[token]);
-      for (int i = 0; i < out.columns; ++i) out[token][i] *= scale;
-    });
-  };
-}
-
 Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector<float> weight,
-        std::vector<float> bias, float epsilon, bool centered, View out) {
+        std::vector<float> bias, float epsilon, bool centered, int site, View out) {
   const int width = weight.size();
   if (bias.empty()) bias.resize(width);
   require(residual.columns == width && out.columns == width && int(bias.size()) == width &&
@@ -84,7 +68,17 @@ Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector
           "the norm's buffers do not fit its weight");
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {residual, out, delta.value_or(out)}) require_room(batch, view);
+    for (const Span& span : batch.spans) {
+      const auto* own = span.adapter->find(site);
+      require(
+          !own || (own->slices.size() == 1 && own->slices[0] && int(own->slices[0]->gain.size()) == width),
+          "an adapter does not fit its norm");
+    }
     engine.pool.run_rows(batch.tokens(), width, [&](int token) {
+      const Adapter* adapter = batch.adapter_of(token);
+      const auto* own = adapter ? adapter->find(site) : nullptr;
+      const float* gain = (own ? own->slices[0]->gain : weight).data();
+      const float* shift = (own ? own->slices[0]->shift : bias).data();
       float* x = residual[token];
       for (int i = 0; delta && i < width; i += kLanes) {
         const Vec added = load((*delta)[token] + i, width - i);
@@ -96,7 +90,7 @@ Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector
       for (int i = 0; i < width; i += kLanes) {
         const int left = width - i;
         const Vec normed = (load(x + i, left) - center) * factor;
-        store(out[token] + i, fma(normed, load(&weight[i], left), load(&bias[i], left)), left);
+        store(out[token] + i, fma(normed, load(gain + i, left), load(shift + i, left)), left);
       }
     });
   };

@@ -35,7 +35,9 @@ void for_each_block(int begin, int end, int most, Body body) {
 void require_fit(const Update<Matrix>& update, const Linear& weight) {
   bool fits = update.a.inputs == weight.inputs() && update.slices.size() == weight.slices.size();
   for (size_t i = 0; fits && i < weight.slices.size(); ++i) {
-    fits = !update.slices[i] || update.slices[i]->b.outputs == weight.slices[i].outputs;
+    const auto& slice = update.slices[i];
+    fits = !slice || (slice->b.outputs == weight.slices[i].outputs && slice->first_rank >= 0 &&
+                      slice->first_rank + slice->b.inputs <= update.a.outputs);
   }
   require(fits, "an adapter does not fit its projection");
 }
@@ -94,17 +96,27 @@ const BFloat16* round_inputs(Engine& engine, int rows, View x) {
   return rounded;
 }
 
-void rescale(const PanelProduct& job, const Expansion<Matrix>& expansion, int panel) {
+}  // namespace
+
+void expand(View shrunk, const Expansion<Matrix>& expansion, int panel, View out, int column) {
+  const PanelProduct update{shrunk.data + expansion.first_rank,
+                            nullptr,
+                            size_t(shrunk.columns),
+                            out.rows,
+                            out.data + column,
+                            size_t(out.columns),
+                            nullptr,
+                            expansion.scale};
+  multiply_panel(update, expansion.b, panel);
+  if (expansion.gain.empty()) return;
   const float* gain = &expansion.gain[panel * Matrix::kPanel];
   const float* shift = &expansion.shift[panel * Matrix::kPanel];
   const int outputs = expansion.b.panel_outputs(panel);
-  for (int row = 0; row < job.rows; ++row) {
-    float* out = job.out + row * job.out_stride;
-    for (int i = 0; i < outputs; ++i) out[i] = gain[i] * out[i] + shift[i];
+  for (int row = 0; row < out.rows; ++row) {
+    float* own = out[row] + column;
+    for (int i = 0; i < outputs; ++i) own[i] = gain[i] * own[i] + shift[i];
   }
 }
-
-}  // namespace
 
 void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out) {
   const Schedule schedule(groups);
@@ -134,17 +146,26 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
       const int begin = std::max(span.begin, task.begin), end = std::min(span.end, task.end);
       const auto& expansion = span.update->slices[task.slice];
       if (begin >= end || !expansion) continue;
-      const PanelProduct update{shrunk[begin] + expansion->first_rank,
-                                nullptr,
-                                size_t(ranks),
-                                end - begin,
-                                out[begin] + task.column,
-                                size_t(out.columns),
-                                nullptr,
-                                expansion->scale};
-      multiply_panel(update, expansion->b, task.panel);
-      if (!expansion->gain.empty()) rescale(update, *expansion, task.panel);
+      expand(shrunk.slice(begin, end), *expansion, task.panel, out.slice(begin, end), task.column);
     }
+  });
+}
+
+void overwrite_logits(Engine& engine, View x, const TokenRows<Matrix>& head, View logits) {
+  require(x.columns == head.rows.inputs && x.rows == logits.rows &&
+              (head.ids.empty() || (head.ids.front() >= 0 && head.ids.back() < logits.columns)),
+          "the head rows do not fit the buffers");
+  engine.pool.run(head.rows.panels(), [&](int panel) {
+    float own[kBlockRows][Matrix::kPanel];
+    for_each_block(0, x.rows, kBlockRows, [&](int begin, int end) {
+      multiply_panel({x[begin], nullptr, size_t(x.columns), end - begin, own[0], Matrix::kPanel}, head.rows,
+                     panel);
+      for (int row = begin; row < end; ++row) {
+        for (int i = 0; i < head.rows.panel_outputs(panel); ++i) {
+          logits[row][head.ids[panel * Matrix::kPanel + i]] = own[row - begin][i];
+        }
+      }
+    });
   });
 }
 

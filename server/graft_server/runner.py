@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import NamedTuple
 
 import torch
 
-from graft_server.kernels.interface import Adapter, Row
-from graft_server.models.decoder import LOGIT_TILE, Decoder
+from graft_server.adapters.resident import ResidentAdapter
+from graft_server.kernels.interface import Kernels, Row
+from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.sampling.sampler import Position, Sampler
-from graft_server.sampling.settings import Sampling
+from graft_server.sampling.settings import Sampling, Watermark
 from graft_server.step import LAST_SAMPLED, NO_ADAPTER, RowResult, Step, StepRow
 
 NOT_FINITE = (
@@ -21,25 +24,48 @@ NOT_FINITE = (
 
 @dataclass(slots=True)
 class Request:
-    adapter: Adapter | None
+    adapter: ResidentAdapter | None
+    adapter_start: int
     sampling: Sampling
     prompt_length: int
     tokens: list[int]
     blocks: list[int] = field(default_factory=list)
     last_sampled: int = 0
 
+    def advance(self, row: StepRow) -> list[Row]:
+        """Takes the row's tokens and blocks. They make two rows where the adapter starts among them."""
+        tokens = [self.last_sampled if token == LAST_SAMPLED else token for token in row.tokens]
+        self.tokens[row.start :] = tokens
+        self.blocks += row.new_blocks
+        plain = max(0, self.adapter_start - row.start)
+        before = Row(tokens[:plain], row.start, self.blocks, None)
+        after = Row(tokens[plain:], row.start + plain, self.blocks, self.adapter and self.adapter.packed)
+        return [each for each in (before, after) if each.tokens]
+
+
+class Wanted(NamedTuple):
+    """A position that needs logits."""
+
+    # Its token's index in the batch.
+    place: int
+    adapter: ResidentAdapter | None
+    position: Position
+    request: Request
+    result: RowResult
+
 
 class Runner:
-    def __init__(self, model: Decoder | Encoder, sampler: Sampler) -> None:
+    def __init__(self, model: Decoder | Encoder, kernels: Kernels, watermark: Watermark) -> None:
         self._model = model
-        self._sampler = sampler
+        self._kernels = kernels
+        self._sampler = Sampler(kernels, watermark)
         self._requests: dict[int, Request] = {}
-        self._prepared: dict[int, Adapter] = {}
-        self._installed: dict[int, Adapter] = {}
+        self._on_host: dict[int, ResidentAdapter] = {}
+        self._installed: dict[int, ResidentAdapter] = {}
 
-    def offer_adapter(self, handle: int, adapter: Adapter) -> None:
+    def offer_adapter(self, handle: int, adapter: ResidentAdapter) -> None:
         """Keeps an adapter for a later step to install. Called off the step thread."""
-        self._prepared[handle] = adapter
+        self._on_host[handle] = adapter
 
     def forget(self) -> None:
         self._requests.clear()
@@ -58,18 +84,23 @@ class Runner:
         for dropped in step.dropped_requests:
             self._requests.pop(dropped, None)
         for handle in step.evicted_adapters:
-            self._prepared.pop(handle, None)
+            self._on_host.pop(handle, None)
+        for handle in (*step.evicted_adapters, *step.offloaded_adapters):
             self._installed.pop(handle, None)
         for handle in step.installed_adapters:
-            self._installed[handle] = self._prepared.pop(handle)
+            on_host = self._on_host[handle]
+            self._installed[handle] = replace(on_host, packed=self._kernels.upload_adapter(on_host.packed))
         for new in step.added_requests:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
             self._requests[new.id] = Request(
-                adapter, new.sampling, new.prompt_length, list(new.cached_tokens)
+                adapter, new.adapter_start, new.sampling, new.prompt_length, list(new.cached_tokens)
             )
 
     def _encode(self, model: Encoder, rows: Sequence[StepRow]) -> list[RowResult]:
-        outputs = model.encode([(row.tokens, self._requests[row.request].adapter) for row in rows])
+        adapters = (self._requests[row.request].adapter for row in rows)
+        outputs = model.encode(
+            [(row.tokens, each and each.packed) for row, each in zip(rows, adapters, strict=True)]
+        )
         return [
             RowResult(values=each.flatten().tolist(), failure=None if each.isfinite().all() else NOT_FINITE)
             for each in outputs
@@ -78,33 +109,32 @@ class Runner:
     def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> list[RowResult]:
         results = [RowResult() for _ in rows]
         batch: list[Row] = []
-        # Each position that needs logits, with its token's place in the batch.
-        wanted: list[tuple[int, Position, Request, RowResult]] = []
-        end = 0
+        wanted: list[Wanted] = []
+        batch_end = 0
         for row, result in zip(rows, results, strict=True):
             request = self._requests[row.request]
-            tokens = [request.last_sampled if token == LAST_SAMPLED else token for token in row.tokens]
-            request.tokens[row.start :] = tokens
-            request.blocks += row.new_blocks
-            batch.append(Row(tokens, row.start, request.blocks, request.adapter))
-            end += len(tokens)
+            batch += request.advance(row)
+            batch_end += len(row.tokens)
             targets = [*row.score_targets, *[None] * row.samples]
-            for place, target in enumerate(targets, end - len(targets)):
+            for from_end, target in enumerate(targets, -len(targets)):
+                adapter = request.adapter if len(request.tokens) + from_end >= request.adapter_start else None
                 position = Position(
                     request.sampling, request.tokens, request.prompt_length, target, row.allowed
                 )
-                wanted.append((place, position, request, result))
-
+                wanted.append(Wanted(batch_end + from_end, adapter, position, request, result))
         model.forward(batch)
-        for first in range(0, len(wanted), LOGIT_TILE):
-            places, positions, requests, owners = zip(*wanted[first : first + LOGIT_TILE], strict=True)
-            logits = model.logits(places, [request.adapter for request in requests])
-            for outcome, position, request, result in zip(
-                self._sampler(logits, positions), positions, requests, owners, strict=True
-            ):
-                result.outcomes.append(outcome)
-                if math.isnan(outcome.logprob):
-                    result.failure = NOT_FINITE
-                if position.target is None:
-                    request.last_sampled = outcome.token
+        self._sample(model, wanted)
         return results
+
+    def _sample(self, model: Decoder, wanted: list[Wanted]) -> None:
+        left = iter(wanted)
+        for logits in model.logits([each.place for each in wanted], [each.adapter for each in wanted]):
+            run = list(islice(left, len(logits)))
+            for each, outcome in zip(
+                run, self._sampler(logits, [each.position for each in run]), strict=True
+            ):
+                each.result.outcomes.append(outcome)
+                if math.isnan(outcome.logprob):
+                    each.result.failure = NOT_FINITE
+                if each.position.target is None:
+                    each.request.last_sampled = outcome.token

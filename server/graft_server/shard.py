@@ -6,18 +6,21 @@ from pathlib import Path
 
 import torch
 
+from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loading import load_adapter
+from graft_server.adapters.merging import Merge
+from graft_server.adapters.resident import ResidentAdapter
 from graft_server.device import thread_count, usable_dtype
 from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.layers.binder import Binder
+from graft_server.layers.vocabulary import settle_tying
 from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.ranks import Ranks
 from graft_server.runner import Runner
-from graft_server.sampling.sampler import Sampler
 from graft_server.sampling.settings import Watermark
 from graft_server.step import NewRequest, Step, StepRow
 from graft_server.weights.checkpoint import Checkpoint
@@ -64,6 +67,8 @@ class Shard:
         if device.type == "cuda":
             torch.cuda.set_device(device)
 
+        checkpoint = Checkpoint(folder)
+        config = replace(config, spec=settle_tying(config.spec, checkpoint))
         self.spec = config.spec
         self.plan = replace(plan, dtype=dtype_name(dtype), kernels=choice.kernels.name)
         self.plan_digest = hashlib.sha256(repr((self.plan, config)).encode()).hexdigest()
@@ -71,18 +76,18 @@ class Shard:
         if self.plan.dtype != plan.dtype:
             self.notices.append(f"This device has no {plan.dtype}, so {self.plan.dtype} is used.")
 
-        self._binder = binder = Binder(choice.kernels, Checkpoint(folder), plan.max_step_tokens)
-        self._model = model = new_model(config, ranks)
+        self._kernels = choice.kernels
+        binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
+        model = new_model(config, ranks)
+        self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         if isinstance(model, Decoder):
             assert config.rope
             model.load(binder, config.rope.angles(plan.max_total_tokens).to(device), plan.kv_blocks)
         else:
             model.load(binder)
-        binder.checkpoint.require_all_read(harmless=self.spec.names.unused)
+        checkpoint.require_all_read(harmless=self.spec.names.unused)
         self.weight_bytes, self.kv_bytes = binder.weight_bytes, binder.kv_bytes
-        self.runner = Runner(
-            model, Sampler(choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
-        )
+        self.runner = Runner(model, choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
         ranks.connect(rendezvous, device)
 
     def warm_up(self) -> None:
@@ -99,11 +104,7 @@ class Shard:
                 "Check its weights, or use a wider --dtype."
             )
 
-    def prepare_adapter(self, handle: int, folder: Path) -> tuple[int, list[str]]:
-        """Returns its size in bytes and any warnings."""
-        loaded = load_adapter(
-            folder, self.plan.model_id, self.spec, self._model.layout, self._binder.checkpoint
-        )
-        adapter = self._binder.kernels.pack_adapter(loaded.tensors)
+    def prepare_adapter(self, handle: int, files: Path | Merge) -> ResidentAdapter:
+        adapter = load_adapter(files, self.base, self._kernels)
         self.runner.offer_adapter(handle, adapter)
-        return adapter.nbytes, loaded.warnings
+        return adapter

@@ -17,6 +17,7 @@ class NewRequest:
     sampling: Sampling = field(default_factory=Sampling)
     prompt_length: int = 0
     cached_tokens: Sequence[int] = ()
+    adapter_start: int = 0
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class Step:
     dropped_requests: Sequence[int] = ()
     installed_adapters: Sequence[int] = ()
     evicted_adapters: Sequence[int] = ()
+    offloaded_adapters: Sequence[int] = ()
 
 
 @dataclass(slots=True)

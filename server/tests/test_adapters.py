@@ -9,38 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graft_server.errors import RefusalError
+from graft_server.sampling.settings import Sampling
+from harness.adapter_kinds import KINDS
 from harness.checkpoints import load_model, write_adapter, write_model
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import reference_model
-
-GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
-KINDS = {
-    "default targets": ("mistral", {"target_modules": None}),
-    "rank one": ("llama", {"r": 1}),
-    "rsLoRA": ("llama", {"r": 16, "lora_alpha": 5.5, "use_rslora": True}),
-    "up alone": ("llama", {"target_modules": ["up_proj"]}),
-    "dotted names": ("llama", {"target_modules": ["layers.1.self_attn.v_proj", "mlp.down_proj", "absent"]}),
-    "regex": ("llama", {"target_modules": r"(?!.*layers\.0).*\.[qv]_proj"}),
-    "exclusions": ("llama", {"exclude_modules": ["layers.0.mlp.up_proj", "k_proj"]}),
-    "layer filter": (
-        "llama",
-        {"target_modules": ["q_proj"], "layers_to_transform": 0, "layers_pattern": "layers"},
-    ),
-    "patterns": ("llama", {"rank_pattern": {"._proj": 3, "q_proj": 9}, "alpha_pattern": {r"1\.mlp\..*": 20}}),
-    "DoRA": ("llama", {"use_dora": True}),
-    "LoRA bias": ("llama", {"lora_bias": True}),
-    "trained biases": ("llama", {"target_modules": ["q_proj"], "bias": "all"}),
-    "head": ("llama", {"target_modules": ["lm_head", "q_proj"]}),
-    "saved projections": (
-        "llama",
-        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "down_proj"]},
-    ),
-    "gate and up experts": ("mixtral", {"target_parameters": [GATE_UP], "target_modules": []}),
-    "down experts": ("granitemoe", {"target_parameters": [DOWN], "target_modules": []}),
-    "expert patterns": ("mixtral", {"target_parameters": [DOWN, GATE_UP], "rank_pattern": {GATE_UP: 6}}),
-    "old expert names": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
-    "all linear with experts": ("mixtral", {}),
-}
 
 
 def assert_serves(model, adapter, reference, kernels="auto"):
@@ -49,11 +22,77 @@ def assert_serves(model, adapter, reference, kernels="auto"):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_kind_agrees_with_peft(tiny, tmp_path, kind, kernels):
-    family, config = KINDS[kind]
-    adapter = write_adapter(tmp_path, tiny(family), **config)
-    assert_serves(tiny(family), adapter, reference_model(tiny(family), adapter), kernels)
+@pytest.mark.parametrize("family", KINDS)
+def test_all_kinds_in_one_batch_agree_with_peft(tiny, tmp_path, subtests, family, kernels):
+    driver, batch = Driver(tiny(family), kernels), {}
+    for kind, config in KINDS[family].items():
+        adapter = driver.install(write_adapter(tmp_path / kind, tiny(family), **config))
+        last = config.get("vocab_size", 259) - 1
+        prompt = [5, last, 200, *(token % last for token in random_tokens(14)), 40, 41, 9, 40, 41, 7]
+        batch[kind] = Generation(prompt, adapter, adapter_start=20 * ("alora_invocation_tokens" in config))
+    driver.generate(list(batch.values()), chunk=11)
+    for kind, generation in batch.items():
+        with subtests.test(kind):
+            vocab_size = KINDS[family][kind].get("vocab_size")
+            generation.assert_agrees(reference_model(tiny(family), tmp_path / kind, vocab_size))
+
+
+def test_an_added_token_is_out_of_other_requests_reach(tiny, tmp_path):
+    driver = Driver(tiny("granite"))
+    adapter = driver.install(write_adapter(tmp_path, tiny("granite"), vocab_size=260))
+    eager = Sampling(logit_bias={259: 100.0})
+    own, other = driver.generate([Generation([5], adapter, eager), Generation([5], 0, eager)], new_tokens=1)
+    assert own.outcomes[0].token == 259 != other.outcomes[0].token
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_torchtunes_files_equal_their_peft_export(tiny, tmp_path, dora):
+    export = write_adapter(tmp_path / "peft", tiny("mistral"), use_dora=dora)
+    names = {"base_model.model.model.": "", "self_attn": "attn", "o_proj": "output_proj", "gate_proj": "w1"}
+    names |= {
+        "up_proj": "w3",
+        "down_proj": "w2",
+        "_A": "_a",
+        "_B": "_b",
+        "lora_magnitude_vector": "magnitude",
+    }
+    # Feature i of a head lies beside feature i + 10, with which RoPE turns it.
+    neighbours = [head * 20 + half * 10 + i for head in range(6) for i in range(10) for half in range(2)]
+    tensors = {}
+    for key, tensor in load_file(export / "adapter_model.safetensors").items():
+        turned = ("q_proj" in key or "k_proj" in key) and "lora_A" not in key
+        for old, new in names.items():
+            key = key.replace(old, new)
+        tensors[key] = tensor[neighbours[: len(tensor)]] if turned else tensor
+    torch.save(tensors, tmp_path / "adapter_model.pt")
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}')
+    assert_serves(tiny("mistral"), tmp_path, reference_model(tiny("mistral"), export))
+
+
+def test_mlxs_files_equal_the_merged_weights(tiny, tmp_path):
+    merged, tensors = load_model(tiny("granite")), {}
+    for name, (inputs, outputs) in {
+        "model.layers.1.self_attn.v_proj": (72, 12),
+        "model.embed_tokens": (259, 72),
+    }.items():
+        a, b = 0.1 * torch.randn(inputs, 3), 0.1 * torch.randn(3, outputs)
+        tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
+        merged.get_submodule(name).weight.data += 2.5 * (a @ b if "embed" in name else (a @ b).T)
+    save_file(tensors, tmp_path / "adapters.safetensors")
+    config = {"num_layers": 1, "lora_parameters": {"rank": 3, "scale": 2.5, "dropout": 0.0}, "iters": 600}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert_serves(tiny("granite"), tmp_path, merged)
+
+
+def test_unsloths_expert_order_equals_pefts(tiny, tmp_path):
+    peft = write_adapter(tmp_path / "peft", tiny("mixtral"), **KINDS["mixtral"]["gate and up experts"])
+    by_expert = [rank * 5 + expert for expert in range(5) for rank in range(4)]
+
+    def regroup(tensors):
+        return {key: each[:, by_expert] if "lora_B" in key else each for key, each in tensors.items()}
+
+    rewritten(peft, tmp_path, {"lora_B_layout": "grouped_by_expert"}, regroup)
+    assert_serves(tiny("mixtral"), tmp_path, reference_model(tiny("mixtral"), peft))
 
 
 def test_per_expert_modules_from_transformers_4_agree_with_peft(tiny, tmp_path):
@@ -133,7 +172,7 @@ def test_a_target_that_one_layer_lacks_applies_in_the_others(tiny, plain, tmp_pa
         plain, tmp_path, tensors=lambda tensors: {k: v for k, v in tensors.items() if "0.self_attn" not in k}
     )
     assert_serves(tiny("llama"), tmp_path, reference_model(tiny("llama"), tmp_path))
-    _, warnings = Driver(tiny("llama")).shard.prepare_adapter(1, tmp_path)
+    warnings = Driver(tiny("llama")).shard.prepare_adapter(1, tmp_path).warnings
     assert "model.layers.0.self_attn.q_proj" in warnings[0]
 
 
@@ -159,11 +198,18 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
         ({"peft_type": None}, dict, "no peft_type"),
         ({"init_lora_weights": "pissa_niter_4"}, dict, "pissa_niter_4.*changes the base"),
         ({"layer_replication": [[0, 2], [1, 2]]}, dict, "layer replication"),
-        ({"alora_invocation_tokens": [5]}, dict, "activated LoRA"),
+        ({"alora_invocation_tokens": [500]}, dict, "outside this model's vocabulary"),
+        ({"trainable_token_indices": [5]}, dict, "lacks its trainable_tokens_delta"),
+        ({"modules_to_save": ["norm"]}, dict, "names model.norm, but the file lacks"),
+        (
+            {},
+            lambda tensors: tensors | {"lm_head.weight": torch.ones(260, 72)},
+            "259 tokens and its head 260",
+        ),
         ({"r": 8}, dict, r"has shape \[4, \d+\].*need \[8, "),
         ({"r": 0}, dict, "ranks must be 1 or more"),
         ({"lora_alpha": "16"}, dict, "lora_alpha holds '16'"),
-        ({"use_dora": True}, dict, "lacks its LoRA tensor 'magnitude'"),
+        ({"use_dora": True}, dict, "lacks its lora_magnitude_vector"),
         ({"target_modules": ["q_proj"]}, dict, "down_proj, but adapter_config.json does not target it"),
         ({"target_modules": "("}, dict, "The pattern '\\(' .* fails"),
         ({"modules_to_save": ["lm_head"]}, dict, "names lm_head, but the file lacks"),
@@ -173,7 +219,7 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
         (
             {},
             lambda tensors: {k: v for k, v in tensors.items() if "lora_B" in k},
-            "lacks its LoRA tensor 'a'",
+            "lacks its lora_A",
         ),
         ({}, lambda tensors: {k: v / 0 for k, v in tensors.items()}, "NaN or infinity"),
         ({}, lambda tensors: tensors | {"optimizer.step": torch.ones(1)}, "optimizer.step is no part"),
@@ -182,19 +228,6 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
 def test_refusal_names_the_cause(tiny, plain, tmp_path, config, tensors, message):
     with pytest.raises(RefusalError, match=message):
         Driver(tiny("llama")).install(rewritten(plain, tmp_path, config, tensors))
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"target_modules": ["embed_tokens"]}, "changes the embeddings"),
-        ({"modules_to_save": ["input_layernorm"]}, "replaces a norm"),
-        ({"trainable_token_indices": [5]}, "trainable tokens"),
-    ],
-)
-def test_kinds_that_are_not_served_are_refused_by_name(tiny, tmp_path, config, message):
-    with pytest.raises(RefusalError, match=message):
-        Driver(tiny("llama")).install(write_adapter(tmp_path, tiny("llama"), **config))
 
 
 def test_a_cut_off_file_is_refused(tiny, plain, tmp_path):

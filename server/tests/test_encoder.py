@@ -14,7 +14,9 @@ from harness.expected import reference_model
 def test_a_mixed_batch_agrees_with_peft(tmp_path, family, labels):
     model = write_model(tmp_path / "model", family, labels=labels)
     task = "TOKEN_CLS" if labels else "FEATURE_EXTRACTION"
-    adapter = write_adapter(tmp_path / "adapter", model, task_type=task, exclude_modules=["classifier"])
+    adapter = write_adapter(
+        tmp_path / "adapter", model, task_type=task, exclude_modules=["classifier"], bias="all"
+    )
     inputs = [(random_tokens(128), adapter), (random_tokens(1), None), (random_tokens(19), None)]
     outputs = [
         reference_model(model, used)(input_ids=torch.tensor([tokens]))[0][0].detach()

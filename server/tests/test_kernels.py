@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
-from graft_server.kernels.interface import AdapterTensors, Heads, Norm, Row, Update
+from graft_server.kernels.interface import AdapterTensors, Heads, Norm, Row, TokenRows, Update
 from graft_server.kernels.reference import ReferenceKernels
 from harness.driver import CPU_KERNELS
 
@@ -123,18 +123,27 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
 )
 def test_pointwise(name, dtype, width, tokens, flag, activation):
     def compute(kernels):
-        batch = kernels.new_batch([Row(torch.randint(0, 99, (tokens,)).tolist(), 5, [], None)])
+        lookup = Update(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
+        own_norm = Update(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
+        rows = TokenRows(list(range(0, 99, 3)), exact(33, width).to(dtype))
+        adapter = kernels.pack_adapter(AdapterTensors({1: [lookup], 2: [own_norm]}, rows, rows))
+        ids = torch.randint(0, 99, (tokens + 1,)).tolist()
+        batch = kernels.new_batch(
+            [Row(ids[: tokens // 2], 5, [], None), Row(ids[tokens // 2 : -1], 0, [], adapter)]
+        )
         residual, embedded, normed, activated = torch.randn(4, tokens, width)
         table = kernels.pack_weight([exact(70, width)], None, 0)
-        norm = Norm(torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag)
+        norm = Norm(torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, site=2)
         x = torch.randn(tokens, width * (1 + flag)) * torch.logspace(-2, 2, tokens)[:, None]
         ops = [
-            kernels.embed(table, embedded, first=9, scale=3, by_position=flag),
+            kernels.embed(table, embedded, first=9, scale=3, site=None if flag else 1),
             kernels.norm(residual, embedded, 0.5, norm, normed),
             kernels.activate(x, activation, activated),
         ]
         kernels.sequence(ops)(batch)
-        return residual, embedded, normed, activated
+        logits = torch.zeros(tokens, 99)
+        kernels.overwrite_logits(normed, adapter, logits)
+        return residual, embedded, normed, activated, logits
 
     assert_same(name, dtype, compute)
 

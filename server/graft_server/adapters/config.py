@@ -15,12 +15,10 @@ PATTERN_SECONDS = 1.0
 
 # Fields that turn on other maths.
 OTHER_KINDS = {
-    "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
     "enable_lora": "an early merged-QKV layout",
     "kasa_config": "KaSA",
     "layer_replication": "layer replication",
-    "trainable_token_indices": "trainable tokens",
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA",
 }
@@ -28,7 +26,7 @@ OTHER_KINDS = {
 HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Fields that matter in training alone, or whose effect shows in the tensors.
 IGNORED_FIELDS = frozenset(
-    """astra_config auto_mapping bias corda_config ensure_weight_tying eva_config fan_in_fan_out
+    """astra_config auto_mapping bias corda_config eva_config fan_in_fan_out
     inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights
     monteclora_config qalora_group_size revision runtime_config task_type
     velora_config""".split()  # noqa: SIM905
@@ -50,6 +48,11 @@ class LoraConfig:
     exclude_modules: Targets
     target_parameters: list[str]
     modules_to_save: list[str]
+    # For each module that has trainable tokens; the key "" stands for the embedding.
+    trainable_tokens: dict[str, list[int]]
+    # Whether a tied embedding and head share what is saved for either.
+    keeps_tying: bool
+    invocation_tokens: list[int]
     layers: list[int]
     layer_lists: list[str]
     # Whether a targeted module that has no saved weights would get a random update from PEFT.
@@ -71,6 +74,13 @@ class LoraConfig:
     def saves(self, module: str) -> bool:
         return _named(self.modules_to_save, module)
 
+    def token_ids(self, module: str, is_embedding: bool) -> list[int]:
+        """The tokens whose rows in this module were trained."""
+        for key, ids in self.trainable_tokens.items():
+            if _named([key], module) or (is_embedding and not key):
+                return ids
+        return []
+
     def targets_module(self, name: str) -> bool:
         if _named(self.exclude_modules, name) or self.saves(name):
             return False
@@ -88,8 +98,23 @@ class LoraConfig:
         return False
 
 
-def read_adapter_config(folder: Path, default_targets: tuple[str, ...]) -> LoraConfig:
-    fields = _Fields(folder / "adapter_config.json")
+def read_config_file(folder: Path) -> dict[str, Any]:
+    try:
+        # From bytes, so that a byte-order mark and UTF-16 are understood.
+        stated = json.loads((folder / "adapter_config.json").read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise RefusalError(
+            f"adapter_config.json is not valid JSON ({first_line(error)}). Save it again."
+        ) from error
+    if not isinstance(stated, dict):
+        raise RefusalError(
+            "adapter_config.json must hold a JSON object, as PEFT's save_pretrained writes it."
+        )
+    return stated
+
+
+def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> LoraConfig:
+    fields = _Fields(stated)
     _refuse_other_kinds(fields)
     parameters = fields.take_list("target_parameters", str)
     targets = fields.take_targets("target_modules") or ([] if parameters else list(default_targets))
@@ -105,6 +130,9 @@ def read_adapter_config(folder: Path, default_targets: tuple[str, ...]) -> LoraC
         exclude_modules=fields.take_targets("exclude_modules"),
         target_parameters=parameters,
         modules_to_save=fields.take_list("modules_to_save", str),
+        trainable_tokens=_trainable_tokens(fields),
+        keeps_tying=fields.take("ensure_weight_tying", bool, False),
+        invocation_tokens=fields.take_list("alora_invocation_tokens", int),
         layers=fields.take_list("layers_to_transform", int),
         layer_lists=fields.take_list("layers_pattern", str),
         starts_random=_initialisation(fields) is False,
@@ -124,16 +152,8 @@ def read_adapter_config(folder: Path, default_targets: tuple[str, ...]) -> LoraC
 class _Fields:
     """The config's fields, checked as they are taken. Null stands for the default."""
 
-    def __init__(self, file: Path) -> None:
-        try:
-            # From bytes, so that a byte-order mark and UTF-16 are understood.
-            self.left = json.loads(file.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise RefusalError(
-                f"{file.name} is not valid JSON ({first_line(error)}). Save it again."
-            ) from error
-        if not isinstance(self.left, dict):
-            raise RefusalError(f"{file.name} must hold a JSON object, as PEFT's save_pretrained writes it.")
+    def __init__(self, stated: dict[str, Any]) -> None:
+        self.left = dict(stated)
 
     def take(self, name: str, kind: Any, default: Any) -> Any:
         value = self.left.pop(name, None)
@@ -179,6 +199,13 @@ def _initialisation(fields: _Fields) -> bool | str:
             "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
         )
     return name
+
+
+def _trainable_tokens(fields: _Fields) -> dict[str, list[int]]:
+    stated = fields.take("trainable_token_indices", list | dict, {})
+    by_module = stated if isinstance(stated, dict) else {"": stated}
+    name = "trainable_token_indices"
+    return {module: _Fields({name: ids}).take_list(name, int) for module, ids in by_module.items()}
 
 
 def _b_layout(fields: _Fields) -> str:

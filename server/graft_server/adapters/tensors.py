@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graft_server.errors import RefusalError, first_line
 
-Role: TypeAlias = Literal["a", "b", "b_bias", "magnitude", "weight", "bias"]
+Role: TypeAlias = Literal["a", "b", "b_bias", "magnitude", "tokens", "weight", "bias"]
 Module: TypeAlias = dict[Role, Tensor]
 
 # Some trainers leave the adapter's own name, such as "default", in the keys.
@@ -20,7 +20,8 @@ ROLES: dict[Role, str] = {
     "b": r"lora_B(?:\.[^.]+)?\.weight|lora_embedding_B",
     "b_bias": r"lora_B(?:\.[^.]+)?\.bias",
     "magnitude": r"lora_magnitude_vector(?:\.[^.]+)?(?:\.weight)?",
-    "weight": r"(?:base_layer\.|modules_to_save\.[^.]+\.)?weight",
+    "tokens": r"token_adapter\.trainable_tokens_delta(?:\.[^.]+)?",
+    "weight": r"(?:token_adapter\.)?(?:base_layer\.|modules_to_save\.[^.]+\.)?weight",
     "bias": r"(?:base_layer\.|modules_to_save\.[^.]+\.)?bias",
 }
 KEY = re.compile(
@@ -32,9 +33,9 @@ WRAPPERS = re.compile(r"^(?:base_model\.model\.|_orig_mod\.|module\.)+|(?<=\.)_o
 SPARE = re.compile(r"\.(original_module|modules_to_save)\.(weight|bias)$")
 
 
-def read_modules(folder: Path) -> dict[str, Module]:
+def by_module(tensors: dict[str, Tensor]) -> dict[str, Module]:
     modules: dict[str, Module] = {}
-    for key, tensor in _read_file(folder).items():
+    for key, tensor in tensors.items():
         if SPARE.search(key):
             continue
         found = KEY.fullmatch(WRAPPERS.sub("", key))
@@ -44,31 +45,36 @@ def read_modules(folder: Path) -> dict[str, Module]:
         module = modules.setdefault(found["module"], {})
         if role in module:
             raise RefusalError(f"The file holds {key} under two names. Save one adapter at a time.")
-        module[role] = _usable(key, tensor)
+        module[role] = tensor
     if not modules:
         raise RefusalError("The adapter's file holds no tensors, so it would change nothing. Save it again.")
     return modules
 
 
-def _read_file(folder: Path) -> dict[str, Tensor]:
-    file = folder / "adapter_model.safetensors"
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The folder holds one file of weights, under whatever name its trainer gave it."""
+    files = [
+        file for suffix in ("safetensors", "bin", "pt") for file in sorted(folder.glob(f"adapter*.{suffix}"))
+    ]
+    if not files:
+        raise RefusalError(
+            "The adapter has no adapter_model.safetensors. Save it with PEFT's save_pretrained."
+        )
+    file, pickled = files[0], files[0].suffix != ".safetensors"
     try:
-        if file.exists():
-            return load_file(file)
-        file = file.with_suffix(".bin")
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
+        tensors = torch.load(file, map_location="cpu", weights_only=True) if pickled else load_file(file)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        cause = first_line(error) if file.suffix != ".bin" else "it is cut off, or holds more than tensors"
+        cause = "it is cut off, or holds more than tensors" if pickled else first_line(error)
         raise RefusalError(f"{file.name} cannot be read ({cause}). Save or upload it again.") from error
     if not isinstance(tensors, dict) or not all(
         isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in tensors.items()
     ):
         raise RefusalError(f"{file.name} holds more than named tensors. Save the adapter with PEFT.")
-    return {key: tensor.detach() for key, tensor in tensors.items()}
+    return {key: _usable(key, tensor.detach() if pickled else tensor) for key, tensor in tensors.items()}
 
 
 def _usable(key: str, tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point() or not tensor.numel():
+    if not tensor.is_floating_point() or not tensor.numel() or tensor.layout != torch.strided:
         raise RefusalError(
             f"The tensor {key} is {tensor.dtype} {list(tensor.shape)}, where weights should be."
         )

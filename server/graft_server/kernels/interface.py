@@ -47,10 +47,25 @@ class Update:
 
 
 @dataclass(frozen=True)
-class AdapterTensors:
-    """An adapter's share on one rank, by site."""
+class TokenRows:
+    """Rows of the embedding or the head that an adapter replaces or adds. No update applies to them."""
 
-    projections: Mapping[int, Sequence[Update | None]]
+    # Ascending.
+    ids: list[int]
+    rows: Tensor
+
+
+@dataclass(frozen=True)
+class AdapterTensors:
+    """An adapter's share on one rank.
+
+    At the embedding's site, A has a row for each entry of the table. At a norm's site the rank is
+    zero, and the gain and shift take the place of the norm's weight and bias.
+    """
+
+    updates: Mapping[int, Sequence[Update | None]]
+    embedding: TokenRows | None = None
+    head: TokenRows | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,7 @@ class Norm:
     epsilon: float
     # LayerNorm subtracts the mean; RMSNorm does not.
     centered: bool
+    site: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +106,10 @@ class Kernels(Protocol):
         """A fused projection, from its slices' [outputs, inputs] matrices."""
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
-        """Safe to call from any thread while steps run."""
+        """In host memory. Safe to call from any thread while steps run."""
+
+    def upload_adapter(self, adapter: Adapter) -> Adapter:
+        """The copy that steps use. On a CPU it takes no further memory."""
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         """One layer's keys and values."""
@@ -100,8 +119,11 @@ class Kernels(Protocol):
     def sequence(self, ops: Sequence[Op]) -> Op:
         """One op that runs these in order. They may include ops from elsewhere: collectives."""
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
-        """The table holds the entries from `first` on; any other token gets zeros."""
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
+        """Looks up each token's id, with its adapter; or without a site, its position.
+
+        The table holds the entries from `first` on, and any other gives zeros.
+        """
 
     def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
         """Adds the scaled delta to the residual, and writes its norm. `out` may be `residual`."""
@@ -129,6 +151,9 @@ class Kernels(Protocol):
         out: Tensor,
     ) -> Op:
         """Each token takes its best experts, weighted by the softmax of their scores."""
+
+    def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
+        """Computes the columns for which the adapter has head rows of its own."""
 
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
         """In place; tokens that are left out get -inf."""

@@ -33,19 +33,19 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
         return random(TOKENS, width).to(kernels.device)
 
     update = Update(matrix(5, WIDTH), matrix(WIDTH, 5), scale=2)
-    adapter = kernels.pack_adapter(AdapterTensors({1: [update, None]}))
+    adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [update, None]})))
     batch = kernels.new_batch([Row(list(range(20)), 0, [2, 0], adapter), Row(list(range(7)), 0, [1], None)])
     wide = [
         kernels.pack_weight([matrix(WIDTH, WIDTH), matrix(WIDTH, WIDTH)], None, 1) for _ in range(EXPERTS)
     ]
     square = [kernels.pack_weight([matrix(WIDTH, WIDTH)], None, 2) for _ in range(EXPERTS)]
     cache = kernels.new_cache(3, 2, HEAD_SIZE)
-    x, qkv, norm = buffer(WIDTH), buffer(2 * WIDTH), Norm(random(WIDTH), None, 1e-5, centered=False)
+    x, qkv, norm = buffer(WIDTH), buffer(2 * WIDTH), Norm(random(WIDTH), None, 1e-5, centered=False, site=0)
 
     out = {name: buffer(WIDTH) for name in ("embedding", "norm", "activation", "attention", "experts")}
     out["linear"] = buffer(2 * WIDTH)
     ops = [
-        kernels.embed(square[0], out["embedding"], first=0, scale=2, by_position=False),
+        kernels.embed(square[0], out["embedding"], first=0, scale=2, site=0),
         kernels.norm(buffer(WIDTH), x, 0.5, norm, out["norm"]),
         kernels.linear(x, wide[0], out["linear"]),
         kernels.activate(qkv, "silu", out["activation"]),

@@ -8,7 +8,7 @@ from torch import Tensor
 from graft_server.kernels.interface import Cache, Kernels, Norm, Op, Weight
 from graft_server.models.spec import Spec
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import Projection
+from graft_server.weights.layout import NormPlace, Projection
 
 
 class Binder:
@@ -42,14 +42,12 @@ class Binder:
     def linear(self, x: Tensor, projection: Projection, out: Tensor) -> Op:
         return self.kernels.linear(x, self.weight(projection), out)
 
-    def norm(self, modules: Sequence[str], spec: Spec, scale: float = 1) -> Norm:
+    def norm(self, place: NormPlace, spec: Spec) -> Norm:
         def read(parameter: str) -> Tensor:
-            names = [f"{module}.{parameter}" for module in modules]
-            return self.checkpoint.vector(names, spec.hidden_size).float() * scale
+            return self.checkpoint.vector(place.modules, parameter, spec.hidden_size).float() * place.scale
 
-        return Norm(
-            read("weight"), read("bias") if spec.layer_norm else None, spec.norm_epsilon, spec.layer_norm
-        )
+        bias = read("bias") if spec.layer_norm else None
+        return Norm(read("weight"), bias, spec.norm_epsilon, spec.layer_norm, place.site)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         cache = self.kernels.new_cache(blocks, kv_heads, head_size)

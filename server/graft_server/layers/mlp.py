@@ -79,9 +79,3 @@ class ExpertMlp:
             binder.kernels.experts(x, scores, spec.experts_per_token, gate_up, down, spec.activation, out),
             *self._ranks.sum(out),
         ]
-
-
-def new_mlp(spec: Spec, layer: int, ranks: Ranks, layout: Layout) -> DenseMlp | ExpertMlp:
-    if spec.names.experts:
-        return ExpertMlp(spec, spec.names.experts, layer, ranks, layout)
-    return DenseMlp(spec, layer, ranks, layout)

@@ -6,50 +6,47 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Op, Row
-from graft_server.layers.attention import Attention
 from graft_server.layers.binder import Binder
-from graft_server.layers.mlp import DenseMlp
+from graft_server.layers.block import Block
 from graft_server.layers.pooling import Pooling
-from graft_server.layers.vocabulary import NO_SITE, Embedding
+from graft_server.layers.vocabulary import Embedding
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
-from graft_server.weights.layout import Layout, matrix
+from graft_server.weights.layout import EMBEDDING_SITE, Layout, NormPlace, matrix
 
 
 class Encoder:
     def __init__(self, spec: Spec, ranks: Ranks, pooling: Pooling | None) -> None:
         self.spec = spec
-        self.layout = layout = Layout()
         self._pooling = pooling
         self._embedding = Embedding(spec, ranks)
-        self._layers = [
-            (Attention(spec, layer, ranks, layout), DenseMlp(spec, layer, ranks, layout))
-            for layer in range(spec.layers)
-        ]
+        self.layout = layout = Layout(self._embedding.table)
+        self._first_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm))
+        self._blocks = [Block(spec, layer, ranks, layout) for layer in range(spec.layers)]
         classifier = matrix([spec.names.head], len(spec.labels), spec.hidden_size)
         self._classifier = layout.add(classifier, biased=True) if spec.labels else None
 
     def load(self, binder: Binder) -> None:
-        spec, names, kernels = self.spec, self.spec.names, binder.kernels
+        spec, kernels = self.spec, binder.kernels
         states, delta = binder.buffer("states", spec.hidden_size), binder.buffer("delta", spec.hidden_size)
 
-        def add_and_norm(modules: Sequence[str]) -> Op:
-            return kernels.norm(states, delta, 1, binder.norm(modules, spec), states)
+        def add_and_norm(norm: NormPlace) -> Op:
+            return kernels.norm(states, delta, 1, binder.norm(norm, spec), states)
 
-        positions = binder.pack([self._position_table(binder)], None, NO_SITE)
+        positions = binder.pack([self._position_table(binder)], None, EMBEDDING_SITE)
         ops = [
-            *self._embedding.bind(binder, self._embedding.load(binder), states),
-            kernels.embed(positions, delta, first=-spec.first_position, scale=1, by_position=True),
-            add_and_norm(names.in_body(names.outer_norm)),
+            *self._embedding.bind(binder, binder.weight(self._embedding.table), states),
+            kernels.embed(positions, delta, first=-spec.first_position, scale=1, site=None),
+            add_and_norm(self._first_norm),
         ]
         # Nothing outlives a layer, so all share one cache. At worst each token is a row with a block.
-        cache = self._layers[0][0].new_cache(binder, binder.step_tokens)
-        for layer, (attention, mlp) in enumerate(self._layers):
+        cache = self._blocks[0].attention.new_cache(binder, binder.step_tokens)
+        for block in self._blocks:
             ops += [
-                *attention.bind(binder, states, None, cache, delta),
-                add_and_norm(names.in_layer(layer, names.attention_norm)),
-                *mlp.bind(binder, states, delta),
-                add_and_norm(names.in_layer(layer, names.mlp_norm)),
+                *block.attention.bind(binder, states, None, cache, delta),
+                add_and_norm(block.attention_norm),
+                *block.mlp.bind(binder, states, delta),
+                add_and_norm(block.mlp_norm),
             ]
         self._outputs = states
         if self._classifier:

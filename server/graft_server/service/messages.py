@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from graft_proto import shard_pb2 as pb
+from graft_server.adapters.merging import Merge
 from graft_server.sampling.settings import Sampling
 from graft_server.shard import Plan
 from graft_server.step import NewRequest, RowResult, Step, StepRow
@@ -13,6 +15,12 @@ from graft_server.step import NewRequest, RowResult, Step, StepRow
 
 def read_plan(message: pb.Plan) -> Plan:
     return Plan(**_values(message, Plan, head_bounds=tuple(message.head_bounds)))
+
+
+def read_adapter_files(message: pb.PrepareAdapterRequest) -> Path | Merge:
+    if not message.HasField("merge"):
+        return Path(message.folder)
+    return Merge(**_values(message.merge, Merge, folders=list(map(Path, message.merge.folders))))
 
 
 def read_step(message: pb.Step) -> Step:
@@ -40,10 +48,24 @@ def read_step(message: pb.Step) -> Step:
     for mask in message.masks:
         rows[mask.row].allowed = mask.allowed
     added = [
-        NewRequest(new.id, new.adapter, _read_sampling(new.sampling), new.prompt_length, new.cached_tokens)
+        NewRequest(
+            new.id,
+            new.adapter,
+            _read_sampling(new.sampling),
+            new.prompt_length,
+            new.cached_tokens,
+            new.adapter_start,
+        )
         for new in message.added_requests
     ]
-    return Step(rows, added, message.dropped_requests, message.installed_adapters, message.evicted_adapters)
+    return Step(
+        rows,
+        added,
+        message.dropped_requests,
+        message.installed_adapters,
+        message.evicted_adapters,
+        message.offloaded_adapters,
+    )
 
 
 def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:

@@ -20,7 +20,7 @@ from graft_server.device import device_name, free_memory, pick_device
 from graft_server.errors import RefusalError, first_line
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
-from graft_server.service.messages import read_plan, read_step, write_reply
+from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_reply
 from graft_server.shard import Shard, dtype_name
 from graft_server.tokenizer_export import export_tokenizer
 
@@ -84,8 +84,13 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return self._state()
 
     def PrepareAdapter(self, request: pb.PrepareAdapterRequest, context: object) -> pb.PreparedAdapter:
-        size, warnings = self._shard.prepare_adapter(request.handle, Path(request.folder))
-        return pb.PreparedAdapter(bytes=size, warnings=warnings)
+        adapter = self._shard.prepare_adapter(request.handle, read_adapter_files(request))
+        return pb.PreparedAdapter(
+            bytes=adapter.packed.nbytes,
+            warnings=adapter.warnings,
+            vocab_size=adapter.vocab_size,
+            invocation_tokens=adapter.invocation_tokens,
+        )
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
         runner = self._shard.runner

@@ -56,8 +56,8 @@ class Checkpoint:
         spelling = self.spelling(part)
         return self.read(bias_name(spelling.parameter), spelling.shape[:1], part.index(spelling)[:1])
 
-    def vector(self, names: Sequence[str], size: int) -> Tensor:
-        return self.read(self._present(names), (size,))
+    def vector(self, modules: Sequence[str], parameter: str, size: int) -> Tensor:
+        return self.read(self._present([f"{module}.{parameter}" for module in modules]), (size,))
 
     def spelling(self, part: Slice) -> Spelling:
         spellings = {spelling.parameter: spelling for spelling in part.spellings}

@@ -1,7 +1,10 @@
 """Where a rank's weights lie in a model's parameters. Checkpoints and adapters are read by it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
+
+EMBEDDING_SITE = 0
 
 
 @dataclass(frozen=True)
@@ -57,22 +60,38 @@ class Placement:
         return self.projection.slices[self.position]
 
 
+@dataclass(frozen=True)
+class NormPlace:
+    site: int
+    # The names that it goes by.
+    modules: tuple[str, ...]
+    # Folded into its weight.
+    scale: float
+
+
 @dataclass
 class Layout:
-    """Every projection of a model, by the names of its parameters."""
+    """All of a model that an adapter can change, by name."""
 
+    embedding: Projection
+    # A decoder's. It is among the placements too.
+    head: Projection | None = None
     placements: dict[str, list[Placement]] = field(default_factory=dict)
-    sites: int = 0
+    norms: dict[str, NormPlace] = field(default_factory=dict)
+    _sites: Iterator[int] = field(default_factory=lambda: count(EMBEDDING_SITE + 1))
 
     def add(self, *slices: Slice, biased: bool = False) -> Projection:
-        projection = Projection(self.sites, slices, biased)
-        self.sites += 1
+        projection = Projection(next(self._sites), slices, biased)
         for position, each in enumerate(slices):
             for spelling in each.spellings:
-                self.placements.setdefault(spelling.parameter, []).append(
-                    Placement(projection, position, spelling)
-                )
+                placement = Placement(projection, position, spelling)
+                self.placements.setdefault(spelling.parameter, []).append(placement)
         return projection
+
+    def add_norm(self, modules: Iterable[str], scale: float = 1) -> NormPlace:
+        place = NormPlace(next(self._sites), tuple(modules), scale)
+        self.norms |= dict.fromkeys(place.modules, place)
+        return place
 
 
 def matrix(

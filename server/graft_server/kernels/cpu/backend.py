@@ -53,7 +53,12 @@ class CpuKernels:
         return self._native.Linear(self._engine, [each.contiguous() for each in stored], _numbers(bias), site)
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
-        return self._native.Adapter([(site, *_stack(slices)) for site, slices in tensors.projections.items()])
+        updates = [(site, *_stack(slices)) for site, slices in tensors.updates.items()]
+        tables = [each and (each.ids, each.rows.contiguous()) for each in (tensors.embedding, tensors.head)]
+        return self._native.Adapter(updates, *tables)
+
+    def upload_adapter(self, adapter: Adapter) -> Adapter:
+        return adapter
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         element = self._native.Type[str(self._dtype).removeprefix("torch.")]
@@ -76,13 +81,13 @@ class CpuKernels:
             joined.append(NativeOp(self._engine, program))
         return joined[0] if len(joined) == 1 else in_order(joined)
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
-        return self._bind("embed", table, first, by_position, scale, out)
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
+        return self._bind("embed", table, first, site, scale, out)
 
     def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
         weight, bias = _numbers(norm.weight), _numbers(norm.bias)
         return self._bind(
-            "norm", residual, delta, delta_scale, weight, bias, norm.epsilon, norm.centered, out
+            "norm", residual, delta, delta_scale, weight, bias, norm.epsilon, norm.centered, norm.site, out
         )
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
@@ -111,6 +116,11 @@ class CpuKernels:
     ) -> Op:
         return self._bind(
             "experts", x, scores, top_k, gate_up, down, self._native.Activation[activation], out
+        )
+
+    def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
+        self._native.overwrite_logits(
+            self._engine, self._native.Buffer(x), adapter, self._native.Buffer(logits)
         )
 
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:

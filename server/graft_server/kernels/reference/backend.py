@@ -15,11 +15,11 @@ from graft_server.kernels.interface import (
     Norm,
     Op,
     Row,
-    Update,
 )
 from graft_server.kernels.reference import sampling
+from graft_server.kernels.reference.adapter import PlainAdapter
 from graft_server.kernels.reference.attention import PagedCache, attend, rotate
-from graft_server.kernels.reference.linear import DenseWeight, DeviceAdapter, activate, mix_experts, project
+from graft_server.kernels.reference.linear import DenseWeight, activate, look_up, mix_experts, project
 
 
 def in_order(ops: Sequence[Op]) -> Op:
@@ -63,21 +63,12 @@ class ReferenceKernels:
         matrix = torch.cat(list(slices)).to(self.device, self._dtype)
         return DenseWeight(matrix, self._vector(bias), [len(each) for each in slices], site)
 
-    def pack_adapter(self, tensors: AdapterTensors) -> DeviceAdapter:
-        copies: list[Tensor] = []
+    def pack_adapter(self, tensors: AdapterTensors) -> PlainAdapter:
+        # A copy, since a slice would keep its whole file mapped.
+        return PlainAdapter(tensors, torch.device("cpu"), copy=True)
 
-        def copy(tensor: Tensor) -> Tensor:
-            copies.append(tensor.to(self.device, copy=True))
-            return copies[-1]
-
-        def move(update: Update) -> Update:
-            gain, shift = (None if each is None else copy(each) for each in (update.gain, update.shift))
-            return Update(copy(update.a), copy(update.b), update.scale, gain, shift)
-
-        projections = {
-            site: [each and move(each) for each in slices] for site, slices in tensors.projections.items()
-        }
-        return DeviceAdapter(projections, sum(each.nbytes for each in copies))
+    def upload_adapter(self, adapter: PlainAdapter) -> PlainAdapter:
+        return PlainAdapter(adapter.tensors, self.device, copy=False)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
         both = torch.empty(
@@ -91,11 +82,10 @@ class ReferenceKernels:
     def sequence(self, ops: Sequence[Op]) -> Op:
         return in_order(ops)
 
-    def embed(self, table: DenseWeight, out: Tensor, *, first: int, scale: float, by_position: bool) -> Op:
+    def embed(self, table: DenseWeight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
         def run(batch: DeviceBatch) -> None:
-            entries = (batch.positions if by_position else batch.ids) - first
-            held = entries.clamp(0, len(table.matrix) - 1)
-            out[: batch.tokens] = table.matrix[held].float() * (held == entries)[:, None] * scale
+            ids = batch.positions if site is None else batch.ids
+            out[: batch.tokens] = look_up(ids, table, first, site, batch.users) * scale
 
         return run
 
@@ -108,8 +98,12 @@ class ReferenceKernels:
                 x += delta_scale * delta[: batch.tokens]
             if norm.centered:
                 x = x - x.mean(dim=-1, keepdim=True)
-            x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt() * weight
-            out[: batch.tokens] = x if bias is None else x + bias
+            x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt()
+            y = x * weight if bias is None else x * weight + bias
+            for adapter, used in batch.users:
+                for own in adapter.tensors.updates.get(norm.site, ()):
+                    y[used] = x[used] * own.gain + own.shift
+            out[: batch.tokens] = y
 
         return run
 
@@ -165,6 +159,10 @@ class ReferenceKernels:
             out[used] = mix_experts(x[used], scores[used], top_k, experts, activation, batch.users)
 
         return run
+
+    def overwrite_logits(self, x: Tensor, adapter: PlainAdapter, logits: Tensor) -> None:
+        if own := adapter.tensors.head:
+            logits[:, own.ids] = x @ own.rows.float().T
 
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
         for controls in rows:

@@ -1,6 +1,6 @@
 """Projections with LoRA, alone and as experts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graft_server.kernels.interface import Activation, Update
+from graft_server.kernels.reference.adapter import Users
 
 
 @dataclass(frozen=True)
@@ -22,31 +23,36 @@ class DenseWeight:
         return self.matrix.nbytes
 
 
-@dataclass(frozen=True, eq=False)
-class DeviceAdapter:
-    projections: Mapping[int, Sequence[Update | None]]
-    nbytes: int
-
-
-# Each adapter in a batch, with a flag for each token that says whether it uses it.
-Users = Sequence[tuple[DeviceAdapter, Tensor]]
-
-
 def project(x: Tensor, weight: DenseWeight, users: Users) -> Tensor:
     y = functional.linear(x.to(weight.matrix.dtype), weight.matrix).float()
     if weight.bias is not None:
         y += weight.bias
     for adapter, used in users:
-        for update, part in zip(
-            adapter.projections.get(weight.site, ()), torch.split(y, weight.widths, 1), strict=False
-        ):
-            if update is None:
-                continue
-            updated = part[used] + update.scale * (x[used] @ update.a.float().T @ update.b.float().T)
-            if update.gain is not None and update.shift is not None:
-                updated = update.gain * updated + update.shift
-            part[used] = updated
+        updates = adapter.tensors.updates.get(weight.site, ())
+        for update, part in zip(updates, torch.split(y, weight.widths, 1), strict=False):
+            if update:
+                part[used] = _expand(part[used], x[used] @ update.a.float().T, update)
     return y
+
+
+def look_up(ids: Tensor, table: DenseWeight, first: int, site: int | None, users: Users) -> Tensor:
+    entries = (ids - first).clamp(0, len(table.matrix) - 1)
+    y = table.matrix[entries].float()
+    for adapter, used in users:
+        for update in adapter.tensors.updates.get(site, ()) if site is not None else ():
+            if update:
+                y[used] = _expand(y[used], update.a[entries[used]].float(), update)
+    y[entries + first != ids] = 0
+    for adapter, used in users:
+        if site is not None and (own := adapter.tensors.embedding):
+            tokens, rows = torch.where(used[:, None] & (ids[:, None] == ids.new_tensor(own.ids)))
+            y[tokens] = own.rows[rows].float()
+    return y
+
+
+def _expand(y: Tensor, shrunk: Tensor, update: Update) -> Tensor:
+    y = y + update.scale * (shrunk @ update.b.float().T)
+    return y if update.gain is None or update.shift is None else update.gain * y + update.shift
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:

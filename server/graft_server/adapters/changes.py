@@ -1,0 +1,65 @@
+"""What an adapter does to a whole model, free of how its trainer spelled that and of ranks."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from graft_server.adapters.tensors import Module
+from graft_server.models.spec import Spec
+from graft_server.weights.checkpoint import Checkpoint
+from graft_server.weights.layout import Layout, matrix
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    id: str
+    spec: Spec
+    layout: Layout
+    checkpoint: Checkpoint
+
+    def table(self, of_head: bool) -> Tensor:
+        """All rows of the embedding or the head, mapped from the checkpoint."""
+        spec = self.spec
+        shares_embedding = spec.tied_head or not of_head
+        names = spec.names.in_body(spec.names.embedding) * shares_embedding + [spec.names.head]
+        return self.checkpoint.matrix(matrix(names, spec.vocab_size, spec.hidden_size))
+
+
+@dataclass(frozen=True)
+class MatrixChange:
+    """A is [rank, inputs] and B is [outputs, rank]; for stacked experts both have the expert first."""
+
+    tensors: Module
+    scale: float
+
+
+@dataclass
+class TableChange:
+    """To the embedding or the head. The embedding's inputs are tokens; the head's outputs are."""
+
+    # Whole rows by token id, to which the LoRA then applies as to any other.
+    rows: dict[int, Tensor] = field(default_factory=dict)
+    lora: MatrixChange | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.lora)
+
+
+@dataclass
+class Changes:
+    vocab_size: int
+    # By the parameter's name.
+    matrices: dict[str, MatrixChange] = field(default_factory=dict)
+    norms: dict[str, Module] = field(default_factory=dict)
+    embedding: TableChange = field(default_factory=TableChange)
+    head: TableChange = field(default_factory=TableChange)
+    invocation_tokens: list[int] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def is_plain_lora(self, base: BaseModel) -> bool:
+        """Whether it does nothing but add scale * BA to weights."""
+        loras = [*self.matrices.values(), self.embedding.lora, self.head.lora]
+        replaces = (
+            self.norms or self.embedding.rows or self.head.rows or self.vocab_size != base.spec.vocab_size
+        )
+        return not replaces and all(each.tensors.keys() == {"a", "b"} for each in loras if each)
