@@ -39,6 +39,16 @@ class StoreStub:
                 request_serializer=graft__proto_dot_store__pb2.AdapterLocation.SerializeToString,
                 response_deserializer=graft__proto_dot_store__pb2.StoredAdapter.FromString,
                 _registered_method=True)
+        self.HoldAdapters = channel.unary_unary(
+                '/graft.v1.Store/HoldAdapters',
+                request_serializer=graft__proto_dot_store__pb2.HeldAdapters.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.HoldAdaptersReply.FromString,
+                _registered_method=True)
+        self.DescribeCache = channel.unary_unary(
+                '/graft.v1.Store/DescribeCache',
+                request_serializer=graft__proto_dot_store__pb2.DescribeCacheRequest.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.CacheUse.FromString,
+                _registered_method=True)
 
 
 class StoreServicer:
@@ -51,6 +61,20 @@ class StoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def HoldAdapters(self, request, context):
+        """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
+        fetched within the last minute.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeCache(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +82,16 @@ def add_StoreServicer_to_server(servicer, server):
                     servicer.FetchAdapter,
                     request_deserializer=graft__proto_dot_store__pb2.AdapterLocation.FromString,
                     response_serializer=graft__proto_dot_store__pb2.StoredAdapter.SerializeToString,
+            ),
+            'HoldAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.HoldAdapters,
+                    request_deserializer=graft__proto_dot_store__pb2.HeldAdapters.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.HoldAdaptersReply.SerializeToString,
+            ),
+            'DescribeCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeCache,
+                    request_deserializer=graft__proto_dot_store__pb2.DescribeCacheRequest.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.CacheUse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +121,60 @@ class Store:
             '/graft.v1.Store/FetchAdapter',
             graft__proto_dot_store__pb2.AdapterLocation.SerializeToString,
             graft__proto_dot_store__pb2.StoredAdapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def HoldAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Store/HoldAdapters',
+            graft__proto_dot_store__pb2.HeldAdapters.SerializeToString,
+            graft__proto_dot_store__pb2.HoldAdaptersReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Store/DescribeCache',
+            graft__proto_dot_store__pb2.DescribeCacheRequest.SerializeToString,
+            graft__proto_dot_store__pb2.CacheUse.FromString,
             options,
             channel_credentials,
             insecure,

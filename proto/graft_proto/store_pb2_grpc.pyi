@@ -33,12 +33,22 @@ class StoreStub:
     def __new__(cls, channel: _aio.Channel) -> StoreAsyncStub: ...
     FetchAdapter: _grpc.UnaryUnaryMultiCallable[_store_pb2.AdapterLocation, _store_pb2.StoredAdapter]
     """Called for every request that names an adapter. A failure's message is shown to the caller."""
+    HoldAdapters: _grpc.UnaryUnaryMultiCallable[_store_pb2.HeldAdapters, _store_pb2.HoldAdaptersReply]
+    """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
+    fetched within the last minute.
+    """
+    DescribeCache: _grpc.UnaryUnaryMultiCallable[_store_pb2.DescribeCacheRequest, _store_pb2.CacheUse]
 
 @_typing.type_check_only
 class StoreAsyncStub(StoreStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     FetchAdapter: _aio.UnaryUnaryMultiCallable[_store_pb2.AdapterLocation, _store_pb2.StoredAdapter]  # type: ignore[assignment]
     """Called for every request that names an adapter. A failure's message is shown to the caller."""
+    HoldAdapters: _aio.UnaryUnaryMultiCallable[_store_pb2.HeldAdapters, _store_pb2.HoldAdaptersReply]  # type: ignore[assignment]
+    """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
+    fetched within the last minute.
+    """
+    DescribeCache: _aio.UnaryUnaryMultiCallable[_store_pb2.DescribeCacheRequest, _store_pb2.CacheUse]  # type: ignore[assignment]
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -48,5 +58,22 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.StoredAdapter, _abc.Awaitable[_store_pb2.StoredAdapter]]:
         """Called for every request that names an adapter. A failure's message is shown to the caller."""
+
+    @_abc_1.abstractmethod
+    def HoldAdapters(
+        self,
+        request: _store_pb2.HeldAdapters,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_pb2.HoldAdaptersReply, _abc.Awaitable[_store_pb2.HoldAdaptersReply]]:
+        """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
+        fetched within the last minute.
+        """
+
+    @_abc_1.abstractmethod
+    def DescribeCache(
+        self,
+        request: _store_pb2.DescribeCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_pb2.CacheUse, _abc.Awaitable[_store_pb2.CacheUse]]: ...
 
 def add_StoreServicer_to_server(servicer: StoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
