@@ -7,14 +7,12 @@ from collections.abc import Mapping
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags, Group, flag_name, help_of_group
-from graft_launcher.store import SERVED_SOURCES
-
-SOURCE_FIELDS = ("source", "adapter_source", "default_adapter_source", "preloaded_adapter_source")
 
 
 def check_flags(flags: Flags) -> None:
     _refuse_unserved(flags)
     _refuse_contradictions(flags)
+    _check_adapter_flags(flags)
     if flags.tokenizer_config_path and not flags.tokenizer_config_path.is_file():
         raise LaunchError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file.")
     if flags.weights_cache_override and not any(flags.weights_cache_override.glob("*.safetensors")):
@@ -32,6 +30,10 @@ def flag_notices(flags: Flags) -> list[str]:
         )
     if flags.preloaded_adapter_source and not flags.preloaded_adapter_ids:
         notices.append("--preloaded-adapter-source has no effect without --preloaded-adapter-ids.")
+    if flags.merge_adapter_weights:
+        notices.append(
+            "--merge-adapter-weights gives the merged model's answers, though the weights are not folded."
+        )
     return notices
 
 
@@ -86,12 +88,29 @@ def _given(flags: Flags, group: Group) -> dict[str, str]:
 def _refuse_unserved(flags: Flags) -> None:
     for name, reason in _given(flags, Group.REFUSED).items():
         raise LaunchError(f"{name} is refused. {reason}")
-    for field in SOURCE_FIELDS:
-        source = getattr(flags, field)
-        if source and source not in SERVED_SOURCES:
-            raise LaunchError(
-                f"{flag_name(field)} {source} is not served yet: copy the files to a folder, and use local."
-            )
+    if flags.source == "s3":
+        raise LaunchError("--source s3 is not served yet: copy the base model to a folder, and use local.")
+
+
+def _check_adapter_flags(flags: Flags) -> None:
+    if flags.adapter_memory is not None and flags.adapter_memory_fraction is not None:
+        raise LaunchError("--adapter-memory and --adapter-memory-fraction set the same thing: drop one.")
+    if flags.adapter_root and not flags.adapter_root.is_dir():
+        raise LaunchError(f"--adapter-root {flags.adapter_root} is not a folder.")
+    if flags.adapter_names and not flags.adapter_names.is_file():
+        raise LaunchError(f"--adapter-names {flags.adapter_names} is not a file.")
+    if flags.admin_key is not None and not flags.admin_key.strip():
+        raise LaunchError("--admin-key is empty: give a secret, or drop the flag to close the admin routes.")
+    if flags.merge_adapter_weights:
+        if not flags.adapter_id:
+            raise LaunchError("--merge-adapter-weights needs the adapter to merge: add --adapter-id.")
+        others = {
+            "--preloaded-adapter-ids": flags.preloaded_adapter_ids,
+            "--adapter-names": flags.adapter_names,
+            "--dynamic-adapters true": flags.dynamic_adapters == "true",
+        }
+        for name in filter(others.get, others):
+            raise LaunchError(f"--merge-adapter-weights serves one adapter and {name} others: drop one.")
 
 
 def _refuse_contradictions(flags: Flags) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from graft_launcher.errors import LaunchError
-from graft_launcher.store.adapter_files import AdapterError
+from graft_launcher.store.errors import AdapterError
 from graft_launcher.store.hub import download_to_hub_cache
 from graft_launcher.store.model import ModelName, open_model
 

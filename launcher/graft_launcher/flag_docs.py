@@ -4,6 +4,7 @@ from typer.core import TyperOption
 
 from graft_launcher.cli import build_command
 from graft_launcher.flags import Group
+from graft_launcher.sizes import format_bytes
 
 INTRODUCTION = """\
 # Flags
@@ -13,7 +14,7 @@ INTRODUCTION = """\
 `graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
 set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value
 is `true` or `false` there. A repeatable flag is given once for each value; in the environment, spaces
-separate its values and commas do not.
+separate its values and commas do not. A size is a number of bytes, or has a unit: `950MiB`, `2GB`.
 """
 
 VARIABLES = {
@@ -23,6 +24,8 @@ VARIABLES = {
     "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, for every caller. Fill "
     "it with `--download-only` or `graft-server download-weights`.",
     "`HF_ENDPOINT`": "Another address for the Hub.",
+    "`AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_*`": "For the `s3` and `pbase` sources: see "
+    "[adapter sources](adapter-sources.md).",
     "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`.",
     "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",
     "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` and a factor, in place of the model's own RoPE scaling. The "
@@ -45,13 +48,20 @@ def _row(option: TyperOption) -> str:
     names = ", ".join(f"`{name}`" for name in option.opts)
     choices = option.type_descriptor.choices
     value = ", ".join(f"`{choice}`" for choice in choices) if choices else _value_kind(option)
-    default = "" if option.is_flag or option.default is None else f" Default: `{option.default}`."
+    shown = (
+        format_bytes(option.default)
+        if value == "size" and isinstance(option.default, int)
+        else option.default
+    )
+    default = "" if option.is_flag or shown is None else f" Default: `{shown}`."
     return f"| {names} | {value} | {option.help}{default} |"
 
 
 def _value_kind(option: TyperOption) -> str:
     if option.is_flag:
         return ""
+    if option.metavar == "SIZE":
+        return "size"
     if option.multiple:
         return "text, repeatable"
     kind = {"str": "text", "int": "integer", "float": "number", "Path": "path"}[

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from graft_launcher.sizes import GIB, parse_size
+
 DEFAULT_MODEL_ID = "mistralai/Mistral-7B-Instruct-v0.1"
 
 # LoRAX's three-state flags take a value: `--sharded true`.
@@ -38,6 +40,8 @@ class Group(StrEnum):
 
 
 model, server, adapters, limits, memory, cors, no_effect, refused = (group.flag for group in Group)
+
+SIZE = {"parser": parse_size, "metavar": "SIZE"}
 
 NO_GRAPHS = "Steps are not compiled or captured, whatever the batch size or rank."
 NO_ADMISSION_DELAY = "Waiting prompts join every step that has room, after the decoding rows."
@@ -105,9 +109,13 @@ class Flags:
     version: Annotated[bool, server("Print the version and exit.", "--version", "-V")] = False
 
     adapter_id: Annotated[str | None, adapters("The adapter for requests that name none.")] = None
-    adapter_source: Annotated[
-        Source, adapters("Where --adapter-id is. The sources s3 and pbase are not served yet.")
-    ] = "hub"
+    adapter_source: Annotated[Source, adapters("Where --adapter-id is.")] = "hub"
+    merge_adapter_weights: Annotated[
+        bool,
+        adapters(
+            "Answer every request with --adapter-id, and refuse other adapters.", "--merge-adapter-weights"
+        ),
+    ] = False
     default_adapter_source: Annotated[
         Source | None, adapters("The source for requests that name none. Default: --adapter-source.")
     ] = None
@@ -126,8 +134,23 @@ class Flags:
         float, adapters("Seconds that an adapter waits for room before busy ones must give way.", min=0)
     ] = 2
     adapter_memory_fraction: Annotated[
-        float, adapters("The share of free memory that adapters may fill.", min=0, max=1)
-    ] = 0.1
+        float | None, adapters("The share of free memory that adapters may fill. Default: 0.1.", min=0, max=1)
+    ] = None
+    adapter_memory: Annotated[
+        int | None, adapters("Device memory for adapters, over all shards, in place of a share.", **SIZE)
+    ] = None
+    adapter_host_memory: Annotated[
+        int | None,
+        adapters(
+            "Host memory for adapters that have left the device, over all shards. Default: none on a CPU, "
+            "a fifth of the host's on a GPU.",
+            **SIZE,
+        ),
+    ] = None
+    adapter_disk: Annotated[int, adapters("Disk space for copies of adapters.", **SIZE)] = 50 * GIB
+    adapter_max_size: Annotated[int, adapters("The most that one adapter's files may hold.", **SIZE)] = (
+        16 * GIB
+    )
     adapter_cache: Annotated[
         Path | None,
         adapters(
@@ -135,12 +158,31 @@ class Flags:
             "that is set, else ~/.cache/graft/adapters."
         ),
     ] = None
+    adapter_root: Annotated[
+        Path | None, adapters("The only folder that local adapters may be in. Default: any.")
+    ] = None
     adapter_recheck_s: Annotated[
         float,
         adapters(
-            "Seconds for which a caller's access to a Hub adapter, and its version, are remembered.", min=0
+            "Seconds for which a caller's access to a remote adapter, and its version, are remembered.", min=0
         ),
     ] = 30
+    adapter_grace_s: Annotated[
+        float,
+        adapters("Further seconds for which callers keep a cached adapter while its source is down.", min=0),
+    ] = 3600
+    adapter_timeout_s: Annotated[
+        float, adapters("Seconds that an adapter's download or copy may take.", min=1)
+    ] = 600
+    adapter_names: Annotated[
+        Path | None, adapters("A JSON file of adapters' names and versions, read again when it changes.")
+    ] = None
+    admin_key: Annotated[
+        str | None, adapters("The bearer token for the routes that list, load and unload adapters.")
+    ] = None
+    predibase_api_token: Annotated[str | None, adapters("The token for pbase requests that bring none.")] = (
+        None
+    )
 
     max_input_length: Annotated[
         int | None,
@@ -230,7 +272,6 @@ class Flags:
     master_addr: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
     master_port: Annotated[int | None, no_effect(PRIVATE_LINKS)] = None
     otlp_endpoint: Annotated[str | None, no_effect("Traces are not exported yet.")] = None
-    predibase_api_token: Annotated[str | None, no_effect("The pbase source is not served yet.")] = None
     ngrok_authtoken: Annotated[str | None, no_effect(NO_TUNNEL)] = None
     ngrok_edge: Annotated[str | None, no_effect(NO_TUNNEL)] = None
 
@@ -238,14 +279,6 @@ class Flags:
         str | None,
         refused("Quantization is not served yet; serve an unquantized checkpoint without this flag."),
     ] = None
-    merge_adapter_weights: Annotated[
-        bool,
-        refused(
-            "Merging into the base is not served yet; --adapter-id alone applies the adapter to every "
-            "request that names none.",
-            "--merge-adapter-weights",
-        ),
-    ] = False
     embedding_dim: Annotated[
         int | None,
         refused("Qwen2 embedders are not served yet; use a BERT or XLM-RoBERTa model without this flag."),

@@ -7,12 +7,13 @@ from itertools import accumulate, pairwise
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
+from graft_launcher.sizes import GIB, MIB, format_bytes
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
-MIB = 2**20
-GIB = 2**30
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 DEFAULT_CONTEXT_TOKENS = 4096
+DEFAULT_ADAPTER_SHARE = 0.1
+DEFAULT_HOST_ADAPTER_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class ServingPlan:
     limits: TokenLimits
     kv_blocks: int
     adapter_bytes_per_rank: int
+    host_adapter_bytes_per_rank: int
     notices: list[str]
 
 
@@ -62,7 +64,7 @@ class DeviceBudget:
         return self.free_bytes - self.weight_bytes - self.adapter_bytes - self.working_bytes
 
 
-def make_plan(flags: Flags, descriptions: Sequence[Description]) -> ServingPlan:
+def make_plan(flags: Flags, descriptions: Sequence[Description], host_bytes: int) -> ServingPlan:
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
@@ -74,7 +76,13 @@ def make_plan(flags: Flags, descriptions: Sequence[Description]) -> ServingPlan:
     kv_blocks = _kv_blocks(flags, budget, limits, model.block_tokens, defaults) if decodes else 0
     _check_fit(flags, budget, kv_blocks * model.block_tokens, dtype, on_cpu)
     notices = _notices(flags, model, limits)
-    return ServingPlan(dtype, bounds, limits, kv_blocks, budget.adapter_bytes // budget.ranks, notices)
+    host_adapter_bytes = flags.adapter_host_memory
+    if host_adapter_bytes is None:
+        host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
+    elif host_adapter_bytes > host_bytes:
+        raise LaunchError(f"--adapter-host-memory is over the host's {format_bytes(host_bytes)}: lower it.")
+    per_rank = budget.adapter_bytes // budget.ranks, host_adapter_bytes // len(descriptions)
+    return ServingPlan(dtype, bounds, limits, kv_blocks, *per_rank, notices)
 
 
 def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
@@ -88,10 +96,6 @@ def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
     unit = group if by_group else 1
     each, extra = divmod(heads // unit, shards)
     return [0, *accumulate(unit * (each + (rank < extra)) for rank in range(shards))]
-
-
-def format_bytes(count: int) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{math.ceil(count / MIB)} MiB"
 
 
 def _step_tokens(flags: Flags, default: int) -> int:
@@ -140,12 +144,17 @@ def _budget(
         ranks, heads, kv_heads = 1, max(end - start for start, end in pairwise(bounds)), max(kv_heads_by_rank)
         if flags.cuda_memory_fraction is not None:
             free = int(free * flags.cuda_memory_fraction)
+    if flags.adapter_memory is None:
+        share = flags.adapter_memory_fraction
+        adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if share is None else share))
+    else:
+        adapter_bytes = flags.adapter_memory * ranks // len(descriptions)
     return DeviceBudget(
         ranks=ranks,
         free_bytes=free,
         weight_bytes=model.parameters * ELEMENT_BYTES[dtype] * heads // model.heads,
         kv_bytes_per_token=2 * model.layers * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
-        adapter_bytes=int(free * flags.adapter_memory_fraction),
+        adapter_bytes=adapter_bytes,
         working_bytes=ranks * defaults.working_bytes,
     )
 
@@ -188,7 +197,8 @@ def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, o
             f"a lower {flag} (about {budget.spare_bytes // budget.kv_bytes_per_token} tokens fit)"
         )
     if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
-        remedies.append("a lower --adapter-memory-fraction")
+        flag = "--adapter-memory-fraction" if flags.adapter_memory is None else "--adapter-memory"
+        remedies.append(f"a lower {flag}")
     needed = budget.free_bytes - budget.spare_bytes + kv_bytes
     raise LaunchError(
         f"The model needs {format_bytes(needed)} {'of memory' if on_cpu else 'on each GPU'} and "

@@ -51,6 +51,8 @@ def router_arguments(
         "prefix-caching": flags.prefix_caching,
         "validation-workers": flags.validation_workers,
         "adapter-memory-bytes": plan.adapter_bytes_per_rank,
+        "adapter-host-memory-bytes": plan.host_adapter_bytes_per_rank or None,
+        "adapter-names-file": flags.adapter_names,
         "max-active-adapters": flags.max_active_adapters,
         "adapter-cycle-time-s": flags.adapter_cycle_time_s,
         "default-adapter-source": flags.default_adapter_source or flags.adapter_source,
@@ -60,7 +62,8 @@ def router_arguments(
         "preloaded-adapter-source": (flags.preloaded_adapter_source or flags.adapter_source)
         if preloaded
         else None,
-        "dynamic-adapters": flags.dynamic_adapters or ("false" if preloaded else "true"),
+        "dynamic-adapters": flags.dynamic_adapters
+        or ("false" if preloaded or flags.merge_adapter_weights else "true"),
         "cors-allow-origin": flags.cors_allow_origin,
         "cors-allow-method": flags.cors_allow_method,
         "cors-allow-header": flags.cors_allow_header,
@@ -79,6 +82,12 @@ def router_arguments(
         if value is not None
     ]
     return [*arguments, "--json-output"] if flags.json_output else arguments
+
+
+def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:
+    """Secrets, which any user of the machine could read on a command line."""
+    secrets = {"GRAFT_STARTUP_HUB_TOKEN": hub_token, "GRAFT_ADMIN_KEY": flags.admin_key}
+    return {name: value for name, value in secrets.items() if value}
 
 
 async def listening_address(router: Child) -> str:

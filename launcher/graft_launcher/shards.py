@@ -20,10 +20,10 @@ EAGER_RECONNECT = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconn
 EXIT_NOTICE_SECONDS = 2
 
 
-def shard_command(socket: Path, rank: int, world_size: int, json_output: bool) -> list[str]:
+def shard_command(socket: Path, rank: int, json_output: bool) -> list[str]:
     return [
         *(sys.executable, "-P", "-m", "graft_server", "serve", "--exit-with-stdin"),
-        *(f"--uds-path={socket}", f"--rank={rank}", f"--world-size={world_size}"),
+        *(f"--uds-path={socket}", f"--rank={rank}"),
         *(["--json-output"] if json_output else []),
     ]
 

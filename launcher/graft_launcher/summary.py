@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from graft_launcher.plan import ServingPlan, format_bytes
+from graft_launcher.plan import ServingPlan
+from graft_launcher.sizes import format_bytes
 from graft_launcher.store.model import ModelFiles
 from graft_proto.shard_pb2 import Description, ShardState
 
@@ -18,6 +19,8 @@ def summary_lines(
         kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
         memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_tokens:,} tokens)")
     memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
+    if plan.host_adapter_bytes_per_rank:
+        memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")
     size = f"{description.parameters / 1e6:,.1f}M parameters"
     shards = _count(len(states), "shard")
     limits = plan.limits

@@ -17,8 +17,15 @@ from graft_launcher.logs import announce
 from graft_launcher.overrides import ModelOverrides
 from graft_launcher.plan import ServingPlan, make_plan
 from graft_launcher.processes import Child, Children, private_folder
-from graft_launcher.router import find_router, last_words, listening_address, router_arguments
+from graft_launcher.router import (
+    find_router,
+    last_words,
+    listening_address,
+    router_arguments,
+    router_environment,
+)
 from graft_launcher.shards import ShardGroup, shard_command
+from graft_launcher.sizes import host_memory_bytes
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
 from graft_launcher.store.settings import StoreSettings
@@ -98,12 +105,13 @@ class Supervisor:
         flags = self._flags
         # The shards go first, since their imports take longer than all else before Describe.
         for rank, socket in enumerate(self._shard_sockets):
-            command = shard_command(socket, rank, len(self._shard_sockets), flags.json_output)
+            command = shard_command(socket, rank, flags.json_output)
             await self._children.start(f"Shard {rank}", command)
         logger.info("Starting %s", self._name.id)
         hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
         store = StoreSettings.from_flags(flags, self._store_socket, hub_cache)
-        await self._children.start("The store", store.command())
+        secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
+        await self._children.start("The store", store.command(), secrets)
         token = server_token()
         model = await _in_background(
             lambda: open_model(self._name, hub_cache, token, flags.trust_remote_code)
@@ -116,7 +124,7 @@ class Supervisor:
         arguments = router_arguments(
             flags, plan, model, self._shard_sockets, self._store_socket, self._tokenizer_folder
         )
-        environment = {"GRAFT_STARTUP_HUB_TOKEN": token} if token else {}
+        environment = router_environment(flags, token)
         router = await self._children.start(
             "The router", [self._router_program, *arguments], environment, reports=True
         )
@@ -129,7 +137,7 @@ class Supervisor:
     async def _load(self, shards: ShardGroup, model: ModelFiles) -> tuple[ServingPlan, list[str]]:
         flags = self._flags
         descriptions = await shards.describe(self._overrides.apply(model.folder, self._folder / "described"))
-        plan = make_plan(flags, descriptions)
+        plan = make_plan(flags, descriptions, host_memory_bytes())
         self._tokenizer_folder.mkdir()
         await shards.export_tokenizer(
             shard_pb2.ExportTokenizerRequest(

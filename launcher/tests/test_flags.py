@@ -26,7 +26,7 @@ LORAX_WORKING_FLAGS = """
     --max-batch-total-tokens 65536 --validation-workers 4 --hostname ::1 -p 80 --huggingface-hub-cache /data
     --trust-remote-code --download-only --json-output --cors-allow-origin http://a.test
     --cors-allow-method GET --cors-allow-header x-a --cors-expose-header x-b --cors-allow-credentials true
-    --watermark-gamma 0.25 --watermark-delta 1 -e
+    --watermark-gamma 0.25 --watermark-delta 1 --predibase-api-token secret -e
 """
 LORAX_INTERNALS = [
     "--backend flashinfer",
@@ -47,7 +47,6 @@ LORAX_INTERNALS = [
     "--disable-custom-kernels",
     "--disable-sgmv",
     "--otlp-endpoint secret",
-    "--predibase-api-token secret",
     "--ngrok-authtoken secret",
     "--ngrok-edge secret",
 ]
@@ -99,12 +98,14 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
     "line",
     [
         "--quantize awq",
-        "--merge-adapter-weights",
         "--embedding-dim 256",
         "--ngrok",
         "--source s3",
-        "--adapter-source PBASE",
-        "--default-adapter-source s3",
+        "--merge-adapter-weights --dynamic-adapters true",
+        "--adapter-memory 1GiB --adapter-memory-fraction 0.1",
+        "--adapter-root /no/such/folder",
+        "--adapter-names /no/such/file",
+        "--admin-key ''",
         "--compile --eager",
         "--sharded false --num-shard 2",
         "--max-input-length 8 --max-total-tokens 8",
@@ -117,11 +118,21 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
 )
 def test_refusals_name_their_flags(line):
     with pytest.raises(LaunchError) as refusal:
-        check_flags(parse(line))
+        check_flags(parse(f"--adapter-id a {line}"))
     assert all(word in str(refusal.value) for word in line.split() if word.startswith("--"))
 
 
-@pytest.mark.parametrize("line", ["--port 70000", "--num-shard 0", "--dtype int8", "--watermark-gamma nan"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--port 70000",
+        "--num-shard 0",
+        "--dtype int8",
+        "--watermark-gamma nan",
+        "--adapter-disk lots",
+        "--adapter-disk=-1",
+    ],
+)
 def test_values_out_of_range_are_refused(line):
     with pytest.raises(typer.BadParameter):
         parse(line)
@@ -140,6 +151,23 @@ def test_values_out_of_range_are_refused(line):
 )
 def test_shard_count(line, environment, count):
     assert shard_count(parse(line), environment) == count
+
+
+def test_sizes_take_units(monkeypatch):
+    monkeypatch.setenv("ADAPTER_DISK", "2GB")
+    flags = parse("--adapter-memory 950MiB --adapter-host-memory 0")
+    assert (flags.adapter_memory, flags.adapter_host_memory, flags.adapter_disk) == (
+        950 * 2**20,
+        0,
+        2 * 10**9,
+    )
+
+
+def test_merging_needs_an_adapter_and_says_what_it_does():
+    with pytest.raises(LaunchError, match="--adapter-id"):
+        check_flags(parse("--merge-adapter-weights"))
+    [notice] = flag_notices(parse("--merge-adapter-weights --adapter-id a"))
+    assert "not folded" in notice
 
 
 def test_sharded_needs_two_shards():
@@ -198,7 +226,7 @@ def test_the_flags_page_is_current():
     assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == flag_docs.render(), "Run `make docs`."
 
 
-def test_neither_the_launcher_nor_the_store_imports_torch():
+def test_neither_the_launcher_nor_the_store_imports_torch_or_boto3():
     code = "import sys, graft_launcher.cli, graft_launcher.store.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "transformers"} & set(modules)
+    assert not {"torch", "transformers", "boto3", "botocore"} & set(modules)

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
-from graft_launcher.plan import GIB, TokenLimits, head_bounds, make_plan
+from graft_launcher.plan import TokenLimits, head_bounds, make_plan
 from graft_launcher.shards import check_agreement
+from graft_launcher.sizes import GIB
 from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
 
 SMALL = {
@@ -37,7 +38,7 @@ SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16
 
 
 def plan(model=None, shards=1, **flags):
-    return make_plan(Flags(**flags), [Description(**{**SMALL, **(model or {})})] * shards)
+    return make_plan(Flags(**flags), [Description(**{**SMALL, **(model or {})})] * shards, 100 * GIB)
 
 
 @given(kv_heads=st.integers(1, 16), group=st.integers(1, 8), data=st.data())
@@ -83,6 +84,8 @@ def test_token_limits(model, flags, limits):
         ({}, {"max_input_length": 5000}, "--max-total-tokens, which is 4096"),
         ({}, {"max_batch_total_tokens": 100}, "one request of 4096"),
         ({}, {"max_batch_total_tokens": 10**7}, r"lower --max-batch-total-tokens \(about \d+ tokens fit"),
+        ({}, {"adapter_memory": 20 * GIB}, "a lower --adapter-memory,"),
+        ({}, {"adapter_host_memory": 101 * GIB}, "--adapter-host-memory .* 100.0 GiB"),
         (ENCODER, {"max_step_tokens": 64}, "whole input"),
         (EIGHT_BILLION, {}, r"(?s)needs 17.6 GiB on each GPU and 12.0 GiB is free.*14.9 GiB.*--num-shard"),
     ],
@@ -118,6 +121,17 @@ def test_an_encoder_has_no_pool():
 
 def test_cpu_ranks_share_the_adapter_memory():
     assert plan(shards=2, adapter_memory_fraction=0.2).adapter_bytes_per_rank == 2 * GIB
+
+
+def test_adapter_memory_can_be_set_exactly_for_all_ranks():
+    for model in ({}, {"device_type": "cuda"}):
+        made = plan(model, shards=2, adapter_memory=GIB, adapter_host_memory=4 * GIB)
+        assert (made.adapter_bytes_per_rank, made.host_adapter_bytes_per_rank) == (GIB // 2, 2 * GIB)
+
+
+def test_only_a_gpu_keeps_adapters_on_the_host_by_default():
+    assert plan().host_adapter_bytes_per_rank == 0
+    assert plan({"device_type": "cuda"}, shards=2).host_adapter_bytes_per_rank == 10 * GIB
 
 
 def test_float32_is_narrowed_by_default_on_a_gpu_only():

@@ -21,7 +21,6 @@ def serve(
     uds_path: Annotated[Path, typer.Option(help="The Unix socket to listen on.")],
     rank: Annotated[int, typer.Option(help="Which shard this is, and so which GPU it takes.")] = 0,
     exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
-    world_size: Annotated[int, typer.Option(hidden=True)] = 1,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
 ) -> None:
     """Run one shard. `graft` starts these itself, and tells each what to load."""

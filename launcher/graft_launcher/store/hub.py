@@ -1,20 +1,27 @@
-"""Adapters on the Hugging Face Hub.
+"""Adapters on the Hugging Face Hub: `org/name[/sub/folder][@revision]`.
 
 Downloads go to the store's own cache and never to the Hub cache, where any caller could name them as local.
 """
 
 import contextlib
-import hashlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import huggingface_hub
-from cachetools import TTLCache
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from graft_launcher.store.adapter_files import CONFIG, AdapterError, select_adapter_files
+from graft_launcher.store.adapter_files import (
+    CONFIG,
+    adapter_folders,
+    read_chunks,
+    select_adapter_files,
+    subfolder_id,
+)
 from graft_launcher.store.cache import AdapterCache, CachedAdapter
+from graft_launcher.store.errors import AdapterError, SourceDownError
 from graft_launcher.store.hub_access import (
     HUB_FAILURES,
     cached_snapshot,
@@ -24,158 +31,197 @@ from graft_launcher.store.hub_access import (
 )
 from graft_launcher.store.local import LocalSource
 from graft_launcher.store.progress import LoggedProgress
-from graft_launcher.store.shared_work import SharedWork
-
-REMEMBERED_GRANTS = 16384
-VALID_TOKEN = re.compile(r"[!-~]+")
+from graft_launcher.store.remote import VALID_TOKEN, RemoteVersion
+from graft_launcher.store.settings import SourceSettings
 
 
 @dataclass(frozen=True)
-class HubVersion:
-    """A commit of a repository that a caller may read."""
-
+class HubId:
+    text: str
     repository: str
+    # Empty, or a subfolder and a slash.
+    prefix: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        path, at, revision = text.partition("@")
+        parts = path.rstrip("/").split("/")
+        repository = "/".join(parts[:2])
+        if not is_repository_id(repository) or {"", ".", ".."} & {
+            *parts,
+            *(revision.split("/") if at else ()),
+        }:
+            raise AdapterError(
+                f"Adapter {text!r} is not a Hub id such as 'org/name', 'org/name/folder' or "
+                "'org/name@revision'. If it is a folder on the server, set adapter_source to local."
+            )
+        return cls(text, repository, "".join(f"{part}/" for part in parts[2:]), revision or None)
+
+
+@dataclass(frozen=True)
+class Listing:
     commit: str
-    files: frozenset[str]
-    needs_token: bool
-
-    @property
-    def origin(self) -> str:
-        return f"hub:{self.repository}@{self.commit}"
+    # Of the files under the id's prefix, by their names there.
+    sizes: dict[str, int | None]
+    # False, since None would let the library send the token of whoever runs the server.
+    token: str | bool
 
 
-class HubSource:
-    def __init__(
-        self,
-        cache: AdapterCache,
-        local: LocalSource,
-        hub_cache: Path,
-        recheck_seconds: float,
-        shared_token: str | None,
-    ) -> None:
-        self._cache = cache
-        self._local = local
+class Hub:
+    def __init__(self, hub_cache: Path, shared_token: str | None) -> None:
         self._hub_cache = hub_cache
         self._shared_token = shared_token
-        self._grants: TTLCache[tuple[str, bytes], CachedAdapter] = TTLCache(
-            REMEMBERED_GRANTS, recheck_seconds
-        )
-        # Apart, so that slow downloads cannot hold up the checks for adapters that are already here.
-        self._checks: SharedWork[HubVersion] = SharedWork(threads=32)
-        self._downloads: SharedWork[CachedAdapter] = SharedWork(threads=32)
 
-    async def fetch(self, adapter_id: str, token: str | None) -> CachedAdapter:
-        token = token or self._shared_token
-        grant = (adapter_id, hashlib.sha256((token or "").encode()).digest())
-        adapter = self._grants.get(grant)
-        if adapter and adapter.folder.is_dir():
-            return adapter
-        if huggingface_hub.constants.is_offline_mode():
-            return await self._local.fetch(str(self._offline_folder(adapter_id)), None)
-        version = await self._checks.run(grant, lambda: _check_access(adapter_id, token))
-        adapter = self._cache.find_origin(version.origin) or await self._downloads.run(
-            version.origin, lambda: self._download(version, token)
-        )
-        self._grants[grant] = adapter
-        return adapter
+    def current_version(self, adapter_id: str, token: str | None) -> RemoteVersion:
+        where = HubId.parse(adapter_id)
+        listing = _list(where, token or self._shared_token)
+        commit, credentials = listing.commit, listing.token
 
-    def _offline_folder(self, adapter_id: str) -> Path:
-        _check_id(adapter_id)
-        folder = cached_snapshot(adapter_id, CONFIG, None, self._hub_cache)
+        def read(name: str) -> Iterator[bytes]:
+            file = where.prefix + name
+            if present := cached_snapshot(where.repository, file, commit, self._hub_cache):
+                return read_chunks(present / Path(name).name)
+            return _stream(
+                where, huggingface_hub.hf_hub_url(where.repository, file, revision=commit), credentials
+            )
+
+        names = select_adapter_files(adapter_id, listing.sizes, read, _subfolder_id)
+        place = f"hub:{constants.ENDPOINT}/{where.repository}/{where.prefix}"
+        return RemoteVersion(
+            name=f"{place}@{where.revision or 'main'}",
+            origin=f"{place}#{commit}",
+            sizes={name: listing.sizes[name] for name in names},
+            read=read,
+        )
+
+    def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
+        names = _list(HubId.parse(adapter_id), token or self._shared_token).sizes
+        return [] if CONFIG in names else [_subfolder_id(adapter_id, each) for each in adapter_folders(names)]
+
+
+class OfflineHub:
+    """With HF_HUB_OFFLINE, what is in the Hub cache is for every caller, wherever --adapter-root is."""
+
+    def __init__(self, cache: AdapterCache, settings: SourceSettings) -> None:
+        self._hub_cache = settings.hub_cache
+        self._folders = LocalSource(cache, settings.model_copy(update={"adapter_root": None}))
+
+    async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
+        where = HubId.parse(adapter_id)
+        folder = cached_snapshot(where.repository, where.prefix + CONFIG, where.revision, self._hub_cache)
         if folder is None:
             raise AdapterError(
                 f"Adapter {adapter_id!r} is not in the Hub cache, and HF_HUB_OFFLINE is set: "
                 "fetch it beforehand with graft-server download-weights --adapter-id."
             )
-        return folder
+        return await self._folders.fetch(str(folder), None, digest)
 
-    def _download(self, version: HubVersion, token: str | None) -> CachedAdapter:
-        with self._cache.workspace() as workspace, _explained(version.repository):
-
-            def get_file(name: str) -> Path:
-                present = cached_snapshot(version.repository, CONFIG, version.commit, self._hub_cache)
-                if present and (present / name).is_file():
-                    return present / name
-                return _download_file(version, name, version.commit, token, workspace)
-
-            names = select_adapter_files(version.repository, version.files, get_file)
-            adapter = self._cache.add({name: get_file(name) for name in names})
-        self._cache.record_origin(version.origin, adapter)
-        return adapter
+    def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
+        """Only the Hub knows what else a repository holds."""
+        return []
 
 
 def download_to_hub_cache(adapter_id: str, token: str | None, hub_cache: Path) -> Path:
     """For an operator who prepares an offline server, where every caller may use what is in the Hub cache."""
-    version = _check_access(adapter_id, token)
+    where = HubId.parse(adapter_id)
+    listing = _list(where, token)
 
-    def get_file(name: str) -> Path:
-        # By the branch's name, so that the cache records where the branch points.
-        return _download_file(version, name, "main", token, hub_cache)
-
-    with _explained(adapter_id):
-        files = {name: get_file(name) for name in select_adapter_files(adapter_id, version.files, get_file)}
-    return files[CONFIG].parent
-
-
-def _download_file(version: HubVersion, name: str, revision: str, token: str | None, folder: Path) -> Path:
-    credentials = token if token and version.needs_token else False
-    return Path(
-        huggingface_hub.hf_hub_download(
-            version.repository,
-            name,
-            revision=revision,
-            token=credentials,
-            cache_dir=folder,
-            tqdm_class=LoggedProgress,
-        )
-    )
-
-
-def _check_id(adapter_id: str) -> None:
-    if not is_repository_id(adapter_id):
-        raise AdapterError(
-            f"Adapter {adapter_id!r} is not a Hub id such as 'org/name'. "
-            "If it is a folder on the server, set adapter_source to local."
+    def download(name: str) -> Path:
+        # By the revision's name, so that the cache records where it points.
+        return Path(
+            huggingface_hub.hf_hub_download(
+                where.repository,
+                where.prefix + name,
+                revision=where.revision,
+                token=listing.token,
+                cache_dir=hub_cache,
+                tqdm_class=LoggedProgress,
+            )
         )
 
+    with _explained(where):
+        names = select_adapter_files(
+            adapter_id, listing.sizes, lambda name: read_chunks(download(name)), _subfolder_id
+        )
+        return {name: download(name) for name in names}[CONFIG].parent
 
-def _check_access(adapter_id: str, token: str | None) -> HubVersion:
-    _check_id(adapter_id)
-    with _explained(adapter_id):
+
+def _subfolder_id(adapter_id: str, folder: str) -> str:
+    path, at, revision = adapter_id.partition("@")
+    return subfolder_id(path, folder) + at + revision
+
+
+def _list(where: HubId, token: str | None) -> Listing:
+    with _explained(where):
         if token and VALID_TOKEN.fullmatch(token):
             try:
-                return _read_version(adapter_id, token)
+                return _list_as(where, token)
             except HUB_FAILURES as error:
                 # The Hub refuses a bad token even for a public repository, and clients send placeholder keys.
                 if not is_denial(error):
                     raise
-        return _read_version(adapter_id, None)
+                try:
+                    return _list_as(where, False)
+                except HUB_FAILURES:
+                    raise error from None  # The denial stands, even if the Hub has gone down since.
+        return _list_as(where, False)
 
 
-def _read_version(repository: str, token: str | None) -> HubVersion:
-    # False, since None would let the library send the token of whoever runs the server.
-    credentials = token or False
-    timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-    info = huggingface_hub.model_info(repository, token=credentials, timeout=timeout)
-    if info.gated:  # Anyone may list a gated repository; only a file shows whether the gate is open.
-        url = huggingface_hub.hf_hub_url(repository, CONFIG, revision=info.sha)
-        huggingface_hub.get_hf_file_metadata(url, token=credentials, timeout=timeout)
-    files = frozenset(file.rfilename for file in info.siblings or ())
-    return HubVersion(repository, str(info.sha), files, needs_token=token is not None)
+def _list_as(where: HubId, token: str | bool) -> Listing:
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    try:
+        info = huggingface_hub.model_info(
+            where.repository, revision=where.revision, token=token, timeout=timeout, files_metadata=True
+        )
+    except (ValueError, TypeError, KeyError) as error:
+        if isinstance(error, HUB_FAILURES):
+            raise
+        raise SourceDownError(where.text, "the Hub's answer was not a listing") from None
+    files = {file.rfilename: file.size for file in info.siblings or ()}
+    sizes = {
+        name.removeprefix(where.prefix): size for name, size in files.items() if name.startswith(where.prefix)
+    }
+    if (
+        info.gated and sizes
+    ):  # Anyone may list a gated repository; only a file shows whether the gate is open.
+        file = where.prefix + (CONFIG if CONFIG in sizes else max(sizes))
+        url = huggingface_hub.hf_hub_url(where.repository, file, revision=info.sha)
+        huggingface_hub.get_hf_file_metadata(url, token=token, timeout=timeout)
+    if not sizes:
+        raise _not_found(where)
+    return Listing(str(info.sha), sizes, token)
+
+
+def _stream(where: HubId, url: str, token: str | bool) -> Iterator[bytes]:
+    """Unlike hf_hub_download, this can be cut short, and hashed as it arrives."""
+    with (
+        _explained(where),
+        huggingface_hub.get_session().stream(
+            "GET",
+            url,
+            headers=build_hf_headers(token=token),
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            follow_redirects=True,
+        ) as response,
+    ):
+        huggingface_hub.hf_raise_for_status(response)
+        yield from response.iter_bytes()
+
+
+def _not_found(where: HubId) -> AdapterError:
+    return AdapterError(
+        f"Adapter {where.text!r} was not found on the Hub. If it is private or gated, send an api_token "
+        "that may read it; if it is a folder on the server, set adapter_source to local."
+    )
 
 
 @contextlib.contextmanager
-def _explained(adapter_id: str) -> Iterator[None]:
+def _explained(where: HubId) -> Iterator[None]:
     try:
         yield
     except HUB_FAILURES as error:
-        if is_denial(error):
-            raise AdapterError(
-                f"Adapter {adapter_id!r} was not found on the Hub. If it is private or gated, "
-                "send an api_token "
-                "that may read it; if it is a folder on the server, set adapter_source to local."
-            ) from None
-        raise AdapterError(
-            f"Adapter {adapter_id!r} could not be fetched, because {describe_failure(error)}: "
-            "try again later."
-        ) from None
+        # A missing revision gets no message of its own, which would show that a gated repository exists.
+        if is_denial(error) or isinstance(error, errors.BadRequestError):
+            raise _not_found(where) from None
+        raise SourceDownError(where.text, describe_failure(error)) from None

@@ -1,57 +1,52 @@
-"""The store's gRPC service: picks the source, and turns failures into messages for the caller."""
+"""The store's gRPC service: turns failures into messages for the caller."""
 
 import logging
-import os
-from collections.abc import Mapping
-from typing import Protocol
+import threading
 
 import grpc
 
 from graft_launcher.errors import LaunchError
-from graft_launcher.store.adapter_files import AdapterError
-from graft_launcher.store.cache import AdapterCache, CachedAdapter
-from graft_launcher.store.hub import HubSource
-from graft_launcher.store.hub_access import server_token
-from graft_launcher.store.local import LocalSource
+from graft_launcher.store.cache import AdapterCache
+from graft_launcher.store.disk_tier import DiskTier
+from graft_launcher.store.errors import AdapterError
 from graft_launcher.store.settings import StoreSettings
-from graft_proto.store_pb2 import AdapterLocation, StoredAdapter
+from graft_launcher.store.sources import Sources
+from graft_proto import store_pb2 as pb
 from graft_proto.store_pb2_grpc import StoreServicer, add_StoreServicer_to_server
 
 logger = logging.getLogger(__name__)
 
-# Messages quote the id, and gRPC drops a status of more than a few kilobytes.
-MAX_ID_BYTES = 1024
-
-
-class AdapterSource(Protocol):
-    async def fetch(self, adapter_id: str, token: str | None) -> CachedAdapter: ...
-
 
 class StoreService(StoreServicer):
-    def __init__(self, sources: Mapping[str, AdapterSource]) -> None:
+    def __init__(self, sources: Sources, disk: DiskTier) -> None:
         self._sources = sources
+        self._disk = disk
 
     async def FetchAdapter(
-        self, request: AdapterLocation, context: "grpc.aio.ServicerContext[AdapterLocation, StoredAdapter]"
-    ) -> StoredAdapter:
+        self,
+        request: pb.AdapterLocation,
+        context: "grpc.aio.ServicerContext[pb.AdapterLocation, pb.StoredAdapter]",
+    ) -> pb.StoredAdapter:
         try:
-            adapter = await self._fetch(request)
+            adapter = await self._sources.fetch(
+                request.source, request.id, request.token or None, request.digest or None
+            )
         except AdapterError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:
             logger.error("Adapter %r could not be stored: %s", request.id, error)
             message = f"Adapter {request.id!r} could not be stored: {error.strerror or 'see the server log'}."
             await context.abort(grpc.StatusCode.INTERNAL, message)
-        return StoredAdapter(digest=adapter.digest, folder=str(adapter.folder))
+        self._disk.note_use(adapter.digest)
+        return pb.StoredAdapter(digest=adapter.digest, folder=str(adapter.folder))
 
-    async def _fetch(self, location: AdapterLocation) -> CachedAdapter:
-        if not location.id or not location.id.isprintable() or len(location.id.encode()) > MAX_ID_BYTES:
-            raise AdapterError(f"An adapter id must be printable text of 1 to {MAX_ID_BYTES} bytes.")
-        if location.source not in self._sources:
-            raise AdapterError(
-                f"Adapter source {location.source[:32]!r} is not served: use {' or '.join(self._sources)}."
-            )
-        return await self._sources[location.source].fetch(location.id, location.token or None)
+    async def HoldAdapters(self, request: pb.HeldAdapters, context: object) -> pb.HoldAdaptersReply:
+        self._disk.hold(request.digests)
+        return pb.HoldAdaptersReply()
+
+    async def DescribeCache(self, request: pb.DescribeCacheRequest, context: object) -> pb.CacheUse:
+        adapters, size = self._disk.usage()
+        return pb.CacheUse(adapters=adapters, bytes=size, max_bytes=self._disk.max_bytes)
 
 
 async def serve(settings: StoreSettings) -> None:
@@ -62,11 +57,10 @@ async def serve(settings: StoreSettings) -> None:
             f"Cannot keep adapters in {settings.adapter_cache}: {error.strerror}. "
             "Choose a writable folder with --adapter-cache."
         ) from None
-    shared_token = server_token() if os.environ.get("LORAX_USE_GLOBAL_HF_TOKEN") == "1" else None
-    local = LocalSource(cache, settings.hub_cache)
-    hub = HubSource(cache, local, settings.hub_cache, settings.recheck_seconds, shared_token)
+    disk = DiskTier(cache, settings.disk_bytes, settings.lease_seconds)
+    threading.Thread(target=disk.keep, daemon=True).start()
     server = grpc.aio.server()
-    add_StoreServicer_to_server(StoreService({"hub": hub, "local": local}), server)
+    add_StoreServicer_to_server(StoreService(Sources(cache, settings), disk), server)
     server.add_insecure_port(f"unix:{settings.socket}")
     await server.start()
     await server.wait_for_termination()

@@ -10,12 +10,22 @@ from pydantic import BaseModel
 from graft_launcher.flags import Flags
 
 
-class StoreSettings(BaseModel, frozen=True):
+class SourceSettings(BaseModel, frozen=True):
+    hub_cache: Path
+    adapter_root: Path | None = None
+    max_adapter_bytes: int = Flags.adapter_max_size
+    recheck_seconds: float = Flags.adapter_recheck_s
+    grace_seconds: float = Flags.adapter_grace_s
+    timeout_seconds: float = Flags.adapter_timeout_s
+
+
+class StoreSettings(SourceSettings, frozen=True):
     socket: Path
     adapter_cache: Path
-    hub_cache: Path
-    recheck_seconds: float
-    json_output: bool
+    disk_bytes: int = Flags.adapter_disk
+    # How long a fetched adapter is safe from eviction. Servers that share a cache must agree on it.
+    lease_seconds: float = 60
+    json_output: bool = False
 
     @classmethod
     def from_flags(cls, flags: Flags, socket: Path, hub_cache: Path) -> Self:
@@ -29,7 +39,12 @@ class StoreSettings(BaseModel, frozen=True):
             socket=socket,
             adapter_cache=adapter_cache.expanduser(),
             hub_cache=hub_cache,
+            adapter_root=flags.adapter_root,
+            disk_bytes=flags.adapter_disk,
+            max_adapter_bytes=min(flags.adapter_max_size, flags.adapter_disk),
             recheck_seconds=flags.adapter_recheck_s,
+            grace_seconds=flags.adapter_grace_s,
+            timeout_seconds=flags.adapter_timeout_s,
             json_output=flags.json_output,
         )
 
