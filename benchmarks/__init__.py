@@ -1,1 +1,1 @@
-"""Speed measurements. `python -m benchmarks.serving` runs them."""
+"""Speed measurements, each run as `python -m benchmarks.NAME`."""

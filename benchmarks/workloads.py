@@ -1,5 +1,6 @@
 """The loads that Graft is measured under, and the adapters that they name."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16
 
 
@@ -33,16 +35,21 @@ WORKLOADS = (
 )
 
 
-def write_adapters(model_id: str, folder: Path, count: int) -> list[Path]:
+def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:
     """Random 16-bit adapters on every projection: they cost as much to serve as trained ones."""
     base = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.bfloat16)
     model = get_peft_model(
-        base, LoraConfig(r=RANK, target_modules="all-linear"), autocast_adapter_dtype=False
+        base, LoraConfig(r=rank, target_modules="all-linear"), autocast_adapter_dtype=False
     )
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.02)
     folders = [folder / str(index) for index in range(count)]
-    for each in folders:
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data.normal_(std=0.02)
-        model.save_pretrained(str(each))
+    model.save_pretrained(str(folders[0]))
+    weights = (folders[0] / "adapter_model.safetensors").read_bytes()
+    for index, each in enumerate(folders[1:]):
+        each.mkdir()
+        shutil.copy(folders[0] / "adapter_config.json", each)
+        # The file ends with a weight, and a tiny one of its own makes this another adapter.
+        (each / "adapter_model.safetensors").write_bytes(weights[:-2] + index.to_bytes(2, "little"))
     return folders

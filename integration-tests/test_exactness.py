@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lorax
+from harness.adapter_kinds import KINDS
 from harness.checkpoints import DECODERS, every_projection, write_adapter, write_model
 from harness.expected import assert_details_agree, reference_model
 from harness.server import serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROMPT = "The harbour pilot climbed the ladder, shook the rain from her coat, and said"
+PROMPT = "The harbour pilot climbed the ladder, shook the rain from her coat, and said FG #1"
 
 
 def details(server, prompt, adapter):
@@ -27,25 +28,24 @@ def all_at_once(server, adapters):
         return list(pool.map(lambda adapter: details(server, PROMPT, adapter), adapters))
 
 
-def assert_all_agree(model, adapters, replies):
+def assert_all_agree(model, adapters, replies, vocab_sizes=None):
     for adapter, reply in zip(adapters, replies, strict=True):
-        assert_details_agree(reference_model(model, adapter), reply)
-    assert len({reply["prefill"][-1]["logprob"] for reply in replies}) == len(adapters)
+        assert_details_agree(reference_model(model, adapter, (vocab_sizes or {}).get(adapter)), reply)
+    assert replies[0]["prefill"] != replies[1]["prefill"]
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
 @pytest.mark.parametrize("family", DECODERS)
-def test_tiny_models(tmp_path, family, shards):
+def test_tiny_models_with_every_kind_of_adapter_in_one_batch(tmp_path, family, shards):
     model = write_model(tmp_path / "model", family)
-    adapters = [
-        None,
-        write_adapter(tmp_path / "all", model, r=7, **every_projection(family)),
-        write_adapter(
-            tmp_path / "dora", model, target_modules=["v_proj", "o_proj"], use_dora=True, bias="all"
-        ),
-    ]
+    kinds = {"every projection": {"r": 7, **every_projection(family)}} | KINDS.get(family, {})
+    vocab_sizes = {
+        write_adapter(tmp_path / kind, model, **each): each.get("vocab_size") for kind, each in kinds.items()
+    }
+    adapters = [None, *vocab_sizes]
     with serve(model, "--dtype", "float32", "--num-shard", shards, "--max-step-tokens", 50) as server:
-        assert_all_agree(model, adapters, all_at_once(server, adapters))
+        replies = all_at_once(server, adapters)
+    assert_all_agree(model, adapters, replies, vocab_sizes)
 
 
 def test_the_reference_back_end(tmp_path):

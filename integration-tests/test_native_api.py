@@ -200,7 +200,7 @@ def test_tokenize_gives_pieces_and_character_offsets(smollm, tokenizer):
         ({"best_of": 2, "do_sample": True, "seed": 1}, "seed"),
         ({"stop": list("abcde")}, "at most 4"),
         ({"stop": [""]}, "1 to 1024 bytes"),
-        ({"merged_adapters": {"ids": ["a"], "weights": [1], "merge_strategy": "odd"}}, "not supported"),
+        ({"merged_adapters": {"ids": ["a"], "weights": [1], "merge_strategy": "odd"}}, "one of linear, ties"),
     ],
 )
 def test_a_broken_rule_names_the_field_and_what_is_allowed(smollm, parameters, words):

@@ -8,6 +8,8 @@ pub enum ErrorKind {
     BodyTooLarge,
     WrongContentType,
     NoSuchRoute,
+    Unauthorized,
+    Forbidden,
     Validation,
     Template,
     MissingTemplateVariable,

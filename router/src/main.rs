@@ -33,7 +33,7 @@ use crate::inference::Inference;
 use crate::options::Options;
 use crate::shards::{Engine, Shards};
 use crate::telemetry::{Metrics, RequestLog};
-use crate::text::TextModel;
+use crate::text::{TextModel, TextModels};
 
 const DRAIN_TIME: Duration = Duration::from_secs(90);
 /// For open requests to receive their errors once a shard is lost.
@@ -72,9 +72,10 @@ async fn start(options: &Options) -> Result<()> {
     let shards = Arc::new(Shards::connect(&options.shard_sockets).await?);
     shards.check_limits(&options.limits)?;
     let text = TextModel::load(&options.tokenizer_folder, shards.state.vocab_size as usize)?;
+    let texts = Arc::new(TextModels::new(text));
     let (engine, engine_failure) = Engine::start(&shards, options.prefix_caching);
-    let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone()).await?;
-    let inference = Inference::new(options, &shards.state, text, adapters, engine, request_log);
+    let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone()).await?;
+    let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log);
     let routes = http::routes(options, &shards, inference, metrics)?;
 
     let address = SocketAddr::new(options.hostname, options.port);

@@ -48,6 +48,9 @@ pub struct Options {
     /// Gets a POST for each finished generation.
     #[arg(long, env = "REQUEST_LOGGER_URL", hide_env_values = true)]
     pub request_logger_url: Option<String>,
+    /// Opens the routes that list and name adapters.
+    #[arg(long, env = "GRAFT_ADMIN_KEY", hide_env_values = true)]
+    pub admin_key: Option<String>,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
@@ -77,6 +80,12 @@ pub struct AdapterOptions {
     /// On each rank.
     #[arg(long)]
     pub adapter_memory_bytes: u64,
+    /// On each rank, for adapters that have left the device.
+    #[arg(long, default_value_t = 0)]
+    pub adapter_host_memory_bytes: u64,
+    /// Maps names to adapters, and is read again when it changes.
+    #[arg(long)]
+    pub adapter_names_file: Option<PathBuf>,
     #[arg(long)]
     pub max_active_adapters: usize,
     /// How long an adapter waits for room before busy ones stop taking new requests.
@@ -98,7 +107,7 @@ pub struct AdapterOptions {
     /// Whether requests may name adapters that were not loaded at the start.
     #[arg(long, action = ArgAction::Set, default_value_t = true)]
     pub dynamic_adapters: bool,
-    /// Fetches the default and the preloaded adapters, and no others.
+    /// Fetches the default, the preloaded and the named adapters, and no others.
     #[arg(long, env = "GRAFT_STARTUP_HUB_TOKEN", hide_env_values = true)]
     pub startup_hub_token: Option<String>,
 }

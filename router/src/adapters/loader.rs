@@ -1,6 +1,7 @@
 //! The task that carries out the residency's decisions.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -8,20 +9,30 @@ use std::time::Instant;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Code, Status};
 
-use super::residency::{Action, Budget, Residency, Ticket};
+use super::files::Files;
+use super::residency::{Action, AdapterUse, Budget, Residency, Ticket};
 use crate::error::{ErrorKind, RequestError, Result};
-use crate::proto::StoredAdapter;
-use crate::scheduler::{AdapterHandle, InstalledAdapter};
+use crate::scheduler::AdapterHandle;
 use crate::shards::{Engine, Shards};
+use crate::text::{OwnText, TextModels};
 
 pub struct Loader {
     messages: mpsc::UnboundedSender<Message>,
     next_ticket: AtomicU64,
 }
 
+/// What reading an adapter showed.
+pub struct Loaded {
+    pub handle: AdapterHandle,
+    pub invocation: Vec<u32>,
+    pub text: Option<OwnText>,
+    bytes: u64,
+}
+
 /// Keeps an adapter on the shards until it is dropped.
 pub struct Pin {
-    pub adapter: InstalledAdapter,
+    pub files: Files,
+    pub loaded: Arc<Loaded>,
     _claim: Claim,
 }
 
@@ -34,9 +45,10 @@ struct Claim {
 enum Message {
     Claim {
         ticket: Ticket,
-        stored: StoredAdapter,
+        id: String,
+        files: Files,
         permanent: bool,
-        answer: oneshot::Sender<Result<AdapterHandle>>,
+        answer: oneshot::Sender<Result<Arc<Loaded>>>,
     },
     Release {
         ticket: Ticket,
@@ -44,8 +56,10 @@ enum Message {
     },
     Prepared {
         digest: String,
-        bytes: Result<u64>,
+        loaded: Result<Loaded>,
     },
+    Discard(String),
+    Describe(oneshot::Sender<Vec<AdapterUse>>),
 }
 
 impl Drop for Claim {
@@ -56,7 +70,7 @@ impl Drop for Claim {
 }
 
 impl Loader {
-    pub fn start(budget: Budget, shards: Arc<Shards>, engine: Engine) -> Self {
+    pub fn start(budget: Budget, shards: Arc<Shards>, engine: Engine, texts: Arc<TextModels>) -> Self {
         let (messages, inbox) = mpsc::unbounded_channel();
         let task = Task {
             residency: Residency::new(budget),
@@ -64,30 +78,49 @@ impl Loader {
             messages: messages.clone(),
             shards,
             engine,
+            texts,
+            loaded: HashMap::new(),
         };
         tokio::spawn(task.run(inbox));
         Self { messages, next_ticket: AtomicU64::new(0) }
     }
 
     /// Waits until the adapter is installed. Dropping the future withdraws the claim.
-    pub async fn pin(&self, stored: StoredAdapter, permanent: bool) -> Result<Pin> {
+    pub async fn pin(&self, id: &str, files: Files, permanent: bool) -> Result<Pin> {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
-        let digest = stored.digest.clone();
-        let claim = Claim { ticket, digest: digest.clone(), messages: self.messages.clone() };
+        let claim = Claim { ticket, digest: files.digest.clone(), messages: self.messages.clone() };
         let (answer, answered) = oneshot::channel();
-        let _ = self.messages.send(Message::Claim { ticket, stored, permanent, answer });
-        let handle =
+        let _ = self.messages.send(Message::Claim {
+            ticket,
+            id: id.into(),
+            files: files.clone(),
+            permanent,
+            answer,
+        });
+        let loaded =
             answered.await.map_err(|_| ErrorKind::Incomplete.because("the loader has stopped"))??;
-        Ok(Pin { adapter: InstalledAdapter { handle, digest }, _claim: claim })
+        Ok(Pin { files, loaded, _claim: claim })
+    }
+
+    pub fn discard(&self, digest: String) {
+        let _ = self.messages.send(Message::Discard(digest));
+    }
+
+    pub async fn describe(&self) -> Vec<AdapterUse> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.messages.send(Message::Describe(answer));
+        answered.await.unwrap_or_default()
     }
 }
 
 struct Task {
     residency: Residency,
-    answers: HashMap<Ticket, oneshot::Sender<Result<AdapterHandle>>>,
+    answers: HashMap<Ticket, oneshot::Sender<Result<Arc<Loaded>>>>,
     messages: mpsc::UnboundedSender<Message>,
     shards: Arc<Shards>,
     engine: Engine,
+    texts: Arc<TextModels>,
+    loaded: HashMap<AdapterHandle, Arc<Loaded>>,
 }
 
 impl Task {
@@ -111,48 +144,68 @@ impl Task {
 
     fn take(&mut self, message: Message, now: Instant) {
         match message {
-            Message::Claim { ticket, stored, permanent, answer } => {
+            Message::Claim { ticket, id, files, permanent, answer } => {
                 self.answers.insert(ticket, answer);
-                self.residency.claim(ticket, stored, permanent, now);
+                self.residency.claim(ticket, id, files, permanent, now);
             }
             Message::Release { ticket, digest } => {
                 self.answers.remove(&ticket);
                 self.residency.release(ticket, &digest, now);
             }
-            Message::Prepared { digest, bytes } => self.residency.prepared(&digest, bytes),
+            Message::Prepared { digest, loaded } => {
+                let bytes =
+                    loaded.map(|loaded| self.loaded.entry(loaded.handle).or_insert(Arc::new(loaded)).bytes);
+                self.residency.prepared(&digest, bytes);
+            }
+            Message::Discard(digest) => self.residency.discard(&digest),
+            Message::Describe(answer) => _ = answer.send(self.residency.describe(now)),
         }
     }
 
     fn perform(&mut self, action: Action) {
         match action {
-            Action::Prepare(handle, stored) => {
-                let (shards, messages) = (self.shards.clone(), self.messages.clone());
+            Action::Prepare(handle, files) => {
+                let (shards, texts, messages) =
+                    (self.shards.clone(), self.texts.clone(), self.messages.clone());
                 tokio::spawn(async move {
-                    let bytes = prepare(&shards, handle, &stored).await;
-                    let _ = messages.send(Message::Prepared { digest: stored.digest, bytes });
+                    let loaded = prepare(&shards, texts, handle, &files).await;
+                    let _ = messages.send(Message::Prepared { digest: files.digest, loaded });
                 });
             }
             Action::Install(handle) => self.engine.install_adapter(handle),
-            Action::Evict(handle) => self.engine.evict_adapter(handle),
-            Action::Grant(ticket, handle) => self.answer(ticket, Ok(handle)),
+            Action::Offload(handle) => self.engine.offload_adapter(handle),
+            Action::Evict(handle) => {
+                self.loaded.remove(&handle);
+                self.engine.evict_adapter(handle);
+            }
+            Action::Grant(ticket, handle) => self.answer(ticket, Ok(self.loaded[&handle].clone())),
             Action::Refuse(ticket, error) => self.answer(ticket, Err(error)),
         }
     }
 
-    fn answer(&mut self, ticket: Ticket, outcome: Result<AdapterHandle>) {
+    fn answer(&mut self, ticket: Ticket, outcome: Result<Arc<Loaded>>) {
         if let Some(answer) = self.answers.remove(&ticket) {
             let _ = answer.send(outcome);
         }
     }
 }
 
-async fn prepare(shards: &Shards, handle: AdapterHandle, stored: &StoredAdapter) -> Result<u64> {
-    let prepared = shards.prepare_adapter(handle, &stored.folder).await;
+async fn prepare(
+    shards: &Shards,
+    texts: Arc<TextModels>,
+    handle: AdapterHandle,
+    files: &Files,
+) -> Result<Loaded> {
+    let prepared = shards.prepare_adapter(handle, &files.to_request()).await;
     let prepared = prepared.map_err(|status| adapter_failure(status, ErrorKind::Unservable))?;
     for warning in &prepared.warnings {
-        tracing::warn!(digest = stored.digest, ?warning, "adapter");
+        tracing::warn!(digest = files.digest, ?warning, "adapter");
     }
-    Ok(prepared.bytes)
+    let (folder, logit_count) = (files.folder().to_owned(), prepared.vocab_size as usize);
+    let read = tokio::task::spawn_blocking(move || texts.read_own(Path::new(&folder), logit_count)).await;
+    let text = read.unwrap_or_else(|_| Err(anyhow::anyhow!("its tokenizer is damaged. Save it again")));
+    let text = text.map_err(|error| ErrorKind::Unservable.because(format!("{error:#}")))?;
+    Ok(Loaded { handle, invocation: prepared.invocation_tokens, text, bytes: prepared.bytes })
 }
 
 /// The store's and the shards' messages are written for the caller. `refusal` is what it means when

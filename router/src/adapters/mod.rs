@@ -1,28 +1,46 @@
 //! From an adapter's name to a copy that is installed on every shard.
 
+mod files;
 mod loader;
+mod names;
 mod residency;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use tonic::transport::Channel;
 
+use self::files::Files;
 use self::loader::{Loader, Pin, adapter_failure};
-use self::residency::Budget;
+use self::names::Names;
+pub use self::names::{Named, Version};
+pub use self::residency::{AdapterUse, Budget};
 use crate::error::{ErrorKind, RequestError, Result};
 use crate::options::AdapterOptions;
 use crate::proto::store_client::StoreClient;
-use crate::proto::{AdapterLocation, unix_endpoint};
+use crate::proto::{
+    AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, Merge, StoredAdapter, unix_endpoint,
+};
 use crate::scheduler::InstalledAdapter;
 use crate::shards::{Engine, Shards};
+use crate::text::{OwnText, TextModels};
+
+/// Well within the minute for which the store keeps whatever it has just handed out.
+const HOLD_PERIOD: Duration = Duration::from_secs(5);
 
 /// A request's adapter, as its caller gave it. Not `Debug`, so that tokens cannot reach a log.
 #[derive(Clone, Default)]
 pub struct AdapterChoice {
     pub id: Option<String>,
+    /// In place of `id`: the ids, and all of the merge but its folders.
+    pub merge: Option<(Vec<String>, Merge)>,
     pub source: Option<String>,
+    /// The version that must serve the request.
+    pub digest: Option<String>,
     pub token: Option<String>,
     /// An OpenAI client's API key, which is often a placeholder or meant for somebody else.
     pub api_key: Option<String>,
@@ -42,15 +60,32 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn installed(&self) -> InstalledAdapter {
-        self.pin.adapter.clone()
+    pub fn digest(&self) -> &str {
+        &self.pin.files.digest
+    }
+
+    pub fn own_text(&self) -> Option<&OwnText> {
+        self.pin.loaded.text.as_ref()
+    }
+
+    /// `None` for an activated adapter that this prompt does not invoke.
+    pub fn installed(&self, prompt: &[u32]) -> Option<InstalledAdapter> {
+        let start = match self.pin.loaded.invocation.as_slice() {
+            [] => 0,
+            invocation => prompt.windows(invocation.len()).rposition(|tokens| tokens == invocation)?,
+        };
+        Some(InstalledAdapter { handle: self.pin.loaded.handle, digest: self.digest().into(), start })
     }
 }
 
 pub struct Adapters {
+    pub budget: Budget,
+    pub names: Names,
     store: StoreClient<Channel>,
     loader: Loader,
     default_source: String,
+    /// For the adapters that the operator chose, and no others.
+    hub_token: Option<String>,
     /// Loaded at the start. Every caller may use them.
     permanent: Vec<Lease>,
     /// For requests that name no adapter.
@@ -63,9 +98,11 @@ impl Adapters {
         options: &AdapterOptions,
         shards: Arc<Shards>,
         engine: Engine,
-    ) -> anyhow::Result<Self> {
+        texts: Arc<TextModels>,
+    ) -> anyhow::Result<Arc<Self>> {
         let budget = Budget {
             bytes: options.adapter_memory_bytes,
+            host_bytes: options.adapter_host_memory_bytes,
             adapters: options.max_active_adapters,
             cycle_time: options.adapter_cycle_time,
         };
@@ -74,9 +111,12 @@ impl Adapters {
             source: source.as_ref().unwrap_or(&options.default_adapter_source).to_lowercase(),
         };
         let mut adapters = Self {
+            budget,
+            names: Names::default(),
             store: StoreClient::new(unix_endpoint(&options.store_socket)?.connect_lazy()),
-            loader: Loader::start(budget, shards, engine),
+            loader: Loader::start(budget, shards, engine, texts),
             default_source: options.default_adapter_source.to_lowercase(),
+            hub_token: options.startup_hub_token.clone().filter(|token| !token.is_empty()),
             permanent: Vec::new(),
             fallback: options.default_adapter_id.as_ref().map(|id| name(id, &options.startup_adapter_source)),
             dynamic: options.dynamic_adapters,
@@ -84,62 +124,156 @@ impl Adapters {
         let preloaded =
             options.preloaded_adapter_ids.iter().map(|id| name(id, &options.preloaded_adapter_source));
         for name in adapters.fallback.clone().into_iter().chain(preloaded) {
-            let token =
-                options.startup_hub_token.clone().filter(|token| name.source == "hub" && !token.is_empty());
-            let lease = adapters.load(name, token, true).await?;
+            let version = Version { id: name.id.clone(), source: Some(name.source.clone()), digest: None };
+            let stored = adapters.fetch_for_operator(&name.id, version).await?;
+            let lease = adapters.pin(name, Files::single(stored), true).await?;
             adapters.permanent.push(lease);
         }
+        let adapters = Arc::new(adapters);
+        if let Some(path) = &options.adapter_names_file {
+            adapters.follow_names_file(path.clone()).await?;
+        }
+        tokio::spawn(adapters.clone().hold_on_disk());
         Ok(adapters)
     }
 
-    pub fn permanent_names(&self) -> impl Iterator<Item = &AdapterName> {
-        self.permanent.iter().map(|lease| &lease.name)
+    /// What every caller may use. Other adapters may be private.
+    pub fn public_ids(&self) -> BTreeSet<String> {
+        let permanent = self.permanent.iter().map(|lease| lease.name.id.clone());
+        permanent.chain(self.names.table().keys().cloned()).collect()
+    }
+
+    pub async fn in_memory(&self) -> Vec<AdapterUse> {
+        self.loader.describe().await
+    }
+
+    pub async fn on_disk(&self) -> Result<CacheUse> {
+        let described = self.store.clone().describe_cache(DescribeCacheRequest {}).await;
+        described
+            .map(tonic::Response::into_inner)
+            .map_err(|status| adapter_failure(status, ErrorKind::Generation))
     }
 
     /// The adapter that will serve this choice, or `None` for the base model.
     pub fn name(&self, choice: &AdapterChoice) -> Option<AdapterName> {
-        let Some(id) = choice.id.as_deref().filter(|id| !matches!(*id, "" | "__base_model__")) else {
-            return self.fallback.clone();
-        };
-        let source = match &choice.source {
+        if let Some((ids, _)) = &choice.merge {
+            return Some(AdapterName { id: ids.join(","), ..self.name_of(&ids[0], choice) });
+        }
+        let id = choice.id.as_deref().filter(|id| !matches!(*id, "" | "__base_model__"));
+        id.map(|id| self.name_of(id, choice)).or_else(|| self.fallback.clone())
+    }
+
+    fn name_of(&self, id: &str, choice: &AdapterChoice) -> AdapterName {
+        let named = self.names.table().get(id).map(|named| self.source_of(&named.version));
+        let stated = choice.source.as_ref().map(|source| source.to_lowercase());
+        let permanent = || self.permanent.iter().find(|it| it.name.id == id).map(|it| it.name.source.clone());
+        let source = named.or(stated).or_else(permanent).unwrap_or_else(|| self.default_source.clone());
+        AdapterName { id: id.into(), source }
+    }
+
+    fn source_of(&self, version: &Version) -> String {
+        match &version.source {
             Some(source) => source.to_lowercase(),
-            None => {
-                let permanent = self.permanent_names().find(|name| name.id == id);
-                permanent.map_or(&self.default_source, |name| &name.source).clone()
-            }
+            None if version.id.starts_with(['/', '.']) => "local".into(),
+            None if version.id.starts_with("s3://") => "s3".into(),
+            None => self.default_source.clone(),
+        }
+    }
+
+    pub async fn lease(&self, choice: AdapterChoice) -> Result<Option<Lease>> {
+        let Some(name) = self.name(&choice) else {
+            return match choice.digest {
+                Some(_) => Err(ErrorKind::Validation.in_field("adapter_digest", "needs an adapter")),
+                None => Ok(None),
+            };
         };
-        Some(AdapterName { id: id.into(), source })
+        let files = match &choice.merge {
+            Some((ids, recipe)) => {
+                let parts = ids.iter().map(|id| self.fetch(self.name_of(id, &choice), None, &choice));
+                Files::merged(try_join_all(parts).await?, recipe.clone())
+            }
+            None => Files::single(self.fetch(name.clone(), choice.digest.clone(), &choice).await?),
+        };
+        if choice.digest.is_some_and(|digest| digest != files.digest) {
+            let cause = format!("its digest is {}, not the `adapter_digest` asked for", files.digest);
+            return Err(naming(&name.id, ErrorKind::MissingAdapter.because(cause)));
+        }
+        self.pin(name, files, false).await.map(Some)
     }
 
     /// The store checks the caller's access every time, even if the adapter is resident.
-    pub async fn lease(&self, choice: AdapterChoice) -> Result<Option<Lease>> {
-        let Some(name) = self.name(&choice) else { return Ok(None) };
+    async fn fetch(
+        &self,
+        name: AdapterName,
+        digest: Option<String>,
+        caller: &AdapterChoice,
+    ) -> Result<StoredAdapter> {
+        let named = self.names.table().get(&name.id).map(|named| named.version.clone());
+        if let Some(version) = named {
+            // A name that is pinned to a version opens no other to its callers.
+            let digest = version.digest.clone().or(digest);
+            let stored = self.fetch_for_operator(&name.id, Version { digest, ..version }).await?;
+            if let Some(named) = self.names.table().get_mut(&name.id) {
+                named.served = Some(stored.digest.clone());
+            }
+            return Ok(stored);
+        }
         if let Some(lease) = self.permanent.iter().find(|lease| lease.name == name) {
-            return Ok(Some(lease.clone()));
+            return Ok(lease.pin.files.parts[0].clone());
         }
         if !self.dynamic {
             let cause = "it was not loaded at the start. Preload it, or start with --dynamic-adapters true";
-            return Err(naming(&name, ErrorKind::MissingAdapter.because(cause)));
+            return Err(naming(&name.id, ErrorKind::MissingAdapter.because(cause)));
         }
-        let api_key = choice.api_key.filter(|key| name.source != "hub" || key.starts_with("hf_"));
-        self.load(name, choice.token.or(api_key), false).await.map(Some)
+        let api_key = caller.api_key.clone().filter(|key| name.source != "hub" || key.starts_with("hf_"));
+        let token = caller.token.clone().or(api_key);
+        self.ask_store(&name.id, AdapterLocation { source: name.source, id: name.id.clone(), token, digest })
+            .await
     }
 
-    async fn load(&self, name: AdapterName, token: Option<String>, permanent: bool) -> Result<Lease> {
-        let location = AdapterLocation { source: name.source.clone(), id: name.id.clone(), token };
-        let pinned = async {
-            let stored = self.store.clone().fetch_adapter(location).await;
-            let stored = stored.map_err(|status| adapter_failure(status, ErrorKind::MissingAdapter))?;
-            self.loader.pin(stored.into_inner(), permanent).await
-        };
-        let pin = pinned.await.map_err(|error| naming(&name, error))?;
+    async fn fetch_for_operator(&self, name: &str, version: Version) -> Result<StoredAdapter> {
+        let source = self.source_of(&version);
+        let token = self.hub_token.clone().filter(|_| source == "hub");
+        self.ask_store(name, AdapterLocation { source, id: version.id, token, digest: version.digest }).await
+    }
+
+    async fn ask_store(&self, name: &str, location: AdapterLocation) -> Result<StoredAdapter> {
+        let stored = self.store.clone().fetch_adapter(location).await;
+        stored
+            .map(tonic::Response::into_inner)
+            .map_err(|status| naming(name, adapter_failure(status, ErrorKind::MissingAdapter)))
+    }
+
+    async fn pin(&self, name: AdapterName, files: Files, permanent: bool) -> Result<Lease> {
+        let pin =
+            self.loader.pin(&name.id, files, permanent).await.map_err(|error| naming(&name.id, error))?;
         Ok(Lease { name, pin: Arc::new(pin) })
+    }
+
+    /// Loads a version without using it, and returns its digest.
+    async fn warm(&self, name: &str, version: &Version) -> Result<String> {
+        let files = Files::single(self.fetch_for_operator(name, version.clone()).await?);
+        let name = AdapterName { id: name.into(), source: self.source_of(version) };
+        Ok(self.pin(name, files, false).await?.digest().into())
+    }
+
+    async fn hold_on_disk(self: Arc<Self>) {
+        let mut held = BTreeSet::new();
+        loop {
+            let in_use = self.in_memory().await.into_iter().filter(|it| it.running + it.waiting > 0);
+            let needed: BTreeSet<String> = in_use.flat_map(|adapter| adapter.parts).collect();
+            let request = HeldAdapters { digests: needed.iter().cloned().collect() };
+            if needed != held && self.store.clone().hold_adapters(request).await.is_ok() {
+                held = needed;
+            }
+            tokio::time::sleep(HOLD_PERIOD).await;
+        }
     }
 }
 
 /// Shards know an adapter by its digest only, so their errors lack the caller's name for it.
-fn naming(name: &AdapterName, error: RequestError) -> RequestError {
-    let quoted = format!("'{}'", name.id.escape_debug());
+fn naming(name: &str, error: RequestError) -> RequestError {
+    let quoted = format!("'{}'", name.escape_debug());
     if error.message.contains(&quoted) {
         return error;
     }

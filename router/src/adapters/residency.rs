@@ -2,12 +2,16 @@
 //!
 //! Adapters get room in the order of asking, by evicting idle ones, least recently used first. Once
 //! one has waited for the cycle time, enough busy ones stop taking new requests to make its room.
+//! One that leaves the device stays in host memory while that has room, to come back without a read.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::files::Files;
 use crate::error::{ErrorKind, RequestError};
-use crate::proto::StoredAdapter;
 use crate::scheduler::AdapterHandle;
 
 /// Adapters that are being read or wait for room hold memory outside the budget, so they are few.
@@ -19,6 +23,8 @@ pub type Ticket = u64;
 #[derive(Clone, Copy, Debug)]
 pub struct Budget {
     pub bytes: u64,
+    /// For adapters that have left the device.
+    pub host_bytes: u64,
     pub adapters: usize,
     pub cycle_time: Duration,
 }
@@ -26,8 +32,9 @@ pub struct Budget {
 #[derive(Debug)]
 pub enum Action {
     /// To be answered with [`Residency::prepared`].
-    Prepare(AdapterHandle, StoredAdapter),
+    Prepare(AdapterHandle, Files),
     Install(AdapterHandle),
+    Offload(AdapterHandle),
     Evict(AdapterHandle),
     Grant(Ticket, AdapterHandle),
     Refuse(Ticket, RequestError),
@@ -41,14 +48,41 @@ enum Stage {
     Resident,
     /// Resident, but new requests wait so that it can be evicted.
     Draining,
+    Offloaded,
+}
+
+/// What `GET /adapters` shows of one adapter.
+#[derive(Serialize, ToSchema)]
+pub struct AdapterUse {
+    /// The id under which it was last asked for.
+    pub id: String,
+    pub digest: String,
+    /// The digests on disk that it is made of: several for a merge.
+    pub parts: Vec<String>,
+    /// `device`, `host` or `loading`.
+    pub place: &'static str,
+    pub bytes: u64,
+    /// Loaded at the start, and never evicted.
+    pub permanent: bool,
+    pub running: usize,
+    pub waiting: usize,
+    /// Since it came into memory.
+    pub requests: u64,
+    pub idle_seconds: f64,
 }
 
 struct Adapter {
-    stored: StoredAdapter,
+    id: String,
+    files: Files,
     stage: Stage,
     handle: AdapterHandle,
     bytes: u64,
     permanent: bool,
+    /// It counts against the host budget: it is offloaded, or on its way back.
+    on_host: bool,
+    /// It goes as soon as it is idle.
+    discarded: bool,
+    claims: u64,
     users: HashSet<Ticket>,
     waiters: Vec<Ticket>,
     /// When it joined the queue or, once resident, was last used.
@@ -58,6 +92,28 @@ struct Adapter {
 impl Adapter {
     fn is_resident(&self) -> bool {
         matches!(self.stage, Stage::Resident | Stage::Draining)
+    }
+
+    fn describe(&self, now: Instant) -> AdapterUse {
+        let is_idle = self.users.is_empty() && self.waiters.is_empty();
+        AdapterUse {
+            id: self.id.clone(),
+            digest: self.files.digest.clone(),
+            parts: self.files.parts.iter().map(|part| part.digest.clone()).collect(),
+            place: if self.is_resident() {
+                "device"
+            } else if self.on_host {
+                "host"
+            } else {
+                "loading"
+            },
+            bytes: self.bytes,
+            permanent: self.permanent,
+            running: self.users.len(),
+            waiting: self.waiters.len(),
+            requests: self.claims,
+            idle_seconds: if is_idle { (now - self.since).as_secs_f64() } else { 0.0 },
+        }
     }
 
     fn grant_waiters(&mut self, actions: &mut Vec<Action>) {
@@ -91,12 +147,16 @@ impl Residency {
     }
 
     /// A permanent claim is never released, and must be granted before other claims are made.
-    pub fn claim(&mut self, ticket: Ticket, stored: StoredAdapter, permanent: bool, now: Instant) {
-        let adapter = self.adapters.entry(stored.digest.clone()).or_insert_with(|| {
-            self.queue.push_back(stored.digest.clone());
+    pub fn claim(&mut self, ticket: Ticket, id: String, files: Files, permanent: bool, now: Instant) {
+        let adapter = self.adapters.entry(files.digest.clone()).or_insert_with(|| {
+            self.queue.push_back(files.digest.clone());
             let (users, waiters) = Default::default();
             Adapter {
-                stored,
+                id: String::new(),
+                on_host: false,
+                discarded: false,
+                claims: 0,
+                files,
                 stage: Stage::Queued,
                 handle: 0,
                 bytes: 0,
@@ -106,9 +166,16 @@ impl Residency {
                 since: now,
             }
         });
+        (adapter.id, adapter.discarded) = (id, false);
+        adapter.claims += 1;
         adapter.waiters.push(ticket);
-        if adapter.stage == Stage::Resident {
-            adapter.grant_waiters(&mut self.actions);
+        match adapter.stage {
+            Stage::Resident => adapter.grant_waiters(&mut self.actions),
+            Stage::Offloaded => {
+                (adapter.stage, adapter.since) = (Stage::Prepared, now);
+                self.queue.push_back(adapter.files.digest.clone());
+            }
+            _ => {}
         }
     }
 
@@ -119,9 +186,30 @@ impl Residency {
             adapter.since = now;
         }
         adapter.waiters.retain(|&waiter| waiter != ticket);
-        if adapter.stage == Stage::Queued && adapter.waiters.is_empty() {
+        self.forget_if_unwanted(digest);
+    }
+
+    /// Frees an adapter's memory once nobody uses it, unless it is asked for again first.
+    pub fn discard(&mut self, digest: &str) {
+        if let Some(adapter) = self.adapters.get_mut(digest) {
+            adapter.discarded = true;
+            self.forget_if_unwanted(digest);
+        }
+    }
+
+    fn forget_if_unwanted(&mut self, digest: &str) {
+        let Adapter { stage, discarded, users, waiters, .. } = &self.adapters[digest];
+        let unwanted = *stage == Stage::Queued || (*discarded && *stage != Stage::Preparing);
+        if unwanted && users.is_empty() && waiters.is_empty() {
             self.forget(digest);
         }
+    }
+
+    /// Most recently used first.
+    pub fn describe(&self, now: Instant) -> Vec<AdapterUse> {
+        let mut all: Vec<_> = self.adapters.values().map(|adapter| adapter.describe(now)).collect();
+        all.sort_by(|a, b| a.idle_seconds.total_cmp(&b.idle_seconds));
+        all
     }
 
     pub fn prepared(&mut self, digest: &str, bytes: Result<u64, RequestError>) {
@@ -167,7 +255,7 @@ impl Residency {
             || self.adapters.values().filter(|adapter| adapter.permanent && adapter.is_resident());
         let room = self.budget.bytes - permanent().map(|adapter| adapter.bytes).sum::<u64>();
         let cause = if bytes > room {
-            format!("it needs {bytes} bytes, and adapters may use {room}. Raise --adapter-memory-fraction")
+            format!("it needs {bytes} bytes, and adapters may use {room}. Raise --adapter-memory")
         } else if permanent().count() >= self.budget.adapters {
             let places = self.budget.adapters;
             format!(
@@ -198,7 +286,7 @@ impl Residency {
     fn install_what_fits(&mut self, now: Instant) {
         loop {
             let Some(next) = self.awaiting_room().next() else { return };
-            let digest = next.stored.digest.clone();
+            let digest = next.files.digest.clone();
             let victims = self.victims(1, next.bytes);
             if victims.iter().all(|victim| victim.users.is_empty()) {
                 for victim in digests(victims) {
@@ -216,7 +304,7 @@ impl Residency {
     fn install(&mut self, digest: &str, now: Instant) {
         self.queue.retain(|queued| queued != digest);
         if let Some(adapter) = self.adapters.get_mut(digest) {
-            adapter.since = now;
+            (adapter.since, adapter.on_host) = (now, false);
             self.actions.push(Action::Install(adapter.handle));
             adapter.grant_waiters(&mut self.actions);
         }
@@ -224,10 +312,35 @@ impl Residency {
 
     /// Requests that it held back while draining go to the end of the queue.
     fn evict(&mut self, digest: &str, now: Instant) {
-        if let Some(adapter) = self.forget(digest) {
-            for ticket in adapter.waiters {
-                self.claim(ticket, adapter.stored.clone(), false, now);
-            }
+        let Some(adapter) = self.adapters.get_mut(digest) else { return };
+        let (waiters, id, files) =
+            (std::mem::take(&mut adapter.waiters), adapter.id.clone(), adapter.files.clone());
+        if adapter.bytes <= self.budget.host_bytes {
+            (adapter.stage, adapter.on_host) = (Stage::Offloaded, true);
+            adapter.claims -= waiters.len() as u64;
+            self.actions.push(Action::Offload(adapter.handle));
+            self.trim_host();
+        } else {
+            self.forget(digest);
+        }
+        for ticket in waiters {
+            self.claim(ticket, id.clone(), files.clone(), false, now);
+        }
+    }
+
+    fn trim_host(&mut self) {
+        let on_host = || self.adapters.values().filter(|adapter| adapter.on_host);
+        let mut excess =
+            on_host().map(|adapter| adapter.bytes).sum::<u64>().saturating_sub(self.budget.host_bytes);
+        let mut idle: Vec<_> = on_host().filter(|adapter| adapter.stage == Stage::Offloaded).collect();
+        idle.sort_by_key(|adapter| (adapter.since, adapter.handle));
+        idle.retain(|adapter| {
+            let is_needed = excess > 0;
+            excess = excess.saturating_sub(adapter.bytes);
+            is_needed
+        });
+        for digest in digests(idle) {
+            self.forget(&digest);
         }
     }
 
@@ -265,12 +378,12 @@ impl Residency {
                 self.last_handle += 1;
                 adapter.handle = self.last_handle;
                 adapter.stage = Stage::Preparing;
-                self.actions.push(Action::Prepare(adapter.handle, adapter.stored.clone()));
+                self.actions.push(Action::Prepare(adapter.handle, adapter.files.clone()));
             }
         }
     }
 }
 
 fn digests(adapters: Vec<&Adapter>) -> Vec<String> {
-    adapters.into_iter().map(|adapter| adapter.stored.digest.clone()).collect()
+    adapters.into_iter().map(|adapter| adapter.files.digest.clone()).collect()
 }

@@ -1,10 +1,11 @@
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::files::Files;
 use super::residency::{Action, Budget, MAX_LOADS, Residency, Ticket};
 use crate::error::ErrorKind;
 use crate::proto::StoredAdapter;
@@ -28,6 +29,7 @@ struct World {
     reading: VecDeque<AdapterHandle>,
     /// On the shards, and whether installed.
     held: BTreeMap<AdapterHandle, (String, bool)>,
+    offloaded: BTreeSet<AdapterHandle>,
     load_count: usize,
     requests: Vec<(String, State)>,
 }
@@ -38,7 +40,11 @@ fn size(name: &str) -> u64 {
 
 impl World {
     fn new(bytes: u64, adapters: usize) -> Self {
-        let budget = Budget { bytes, adapters, cycle_time: CYCLE };
+        Self::with_host(bytes, adapters, 0)
+    }
+
+    fn with_host(bytes: u64, adapters: usize, host_bytes: u64) -> Self {
+        let budget = Budget { bytes, host_bytes, adapters, cycle_time: CYCLE };
         let (reading, held, requests) = Default::default();
         Self {
             budget,
@@ -46,6 +52,7 @@ impl World {
             now: Instant::now(),
             reading,
             held,
+            offloaded: BTreeSet::new(),
             load_count: 0,
             requests,
         }
@@ -53,7 +60,13 @@ impl World {
 
     fn claim(&mut self, name: &str, permanent: bool) -> usize {
         let stored = StoredAdapter { digest: name.into(), folder: String::new() };
-        self.residency.claim(self.requests.len() as Ticket, stored, permanent, self.now);
+        self.residency.claim(
+            self.requests.len() as Ticket,
+            name.into(),
+            Files::single(stored),
+            permanent,
+            self.now,
+        );
         self.requests.push((name.into(), State::Waiting));
         self.wait(Duration::from_millis(1));
         self.requests.len() - 1
@@ -95,12 +108,20 @@ impl World {
                     self.reading.push_back(handle);
                     self.load_count += 1;
                 }
-                Action::Install(handle) => self.held.get_mut(&handle).unwrap().1 = true,
-                Action::Evict(handle) => {
+                Action::Install(handle) => {
+                    self.held.get_mut(&handle).unwrap().1 = true;
+                    self.offloaded.remove(&handle);
+                }
+                Action::Offload(handle) => {
+                    self.assert_unused(handle);
                     assert!(
-                        self.requests.iter().all(|(_, state)| *state != State::Running(handle)),
-                        "in use"
+                        std::mem::take(&mut self.held.get_mut(&handle).unwrap().1)
+                            && self.offloaded.insert(handle)
                     );
+                }
+                Action::Evict(handle) => {
+                    self.assert_unused(handle);
+                    self.offloaded.remove(&handle);
                     assert!(!self.reading.contains(&handle) && self.held.remove(&handle).is_some());
                 }
                 Action::Grant(ticket, handle) => {
@@ -114,10 +135,18 @@ impl World {
             }
             let installed = self.installed();
             assert!(
-                installed.len() <= self.budget.adapters && self.held.len() - installed.len() <= MAX_LOADS
+                installed.len() <= self.budget.adapters
+                    && self.held.len() - installed.len() - self.offloaded.len() <= MAX_LOADS
             );
             assert!(installed.into_iter().map(size).sum::<u64>() <= self.budget.bytes);
         }
+        assert!(
+            self.offloaded.iter().map(|it| size(&self.held[it].0)).sum::<u64>() <= self.budget.host_bytes
+        );
+    }
+
+    fn assert_unused(&self, handle: AdapterHandle) {
+        assert!(self.requests.iter().all(|(_, state)| *state != State::Running(handle)), "in use");
     }
 
     fn installed(&self) -> Vec<&str> {
@@ -193,9 +222,32 @@ fn an_adapter_that_can_never_fit_is_refused_and_evicts_nothing() {
     let idle = world.ask("a10");
     world.finish(idle);
     let request = world.ask("b50");
-    let cause = "it needs 50 bytes, and adapters may use 40. Raise --adapter-memory-fraction";
+    let cause = "it needs 50 bytes, and adapters may use 40. Raise --adapter-memory";
     assert_eq!(world.requests[request].1, State::Refused(cause.into()));
     assert_eq!(world.installed(), ["p60", "a10"]);
+}
+
+#[test]
+fn an_adapter_comes_back_from_host_memory_without_a_read() {
+    let mut world = World::with_host(30, 10, 60);
+    for (name, load_count) in
+        [("a30", 1), ("b30", 2), ("c30", 3), ("b30", 3), ("d30", 4), ("c30", 4), ("a30", 5)]
+    {
+        let request = world.ask(name);
+        assert_eq!((world.running(), world.load_count), (vec![request], load_count), "{name}");
+        world.finish(request);
+    }
+}
+
+#[test]
+fn a_discarded_adapter_goes_once_its_requests_end() {
+    let mut world = World::with_host(100, 2, 100);
+    let request = world.ask("a10");
+    world.residency.discard("a10");
+    world.wait(CYCLE);
+    assert_eq!(world.installed(), ["a10"]);
+    world.finish(request);
+    assert!(world.held.is_empty());
 }
 
 const NAMES: [&str; 9] = ["p20", "a10", "b10", "c30", "d50", "e80", "f5", "g90", "x10"];
@@ -211,9 +263,10 @@ proptest! {
     #[test]
     fn no_budget_is_exceeded_and_no_request_starves(
         places in 2..6_usize,
-        moves in vec((0..4, 0..60_usize), 0..100),
+        host_bytes in prop_oneof![Just(0), 0..120_u64],
+        moves in vec((0..5, 0..60_usize), 0..100),
     ) {
-        let mut world = World::new(100, places);
+        let mut world = World::with_host(100, places, host_bytes);
         world.claim("p20", true);
         world.finish_reading();
         for (kind, choice) in moves {
@@ -221,6 +274,7 @@ proptest! {
                 0 => _ = world.claim(NAMES[choice % NAMES.len()], false),
                 1 if choice > 0 && choice < world.requests.len() => world.finish(choice),
                 2 => _ = world.finish_reading(),
+                3 => world.residency.discard(NAMES[choice % NAMES.len()]),
                 _ => world.wait(Duration::from_millis(choice as u64 * 20)),
             }
         }

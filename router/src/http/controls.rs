@@ -6,7 +6,6 @@ use std::ops::{Bound, RangeBounds};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
 use crate::proto::Sampling;
 
@@ -133,33 +132,4 @@ pub fn short(field: &str, text: Option<String>) -> Result<Option<String>> {
         return Err(invalid(field, format!("must have at most {MAX_NAME_BYTES} bytes")));
     }
     Ok(text)
-}
-
-#[derive(Default, Deserialize, ToSchema)]
-pub struct AdapterFields {
-    /// Null, empty or `__base_model__` names no adapter.
-    pub adapter_id: Option<String>,
-    /// `hub`, `local`, ... in any case. The default is the server's.
-    adapter_source: Option<String>,
-    /// For the adapter's source. The default is the `Authorization` header's bearer token.
-    api_token: Option<String>,
-    /// Not served: it must be null.
-    merged_adapters: Option<serde_json::Value>,
-}
-
-impl AdapterFields {
-    pub fn into_choice(self, api_key: Option<String>) -> Result<AdapterChoice> {
-        if self.merged_adapters.is_some() {
-            return Err(invalid(
-                "merged_adapters",
-                "is not supported. Merge them with PEFT, and use `adapter_id`",
-            ));
-        }
-        Ok(AdapterChoice {
-            id: short("adapter_id", self.adapter_id)?,
-            source: short("adapter_source", self.adapter_source)?,
-            token: short("api_token", self.api_token)?,
-            api_key,
-        })
-    }
 }

@@ -5,8 +5,9 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::adapter_fields::AdapterFields;
 use super::body::JsonBody;
-use super::controls::{AdapterFields, check_entries, non_empty};
+use super::controls::{check_entries, non_empty};
 use super::errors::NativeErrorBody;
 use super::replies::{self, Headers};
 use super::{App, AppState};
@@ -48,7 +49,11 @@ pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Respon
     let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
     let mut encoded = app.inference.embed("inputs", inputs, adapter).await?;
     let response = EmbedResponse { embeddings: encoded.results.remove(0) };
-    Ok(replies::json(headers.with_timings(encoded.timings), response).await)
+    Ok(replies::json(
+        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
+        response,
+    )
+    .await)
 }
 
 /// Find the entities in a text
@@ -84,7 +89,10 @@ async fn classify_all(
     let adapter = batch.parameters.unwrap_or_default().into_choice(api_key)?;
     let headers = headers(app, &adapter, inputs.iter().map(|text| text.chars().count()).sum());
     let encoded = app.inference.classify(inputs, adapter).await?;
-    Ok((headers.with_timings(encoded.timings), encoded.results))
+    Ok((
+        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
+        encoded.results,
+    ))
 }
 
 fn headers(app: &App, adapter: &AdapterChoice, input_characters: usize) -> Headers {

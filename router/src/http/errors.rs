@@ -38,6 +38,8 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
         ErrorKind::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "bad_request"),
         ErrorKind::WrongContentType => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_request"),
         ErrorKind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_found"),
+        ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
+        ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
         ErrorKind::Validation => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
         ErrorKind::Template => (StatusCode::UNPROCESSABLE_ENTITY, "template_error"),
         ErrorKind::MissingTemplateVariable => (StatusCode::UNPROCESSABLE_ENTITY, "missing_template_variable"),

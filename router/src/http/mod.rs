@@ -1,5 +1,7 @@
 //! The HTTP routes: LoRAX's native API, OpenAI's, and the server's status.
 
+mod adapter_fields;
+mod admin;
 mod body;
 mod controls;
 mod cors;
@@ -31,6 +33,7 @@ struct App {
     info: Info,
     metrics: Metrics,
     started_at: u64,
+    admin_key: Option<blake3::Hash>,
 }
 
 type AppState = axum::extract::State<Arc<App>>;
@@ -51,6 +54,9 @@ type AppState = axum::extract::State<Arc<App>>;
         openai::completions::complete,
         openai::chat::chat,
         openai::embeddings::embed,
+        admin::inventory,
+        admin::load,
+        admin::unload,
         status::health,
         status::ping,
         status::ready,
@@ -68,7 +74,9 @@ pub fn routes(
     metrics: Metrics,
 ) -> anyhow::Result<Router> {
     let info = Info::new(options, shards, &inference);
-    let app = App { inference, info, metrics, started_at: openai::unix_time() };
+    let admin_key =
+        options.admin_key.as_ref().filter(|key| !key.is_empty()).map(|key| blake3::hash(key.as_bytes()));
+    let app = App { inference, info, metrics, started_at: openai::unix_time(), admin_key };
     let docs = SwaggerUi::new("/docs")
         .url("/api-doc/openapi.json", ApiDocument::openapi())
         .config(Config::default().validator_url("none"));
@@ -88,6 +96,9 @@ pub fn routes(
         .route("/tokenize", post(native::tokenize))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*id}", get(openai::model))
+        .route("/adapters", get(admin::inventory))
+        .route("/v1/load_lora_adapter", post(admin::load))
+        .route("/v1/unload_lora_adapter", post(admin::unload))
         .route("/", get(status::health))
         .route("/health", get(status::health))
         .route("/ping", get(status::ping))

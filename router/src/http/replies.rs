@@ -15,7 +15,7 @@ use crate::adapters::AdapterName;
 use crate::error::{RequestError, Result};
 use crate::inference::{Generation, Piece, Timings};
 
-const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
+pub const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
 
 pub struct Headers(HeaderMap);
 
@@ -31,6 +31,13 @@ impl Headers {
             headers.set_text("x-adapter-source", &adapter.source);
         }
         headers
+    }
+
+    pub fn with_digest(mut self, digest: Option<&str>) -> Self {
+        if let Some(digest) = digest {
+            self.set_text("x-adapter-digest", digest);
+        }
+        self
     }
 
     pub fn with_timings(mut self, timings: Timings) -> Self {

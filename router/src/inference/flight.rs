@@ -1,5 +1,6 @@
 //! What a request holds from its admission to its end, and where its time goes.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::OwnedSemaphorePermit;
@@ -9,7 +10,7 @@ use crate::error::{ErrorKind, Result};
 use crate::scheduler::{Event, Request};
 use crate::shards::{Engine, Submission, Update};
 use crate::telemetry::metrics;
-use crate::text::Grammar;
+use crate::text::{Grammar, TextModel};
 
 #[derive(Clone, Copy, Default)]
 pub struct Timings {
@@ -28,10 +29,11 @@ impl Timings {
 }
 
 /// A request that has its place under the concurrency limit, and its adapter.
-pub(super) struct Admission {
+pub struct Admission {
     pub arrived: Instant,
     pub admitted: Instant,
     pub lease: Option<Lease>,
+    pub text: Arc<TextModel>,
     pub _places: OwnedSemaphorePermit,
 }
 
@@ -51,7 +53,7 @@ impl Flight {
         mut requests: Vec<(Request, Option<Grammar>)>,
     ) -> Self {
         for (request, _) in &mut requests {
-            request.adapter = admission.lease.as_ref().map(Lease::installed);
+            request.adapter = admission.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
         }
         let timings = Timings { validation: admission.admitted.elapsed(), ..Timings::default() };
         Self { submission: engine.submit(requests), admission, timings, started: None, has_outcome: false }

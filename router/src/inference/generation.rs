@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::flight::{Flight, Timings};
 use super::output::{Ending, Output, Piece, Token};
+use crate::adapters::{AdapterName, Lease};
 use crate::error::Result;
 use crate::scheduler::Event;
 use crate::telemetry::{RequestLog, metrics};
@@ -12,6 +13,7 @@ use crate::text::Vocabulary;
 pub struct Generation {
     /// Input by input, and copy by copy.
     pub outputs: Vec<Output>,
+    pub copies: usize,
     pub vocabulary: Arc<Vocabulary>,
     pub(super) unfinished: usize,
     pub(super) flight: Flight,
@@ -56,6 +58,14 @@ impl Generation {
         self.unfinished == 0
     }
 
+    pub fn adapter_name(&self) -> Option<&AdapterName> {
+        self.flight.admission.lease.as_ref().map(|lease| &lease.name)
+    }
+
+    pub fn adapter_digest(&self) -> Option<&str> {
+        self.flight.admission.lease.as_ref().map(Lease::digest)
+    }
+
     pub fn timings(&self) -> Timings {
         self.flight.timings
     }
@@ -67,7 +77,7 @@ impl Generation {
         let inference = self.flight.timings.inference;
         metrics::observe_sequence(prompt.tokens.len(), prompt.max_new_tokens, *token_count, inference);
         if let Some(log) = &self.request_log {
-            let adapter_id = self.flight.admission.lease.as_ref().map_or("", |lease| &lease.name.id);
+            let adapter_id = self.adapter_name().map_or("", |name| &name.id);
             log.post(prompt.tokens.len() + token_count, adapter_id, &prompt.text, text);
         }
         if self.is_finished() {

@@ -94,7 +94,7 @@ impl Job {
                         ..self.sampling.clone()
                     },
                     max_new_tokens: prompt.max_new_tokens,
-                    end_tokens: if ignore_end_tokens { Vec::new() } else { text.end_tokens.clone() },
+                    end_tokens: if ignore_end_tokens { Vec::new() } else { text.end_tokens().to_vec() },
                     score_prompt: self.score_prompt,
                     first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
                 };

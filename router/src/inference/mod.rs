@@ -16,22 +16,22 @@ pub use self::generation::Generation;
 use self::job::check_tokens;
 pub use self::job::{FieldNames, Input, Job, Prompt};
 pub use self::output::{Ending, Output, Piece, Token};
-use crate::adapters::{AdapterChoice, Adapters};
+use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::error::{ErrorKind, Result};
 use crate::options::{Limits, Options};
 use crate::proto::{ShardState, Task};
 use crate::scheduler::{Event, Request};
 use crate::shards::Engine;
 use crate::telemetry::{RequestLog, metrics};
-use crate::text::{Entity, StopMatcher, TextModel, find_entities};
+use crate::text::{Entity, StopMatcher, TextModel, TextModels, find_entities};
 
 pub struct Inference {
     pub limits: Limits,
     pub task: Task,
-    pub text: Arc<TextModel>,
-    pub adapters: Adapters,
+    pub adapters: Arc<Adapters>,
     pub engine: Engine,
     pub request_log: Option<Arc<RequestLog>>,
+    texts: Arc<TextModels>,
     labels: Vec<String>,
     places: Arc<Semaphore>,
     text_workers: Arc<Semaphore>,
@@ -44,21 +44,22 @@ pub struct Encoded<T> {
     pub results: Vec<T>,
     pub token_count: usize,
     pub timings: Timings,
+    pub adapter_digest: Option<String>,
 }
 
 impl Inference {
     pub fn new(
         options: &Options,
         shard: &ShardState,
-        text: TextModel,
-        adapters: Adapters,
+        texts: Arc<TextModels>,
+        adapters: Arc<Adapters>,
         engine: Engine,
         request_log: Option<RequestLog>,
     ) -> Self {
         Self {
             limits: options.limits,
             task: shard.task(),
-            text: Arc::new(text),
+            texts,
             adapters,
             engine,
             request_log: request_log.map(Arc::new),
@@ -69,42 +70,47 @@ impl Inference {
         }
     }
 
+    /// The adapter's own, or else the base model's.
+    pub async fn text_model(&self, lease: Option<&Lease>) -> Result<Arc<TextModel>> {
+        let Some(own) = lease.and_then(Lease::own_text).cloned() else { return Ok(self.texts.base.clone()) };
+        let texts = self.texts.clone();
+        let fault = |error| ErrorKind::Unservable.because(format!("the adapter cannot be used: {error:#}"));
+        on_worker(&self.text_workers, move || texts.model(&own).map_err(fault)).await
+    }
+
     /// Runs slow text work on another thread.
     pub async fn with_text<T: Send + 'static>(
         &self,
+        text: Arc<TextModel>,
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.on_worker(&self.text_workers, work).await
-    }
-
-    async fn on_worker<T: Send + 'static>(
-        &self,
-        workers: &Arc<Semaphore>,
-        work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let worker = workers.clone().acquire_owned().await;
-        let text = self.text.clone();
-        let outcome = tokio::task::spawn_blocking(move || {
-            let _worker = worker;
-            work(&text)
-        });
-        outcome
-            .await
-            .map_err(|_| ErrorKind::Incomplete.because("the request's text could not be processed"))?
+        on_worker(&self.text_workers, move || work(&text)).await
     }
 
     pub async fn generate(&self, mut job: Job) -> Result<Generation> {
-        let sequence_count = job.inputs.len() * job.copies;
+        let input_count = job.inputs.len();
+        let admission = self.admit_job(&mut job, input_count).await?;
+        self.generate_admitted(job, admission).await
+    }
+
+    /// For a caller who needs the adapter's text model to write the job's inputs.
+    pub async fn admit_job(&self, job: &mut Job, input_count: usize) -> Result<Admission> {
+        let sequence_count = input_count * job.copies;
         if sequence_count > self.limits.max_concurrent_requests {
             let (field, limit) = (job.fields.input, self.limits.max_concurrent_requests);
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
-        let admission = self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter)).await?;
+        self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter)).await
+    }
+
+    pub async fn generate_admitted(&self, mut job: Job, admission: Admission) -> Result<Generation> {
         let stops = StopMatcher::new(std::mem::take(&mut job.stops));
-        let (keep_stop_text, limits) = (job.keep_stop_text, self.limits);
+        let (keep_stop_text, copies, limits) = (job.keep_stop_text, job.copies, self.limits);
         let workers = if job.constraint.is_some() { &self.grammar_workers } else { &self.text_workers };
-        let sequences = self.on_worker(workers, move |text| job.plan(text, &limits)).await?;
+        let text = admission.text.clone();
+        let sequences = on_worker(workers, move || job.plan(&text, &limits)).await?;
+        let sequence_count = sequences.len();
 
         let (outputs, requests) = sequences
             .into_iter()
@@ -117,7 +123,8 @@ impl Inference {
             .unzip();
         Ok(Generation {
             outputs,
-            vocabulary: self.text.vocabulary.clone(),
+            copies,
+            vocabulary: admission.text.vocabulary(),
             unfinished: sequence_count,
             flight: Flight::launch(&self.engine, admission, requests),
             request_log: self.request_log.clone(),
@@ -133,7 +140,7 @@ impl Inference {
         let admission = self.admit(Task::Embed, 1, adapter).await?;
         let tokenize =
             |text: &TextModel| inputs.into_iter().map(|input| Ok(input.tokenize(text)?.0)).collect();
-        let prompts = self.with_text(tokenize).await?;
+        let prompts = self.with_text(admission.text.clone(), tokenize).await?;
         self.encode(field, prompts, admission).await
     }
 
@@ -146,13 +153,14 @@ impl Inference {
         let tokenize = |text: &TextModel| {
             inputs.into_iter().map(|input| Ok((text.encode_with_offsets(&input, true)?, input))).collect()
         };
-        let inputs: Vec<_> = self.with_text(tokenize).await?;
+        let inputs: Vec<_> = self.with_text(admission.text.clone(), tokenize).await?;
         let prompts = inputs.iter().map(|(encoding, _)| encoding.get_ids().to_vec()).collect();
-        let Encoded { results, token_count, timings } = self.encode("inputs", prompts, admission).await?;
+        let Encoded { results, token_count, timings, adapter_digest } =
+            self.encode("inputs", prompts, admission).await?;
         let entities = std::iter::zip(inputs, results)
             .map(|((encoding, input), scores)| find_entities(&input, &encoding, &scores, &self.labels))
             .inspect(|entities| metrics::observe_entities(entities.len()));
-        Ok(Encoded { results: entities.collect(), token_count, timings })
+        Ok(Encoded { results: entities.collect(), token_count, timings, adapter_digest })
     }
 
     async fn encode(
@@ -162,7 +170,7 @@ impl Inference {
         admission: Admission,
     ) -> Result<Encoded<Vec<f32>>> {
         for prompt in &prompts {
-            check_tokens(field, prompt, &self.text, self.limits.max_input_length)?;
+            check_tokens(field, prompt, &admission.text, self.limits.max_input_length)?;
         }
         metrics::observe_inputs(prompts.iter().map(Vec::len));
         let token_count = prompts.iter().map(Vec::len).sum();
@@ -175,7 +183,8 @@ impl Inference {
             }
         }
         flight.succeed();
-        Ok(Encoded { results, token_count, timings: flight.timings })
+        let adapter_digest = flight.admission.lease.as_ref().map(|lease| lease.digest().into());
+        Ok(Encoded { results, token_count, timings: flight.timings, adapter_digest })
     }
 
     async fn admit(&self, task: Task, places: usize, adapter: AdapterChoice) -> Result<Admission> {
@@ -193,6 +202,19 @@ impl Inference {
                 .because(format!("the server is at its limit of {limit} requests. Retry shortly"))
         })?;
         let lease = self.adapters.lease(adapter).await?;
-        Ok(Admission { arrived, admitted: Instant::now(), lease, _places: places })
+        let text = self.text_model(lease.as_ref()).await?;
+        Ok(Admission { arrived, admitted: Instant::now(), lease, text, _places: places })
     }
+}
+
+async fn on_worker<T: Send + 'static>(
+    workers: &Arc<Semaphore>,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let worker = workers.clone().acquire_owned().await;
+    let outcome = tokio::task::spawn_blocking(move || {
+        let _worker = worker;
+        work()
+    });
+    outcome.await.map_err(|_| ErrorKind::Incomplete.because("the request's text could not be processed"))?
 }

@@ -15,10 +15,15 @@ fn mix(state: u64, value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// The shard never sees a salt, so tests repeat it in `top_k`. Handles that are equal modulo two
-/// stand for the same weights.
-fn first_state(adapter: u64, top_k: u32) -> u64 {
-    mix(0, ((adapter > 0).then_some(adapter % 2), top_k))
+/// The state after one more token. The shard never sees a salt, so tests repeat it in `top_k`.
+/// Handles that are equal modulo two stand for the same weights.
+fn advance(states: &mut Vec<u64>, token: u32, request: &NewRequest) {
+    let adapted = request.adapter > 0 && states.len() >= request.adapter_start as usize;
+    let salt = request.sampling.as_ref().unwrap().top_k;
+    states.push(mix(
+        states.last().copied().unwrap_or(0),
+        (token, salt, adapted.then_some(request.adapter % 2)),
+    ));
 }
 
 fn score(state: u64) -> f32 {
@@ -38,21 +43,24 @@ pub fn mask_after(token: u32) -> Vec<u8> {
 
 /// The prompt's scores and the tokens of a request that runs alone, in one pass.
 pub fn expected_output(request: &Request) -> (Vec<f32>, Vec<u32>) {
-    let adapter = request.adapter.as_ref().map_or(0, |adapter| adapter.handle);
-    let mut state = first_state(adapter, request.sampling.top_k);
-    let mut scores = Vec::new();
-    for &token in &request.prompt {
-        state = mix(state, token);
-        scores.push(score(state));
-    }
+    let (adapter, adapter_start) = request.adapter.as_ref().map_or((0, 0), |it| (it.handle, it.start as u32));
+    let new = NewRequest {
+        adapter,
+        adapter_start,
+        sampling: Some(request.sampling.clone()),
+        ..NewRequest::default()
+    };
+    let mut states = Vec::new();
+    request.prompt.iter().for_each(|&token| advance(&mut states, token, &new));
+    let mut scores: Vec<f32> = states.iter().copied().map(score).collect();
     scores.truncate(if request.score_prompt { request.prompt.len() - 1 } else { 0 });
     let mut tokens: Vec<u32> = Vec::new();
     let mut mask = request.first_mask.clone();
     while tokens.len() < request.max_new_tokens
         && !tokens.last().is_some_and(|id| request.end_tokens.contains(id))
     {
-        let token = sample(state, request.sampling.seed, mask.as_deref());
-        state = mix(state, token);
+        let token = sample(states[states.len() - 1], request.sampling.seed, mask.as_deref());
+        advance(&mut states, token, &new);
         mask = mask.map(|_| mask_after(token));
         tokens.push(token);
     }
@@ -98,9 +106,7 @@ impl FakeShard {
             assert_eq!(start, held.states.len(), "rows must follow one another");
             for &token in tokens.by_ref().take(step.lengths[row] as usize) {
                 let token = u32::try_from(token).unwrap_or_else(|_| held.last_sampled.unwrap());
-                let state =
-                    held.states.last().copied().unwrap_or(first_state(held.request.adapter, sampling.top_k));
-                held.states.push(mix(state, token));
+                advance(&mut held.states, token, &held.request);
             }
             let last_state = held.states[held.states.len() - 1];
             held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
@@ -147,12 +153,8 @@ impl FakeShard {
         self.adapters.extend(&step.installed_adapters);
         for request in step.added_requests.iter().cloned() {
             assert!(request.adapter == 0 || self.adapters.contains(&request.adapter));
-            let first = first_state(request.adapter, request.sampling.as_ref().unwrap().top_k);
-            let advance = |state: &mut u64, &token: &u32| {
-                *state = mix(*state, token);
-                Some(*state)
-            };
-            let states = request.cached_tokens.iter().scan(first, advance).collect();
+            let mut states = Vec::new();
+            request.cached_tokens.iter().for_each(|&token| advance(&mut states, token, &request));
             let held = Held { request, states, table: Vec::new(), last_sampled: None };
             assert!(self.requests.insert(held.request.id, held).is_none(), "a request was added twice");
         }

@@ -28,7 +28,15 @@ pub struct Config {
     pub encoder: bool,
 }
 
+/// Since the start.
+#[derive(Default)]
+pub struct Totals {
+    pub preemptions: u64,
+    pub cache_hit_tokens: u64,
+}
+
 pub struct Scheduler {
+    pub totals: Totals,
     config: Config,
     pool: BlockPool,
     waiting: BTreeMap<RequestId, Sequence>,
@@ -42,6 +50,7 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         Self {
+            totals: Totals::default(),
             config,
             pool: BlockPool::new(config.kv_blocks),
             waiting: BTreeMap::new(),
@@ -84,10 +93,19 @@ impl Scheduler {
         self.draft.installed_adapters.push(handle);
     }
 
+    pub fn offload_adapter(&mut self, handle: AdapterHandle) {
+        self.withdraw_installation(handle);
+        self.draft.offloaded_adapters.push(handle);
+    }
+
     pub fn evict_adapter(&mut self, handle: AdapterHandle) {
-        // A step evicts before it installs, so it must not do both.
-        self.draft.installed_adapters.retain(|&installed| installed != handle);
+        self.withdraw_installation(handle);
         self.draft.evicted_adapters.push(handle);
+    }
+
+    /// A step installs last, which would undo a later decision.
+    fn withdraw_installation(&mut self, handle: AdapterHandle) {
+        self.draft.installed_adapters.retain(|&installed| installed != handle);
     }
 
     /// The step to send now, if there is anything to do and room for another in flight.
@@ -102,9 +120,11 @@ impl Scheduler {
             self.add_prompt_chunks();
             self.admit_prompts();
         }
-        let Step { requests, dropped_requests, evicted_adapters, installed_adapters, .. } = &self.draft;
-        if [requests, dropped_requests, evicted_adapters, installed_adapters].iter().all(|ids| ids.is_empty())
-        {
+        let Step {
+            requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..
+        } = &self.draft;
+        let changes = [requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters];
+        if changes.iter().all(|ids| ids.is_empty()) {
             return None;
         }
         let next = Step { number: self.draft.number + 1, ..Step::default() };
@@ -161,6 +181,7 @@ impl Scheduler {
             && oldest.get_mut().take_blocks(&mut self.pool, self.running.len())
         {
             let (id, mut sequence) = oldest.remove_entry();
+            self.totals.cache_hit_tokens += sequence.sent_tokens() as u64;
             sequence.introduce(&mut self.draft);
             self.running.insert(id, sequence);
             self.add_chunk(id);
@@ -183,6 +204,7 @@ impl Scheduler {
         if let Some(&id) = self.running.keys().next_back()
             && let Some(sequence) = self.take_off_shards(id)
         {
+            self.totals.preemptions += 1;
             self.waiting.insert(id, sequence);
         }
     }

@@ -12,6 +12,8 @@ pub type Mask = Vec<u8>;
 pub struct InstalledAdapter {
     pub handle: AdapterHandle,
     pub digest: String,
+    /// Tokens before this position use the base model.
+    pub start: usize,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -44,12 +44,6 @@ struct Placement {
 
 impl Sequence {
     pub fn new(id: RequestId, mut request: Request, block_tokens: usize) -> Self {
-        let mut root = blake3::Hasher::new();
-        for part in
-            [request.cache_salt.as_str(), request.adapter.as_ref().map_or("", |adapter| &adapter.digest)]
-        {
-            root.update(&part.len().to_le_bytes()).update(part.as_bytes());
-        }
         Self {
             id,
             block_tokens,
@@ -57,11 +51,15 @@ impl Sequence {
             scored: if request.score_prompt { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
             mask: request.first_mask.take(),
-            root_key: root.finalize(),
+            root_key: blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes()).into(),
             keys: Vec::new(),
             placement: Placement::default(),
             request,
         }
+    }
+
+    pub fn sent_tokens(&self) -> usize {
+        self.placement.sent_tokens
     }
 
     pub fn unsent_tokens(&self) -> usize {
@@ -132,6 +130,11 @@ impl Sequence {
             for token in tokens {
                 hasher.update(&token.to_le_bytes());
             }
+            // Blocks that end before the adapter starts are the base model's, and are shared with it.
+            let end = (self.keys.len() + 1) * self.block_tokens;
+            if let Some(adapter) = self.request.adapter.as_ref().filter(|adapter| adapter.start < end) {
+                hasher.update(&adapter.start.to_le_bytes()).update(adapter.digest.as_bytes());
+            }
             self.keys.push(hasher.finalize());
         }
     }
@@ -141,6 +144,7 @@ impl Sequence {
         step.added_requests.push(NewRequest {
             id: self.id,
             adapter: self.request.adapter.as_ref().map_or(0, |adapter| adapter.handle),
+            adapter_start: self.request.adapter.as_ref().map_or(0, |adapter| adapter.start as u32),
             sampling: Some(self.request.sampling.clone()),
             prompt_length: self.request.prompt.len() as u32,
             cached_tokens: self.tokens[..self.placement.sent_tokens].to_vec(),

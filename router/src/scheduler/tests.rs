@@ -110,7 +110,7 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_new_tokens: usize) -> Requ
 }
 
 fn adapter(handle: AdapterHandle) -> Option<InstalledAdapter> {
-    (handle > 0).then(|| InstalledAdapter { handle, digest: (handle % 2).to_string() })
+    (handle > 0).then(|| InstalledAdapter { handle, digest: (handle % 2).to_string(), start: 0 })
 }
 
 #[derive(Clone, Debug)]
@@ -130,10 +130,10 @@ prop_compose! {
         max_new_tokens in 1..=MOST_NEW_TOKENS,
         (handle, salt, seed) in (prop_oneof![Just(0), 0..4_u64], prop_oneof![Just(0), 0..2_u32], 0..3_u64),
         (score_prompt, constrained, can_end) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2), any::<bool>()),
-        fails in prop::bool::weighted(0.05),
+        (fails, start) in (prop::bool::weighted(0.05), prop_oneof![Just(0), 0..LONGEST_PROMPT]),
     ) -> Request {
         Request {
-            adapter: adapter(handle),
+            adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
             cache_salt: salt.to_string(),
             sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
             end_tokens: if can_end { vec![0] } else { Vec::new() },
@@ -233,6 +233,12 @@ fn the_cache_is_shared_by_content_and_salt_and_never_holds_the_last_token() {
     assert_eq!(world.cost_of(Request { adapter: adapter(1), ..prompt() }), 12);
     assert_eq!(world.cost_of(Request { adapter: adapter(2), ..prompt() }), 12);
     assert_eq!(world.cost_of(Request { adapter: adapter(3), ..prompt() }), 4);
+    let activated = adapter(1).map(|adapter| InstalledAdapter { start: 5, ..adapter });
+    assert_eq!(
+        world.cost_of(Request { adapter: activated, ..prompt() }),
+        8,
+        "it shares the base's first block"
+    );
 
     let mut uncached = World::new(Config { prefix_caching: false, ..CONFIG });
     assert_eq!([uncached.cost_of(prompt()), uncached.cost_of(prompt())], [12, 12]);

@@ -46,6 +46,7 @@ enum Command {
     Cancel(RequestId),
     MaskReady(RequestId, Result<(Box<Grammar>, Mask), String>),
     Install(AdapterHandle),
+    Offload(AdapterHandle),
     Evict(AdapterHandle),
 }
 
@@ -110,6 +111,10 @@ impl Engine {
 
     pub fn install_adapter(&self, handle: AdapterHandle) {
         self.send(Command::Install(handle));
+    }
+
+    pub fn offload_adapter(&self, handle: AdapterHandle) {
+        self.send(Command::Offload(handle));
     }
 
     pub fn evict_adapter(&self, handle: AdapterHandle) {
@@ -205,6 +210,7 @@ impl Driver {
                 }
             }
             Command::Install(handle) => self.scheduler.install_adapter(handle),
+            Command::Offload(handle) => self.scheduler.offload_adapter(handle),
             Command::Evict(handle) => self.scheduler.evict_adapter(handle),
         }
     }

@@ -13,6 +13,7 @@ use tonic::transport::Channel;
 
 pub use self::engine::{Engine, Submission, Update};
 use crate::options::Limits;
+use crate::proto::prepare_adapter_request::Files;
 use crate::proto::shard_client::ShardClient;
 use crate::proto::{
     HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, Step, StepReply, Task,
@@ -79,10 +80,10 @@ impl Shards {
     pub async fn prepare_adapter(
         &self,
         handle: AdapterHandle,
-        folder: &str,
+        files: &Files,
     ) -> Result<PreparedAdapter, Status> {
         let calls = self.ranks.iter().cloned().map(|mut client| async move {
-            let request = PrepareAdapterRequest { handle, folder: folder.into() };
+            let request = PrepareAdapterRequest { handle, files: Some(files.clone()) };
             client.prepare_adapter(request).await.map(tonic::Response::into_inner)
         });
         let prepared = join_all(calls).await.into_iter().collect::<Result<Vec<_>, _>>()?;

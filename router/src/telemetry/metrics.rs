@@ -120,6 +120,8 @@ pub fn observe_step(shape: StepShape, duration: Duration, succeeded: bool) {
 
 pub fn observe_scheduler(scheduler: &Scheduler) {
     set_load(scheduler.waiting_count(), scheduler.running_count(), scheduler.held_tokens());
+    counter!("graft_preemptions").absolute(scheduler.totals.preemptions);
+    counter!("graft_prefix_cache_hit_tokens").absolute(scheduler.totals.cache_hit_tokens);
 }
 
 fn set_load(waiting: usize, running: usize, held_tokens: usize) {
@@ -134,7 +136,9 @@ pub fn count_request() {
 
 pub fn count_failure(kind: ErrorKind) {
     let cause = match kind {
-        ErrorKind::NoSuchRoute | ErrorKind::Unhealthy => return,
+        ErrorKind::NoSuchRoute | ErrorKind::Unauthorized | ErrorKind::Forbidden | ErrorKind::Unhealthy => {
+            return;
+        }
         ErrorKind::NotJson | ErrorKind::BodyTooLarge | ErrorKind::WrongContentType => "bad_request",
         ErrorKind::Validation | ErrorKind::Tool => "validation",
         ErrorKind::Template | ErrorKind::MissingTemplateVariable => "template",

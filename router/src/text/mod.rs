@@ -3,6 +3,7 @@
 mod detokenizer;
 mod entities;
 mod grammar;
+mod own;
 mod python_json;
 mod python_values;
 mod stops;
@@ -14,14 +15,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, anyhow};
-use serde::Deserialize;
+use anyhow::{Context, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, Tokenizer};
 
 pub use self::detokenizer::Detokenizer;
 pub use self::entities::{Entity, find_entities};
 use self::grammar::GrammarCompiler;
 pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar};
+pub use self::own::{OwnText, TextModels};
 pub use self::python_json::to_python_json;
 pub use self::stops::StopMatcher;
 pub use self::template::{ChatTemplates, Conversation};
@@ -29,19 +32,38 @@ pub use self::tool_calls::{CallFormat, CallParser, CallRules, Function, ReplyPar
 pub use self::vocabulary::Vocabulary;
 use crate::error::{ErrorKind, RequestError, Result};
 
+/// A tokenizer, which many adapters may share.
+struct Lexicon {
+    tokenizer: Tokenizer,
+    vocabulary: Arc<Vocabulary>,
+}
+
+impl Lexicon {
+    fn load(file: &Path) -> anyhow::Result<Self> {
+        let context = "its tokenizer.json cannot be loaded. Save the tokenizer again";
+        let mut tokenizer: Tokenizer = parse_json(&std::fs::read(file).context(context)?).context(context)?;
+        // Trainers leave these set.
+        tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
+        // The vocabulary is a table by id, which a stray id would make huge.
+        let (highest, count) =
+            (tokenizer.get_vocab(true).into_values().max(), tokenizer.get_vocab_size(true));
+        ensure!((highest.unwrap_or(0) as usize) < 2 * count + 65536, "{context}: its ids are far apart");
+        Ok(Self { vocabulary: Arc::new(Vocabulary::new(&tokenizer)), tokenizer })
+    }
+}
+
 /// A model's tokenizer and all that goes with it. Its methods may be slow: keep them off the runtime.
 pub struct TextModel {
-    tokenizer: Tokenizer,
-    pub vocabulary: Arc<Vocabulary>,
+    lexicon: Arc<Lexicon>,
+    settings: Arc<TextSettings>,
     pub templates: ChatTemplates,
-    pub end_tokens: Vec<u32>,
     /// The model's vocabulary size, which may differ from the tokenizer's.
     pub logit_count: usize,
     /// Large, and never needed by many servers.
     grammars: OnceLock<Result<GrammarCompiler>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
 struct TextSettings {
     eos_token_ids: Vec<u32>,
     #[serde(default)]
@@ -51,51 +73,61 @@ struct TextSettings {
 }
 
 impl TextModel {
+    /// From the folder that a shard exported.
     pub fn load(folder: &Path, logit_count: usize) -> anyhow::Result<Self> {
-        let read = |name: &str| {
-            std::fs::read(folder.join(name))
-                .with_context(|| format!("cannot read {name} in {}", folder.display()))
-        };
-        let settings: TextSettings = serde_json::from_slice(&read("text.json")?).context("bad text.json")?;
-        let tokenizer = Tokenizer::from_bytes(read("tokenizer.json")?)
-            .map_err(|error| anyhow!("the model's tokenizer cannot be loaded: {error}"))?;
-        Ok(Self {
-            vocabulary: Arc::new(Vocabulary::new(&tokenizer)),
-            tokenizer,
-            templates: ChatTemplates::new(settings.chat_templates, settings.special_tokens)?,
-            end_tokens: settings.eos_token_ids,
-            logit_count,
-            grammars: OnceLock::new(),
-        })
+        let context = "the model cannot be used";
+        let settings =
+            parse_json(&std::fs::read(folder.join("text.json")).context(context)?).context(context)?;
+        let lexicon = Lexicon::load(&folder.join("tokenizer.json")).context(context)?;
+        Self::new(Arc::new(lexicon), Arc::new(settings), logit_count)
+    }
+
+    fn new(lexicon: Arc<Lexicon>, settings: Arc<TextSettings>, logit_count: usize) -> anyhow::Result<Self> {
+        let templates = ChatTemplates::new(settings.chat_templates.clone(), settings.special_tokens.clone())?;
+        Ok(Self { lexicon, settings, templates, logit_count, grammars: OnceLock::new() })
+    }
+
+    pub fn vocabulary(&self) -> Arc<Vocabulary> {
+        self.lexicon.vocabulary.clone()
+    }
+
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.settings.eos_token_ids
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding = self.tokenizer.encode_fast(text, add_special_tokens).map_err(tokenizer_failure)?;
+        let encoding =
+            self.lexicon.tokenizer.encode_fast(text, add_special_tokens).map_err(tokenizer_failure)?;
         Ok(encoding.get_ids().to_vec())
     }
 
     /// Offsets count characters.
     pub fn encode_with_offsets(&self, text: &str, add_special_tokens: bool) -> Result<Encoding> {
-        self.tokenizer.encode_char_offsets(text, add_special_tokens).map_err(tokenizer_failure)
+        self.lexicon.tokenizer.encode_char_offsets(text, add_special_tokens).map_err(tokenizer_failure)
     }
 
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        self.tokenizer.decode(tokens, false).map_err(tokenizer_failure)
+        self.lexicon.tokenizer.decode(tokens, false).map_err(tokenizer_failure)
     }
 
     /// The token as the vocabulary spells it.
     pub fn piece(&self, token: u32) -> String {
-        self.tokenizer.id_to_token(token).unwrap_or_default()
+        self.lexicon.tokenizer.id_to_token(token).unwrap_or_default()
     }
 
     pub fn compile(&self, constraint: Constraint) -> Result<Grammar> {
-        let compiler = || GrammarCompiler::new(&self.vocabulary, self.logit_count, &self.end_tokens);
+        let compiler = || GrammarCompiler::new(&self.lexicon.vocabulary, self.logit_count, self.end_tokens());
         self.grammars
             .get_or_init(compiler)
             .as_ref()
             .map_err(Clone::clone)?
-            .compile(constraint, &self.vocabulary)
+            .compile(constraint, &self.lexicon.vocabulary)
     }
+}
+
+/// For users' files, which may begin with a byte-order mark.
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> serde_json::Result<T> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
 }
 
 fn tokenizer_failure(error: tokenizers::Error) -> RequestError {

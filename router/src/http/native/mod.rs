@@ -8,19 +8,20 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use futures_util::{TryStreamExt, stream};
+use futures_util::{FutureExt, TryFutureExt, future};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use self::request::{GenerateRequest, ReplyOptions};
 use self::response::{GenerateResponse, StreamResponse};
+use super::adapter_fields::AdapterFields;
 use super::body::JsonBody;
-use super::controls::{AdapterFields, SamplingControls};
+use super::controls::SamplingControls;
 use super::errors::{NativeErrorBody, native_body};
 use super::replies::{self, Headers};
 use super::{App, AppState};
 use crate::error::Result;
-use crate::inference::Job;
+use crate::inference::{Generation, Job};
 
 /// A request whose body has parsed.
 struct Call {
@@ -59,20 +60,31 @@ impl Call {
         let mut others: Vec<_> = generation.outputs.iter().zip(tokens).collect();
         others.sort_by(|(a, _), (b, _)| b.mean_logprob().total_cmp(&a.mean_logprob()));
         let best = others.remove(0);
-        let headers =
-            self.headers.with_tokens(generation.timings(), best.0.prompt.tokens.len(), best.0.token_count);
+        let headers = self.headers.with_digest(generation.adapter_digest()).with_tokens(
+            generation.timings(),
+            best.0.prompt.tokens.len(),
+            best.0.token_count,
+        );
         Ok((headers, self.reply.response(best, others.into_iter(), &generation.vocabulary)))
     }
 
-    fn into_stream(self) -> Response {
-        let Self { app, job, reply, headers, .. } = self;
-        let events = stream::once(async move {
-            let generation = app.inference.generate(job?).await?;
-            Result::<_>::Ok(replies::events(generation, move |generation, piece| {
+    async fn into_stream(self) -> Response {
+        let Self { app, job, reply, mut headers, .. } = self;
+        let mut starting = Box::pin(async move { app.inference.generate(job?).await });
+        // The headers wait for the adapter's digest, but not so long that the stream seems dead.
+        let started = match tokio::time::timeout(replies::KEEP_ALIVE_PERIOD, &mut starting).await {
+            Ok(started) => {
+                headers = headers.with_digest(started.as_ref().ok().and_then(Generation::adapter_digest));
+                future::ready(started).left_future()
+            }
+            Err(_) => starting.right_future(),
+        };
+        let events = started.map_ok(|generation| {
+            replies::events(generation, move |generation, piece| {
                 vec![replies::json_event(reply.event(generation, piece))]
-            }))
+            })
         });
-        replies::event_stream(headers, events.try_flatten(), native_body)
+        replies::event_stream(headers, events.try_flatten_stream(), native_body)
     }
 }
 
@@ -93,7 +105,7 @@ pub(super) async fn generate(State(app): AppState, body: JsonBody) -> Result<Res
     (status = "4XX", description = "The body does not parse", body = NativeErrorBody),
 ))]
 pub(super) async fn generate_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
-    Ok(Call::read(app, body, Some(true))?.into_stream())
+    Ok(Call::read(app, body, Some(true))?.into_stream().await)
 }
 
 /// Generate text, as a stream if `stream` is true
@@ -105,7 +117,7 @@ pub(super) async fn generate_stream(State(app): AppState, body: JsonBody) -> Res
 pub(super) async fn generate_or_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
     let call = Call::read(app, body, None)?;
     if call.stream {
-        return Ok(call.into_stream());
+        return Ok(call.into_stream().await);
     }
     let (headers, response) = call.finish().await?;
     Ok(replies::json(headers, [response]).await)
@@ -126,6 +138,8 @@ struct TokenizeRequest {
     inputs: String,
     #[schema(default = true)]
     add_special_tokens: Option<bool>,
+    /// An adapter may have a tokenizer of its own.
+    parameters: Option<AdapterFields>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -144,8 +158,11 @@ struct TokenSpan {
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
 pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Response> {
-    let TokenizeRequest { inputs, add_special_tokens } = body.parse()?;
-    let response = app.inference.with_text(move |model| {
+    let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
+    let lease =
+        app.inference.adapters.lease(parameters.unwrap_or_default().into_choice(body.bearer_token)?).await?;
+    let text = app.inference.text_model(lease.as_ref()).await?;
+    let response = app.inference.with_text(text, move |model| {
         let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
         let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
             .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });

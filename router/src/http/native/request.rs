@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::error::{Result, invalid};
-use crate::http::controls::{AdapterFields, SamplingControls, checked_stops, count, non_empty, short};
+use crate::http::adapter_fields::AdapterFields;
+use crate::http::controls::{SamplingControls, checked_stops, count, non_empty, short};
 use crate::http::response_format::ResponseFormat;
 use crate::inference::{FieldNames, Input, Job};
 use crate::options::Limits;

@@ -67,7 +67,15 @@ pub(in crate::http) async fn chat(
         None => ("max_tokens", request.shared.max_tokens),
     };
 
-    let templates = &app.inference.text.templates;
+    let mut job = Job {
+        copies,
+        max_new_tokens: count(length_field, max_tokens, 1..)?,
+        fields: FieldNames { input: "messages", max_new_tokens: length_field },
+        ..request.shared.into_job(&app, body.bearer_token, true, alternatives)?
+    };
+    // The adapter comes first, since its template decides the form of tools and messages.
+    let admission = app.inference.admit_job(&mut job, 1).await?;
+    let templates = &admission.text.templates;
     let rules = request.tools.into_rules(templates.source(true))?;
     let template = templates.source(rules.is_some());
     let mut conversation = Conversation {
@@ -86,13 +94,7 @@ pub(in crate::http) async fn chat(
         conversation.tools = Some(tools);
     }
 
-    let mut job = Job {
-        inputs: vec![Input::Chat(conversation)],
-        copies,
-        max_new_tokens: count(length_field, max_tokens, 1..)?,
-        fields: FieldNames { input: "messages", max_new_tokens: length_field },
-        ..request.shared.into_job(&app, body.bearer_token, true, alternatives)?
-    };
+    job.inputs = vec![Input::Chat(conversation)];
     if let Some(rules) = &rules
         && job.constraint.replace(Constraint::ToolCalls(rules.clone())).is_some()
     {
@@ -101,5 +103,6 @@ pub(in crate::http) async fn chat(
             .into());
     }
     let new_writer = move || ChatWriter::new(rules.clone(), logprobs);
-    Ok(envelope::run(&app, job, delivery, Selection::Best(copies), new_writer).await?)
+    let generation = app.inference.generate_admitted(job, admission).await?;
+    Ok(envelope::run(&app, generation, delivery, Selection::Best(copies), new_writer).await?)
 }

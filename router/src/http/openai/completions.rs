@@ -94,7 +94,7 @@ pub(in crate::http) async fn complete(
     };
     let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
-    Ok(envelope::run(&app, job, delivery, selection, move || writer).await?)
+    Ok(envelope::run(&app, app.inference.generate(job).await?, delivery, selection, move || writer).await?)
 }
 
 #[derive(Clone, Copy)]

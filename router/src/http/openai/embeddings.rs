@@ -9,8 +9,8 @@ use utoipa::ToSchema;
 use super::request::{Prompts, choose_adapter};
 use crate::error::{Result, invalid};
 use crate::http::AppState;
+use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
-use crate::http::controls::AdapterFields;
 use crate::http::encoders::MAX_INPUTS;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::replies::{self, Headers};
@@ -115,5 +115,9 @@ pub(in crate::http) async fn embed(
         data,
         usage: EmbeddingUsage { prompt_tokens: encoded.token_count, total_tokens: encoded.token_count },
     };
-    Ok(replies::json(headers.with_timings(encoded.timings), list).await)
+    Ok(replies::json(
+        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
+        list,
+    )
+    .await)
 }

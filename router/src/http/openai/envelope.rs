@@ -1,4 +1,4 @@
-//! Runs a completion or a chat, and wraps its choices as one reply or as a stream of chunks.
+//! Wraps the choices of a completion or a chat as one reply or as a stream of chunks.
 
 use axum::response::Response;
 use axum::response::sse::Event;
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::http::App;
 use crate::http::errors::openai_body;
 use crate::http::replies::{self, Headers, json_event};
-use crate::inference::{Ending, Generation, Job, Output, Piece};
+use crate::inference::{Ending, Generation, Output, Piece};
 use crate::text::Vocabulary;
 
 /// Turns one sequence's pieces into one choice.
@@ -83,17 +83,16 @@ struct Envelope<Writer> {
 
 pub async fn run<Writer: ChoiceWriter>(
     app: &App,
-    job: Job,
+    generation: Generation,
     delivery: Delivery,
     selection: Selection,
     new_writer: impl Fn() -> Writer,
 ) -> Result<Response> {
-    let adapter = app.inference.adapters.name(&job.adapter);
-    let copies = job.copies;
-    let generation = app.inference.generate(job).await?;
+    let (adapter, copies) = (generation.adapter_name().cloned(), generation.copies);
     let characters =
         generation.outputs.iter().step_by(copies).map(|output| output.prompt.text.chars().count());
-    let headers = Headers::new(&app.info.model_id, adapter.as_ref(), characters.sum());
+    let headers = Headers::new(&app.info.model_id, adapter.as_ref(), characters.sum())
+        .with_digest(generation.adapter_digest());
     let mut envelope = Envelope {
         id: format!("{}-{}", Writer::ID_PREFIX, random_id(24)),
         created: unix_time(),

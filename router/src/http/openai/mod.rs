@@ -46,12 +46,12 @@ fn public_models(app: &App) -> Vec<Model> {
         owned_by: "graft",
         parent: parent.cloned(),
     };
-    let adapters =
-        app.inference.adapters.permanent_names().map(|name| model(&name.id, Some(&app.info.model_id)));
+    let ids = app.inference.adapters.public_ids();
+    let adapters = ids.iter().map(|id| model(id, Some(&app.info.model_id)));
     std::iter::once(model(&app.info.model_id, None)).chain(adapters).collect()
 }
 
-/// The base model, and the adapters that were loaded at the start
+/// The base model, and the adapters that were named or loaded at the start
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = 200, description = "The base model comes first", body = ModelList),
 ))]

@@ -8,9 +8,10 @@ use utoipa::ToSchema;
 use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
 use crate::http::App;
+use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
 use crate::http::controls::{
-    AdapterFields, SamplingControls, check_entries, checked_stops, count, non_empty, short, within,
+    SamplingControls, check_entries, checked_stops, count, non_empty, short, within,
 };
 use crate::http::response_format::ResponseFormat;
 use crate::inference::{Input, Job};
@@ -143,7 +144,7 @@ fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
     biases.into_iter().map(read).collect()
 }
 
-/// An explicit `adapter_id` wins over `model`.
+/// An explicit `adapter_id` or merge wins over `model`.
 pub fn choose_adapter(
     app: &App,
     model: String,

@@ -1,0 +1,162 @@
+//! Names that the operator gives to adapters, by a route or in a file. Every caller may use them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Adapters;
+use crate::error::{ErrorKind, Result, invalid};
+
+const FILE_CHECK_PERIOD: Duration = Duration::from_secs(1);
+/// For versions in the file that did not load.
+const RETRY_PERIOD: Duration = Duration::from_secs(15);
+
+/// What a name stands for.
+#[derive(Clone, PartialEq, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Version {
+    pub id: String,
+    /// Guessed from the id if absent.
+    pub source: Option<String>,
+    /// Without it, the name follows new weights under the same id.
+    pub digest: Option<String>,
+}
+
+#[derive(Clone, Serialize, ToSchema)]
+pub struct Named {
+    #[serde(flatten)]
+    pub version: Version,
+    pub from_file: bool,
+    /// The digest that last served it.
+    pub served: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Names(Mutex<BTreeMap<String, Named>>);
+
+impl Names {
+    pub fn table(&self) -> MutexGuard<'_, BTreeMap<String, Named>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = r#"expected an id, or {"id": ..., "source": ..., "digest": ...}"#)]
+enum Entry {
+    Id(String),
+    Version(Version),
+}
+
+type Listing = BTreeMap<String, Version>;
+
+impl Adapters {
+    /// The name switches only once the version has loaded, so a broken one never takes traffic.
+    pub async fn give_name(&self, name: String, version: Version, replace: bool) -> Result<String> {
+        self.check_name_is_free(&name, replace)?;
+        let digest = self.warm(&name, &version).await?;
+        self.check_name_is_free(&name, replace)?;
+        self.names.table().insert(name, Named { version, from_file: false, served: Some(digest.clone()) });
+        Ok(digest)
+    }
+
+    /// Running requests finish, and then the adapter leaves memory.
+    pub fn take_name(&self, name: &str) -> Result<()> {
+        self.check_name_is_free(name, true)?;
+        let named = self.names.table().remove(name);
+        let named = named
+            .ok_or_else(|| ErrorKind::MissingAdapter.because(format!("no adapter is named '{name}'")))?;
+        named.served.into_iter().for_each(|digest| self.loader.discard(digest));
+        Ok(())
+    }
+
+    fn check_name_is_free(&self, name: &str, replace: bool) -> Result<()> {
+        match self.names.table().get(name) {
+            Some(named) if named.from_file => {
+                Err(invalid("lora_name", "is set in the --adapter-names file. Change it there"))
+            }
+            Some(_) if !replace => Err(invalid("lora_name", "is taken. Unload it, or set `load_inplace`")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads the file now, and follows it from then on. Its adapters load in the background.
+    pub(super) async fn follow_names_file(self: &Arc<Self>, path: PathBuf) -> anyhow::Result<()> {
+        let mut listing = read_listing(&path).await?;
+        let mut pending = self.adopt(&listing);
+        let adapters = self.clone();
+        tokio::spawn(async move {
+            let (mut retry_at, mut last_fault) = (Instant::now(), None);
+            loop {
+                if !pending.is_empty() && Instant::now() >= retry_at {
+                    pending = adapters.roll_out(pending).await;
+                    retry_at = Instant::now() + RETRY_PERIOD;
+                }
+                tokio::time::sleep(FILE_CHECK_PERIOD).await;
+                let fault = match read_listing(&path).await {
+                    Ok(read) if read == listing => None,
+                    Ok(read) => {
+                        (pending, retry_at, listing) = (adapters.adopt(&read), Instant::now(), read);
+                        None
+                    }
+                    Err(error) => Some(format!("{error:#}")),
+                };
+                if let Some(cause) = fault.as_ref().filter(|_| fault != last_fault) {
+                    tracing::warn!(?cause, "the adapter names stay as they were");
+                }
+                last_fault = fault;
+            }
+        });
+        Ok(())
+    }
+
+    /// Drops the names that left the file and adds the new ones. Returns what has yet to load.
+    fn adopt(&self, listing: &Listing) -> Listing {
+        let mut table = self.names.table();
+        table.retain(|name, named| !named.from_file || listing.contains_key(name));
+        let mut pending = listing.clone();
+        pending.retain(|name, version| {
+            let unloaded = Named { version: version.clone(), from_file: true, served: None };
+            let named = table.entry(name.clone()).or_insert(unloaded);
+            named.from_file = true;
+            named.version != *version || named.served.is_none()
+        });
+        pending
+    }
+
+    /// Returns the versions that did not load. Their names go on serving what they served.
+    async fn roll_out(&self, pending: Listing) -> Listing {
+        let mut failed = Listing::new();
+        for (name, version) in pending {
+            match self.warm(&name, &version).await {
+                Ok(digest) => {
+                    self.names.table().insert(name, Named { version, from_file: true, served: Some(digest) });
+                }
+                Err(error) => {
+                    tracing::warn!(cause = ?error.message, "an adapter in the names file does not load");
+                    failed.insert(name, version);
+                }
+            }
+        }
+        failed
+    }
+}
+
+async fn read_listing(path: &Path) -> anyhow::Result<Listing> {
+    let path = path.to_owned();
+    let read = move || {
+        let context = || format!("cannot read the --adapter-names file {}", path.display());
+        let bytes = std::fs::read(&path).with_context(context)?;
+        let entries: BTreeMap<String, Entry> = crate::text::parse_json(&bytes).with_context(context)?;
+        let version = |entry| match entry {
+            Entry::Id(id) => Version { id, source: None, digest: None },
+            Entry::Version(version) => version,
+        };
+        Ok(entries.into_iter().map(|(name, entry)| (name, version(entry))).collect())
+    };
+    tokio::task::spawn_blocking(read).await?
+}

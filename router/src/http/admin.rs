@@ -1,0 +1,139 @@
+//! The operator's routes: what is resident, and vLLM's way to name an adapter.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::extract::{FromRequestParts, State};
+use axum::http::request::Parts;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::body::{JsonBody, bearer_token};
+use super::controls::{non_empty, short};
+use super::errors::{OpenAiError, OpenAiErrorBody};
+use super::{App, AppState};
+use crate::adapters::{AdapterUse, Named, Version};
+use crate::error::{ErrorKind, Result, invalid};
+
+/// Proof that the caller has the admin key.
+pub(super) struct Operator;
+
+impl FromRequestParts<std::sync::Arc<App>> for Operator {
+    type Rejection = OpenAiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<App>) -> Result<Self, OpenAiError> {
+        let Some(key) = app.admin_key else {
+            return Err(ErrorKind::Forbidden.because("this route is off. Start with --admin-key").into());
+        };
+        // Hashes are compared in constant time.
+        if bearer_token(&parts.headers).is_some_and(|token| blake3::hash(token.as_bytes()) == key) {
+            return Ok(Self);
+        }
+        Err(ErrorKind::Unauthorized.because("send the admin key as `Authorization: Bearer KEY`").into())
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Inventory {
+    /// Those in memory, most recently used first.
+    adapters: Vec<AdapterUse>,
+    names: BTreeMap<String, Named>,
+    device: Tier,
+    /// Beyond those on the device.
+    host: Tier,
+    disk: Tier,
+}
+
+/// Memory is for one shard.
+#[derive(Serialize, ToSchema)]
+struct Tier {
+    adapters: u64,
+    bytes: u64,
+    max_bytes: u64,
+}
+
+/// The adapters in memory, the names, and how full each tier is
+#[utoipa::path(get, path = "/adapters", tag = "Admin", responses(
+    (status = 200, description = "The inventory", body = Inventory),
+    (status = "4XX", description = "The admin key is missing or wrong", body = OpenAiErrorBody),
+))]
+pub(super) async fn inventory(_: Operator, State(app): AppState) -> Result<Json<Inventory>, OpenAiError> {
+    let all = &app.inference.adapters;
+    let (disk, adapters) = (all.on_disk().await?, all.in_memory().await);
+    let tier = |place, max_bytes| {
+        let sizes = || adapters.iter().filter(|adapter| adapter.place == place).map(|adapter| adapter.bytes);
+        Tier { adapters: sizes().count() as u64, bytes: sizes().sum(), max_bytes }
+    };
+    Ok(Json(Inventory {
+        device: tier("device", all.budget.bytes),
+        host: tier("host", all.budget.host_bytes),
+        disk: Tier { adapters: disk.adapters, bytes: disk.bytes, max_bytes: disk.max_bytes },
+        names: all.names.table().clone(),
+        adapters,
+    }))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct LoadRequest {
+    lora_name: String,
+    /// An adapter's id: a folder, a Hub id, ...
+    lora_path: String,
+    /// Guessed from `lora_path` if absent.
+    adapter_source: Option<String>,
+    /// Without it, the name follows new weights under the same path.
+    adapter_digest: Option<String>,
+    /// Whether the name may already be in use.
+    load_inplace: Option<bool>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Loaded {
+    lora_name: String,
+    adapter_digest: String,
+}
+
+/// Load an adapter, and give it a name that every caller may use
+#[utoipa::path(post, path = "/v1/load_lora_adapter", tag = "Admin", request_body = LoadRequest, responses(
+    (status = 200, description = "It is loaded", body = Loaded),
+    (status = "4XX", description = "The request or the adapter is refused", body = OpenAiErrorBody),
+))]
+pub(super) async fn load(
+    _: Operator,
+    State(app): AppState,
+    body: Result<JsonBody>,
+) -> Result<Json<Loaded>, OpenAiError> {
+    let request: LoadRequest = body?.parse()?;
+    let required = |field, text| non_empty(field, short(field, Some(text))?.unwrap_or_default());
+    let lora_name = required("lora_name", request.lora_name)?;
+    if [app.info.model_id.as_str(), "__base_model__"].contains(&lora_name.as_str()) {
+        return Err(invalid("lora_name", "must not be the base model's").into());
+    }
+    let version = Version {
+        id: required("lora_path", request.lora_path)?,
+        source: short("adapter_source", request.adapter_source)?,
+        digest: short("adapter_digest", request.adapter_digest)?,
+    };
+    let replace = request.load_inplace == Some(true);
+    let adapter_digest = app.inference.adapters.give_name(lora_name.clone(), version, replace).await?;
+    Ok(Json(Loaded { lora_name, adapter_digest }))
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+pub(super) struct Unloaded {
+    lora_name: String,
+}
+
+/// Take a name away. Its running requests finish
+#[utoipa::path(post, path = "/v1/unload_lora_adapter", tag = "Admin", request_body = Unloaded, responses(
+    (status = 200, description = "The name is gone", body = Unloaded),
+    (status = "4XX", description = "The request is refused", body = OpenAiErrorBody),
+))]
+pub(super) async fn unload(
+    _: Operator,
+    State(app): AppState,
+    body: Result<JsonBody>,
+) -> Result<Json<Unloaded>, OpenAiError> {
+    let request: Unloaded = body?.parse()?;
+    app.inference.adapters.take_name(&request.lora_name)?;
+    Ok(Json(request))
+}
