@@ -10,10 +10,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import typer
-from lorax import Client
 
 from benchmarks.server import Server, serve
 from benchmarks.workloads import MODEL, RANK, WORKLOADS, write_adapters
+from lorax import Client
 
 MIXED = WORKLOADS[0]
 
@@ -83,9 +83,7 @@ def main(count: int = 2000, requests: int = 128, rounds: int = 4) -> None:
         )
         with serve(MODEL, *flags) as server:
             compare_traffic(server, adapters, requests, rounds)
-            print(
-                "\n| Cold adapter | Added to its first token, ms | Longest gap in another stream, ms |\n|-|-|-|"
-            )
+            print("\n| Cold adapter | Added to its first token, ms | Longest gap in a stream, ms |\n|-|-|-|")
             print(f"| none | | {statistics.median(longest_gap(server, None) for _ in range(5)) * 1e3:.0f} |")
             for each in cold:
                 compare_cold(server, each)

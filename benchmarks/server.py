@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from lorax import Client
 from transformers import AutoTokenizer
 
 from benchmarks.workloads import Workload
+from lorax import Client
 
 
 class Server:

@@ -41,7 +41,7 @@ def server(folder, model):
     flags = ["--dtype", "float32", "--default-adapter-source", "local", "--max-active-adapters", PLACES]
     flags += [
         "--adapter-host-memory",
-        "300KiB",
+        "150KiB",
         "--adapter-cycle-time-s",
         1,
         "--adapter-names",
@@ -110,7 +110,7 @@ def test_more_adapters_than_places_all_finish_within_the_budgets(server, adapter
         assert list(pool.map(lambda each: tokens(server, each), everyone * 23)) == alone * 23
     seen = inventory(server)
     assert seen["device"]["adapters"] == PLACES
-    assert 0 < seen["host"]["bytes"] <= seen["host"]["max_bytes"] == 300 * 1024
+    assert 0 < seen["host"]["bytes"] <= seen["host"]["max_bytes"] == 150 * 1024
     assert (
         PLACES + seen["host"]["adapters"] == len(seen["adapters"]) < len(adapters) <= seen["disk"]["adapters"]
     )

@@ -26,7 +26,8 @@ pub struct OwnText {
 }
 
 /// Shares values by digest. Of several callers who miss at once, one makes the value.
-struct Shared<T>(Mutex<LruCache<blake3::Hash, Arc<OnceLock<Result<Arc<T>, String>>>>>);
+struct Shared<T>(Mutex<LruCache<blake3::Hash, Arc<Slot<T>>>>);
+type Slot<T> = OnceLock<Result<Arc<T>, String>>;
 
 impl<T> Shared<T> {
     fn new() -> Self {
