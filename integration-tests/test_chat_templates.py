@@ -48,7 +48,8 @@ FEATURES = {
     "globals": """{{ bos_token }}{{ eos_token }}{{ pad_token }}{{ add_generation_prompt }}
         {{ strftime_now("%d %b %Y, %B %-d") | length }} {{ strftime_now("%Y") }}""",
     "calls": """{% for message in messages %}{{ message.tool_call_id }}{% for call in message.tool_calls %}
-        {{ call.id }} {{ call.function.name }} {{ call.function.arguments | tojson }}{% endfor %}{% endfor %}""",
+        {{ call.id }} {{ call.function.name }} {{ call.function.arguments | tojson }}
+        {% endfor %}{% endfor %}""",
 }
 REFUSING = {"refusing": "{{ raise_exception('Roles must alternate') }}"}
 CITY = {"type": "string", "description": "Zürich's <name> 🏔"}

@@ -73,7 +73,9 @@ impl Info {
 }
 
 /// The model and the limits
-#[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, description = "", body = Info)))]
+#[utoipa::path(get, path = "/info", tag = "Status", responses(
+    (status = 200, description = "The server's settings", body = Info),
+))]
 pub(super) async fn info(State(app): AppState) -> Response {
     Json(&app.info).into_response()
 }
@@ -128,7 +130,8 @@ pub(super) async fn startup(State(app): AppState) -> Response {
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Status",
     params(("format" = Option<String>, Query, description = "`json` is like `Accept: application/json`")),
-    responses((status = 200, description = "", content((String = "text/plain"), (Object = "application/json")))),
+    responses((status = 200, description = "The metrics",
+        content((String = "text/plain"), (Object = "application/json")))),
 )]
 pub(super) async fn metrics(State(app): AppState, RawQuery(query): RawQuery, headers: HeaderMap) -> Response {
     let accepted = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or("");

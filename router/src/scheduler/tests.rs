@@ -129,8 +129,9 @@ prop_compose! {
         own in vec(0..VOCABULARY, 1..=4),
         max_new_tokens in 1..=MOST_NEW_TOKENS,
         (handle, salt, seed) in (prop_oneof![Just(0), 0..4_u64], prop_oneof![Just(0), 0..2_u32], 0..3_u64),
-        (score_prompt, constrained, can_end) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2), any::<bool>()),
-        (fails, start) in (prop::bool::weighted(0.05), prop_oneof![Just(0), 0..LONGEST_PROMPT]),
+        (score_prompt, constrained) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2)),
+        (can_end, fails) in (any::<bool>(), prop::bool::weighted(0.05)),
+        start in prop_oneof![Just(0), 0..LONGEST_PROMPT],
     ) -> Request {
         Request {
             adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
@@ -203,7 +204,8 @@ proptest! {
 
     #[test]
     fn an_encoder_gets_whole_inputs(lengths in vec(1..=8_usize, 0..20), steps_in_flight in 1..3_usize) {
-        let mut world = World::new(Config { encoder: true, kv_blocks: 0, block_tokens: 0, steps_in_flight, ..CONFIG });
+        let config = Config { encoder: true, kv_blocks: 0, block_tokens: 0, steps_in_flight, ..CONFIG };
+        let mut world = World::new(config);
         lengths.iter().for_each(|&length| world.submit(request(vec![1; length], 0)));
         world.run_until_idle();
         for (length, (_, outcome)) in lengths.iter().zip(&world.requests) {
