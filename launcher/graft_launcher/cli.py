@@ -46,6 +46,8 @@ def build_command() -> GroupedCommand:
         """Serve one base model with many LoRA adapters, chosen per request.
 
         Each flag can also be set in the environment: --model-id as MODEL_ID, and so on.
+
+        To try adapters without starting a server, see: graft check --help
         """
         return Flags(**values)
 
@@ -62,6 +64,8 @@ def build_command() -> GroupedCommand:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["check"]:  # It needs torch, which the launcher never imports.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_server", *sys.argv[1:]])
     try:
         flags = build_command().main(prog_name="graft", standalone_mode=False)
     except typer.TyperException as error:

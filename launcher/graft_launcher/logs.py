@@ -37,8 +37,12 @@ class ConsoleHandler(logging.Handler):
         if self._json_output:
             print(_json_line(record.levelname, record.name, message), file=sys.stderr, flush=True)
             return
-        printable = CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], message)
-        self._console.print(Text.assemble(PREFIXES.get(record.levelno, ""), printable))
+        self._console.print(Text.assemble(PREFIXES.get(record.levelno, ""), printable(message)))
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that users' text cannot command a terminal."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def configure_logging(json_output: bool) -> None:

@@ -11,9 +11,11 @@ import typer
 
 from graft_launcher.logs import configure_logging
 from graft_launcher.server_commands import download_weights
+from graft_server.check.command import check
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(download_weights)
+app.command()(check)
 
 
 @app.command()
@@ -57,4 +59,4 @@ def quantize() -> None:
 
 
 def main() -> None:
-    app()
+    app(prog_name="graft-server")

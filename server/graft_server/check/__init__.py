@@ -1,0 +1,1 @@
+"""`graft check`: what serving would make of an adapter, without a server."""

@@ -1,0 +1,56 @@
+"""Says in a few phrases what an adapter changes."""
+
+import re
+from collections.abc import Iterable
+
+from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
+from graft_server.adapters.config import LoraConfig
+
+
+def describe_changes(config: LoraConfig, changes: Changes, base: BaseModel) -> list[str]:
+    phrases = []
+    if adapted := low_rank_changes(changes):
+        ranks = sorted(map(rank_of, adapted.values()))
+        rank = f"{ranks[0]}" if ranks[0] == ranks[-1] else f"{ranks[0]} to {ranks[-1]}"
+        kind = "DoRA" if config.dora else "rsLoRA" if config.rank_stabilized else "LoRA"
+        layers = {found[1] for name in adapted if (found := re.search(r"\.(\d+)\.", name))}
+        where = f" in {len(layers)} of {base.spec.layers} layers" if layers else ""
+        phrases.append(f"{kind} of rank {rank} on {short_names(adapted)}{where}")
+    if replaced := replaced_modules(changes):
+        phrases.append(f"replaces {short_names(replaced)}")
+    if biased := biased_modules(changes):
+        phrases.append(f"biases of {short_names(biased)}")
+    for name, table in (("embedding", changes.embedding), ("head", changes.head)):
+        if table.rows:
+            phrases.append(f"{len(table.rows):,} of the {name}'s rows")
+    if changes.vocab_size != base.spec.vocab_size:
+        phrases.append(f"a vocabulary of {changes.vocab_size:,} tokens, from {base.spec.vocab_size:,}")
+    if changes.invocation_tokens:
+        phrases.append("applies only from its invocation tokens on")
+    return phrases
+
+
+def low_rank_changes(changes: Changes) -> dict[str, MatrixChange]:
+    named = {**changes.matrices, "embedding": changes.embedding.lora, "head": changes.head.lora}
+    return {name: change for name, change in named.items() if change and "a" in change.tensors}
+
+
+def replaced_modules(changes: Changes) -> list[str]:
+    return [name for name, change in changes.matrices.items() if "weight" in change.tensors] + [
+        name for name, module in changes.norms.items() if "weight" in module
+    ]
+
+
+def biased_modules(changes: Changes) -> list[str]:
+    modules = {
+        name: change.tensors for name, change in (changes.matrices | low_rank_changes(changes)).items()
+    }
+    return [name for name, module in (modules | changes.norms).items() if module.keys() & {"bias", "b_bias"}]
+
+
+def rank_of(change: MatrixChange) -> int:
+    return change.tensors["a"].shape[-2]
+
+
+def short_names(parameters: Iterable[str]) -> str:
+    return ", ".join(sorted({name.removesuffix(".weight").rpartition(".")[2] for name in parameters}))
