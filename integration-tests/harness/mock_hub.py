@@ -25,6 +25,8 @@ class Repository:
     download_began: threading.Event = field(default_factory=threading.Event)
     downloads: list = field(default_factory=list)
     listings: int = 0
+    # So many of the next downloads break off halfway.
+    cut_downloads: int = 0
 
     @property
     def commit(self):
@@ -35,7 +37,14 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = {}
+        # By (id, revision), for revisions other than main.
+        self.revisions = {}
         self.is_down = False
+        # So many of the next requests get status 503.
+        self.failures = 0
+        # Clear it to leave requests unanswered.
+        self.may_answer = threading.Event()
+        self.may_answer.set()
 
     def environment(self, home):
         """For a process that must use this Hub, with a cache and credentials of its own."""
@@ -49,13 +58,19 @@ class MockHub(ThreadingHTTPServer):
             **no_tokens,
         }
 
-    def publish(self, repository_id, files, **access):
+    def publish(self, repository_id, files, revision=None, **access):
         """`files` is a folder, or a dict from names to bytes."""
         if isinstance(files, Path):
             files = {
                 str(file.relative_to(files)): file.read_bytes() for file in files.rglob("*") if file.is_file()
             }
-        repository = self.repositories[repository_id] = Repository(files, **access)
+        repository = Repository(files, **access)
+        if revision:
+            self.revisions[repository_id, revision] = self.revisions[repository_id, repository.commit] = (
+                repository
+            )
+        else:
+            self.repositories[repository_id] = repository
         repository.may_download.set()
         return repository
 
@@ -72,29 +87,33 @@ def mock_hub():
         finally:
             for repository in hub.repositories.values():
                 repository.may_download.set()
+            hub.may_answer.set()
             hub.shutdown()
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.may_answer.wait()
         path = unquote(urlsplit(self.path).path)
         route = INFO_ROUTE.fullmatch(path) or FILE_ROUTE.fullmatch(path)
         repository = route and self.server.repositories.get(route["id"])
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
-        if self.server.is_down:
+        at_revision = route and self.server.revisions.get((route["id"], route["revision"]))
+        if self.server.is_down or self.server.failures:
+            self.server.failures = max(self.server.failures - 1, 0)
             self._send(503)
         elif token and token not in {known.token for known in self.server.repositories.values()}:
             self._send(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         elif not repository or (repository.token not in (None, token) and not repository.gated):
             self._send(404 if token else 401, {"X-Error-Code": "RepoNotFound"})
-        elif route["revision"] not in (None, "main", repository.commit):
+        elif not at_revision and route["revision"] not in (None, "main", repository.commit):
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif route.re is INFO_ROUTE:
-            self._send_listing(route["id"], repository)
+            self._send_listing(route["id"], at_revision or repository)
         elif repository.token not in (None, token):
             self._send(403, {"X-Error-Code": "GatedRepo"})
         else:
-            self._send_file(repository, route["file"])
+            self._send_file(at_revision or repository, route["file"])
 
     do_HEAD = do_GET
 
@@ -105,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
             "sha": repository.commit,
             "gated": repository.gated and "manual",
             "pipeline_tag": "text-generation",
-            "siblings": [{"rfilename": name} for name in repository.files],
+            "siblings": [{"rfilename": name, "size": len(body)} for name, body in repository.files.items()],
         }
         self._send(200, body=json.dumps(info).encode())
 
@@ -119,6 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
                 repository.download_began.set()
                 repository.may_download.wait()
         body = repository.files[name]
+        if self.command == "GET" and repository.cut_downloads:
+            repository.cut_downloads -= 1
+            body = body[: len(body) // 2]
         self._send(
             200, {"X-Repo-Commit": repository.commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
         )

@@ -1,74 +1,17 @@
 """The store's real process, against folders and a mock Hub."""
 
-import contextlib
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
-import grpc
 import pytest
 
-from graft_launcher.processes import private_folder
-from graft_launcher.shards import EAGER_RECONNECT
-from graft_launcher.store.settings import StoreSettings
-from graft_proto.store_pb2 import AdapterLocation
-from graft_proto.store_pb2_grpc import StoreStub
+from graft_proto.store_pb2 import CacheUse
 from harness.mock_hub import mock_hub
 from harness.server import GRAFT, wait_until
-
-
-def adapter_files(weights=b"weights"):
-    return {"adapter_config.json": b"{}", "adapter_model.safetensors": weights}
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-    return folder
-
-
-def contents(adapter):
-    folder = Path(adapter.folder)
-    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
-
-
-class Store:
-    def __init__(self, channel, home):
-        self.home = home
-        self._stub = StoreStub(channel)
-
-    def begin(self, source, adapter_id, token=None):
-        location = AdapterLocation(source=source, id=str(adapter_id), token=token)
-        return self._stub.FetchAdapter.future(location, wait_for_ready=True, timeout=120)
-
-    def fetch(self, *location):
-        return self.begin(*location).result()
-
-    def refusal(self, *location):
-        call = self.begin(*location)
-        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
-        return call.details()
-
-
-@contextlib.contextmanager
-def run_store(hub, home, recheck_seconds, **variables):
-    with private_folder() as folder:
-        settings = StoreSettings(
-            socket=folder / "store",
-            adapter_cache=home / "adapters",
-            hub_cache=home / "hub",
-            recheck_seconds=recheck_seconds,
-            json_output=False,
-        )
-        environment = {**os.environ, **hub.environment(home), **variables}
-        # Leaving the block closes the store's stdin, and waits for it to exit.
-        with (
-            subprocess.Popen(settings.command(), stdin=subprocess.PIPE, env=environment),
-            grpc.insecure_channel(f"unix:{settings.socket}", EAGER_RECONNECT) as channel,
-        ):
-            yield Store(channel, home)
+from harness.store import adapter_files, contents, run_store, write
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +23,18 @@ def hub():
 @pytest.fixture(scope="module")
 def store(hub, tmp_path_factory):
     """Remembers no access, and has a token of its own that callers must not get the use of."""
-    with run_store(hub, tmp_path_factory.mktemp("home"), 0, HF_TOKEN="owner") as store:
+    home = tmp_path_factory.mktemp("home")
+    with run_store(home, hub.environment(home) | {"HF_TOKEN": "owner"}) as store:
         yield store
 
 
 def test_only_an_adapters_files_are_taken_and_the_source_does_not_change_its_digest(store, hub, tmp_path):
-    wanted = {**adapter_files(), "tokenizer.json": b"t", "additional_chat_templates/tool_use.jinja": b"j"}
+    wanted = {
+        **adapter_files(),
+        "tokenizer.json": b"t",
+        "generation_config.json": b"g",
+        "additional_chat_templates/tool_use.jinja": b"j",
+    }
     files = {
         **wanted,
         "adapter_model.bin": b"b",
@@ -99,9 +48,18 @@ def test_only_an_adapters_files_are_taken_and_the_source_does_not_change_its_dig
     assert sorted(repository.downloads) == sorted(wanted)
 
 
-def test_pickled_weights_are_taken_when_there_are_no_others(store, tmp_path):
-    files = {"adapter_config.json": b"{}", "adapter_model.bin": b"b"}
-    assert contents(store.fetch("local", write(tmp_path, files))) == files
+def test_one_file_of_weights_is_taken_by_preference(store, tmp_path):
+    preferred = [
+        "adapter_model.bin",
+        "adapters.safetensors",
+        "adapter_model.pt",
+        "adapter_10.pt",
+        "adapter_9.pt",
+    ]
+    write(tmp_path, dict.fromkeys(["adapter_config.json", *preferred], b""))
+    for name in preferred:
+        assert contents(store.fetch("local", tmp_path)).keys() == {"adapter_config.json", name}
+        (tmp_path / name).unlink()
 
 
 def test_new_weights_are_served_at_once_and_the_old_copy_stays(store, tmp_path):
@@ -129,13 +87,9 @@ def test_a_cache_that_is_cleared_fills_again(store, tmp_path):
     ("files", "message"),
     [
         ({"README.md": b""}, "has no adapter_config.json"),
-        ({"adapter_config.json": b"{}"}, "neither adapter_model.safetensors nor adapter_model.bin"),
+        ({"adapter_config.json": b"{}"}, "has no weights"),
         ({"config.json": b'{"medusa_num_heads": 3}'}, "Medusa"),
         ({"config.json": b"{}"}, "--model-id"),
-        (
-            {f"checkpoint-{step}/adapter_config.json": b"" for step in (1000, 500)},
-            "checkpoint-500, checkpoint-1000",
-        ),
     ],
 )
 def test_what_is_no_adapter_is_explained(store, hub, tmp_path, files, message):
@@ -153,7 +107,9 @@ def test_what_is_no_adapter_is_explained(store, hub, tmp_path, files, message):
         ("local", "x" * 1000, "was not found"),
         ("local", "x" * 2000, "1024 bytes"),
         ("local", "a\0b", "printable"),
-        ("s3", "bucket/one", "'s3' is not served"),
+        ("hub", "org/name/../other", "not a Hub id"),
+        ("hub", "org/name@", "not a Hub id"),
+        ("ftp", "bucket/one", "'ftp' is not served"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -205,9 +161,147 @@ def test_a_hub_that_is_down_is_not_taken_for_a_missing_adapter(store, hub, monke
     assert "status 503" in store.refusal("hub", "org/any")
 
 
+def test_a_trainers_folder_lists_its_checkpoints_as_ids_that_work(store, hub, tmp_path):
+    files = {
+        f"run/checkpoint-{step}/{name}": body
+        for step in (1000, 500)
+        for name, body in adapter_files(b"%d" % step).items()
+    }
+    hub.publish("org/trained", {"README.md": b""})
+    hub.publish("org/trained", files, "refs/pr/1")
+    for source, adapter_id in (
+        ("hub", "org/trained/run@refs/pr/1"),
+        ("local", write(tmp_path, files) / "run"),
+    ):
+        _, *offered = re.findall("'(.+?)'", store.refusal(source, adapter_id))
+        served = [contents(store.fetch(source, each)) for each in offered]
+        assert served == [adapter_files(b"500"), adapter_files(b"1000")]
+    for absent in ("org/trained/run/checkpoint-500", "org/trained@v9"):
+        assert f"{absent!r} was not found" in store.refusal("hub", absent)
+
+
+def test_passing_faults_are_retried_and_a_cut_file_is_never_kept(store, hub):
+    repository = hub.publish("org/flaky", adapter_files(b"flaky"))
+    hub.failures, repository.cut_downloads = 2, 3
+    assert "did not arrive whole" in store.refusal("hub", "org/flaky")
+    repository.cut_downloads = 2
+    assert contents(store.fetch("hub", "org/flaky")) == adapter_files(b"flaky")
+
+
+def test_allowed_callers_outlast_an_outage_unless_they_have_been_denied(store, hub, monkeypatch):
+    repository = hub.publish("org/graced", adapter_files(b"graced"), token="leaver")
+    adapter = store.fetch("hub", "org/graced", "leaver")
+    repository.token = "stayer"
+    store.fetch("hub", "org/graced", "stayer")
+    assert "was not found" in store.refusal("hub", "org/graced", "leaver")
+    monkeypatch.setattr(hub, "is_down", True)
+    assert store.fetch("hub", "org/graced", "stayer") == adapter
+    for token in ("leaver", None):
+        assert "status 503" in store.refusal("hub", "org/graced", token, digest=adapter.digest)
+
+
+def test_a_silent_hub_does_not_hold_up_an_allowed_caller(store, hub):
+    repository = hub.publish("org/silent", adapter_files(b"silent"), token="owner")
+    adapter = store.fetch("hub", "org/silent", "owner")
+    hub.may_answer.clear()
+    try:
+        assert store.fetch("hub", "org/silent", "owner") == adapter
+        repository.token = "another"
+    finally:
+        hub.may_answer.set()
+    assert "was not found" in store.refusal("hub", "org/silent", "owner")
+
+
+def test_grace_size_and_time_have_their_bounds(hub, tmp_path, monkeypatch):
+    hub.publish("org/small", adapter_files())
+    large = hub.publish("org/large", adapter_files(bytes(2048)))
+    stuck = hub.publish("org/stuck", adapter_files(b"stuck"))
+    stuck.may_download.clear()
+    bounds = {"grace_seconds": 0, "max_adapter_bytes": 1024, "timeout_seconds": 3}
+    with run_store(tmp_path, hub.environment(tmp_path), **bounds) as store:
+        assert "larger than the 1 KiB" in store.refusal("hub", "org/large")
+        assert "larger than the 1 KiB" in store.refusal("local", write(tmp_path / "large", large.files))
+        assert not large.downloads
+        assert "--adapter-timeout-s" in store.refusal("hub", "org/stuck")
+        stuck.may_download.set()
+        store.fetch("hub", "org/small")
+        monkeypatch.setattr(hub, "is_down", True)
+        assert "status 503" in store.refusal("hub", "org/small")
+
+
+def test_a_digest_pins_only_a_version_of_the_same_id_even_after_a_restart(hub, tmp_path):
+    folder = tmp_path / "folder"
+    places = [("hub", "org/pinned", "owner"), ("local", folder, None)]
+    with run_store(tmp_path, hub.environment(tmp_path)) as store:
+        versions = []
+        for weights in (b"old", b"new"):
+            hub.publish("org/pinned", write(folder, adapter_files(weights)), token="owner")
+            versions += {store.fetch(*place).digest for place in places}
+    hub.publish("org/unrelated", adapter_files())
+    old = versions[0]
+    with run_store(tmp_path, hub.environment(tmp_path)) as store:
+        for place in places:
+            assert contents(store.fetch(*place, digest=old)) == adapter_files(b"old")
+            for unknown in ("0" * 64, "../adapters"):
+                assert f"current version is {versions[1]}" in store.refusal(*place, digest=unknown)
+        assert "has no version" in store.refusal("hub", "org/unrelated", digest=old)
+        assert store.refusal("hub", "org/pinned", digest=old) == store.refusal("hub", "org/pinned")
+        shutil.rmtree(tmp_path / "adapters/v1/adapters" / old)
+        assert "evicted" in store.refusal("local", folder, digest=old)
+
+
+def test_files_that_a_power_cut_left_empty_are_fetched_again(hub, tmp_path):
+    hub.publish("org/durable", write(tmp_path / "folder", adapter_files(b"durable")))
+    for place in (("hub", "org/durable"), ("hub", "org/durable"), ("local", tmp_path / "folder")):
+        with run_store(tmp_path, hub.environment(tmp_path)) as store:
+            adapter = store.fetch(*place)
+        assert contents(adapter) == adapter_files(b"durable")
+        weights = Path(adapter.folder, "adapter_model.safetensors")
+        weights.chmod(0o644)
+        weights.write_bytes(bytes(len(b"durable")))
+
+
+def test_the_root_confines_folders_and_links_and_hides_what_exists_outside(tmp_path):
+    root, outside = tmp_path / "root", tmp_path / "root-outside"
+    write(root / "inside", adapter_files(b"inside"))
+    write(root / "half", {"adapter_config.json": b"{}"})
+    (root / "alias").symlink_to("inside")
+    (root / "escape").symlink_to(outside)
+    (root / "half/adapter_model.safetensors").symlink_to(outside / "adapter_model.safetensors")
+    with run_store(tmp_path, adapter_root=root) as store:
+        for allowed in (root / "inside", "inside", "alias"):
+            assert contents(store.fetch("local", allowed)) == adapter_files(b"inside")
+        barred = (outside, root / "escape", "../root-outside", "half", root)
+        while_absent = [store.refusal("local", each) for each in barred]
+        write(outside, adapter_files(b"outside"))
+        assert [store.refusal("local", each) for each in barred] == while_absent
+
+
+def test_a_link_does_not_lead_into_the_cache(store, hub, tmp_path):
+    hub.publish("org/linked", adapter_files(b"linked"), token="owner")
+    copy = Path(store.fetch("hub", "org/linked", "owner").folder)
+    for file in copy.iterdir():
+        (tmp_path / file.name).symlink_to(file)
+    assert "is a link" in store.refusal("local", tmp_path)
+
+
+def test_servers_that_share_a_cache_evict_down_to_its_size_but_not_what_either_holds(tmp_path):
+    bounds = {"disk_bytes": 2500, "lease_seconds": 3}
+    with run_store(tmp_path, **bounds) as holder, run_store(tmp_path, **bounds) as other:
+        folders = [write(tmp_path / str(number), adapter_files(bytes([number]) * 998)) for number in range(4)]
+        held = holder.fetch("local", folders[0])
+        holder.hold(held)
+        for folder in folders[1:]:
+            other.fetch("local", folder)
+        wait_until(lambda: len(list(Path(held.folder).parent.iterdir())) == 2, "the evictions")
+        wait_until(lambda: holder.usage() == CacheUse(adapters=2, bytes=2000, max_bytes=2500), "the count")
+        assert contents(held) == adapter_files(bytes(998))
+        assert contents(other.fetch("local", folders[1])) == adapter_files(b"\1" * 998)
+
+
 def test_access_is_remembered_for_each_token_apart(hub, tmp_path):
     repository = hub.publish("org/remembered", adapter_files(), token="owner")
-    with run_store(hub, tmp_path, 3600) as store:
+    with run_store(tmp_path, hub.environment(tmp_path), recheck_seconds=3600) as store:
         assert store.fetch("hub", "org/remembered", "owner") == store.fetch("hub", "org/remembered", "owner")
         assert repository.listings == 1
         assert "was not found" in store.refusal("hub", "org/remembered")
@@ -215,17 +309,19 @@ def test_access_is_remembered_for_each_token_apart(hub, tmp_path):
 
 def test_the_servers_token_is_shared_when_the_operator_says_so(hub, tmp_path):
     hub.publish("org/shared", adapter_files(), token="owner")
-    with run_store(
-        hub, tmp_path, 0, HF_TOKEN="other", HF_API_TOKEN="owner", LORAX_USE_GLOBAL_HF_TOKEN="1"
-    ) as store:
+    tokens = {"HF_TOKEN": "other", "HF_API_TOKEN": "owner", "LORAX_USE_GLOBAL_HF_TOKEN": "1"}
+    with run_store(tmp_path, hub.environment(tmp_path) | tokens) as store:
         assert contents(store.fetch("hub", "org/shared")) == adapter_files()
 
 
 def test_an_offline_store_serves_what_was_downloaded_ahead(hub, tmp_path):
     hub.publish("org/base", {"config.json": b"{}", "model.safetensors": b"w"})
     hub.publish("org/ahead", adapter_files())
+    hub.publish("org/ahead", {f"sub/{name}": body for name, body in adapter_files(b"v1").items()}, "v1")
     command = [GRAFT, "--download-only", "--model-id", "org/base", "--preloaded-adapter-ids", "org/ahead"]
+    command += ["--adapter-id", "org/ahead/sub@v1"]
     subprocess.run(command, env={**os.environ, **hub.environment(tmp_path)}, check=True)
-    with run_store(hub, tmp_path, 0, HF_HUB_OFFLINE="1") as store:
+    with run_store(tmp_path, hub.environment(tmp_path) | {"HF_HUB_OFFLINE": "1"}) as store:
         assert contents(store.fetch("hub", "org/ahead")) == adapter_files()
+        assert contents(store.fetch("hub", "org/ahead/sub@v1")) == adapter_files(b"v1")
         assert "HF_HUB_OFFLINE" in store.refusal("hub", "org/behind")

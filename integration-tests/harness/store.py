@@ -1,0 +1,71 @@
+"""Runs the store's real process for a test, without the rest of the server."""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+import grpc
+
+from graft_launcher.processes import private_folder
+from graft_launcher.shards import EAGER_RECONNECT
+from graft_launcher.store.settings import StoreSettings
+from graft_proto.store_pb2 import AdapterLocation, DescribeCacheRequest, HeldAdapters
+from graft_proto.store_pb2_grpc import StoreStub
+
+CALL = {"wait_for_ready": True, "timeout": 120}
+
+
+def adapter_files(weights=b"weights"):
+    return {"adapter_config.json": b"{}", "adapter_model.safetensors": weights}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def contents(adapter):
+    folder = Path(adapter.folder)
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+class Store:
+    def __init__(self, channel, home):
+        self.home = home
+        self._stub = StoreStub(channel)
+
+    def begin(self, source, adapter_id, token=None, digest=None):
+        location = AdapterLocation(source=source, id=str(adapter_id), token=token, digest=digest)
+        return self._stub.FetchAdapter.future(location, **CALL)
+
+    def fetch(self, *location, **pin):
+        return self.begin(*location, **pin).result()
+
+    def refusal(self, *location, **pin):
+        call = self.begin(*location, **pin)
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+        return call.details()
+
+    def hold(self, *adapters):
+        self._stub.HoldAdapters(HeldAdapters(digests=[adapter.digest for adapter in adapters]), **CALL)
+
+    def usage(self):
+        return self._stub.DescribeCache(DescribeCacheRequest(), **CALL)
+
+
+@contextlib.contextmanager
+def run_store(home, variables=None, **settings):
+    """Unless told otherwise it remembers no access, so that every call reaches the source."""
+    with private_folder() as folder:
+        places = {"socket": folder / "store", "adapter_cache": home / "adapters", "hub_cache": home / "hub"}
+        settings = StoreSettings(**places, **{"recheck_seconds": 0} | settings)
+        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(variables or {})}
+        # Leaving the block closes the store's stdin, and waits for it to exit.
+        with (
+            subprocess.Popen(settings.command(), stdin=subprocess.PIPE, env=environment),
+            grpc.insecure_channel(f"unix:{settings.socket}", EAGER_RECONNECT) as channel,
+        ):
+            yield Store(channel, home)
