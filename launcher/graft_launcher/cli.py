@@ -94,7 +94,7 @@ def launch(flags: Flags) -> None:
     name = ModelName.parse(flags.model_id, flags.revision, flags.source)
     if flags.download_only:
         hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
-        download_ahead(name, _startup_hub_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
+        download_ahead(name, _startup_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
         return
     check_port(listen_address(flags), flags.port)
     for notice in flag_notices(flags):
@@ -102,8 +102,7 @@ def launch(flags: Flags) -> None:
     run_server(flags, name, shards)
 
 
-def _startup_hub_adapters(flags: Flags) -> list[str]:
-    adapter_ids = [flags.adapter_id] if flags.adapter_id and flags.adapter_source == "hub" else []
-    if (flags.preloaded_adapter_source or flags.adapter_source) == "hub":
-        adapter_ids += flags.preloaded_adapter_ids or []
-    return adapter_ids
+def _startup_adapters(flags: Flags) -> list[tuple[str, str]]:
+    source = flags.preloaded_adapter_source or flags.adapter_source
+    preloaded = [(source, adapter_id) for adapter_id in flags.preloaded_adapter_ids or ()]
+    return [(flags.adapter_source, flags.adapter_id), *preloaded] if flags.adapter_id else [*preloaded]

@@ -13,12 +13,18 @@ logger = logging.getLogger(__name__)
 
 
 def download_ahead(
-    name: ModelName, hub_adapter_ids: Iterable[str], hub_cache: Path, token: str | None, with_code: bool
+    name: ModelName, adapters: Iterable[tuple[str, str]], hub_cache: Path, token: str | None, with_code: bool
 ) -> None:
+    """`adapters` are pairs of a source and an id."""
     model = open_model(name, hub_cache, token, with_code)
     model.fetch_weights()
     logger.info("%s is in %s", model.id, model.folder)
-    for adapter_id in hub_adapter_ids:
+    for source, adapter_id in adapters:
+        if source != "hub":
+            logger.warning(
+                "%r is not downloaded ahead: %s adapters are read when they are served.", adapter_id, source
+            )
+            continue
         try:
             logger.info("%s is in %s", adapter_id, download_to_hub_cache(adapter_id, token, hub_cache))
         except AdapterError as error:

@@ -88,7 +88,7 @@ class Flags:
         bool, model("Let the model's repository run its own tokenizer code.", "--trust-remote-code")
     ] = False
     download_only: Annotated[
-        bool, model("Download the model and the start-up adapters, then exit.", "--download-only")
+        bool, model("Download the model and the start-up Hub adapters, then exit.", "--download-only")
     ] = False
 
     hostname: Annotated[str, server("The IP address to listen on. Any other name means 0.0.0.0.")] = "0.0.0.0"

@@ -42,8 +42,6 @@ def download_weights(
         if auto_convert:
             logger.warning("--auto-convert has no effect. Pickled base weights are never converted.")
         check_flags(Flags(source=source, adapter_source=adapter_source, embedding_dim=embedding_dim))
-        adapter_ids = [adapter_id] if adapter_id and adapter_source == "hub" else []
+        adapters = [(adapter_source, adapter_id)] if adapter_id else []
         name = ModelName.parse(model_id, revision, source)
-        download_ahead(
-            name, adapter_ids, hub_cache_folder(None), api_token or server_token(), with_code=False
-        )
+        download_ahead(name, adapters, hub_cache_folder(None), api_token or server_token(), with_code=False)
