@@ -20,8 +20,7 @@ class Machine:
         head = spec.vocab_size * spec.hidden_size
         body = spec.parameters - head * (1 if spec.tied_head else 2)
         queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
-        sides = 7 * spec.hidden_size + 2 * queries + 2 * keys + 3 * spec.inner_size
-        adapter = spec.layers * RANK * sides if workload.adapters else 0
+        adapter = RANK * spec.adapter_parameters if workload.adapters else 0
 
         tokens = workload.prompt_tokens + workload.new_tokens - 1
         flop = 2 * (

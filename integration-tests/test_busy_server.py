@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from harness.checkpoints import write_adapter, write_model
-from harness.replies import events, metric, stream
+from harness.replies import metric, stream
 from harness.request_logger import request_logger
 from harness.server import serve, wait_until
 
@@ -174,7 +174,7 @@ def test_only_the_listed_origin_may_call_from_a_browser(server):
     )
 
 
-def test_start_up_adapters_serve_until_a_lost_shard_fails_the_open_requests(server, model, adapters):
+def test_start_up_adapters_are_the_only_ones_served(server, model, adapters):
     flags = [*LONG_CONTEXT, "--adapter-source", "local", "--adapter-id", adapters[0]]
     with serve(model, *flags, "--preloaded-adapter-ids", adapters[1]) as fixed:
         for named, serving in [(None, adapters[0]), (adapters[1], adapters[1])]:
@@ -186,15 +186,3 @@ def test_start_up_adapters_serve_until_a_lost_shard_fails_the_open_requests(serv
         ]
         refused = fixed.post("/generate", {"inputs": "Hello", "parameters": {"adapter_id": adapters[2]}})
         assert refused.status_code == 424 and "--dynamic-adapters" in refused.json()["error"]
-
-        body = {"inputs": "Hello", "parameters": ENDLESS}
-        with ThreadPoolExecutor(2) as pool:
-            whole, streamed = (
-                pool.submit(fixed.post, path, body) for path in ("/generate", "/generate_stream")
-            )
-            wait_until_running(fixed, 2)
-            (shard,) = (child for child in fixed.children() if "graft_server" in " ".join(child.cmdline()))
-            shard.kill()
-        assert whole.result().status_code == 500
-        assert list(events(streamed.result()))[-1]["error_type"] == "incomplete_generation"
-        assert fixed.process.wait(60) != 0

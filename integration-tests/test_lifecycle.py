@@ -101,12 +101,6 @@ def test_sharded_servers_share_a_machine_and_leave_nothing_when_killed(model, tm
         parts.wait_until_gone()
         assert second.generate("Hello", max_new_tokens=4) == answer
 
-        parts = Parts(second)
-        parts.shards[1].kill()
-        assert second.process.wait(60) == 1
-        assert "error: Shard 1 was killed by signal 9" in second.log()
-        parts.wait_until_gone()
-
 
 def test_a_signal_ends_a_download(model, hub, tmp_path):
     repository = hub.publish("org/model", model)
@@ -156,3 +150,20 @@ def test_env_reports_the_machine_and_no_secret():
     assert all(word in report for word in ("graft: 0.", "torch", "cpu"))
     assert "s3cret" not in report
     assert "traceback" not in report
+
+
+def test_a_dry_run_plans_for_a_stated_gpu_from_the_config_alone(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = {"model_type": "llama", "max_position_embeddings": 8192, "dtype": "bfloat16", **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    command = [GRAFT, "--model-id", tmp_path, "--dry-run", "--device-memory"]
+
+    printed = subprocess.run([*command, "24GiB"], capture_output=True, text=True, check=True).stdout
+    assert "8,030.0M parameters" in printed and "Weights   15.0 GiB in bfloat16" in printed
+    assert "30 of rank 16 on every projection in 16 bits, at 80 MiB each" in printed
+
+    refused = subprocess.run([*command, "12GiB"], capture_output=True, text=True)
+    assert refused.returncode == 1
+    assert (
+        "12.0 GiB is free: weights 15.0 GiB" in only_error(refused.stderr) and "--num-shard" in refused.stderr
+    )

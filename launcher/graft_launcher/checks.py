@@ -116,6 +116,10 @@ def _check_adapter_flags(flags: Flags) -> None:
 def _refuse_contradictions(flags: Flags) -> None:
     if flags.compile and flags.eager:
         raise LaunchError("--compile and --eager contradict each other: drop one.")
+    if flags.device_memory is not None and not flags.dry_run:
+        raise LaunchError(
+            "--device-memory is for --dry-run. To leave room on a GPU, use --cuda-memory-fraction."
+        )
     if flags.sharded == "false" and (flags.num_shard or 1) > 1:
         raise LaunchError(f"--sharded false contradicts --num-shard {flags.num_shard}: drop one.")
     if flags.max_input_length and flags.max_total_tokens and flags.max_input_length >= flags.max_total_tokens:

@@ -13,7 +13,8 @@ from typer.core import TyperCommand, TyperOption
 from graft_launcher.bug_report import bug_report
 from graft_launcher.checks import check_flags, check_port, flag_notices, listen_address, shard_count
 from graft_launcher.downloads import download_ahead
-from graft_launcher.flags import DEFAULT_MODEL_ID, Flags, Group
+from graft_launcher.dry_run import dry_run
+from graft_launcher.flags import Flags, Group
 from graft_launcher.logs import configure_logging, exit_on_failure
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelName
@@ -70,7 +71,7 @@ def main() -> None:
         flags = build_command().main(prog_name="graft", standalone_mode=False)
     except typer.TyperException as error:
         configure_logging(json_output="--json-output" in sys.argv)
-        logger.error("%s\nSee graft --help.", error.format_message())
+        logger.error("%s\nSee graft --help.", _usage_message(error))
         sys.exit(USAGE_ERROR_STATUS)
     if isinstance(flags, Flags):  # Not so after --help.
         configure_logging(flags.json_output)
@@ -81,13 +82,24 @@ def main() -> None:
             sys.exit(130)
 
 
+def _is_given(flag: str) -> bool:
+    return any(word.partition("=")[0] == f"--{flag}" for word in sys.argv)
+
+
+def _usage_message(error: typer.TyperException) -> str:
+    """Containers set variables such as PORT for reasons of their own, so a bad one is named."""
+    variable = getattr(getattr(error, "param", None), "envvar", None) or ""
+    from_environment = variable in os.environ and not _is_given(variable.lower().replace("_", "-"))
+    return error.format_message() + f" It comes from the environment variable {variable}." * from_environment
+
+
 def launch(flags: Flags) -> None:
     if flags.version:
         print(f"graft {version('graft')}")
         return
     if flags.env:
         print(bug_report(), flush=True)
-        if flags.model_id == DEFAULT_MODEL_ID:
+        if not _is_given("model-id") and "MODEL_ID" not in os.environ:
             return
     check_flags(flags)
     shards = shard_count(flags, os.environ)
@@ -95,6 +107,9 @@ def launch(flags: Flags) -> None:
     if flags.download_only:
         hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
         download_ahead(name, _startup_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
+        return
+    if flags.dry_run:
+        print("\n".join(dry_run(flags, name, shards)))
         return
     check_port(listen_address(flags), flags.port)
     for notice in flag_notices(flags):

@@ -90,11 +90,29 @@ class Flags:
     download_only: Annotated[
         bool, model("Download the model and the start-up Hub adapters, then exit.", "--download-only")
     ] = False
+    dry_run: Annotated[
+        bool,
+        model("Print how the model, the KV pool and adapters would fit, from its config alone.", "--dry-run"),
+    ] = False
+    device_memory: Annotated[
+        int | None,
+        model("With --dry-run: plan for GPUs with this much free memory each, such as 24GiB.", **SIZE),
+    ] = None
 
     hostname: Annotated[str, server("The IP address to listen on. Any other name means 0.0.0.0.")] = "0.0.0.0"
     port: Annotated[
         int, server("The port to listen on; 0 takes a free one.", "--port", "-p", min=0, max=65535)
     ] = 3000
+    api_key: Annotated[
+        str | None,
+        server("Callers must send this as a bearer token, except to health checks. API_KEY is safer."),
+    ] = None
+    step_timeout_s: Annotated[
+        float, server("A step that takes longer counts as stalled, and the shards are restarted.", min=0.1)
+    ] = 120
+    recovery_timeout_s: Annotated[
+        float, server("How long requests are held, and /health stays 200, while shards restart.", min=0)
+    ] = 600
     json_output: Annotated[bool, server("Write logs as JSON lines.", "--json-output")] = False
     validation_workers: Annotated[int, server("Threads that tokenize requests.", min=1)] = 2
     watermark_gamma: Annotated[
@@ -200,6 +218,18 @@ class Flags:
         ),
     ] = None
     max_concurrent_requests: Annotated[int, limits("Requests beyond this many get status 429.", min=1)] = 1024
+    max_requests_per_adapter: Annotated[
+        int | None,
+        limits("An adapter's requests beyond this many get status 429. The base model counts as one.", min=1),
+    ] = None
+    max_queue_time_s: Annotated[
+        float | None,
+        limits("A request that has waited this long for its first token gets status 429.", min=0.001),
+    ] = None
+    client_timeout_s: Annotated[
+        float,
+        limits("A connection that is idle, or too slow to send or to read, is closed after this.", min=0.1),
+    ] = 60
     max_best_of: Annotated[int, limits("The largest best_of in a request.", min=1)] = 2
     max_stop_sequences: Annotated[int, limits("The most stop sequences in a request.", min=0)] = 4
 
@@ -215,8 +245,8 @@ class Flags:
     max_batch_total_tokens: Annotated[
         int | None,
         memory(
-            "The size of the KV pool, in tokens. Default: set by --memory-wiggle-room, and at most 4 GiB on "
-            "a CPU unless one sequence needs more.",
+            "The size of the KV pool in tokens, lowered if it does not fit. Default: set by "
+            "--memory-wiggle-room, and at most 4 GiB on a CPU unless one sequence needs more.",
             min=1,
         ),
     ] = None

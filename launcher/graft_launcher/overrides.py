@@ -15,16 +15,16 @@ WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json")
 
 @dataclass(frozen=True)
 class RopeScaling:
-    kind: str
+    """Linear."""
+
     factor: float
 
     def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
         old = config.get("rope_scaling") or config.get("rope_parameters") or {}
         kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
         scaled = {key: value for key, value in config.items() if key != "rope_parameters"}
-        scaled["rope_scaling"] = {**kept, "rope_type": self.kind, "factor": self.factor}
-        # Dynamic scaling reads this as the length at which it begins, so there it must stay.
-        if self.kind == "linear" and "max_position_embeddings" in config:
+        scaled["rope_scaling"] = {**kept, "rope_type": "linear", "factor": self.factor}
+        if "max_position_embeddings" in config:
             scaled["max_position_embeddings"] = int(config["max_position_embeddings"] * self.factor)
         return scaled
 
@@ -72,10 +72,9 @@ def _read_rope_scaling(environment: Mapping[str, str]) -> RopeScaling | None:
         factor = float(factor_text)
     except ValueError:
         factor = math.nan
-    if kind not in ("linear", "dynamic") or not 1 <= factor < math.inf:
+    if kind != "linear" or not 1 <= factor < math.inf:
         raise LaunchError(
-            f"ROPE_SCALING={kind!r} with ROPE_FACTOR={factor_text!r} is not valid: "
-            "set the first to linear or "
-            "dynamic and the second to a number from 1 up, or unset both."
+            f"ROPE_SCALING={kind!r} with ROPE_FACTOR={factor_text!r} is not served: "
+            "set the first to linear and the second to a number from 1 up, or unset both."
         )
-    return RopeScaling(kind, factor)
+    return RopeScaling(factor)

@@ -19,15 +19,15 @@ DEFAULT_HOST_ADAPTER_SHARE = 0.2
 @dataclass(frozen=True)
 class DeviceDefaults:
     step_tokens: int
-    # For a rank's activations and logits.
-    working_bytes: int
+    # For a rank's allocator, libraries and requests, beside a step's buffers.
+    margin_bytes: int
     kv_share: float
     max_kv_bytes: float
 
 
 # A CPU's memory belongs to other programs too, and its steps are slow enough for a long one to be felt.
-CPU_DEFAULTS = DeviceDefaults(step_tokens=512, working_bytes=256 * MIB, kv_share=0.5, max_kv_bytes=4 * GIB)
-GPU_DEFAULTS = DeviceDefaults(step_tokens=4096, working_bytes=GIB, kv_share=0.9, max_kv_bytes=math.inf)
+CPU_DEFAULTS = DeviceDefaults(step_tokens=512, margin_bytes=256 * MIB, kv_share=0.5, max_kv_bytes=4 * GIB)
+GPU_DEFAULTS = DeviceDefaults(step_tokens=4096, margin_bytes=GIB, kv_share=0.9, max_kv_bytes=math.inf)
 
 
 @dataclass(frozen=True)
@@ -35,17 +35,6 @@ class TokenLimits:
     input: int
     total: int
     step: int
-
-
-@dataclass(frozen=True)
-class ServingPlan:
-    dtype: str
-    head_bounds: list[int]
-    limits: TokenLimits
-    kv_blocks: int
-    adapter_bytes_per_rank: int
-    host_adapter_bytes_per_rank: int
-    notices: list[str]
 
 
 @dataclass(frozen=True)
@@ -64,6 +53,18 @@ class DeviceBudget:
         return self.free_bytes - self.weight_bytes - self.adapter_bytes - self.working_bytes
 
 
+@dataclass(frozen=True)
+class ServingPlan:
+    dtype: str
+    head_bounds: list[int]
+    limits: TokenLimits
+    kv_blocks: int
+    adapter_bytes_per_rank: int
+    host_adapter_bytes_per_rank: int
+    notices: list[str]
+    budget: DeviceBudget
+
+
 def make_plan(flags: Flags, descriptions: Sequence[Description], host_bytes: int) -> ServingPlan:
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
@@ -72,17 +73,20 @@ def make_plan(flags: Flags, descriptions: Sequence[Description], host_bytes: int
     bounds = head_bounds(model.heads, model.kv_heads, len(descriptions))
     decodes = model.task == TASK_GENERATE
     limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
-    budget = _budget(flags, descriptions, dtype, bounds, defaults)
+    step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
+    budget = _budget(flags, descriptions, dtype, bounds, defaults.margin_bytes + step_bytes)
     kv_blocks = _kv_blocks(flags, budget, limits, model.block_tokens, defaults) if decodes else 0
     _check_fit(flags, budget, kv_blocks * model.block_tokens, dtype, on_cpu)
     notices = _notices(flags, model, limits)
+    if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
+        notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
     host_adapter_bytes = flags.adapter_host_memory
     if host_adapter_bytes is None:
         host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
     elif host_adapter_bytes > host_bytes:
         raise LaunchError(f"--adapter-host-memory is over the host's {format_bytes(host_bytes)}: lower it.")
     per_rank = budget.adapter_bytes // budget.ranks, host_adapter_bytes // len(descriptions)
-    return ServingPlan(dtype, bounds, limits, kv_blocks, *per_rank, notices)
+    return ServingPlan(dtype, bounds, limits, kv_blocks, *per_rank, notices, budget)
 
 
 def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
@@ -132,7 +136,7 @@ def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) 
 
 
 def _budget(
-    flags: Flags, descriptions: Sequence[Description], dtype: str, bounds: list[int], defaults: DeviceDefaults
+    flags: Flags, descriptions: Sequence[Description], dtype: str, bounds: list[int], working_bytes: int
 ) -> DeviceBudget:
     model = descriptions[0]
     group = model.heads // model.kv_heads
@@ -155,26 +159,27 @@ def _budget(
         weight_bytes=model.parameters * ELEMENT_BYTES[dtype] * heads // model.heads,
         kv_bytes_per_token=2 * model.layers * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
         adapter_bytes=adapter_bytes,
-        working_bytes=ranks * defaults.working_bytes,
+        working_bytes=ranks * working_bytes,
     )
 
 
 def _kv_blocks(
     flags: Flags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
 ) -> int:
+    one_sequence = math.ceil(limits.total / block_tokens)
     if flags.max_batch_total_tokens:
         if flags.max_batch_total_tokens < limits.total:
             raise LaunchError(
                 f"--max-batch-total-tokens {flags.max_batch_total_tokens} cannot hold one request of "
                 f"{limits.total} tokens: raise it, or lower --max-total-tokens."
             )
-        return math.ceil(flags.max_batch_total_tokens / block_tokens)
+        fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_tokens), one_sequence)
+        return min(math.ceil(flags.max_batch_total_tokens / block_tokens), fitting)
     if flags.memory_wiggle_room is None:
         pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
     else:
         pool_bytes = budget.spare_bytes * flags.memory_wiggle_room
     affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_tokens))
-    one_sequence = math.ceil(limits.total / block_tokens)
     # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
     useful = one_sequence * max(flags.max_concurrent_requests, Flags.max_concurrent_requests)
     return max(one_sequence, min(affordable, useful))
@@ -192,10 +197,10 @@ def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, o
     if not on_cpu and flags.cuda_memory_fraction is not None:
         remedies.append("a higher --cuda-memory-fraction")
     if budget.spare_bytes > 0:
-        flag = "--max-batch-total-tokens" if flags.max_batch_total_tokens else "--max-total-tokens"
-        remedies.append(
-            f"a lower {flag} (about {budget.spare_bytes // budget.kv_bytes_per_token} tokens fit)"
-        )
+        fitting = budget.spare_bytes // budget.kv_bytes_per_token
+        remedies.append(f"a lower --max-total-tokens (about {fitting} tokens fit)")
+    if budget.working_bytes > budget.free_bytes // 4:
+        remedies.append("a lower --max-step-tokens")
     if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
         flag = "--adapter-memory-fraction" if flags.adapter_memory is None else "--adapter-memory"
         remedies.append(f"a lower {flag}")

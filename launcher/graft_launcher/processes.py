@@ -41,6 +41,10 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
+    async def kill(self) -> None:
+        self.send(signal.SIGKILL)
+        await self.process.wait()
+
     async def ending(self) -> str:
         """Wait for the child to end, and say how it did."""
         status = await self.process.wait()
@@ -53,8 +57,6 @@ class Child:
 class Children:
     def __init__(self) -> None:
         self._children: list[Child] = []
-        self._watchers: list[asyncio.Task[None]] = []
-        self._ended: asyncio.Queue[Child] = asyncio.Queue()
 
     async def start(
         self,
@@ -74,12 +76,8 @@ class Children:
             start_new_session=True,
         )
         child = Child(name, process)
-        self._children.append(child)
-        self._watchers.append(asyncio.create_task(self._watch(child)))
+        self._children = [*(each for each in self._children if each.process.returncode is None), child]
         return child
-
-    async def next_to_end(self) -> Child:
-        return await self._ended.get()
 
     def kill(self) -> None:
         for child in self._children:
@@ -88,11 +86,7 @@ class Children:
     async def stop(self) -> None:
         for child in self._children:
             child.send(signal.SIGTERM)
-        if self._watchers:
-            await asyncio.wait(self._watchers, timeout=STOP_SECONDS)
-            self.kill()
-            await asyncio.wait(self._watchers)
-
-    async def _watch(self, child: Child) -> None:
-        await child.process.wait()
-        self._ended.put_nowait(child)
+        ended = asyncio.gather(*(child.process.wait() for child in self._children))
+        await asyncio.wait([ended], timeout=STOP_SECONDS)
+        self.kill()
+        await ended

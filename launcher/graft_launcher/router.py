@@ -1,17 +1,19 @@
-"""The router's command line, and its report of whether it started."""
+"""The router's process: its command line, and the reports that it writes to its stdout."""
 
 import json
 import os
 import shutil
+import signal
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from graft_launcher.checks import listen_address
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
 from graft_launcher.plan import ServingPlan
-from graft_launcher.processes import Child
+from graft_launcher.processes import Children
 from graft_launcher.store.model import ModelFiles
 
 
@@ -42,7 +44,8 @@ def router_arguments(
         "model-sha": model.commit,
         "model-pipeline-tag": model.pipeline_tag,
         "hostname": listen_address(flags),
-        "port": flags.port,
+        "step-timeout-s": flags.step_timeout_s,
+        "recovery-timeout-s": flags.recovery_timeout_s,
         "max-concurrent-requests": flags.max_concurrent_requests,
         "max-best-of": flags.max_best_of,
         "max-stop-sequences": flags.max_stop_sequences,
@@ -86,23 +89,57 @@ def router_arguments(
 
 def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:
     """Secrets, which any user of the machine could read on a command line."""
-    secrets = {"GRAFT_STARTUP_HUB_TOKEN": hub_token, "GRAFT_ADMIN_KEY": flags.admin_key}
+    secrets = {
+        "GRAFT_STARTUP_HUB_TOKEN": hub_token,
+        "GRAFT_ADMIN_KEY": flags.admin_key,
+        "GRAFT_API_KEY": flags.api_key,
+    }
     return {name: value for name, value in secrets.items() if value}
 
 
-async def listening_address(router: Child) -> str:
-    report = await _next_report(router)
-    if report["event"] != "ready":
-        raise LaunchError(report["message"])
-    return report["address"]
+class Router:
+    def __init__(self, children: Children) -> None:
+        # Set once it has opened its port.
+        self.address: str | None = None
+        self._program = find_router()
+        self._children = children
 
+    @property
+    def is_running(self) -> bool:
+        return self._child.process.returncode is None
 
-async def last_words(router: Child) -> str:
-    """Why a router that was ready has ended."""
-    return (await _next_report(router))["message"]
+    async def start(self, arguments: Sequence[str], environment: Mapping[str, str], port: int) -> None:
+        self._arguments, self._environment = arguments, environment
+        command = [self._program, *arguments, f"--port={port}"]
+        self._child = await self._children.start("The router", command, environment, reports=True)
+        while (report := await self._next_report())["event"] != "ready":
+            if report["event"] != "progress":
+                await self._child.kill()
+                raise LaunchError(report["message"])
+        self.address = report["address"]
 
+    async def restart(self) -> None:
+        """On the port that it had, even if that was chosen for being free."""
+        assert self.address
+        await self.start(self._arguments, self._environment, int(self.address.rpartition(":")[2]))
 
-async def _next_report(router: Child) -> dict[str, str]:
-    assert router.process.stdout is not None
-    line = await router.process.stdout.readline()
-    return json.loads(line) if line else {"event": "failed", "message": await router.ending()}
+    async def drain(self) -> None:
+        self._child.send(signal.SIGTERM)
+        await self._child.process.wait()
+
+    async def next_complaint(self, epoch: int, on_progress: Callable[[], None]) -> str:
+        """Wait until it has lost the shards of this epoch, or has ended, and say why."""
+        while True:
+            report = await self._next_report()
+            if report["event"] == "progress":
+                on_progress()
+            elif report["event"] == "failed":
+                await self._child.kill()
+                return str(report["message"])
+            elif report["epoch"] == epoch:
+                return str(report["message"])
+
+    async def _next_report(self) -> dict[str, Any]:
+        assert self._child.process.stdout is not None
+        line = await self._child.process.stdout.readline()
+        return json.loads(line) if line else {"event": "failed", "message": await self._child.ending()}

@@ -55,12 +55,17 @@ class ShardGroup:
     async def export_tokenizer(self, request: shard_pb2.ExportTokenizerRequest) -> None:
         await _replies("read the tokenizer", [self._stubs[0].ExportTokenizer(request)])
 
-    async def load(self, plan: shard_pb2.Plan, model_folder: Path, rendezvous: Path) -> None:
+    async def load(self, plan: shard_pb2.Plan, model_folder: Path, rendezvous: Path, epoch: int) -> None:
         calls = [
             stub.Load(
                 shard_pb2.LoadRequest(
-                    plan=plan, model_folder=str(model_folder), rank=rank, rendezvous=f"file://{rendezvous}"
-                )
+                    plan=plan,
+                    model_folder=str(model_folder),
+                    rank=rank,
+                    rendezvous=f"file://{rendezvous}",
+                    epoch=epoch,
+                ),
+                wait_for_ready=True,
             )
             for rank, stub in enumerate(self._stubs)
         ]

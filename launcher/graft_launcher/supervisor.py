@@ -1,47 +1,34 @@
-"""Starts the shards, the store and the router, and stops them all when one ends or a signal comes."""
+"""Starts the shards, the store and the router, restarts those that fail, and stops all at a signal."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import logging
-import os
 import signal
-import threading
-from collections.abc import Callable
+import time
 from pathlib import Path
-from typing import TypeVar
 
+from graft_launcher.crash_loop import CrashLoop
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
 from graft_launcher.logs import announce
-from graft_launcher.overrides import ModelOverrides
-from graft_launcher.plan import ServingPlan, make_plan
-from graft_launcher.processes import Child, Children, private_folder
-from graft_launcher.router import (
-    find_router,
-    last_words,
-    listening_address,
-    router_arguments,
-    router_environment,
-)
-from graft_launcher.shards import ShardGroup, shard_command
-from graft_launcher.sizes import host_memory_bytes
+from graft_launcher.processes import Children, private_folder
+from graft_launcher.router import Router, router_arguments, router_environment
+from graft_launcher.shard_lives import ShardLives
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
-from graft_launcher.store.model import ModelFiles, ModelName, open_model
+from graft_launcher.store.model import ModelName, open_model
 from graft_launcher.store.settings import StoreSettings
-from graft_launcher.summary import summary_lines
-from graft_proto import shard_pb2
+from graft_launcher.waiting import first_of, in_background
 
-Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 # The router gives up on its requests after 90 s.
 DRAIN_SECONDS = 95
-CAUSE_SECONDS = 0.5
+# The router may notice that a shard is gone just before the launcher learns how it ended.
+CAUSE_SECONDS = 0.3
 
 
 def run_server(flags: Flags, name: ModelName, shard_count: int) -> None:
-    """Serve until a signal comes. Raises LaunchError if the server cannot start, or a process dies."""
+    """Serve until a signal comes. Raises LaunchError if the server cannot start, or keeps crashing."""
     with private_folder() as folder:
         asyncio.run(Supervisor(flags, name, shard_count, folder).run())
 
@@ -50,139 +37,105 @@ class Supervisor:
     def __init__(self, flags: Flags, name: ModelName, shard_count: int, folder: Path) -> None:
         self._flags = flags
         self._name = name
-        self._overrides = ModelOverrides.read(flags, os.environ)
-        self._router_program = find_router()
-        self._folder = folder
-        self._shard_sockets = [folder / f"shard-{rank}" for rank in range(shard_count)]
-        self._store_socket = folder / "store"
-        self._tokenizer_folder = folder / "tokenizer"
         self._children = Children()
+        self._shards = ShardLives(flags, shard_count, folder, self._children)
+        self._router = Router(self._children)
+        self._hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
+        self._store_socket = folder / "store"
         self._stop_requested = asyncio.Event()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-        starting = asyncio.create_task(self._start())
-        stopping = asyncio.create_task(self._stop_requested.wait())
-        ending = asyncio.create_task(self._children.next_to_end())
         try:
-            await asyncio.wait([starting, stopping, ending], return_when=asyncio.FIRST_COMPLETED)
-            if ending.done():
-                # A router that refuses to start says why as it exits, and that is the better message.
-                await asyncio.wait([starting], timeout=CAUSE_SECONDS)
-            router = starting.result() if starting.done() else None
-            await asyncio.wait([stopping, ending], return_when=asyncio.FIRST_COMPLETED)
-            if not stopping.done():
-                raise LaunchError(await self._cause(ending.result(), router))
-            if router:
-                await self._drain(router)
+            # The shards go first, since their imports take longer than all else before Describe.
+            await self._shards.start()
+            await first_of(self._stop_at_signal(), self._keep_serving(), self._keep_store())
         finally:
-            starting.cancel()
             await self._children.stop()
-
-    async def _cause(self, ended: Child, router: Child | None) -> str:
-        if ended is router:
-            # It exits when it loses a shard, and may be reaped before that shard is.
-            try:
-                ended = await asyncio.wait_for(self._children.next_to_end(), CAUSE_SECONDS)
-            except TimeoutError:
-                return await last_words(ended)
-        return await ended.ending()
 
     def _on_signal(self) -> None:
         if self._stop_requested.is_set():
             self._children.kill()
         self._stop_requested.set()
 
-    async def _drain(self, router: Child) -> None:
-        logger.info("Stopping once the running requests have finished. A second signal stops at once.")
-        router.send(signal.SIGTERM)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(router.process.wait(), DRAIN_SECONDS)
+    async def _stop_at_signal(self) -> None:
+        await self._stop_requested.wait()
+        if self._router.address:
+            logger.info("Stopping once the running requests have finished. A second signal stops at once.")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._router.drain(), DRAIN_SECONDS)
 
-    async def _start(self) -> Child:
-        flags = self._flags
-        # The shards go first, since their imports take longer than all else before Describe.
-        for rank, socket in enumerate(self._shard_sockets):
-            command = shard_command(socket, rank, flags.json_output)
-            await self._children.start(f"Shard {rank}", command)
-        logger.info("Starting %s", self._name.id)
-        hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
-        store = StoreSettings.from_flags(flags, self._store_socket, hub_cache)
+    async def _keep_store(self) -> None:
+        flags, crash_loop = self._flags, CrashLoop()
+        command = StoreSettings.from_flags(flags, self._store_socket, self._hub_cache).command()
         secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
-        await self._children.start("The store", store.command(), secrets)
-        token = server_token()
-        model = await _in_background(
-            lambda: open_model(self._name, hub_cache, token, flags.trust_remote_code)
+        while True:
+            store = await self._children.start("The store", command, secrets)
+            crash_loop.note_started()
+            cause = await store.ending()
+            if not self._router.address:
+                raise LaunchError(cause)
+            await self._pause(crash_loop, cause, "it")
+
+    async def _keep_serving(self) -> None:
+        started = time.monotonic()
+        await self._shards.unless_one_ends(self._start())
+        # A model that took long to load gets as long again, and more.
+        patience = max(self._flags.recovery_timeout_s, 3 * (time.monotonic() - started))
+        crash_loop = CrashLoop()
+        while True:
+            crash_loop.note_started()
+            cause: str | None = await first_of(self._shards.ending(), self._routers_complaint(crash_loop))
+            while cause:
+                # A new router could not know what the old one had left on the shards.
+                await self._shards.kill()
+                await self._pause(
+                    crash_loop, cause, "the shards" if self._router.is_running else "it and the shards"
+                )
+                cause = await self._try_restart(patience)
+
+    async def _routers_complaint(self, crash_loop: CrashLoop) -> str:
+        complaint = await self._router.next_complaint(self._shards.epoch, crash_loop.note_progress)
+        await asyncio.sleep(CAUSE_SECONDS)
+        return complaint
+
+    async def _pause(self, crash_loop: CrashLoop, cause: str, what: str) -> None:
+        if self._stop_requested.is_set() and not self._router.is_running:
+            await asyncio.Future()  # The drain is over, and is about to cancel this.
+        seconds = crash_loop.pause_after(cause)
+        logger.warning("%s Restarting %s.", cause, what)
+        await asyncio.sleep(seconds)
+
+    async def _try_restart(self, seconds: float) -> str | None:
+        """Returns why it failed, if it did."""
+        try:
+            async with asyncio.timeout(seconds):
+                await self._shards.restart()
+                if not self._router.is_running:
+                    await self._router.restart()
+        except LaunchError as error:
+            return str(error)
+        except TimeoutError:
+            return f"The shards did not start within {seconds:.0f} s."
+        logger.info("Serving again.")
+        return None
+
+    async def _start(self) -> None:
+        flags, token = self._flags, server_token()
+        logger.info("Starting %s", self._name.id)
+        model = await in_background(
+            lambda: open_model(self._name, self._hub_cache, token, flags.trust_remote_code)
         )
-        async with ShardGroup(self._shard_sockets) as shards:
-            plan, summary = await self._load(shards, model)
+        plan, summary = await self._shards.load(model)
         while not self._store_socket.exists():
             await asyncio.sleep(0.02)
-
+        shards = self._shards
         arguments = router_arguments(
-            flags, plan, model, self._shard_sockets, self._store_socket, self._tokenizer_folder
+            flags, plan, model, shards.sockets, self._store_socket, shards.tokenizer_folder
         )
-        environment = router_environment(flags, token)
-        router = await self._children.start(
-            "The router", [self._router_program, *arguments], environment, reports=True
-        )
-        address = await listening_address(router)
+        await self._router.start(arguments, router_environment(flags, token), flags.port)
         for line in summary:
             logger.info("%s", line)
-        announce(f"Graft is ready at http://{address}", flags.json_output)
-        return router
-
-    async def _load(self, shards: ShardGroup, model: ModelFiles) -> tuple[ServingPlan, list[str]]:
-        flags = self._flags
-        descriptions = await shards.describe(self._overrides.apply(model.folder, self._folder / "described"))
-        plan = make_plan(flags, descriptions, host_memory_bytes())
-        self._tokenizer_folder.mkdir()
-        await shards.export_tokenizer(
-            shard_pb2.ExportTokenizerRequest(
-                model_folder=str(model.folder),
-                output_folder=str(self._tokenizer_folder),
-                tokenizer_config_path=str(flags.tokenizer_config_path)
-                if flags.tokenizer_config_path
-                else None,
-                trust_remote_code=flags.trust_remote_code,
-            )
-        )
-        if self._overrides.weights_folder is None:
-            await _in_background(model.fetch_weights)
-        shard_plan = shard_pb2.Plan(
-            model_id=model.id,
-            revision=model.commit or "",
-            dtype=plan.dtype,
-            kernels=flags.kernels,
-            head_bounds=plan.head_bounds,
-            kv_blocks=plan.kv_blocks,
-            max_step_tokens=plan.limits.step,
-            max_total_tokens=plan.limits.total,
-            watermark_gamma=flags.watermark_gamma,
-            watermark_delta=flags.watermark_delta,
-        )
-        model_folder = self._overrides.apply(model.folder, self._folder / "loaded")
-        await shards.load(shard_plan, model_folder, self._folder / "rendezvous")
-        states = await shards.warm_up()
-        for notice in dict.fromkeys(
-            [*plan.notices, *(notice for state in states for notice in state.notices)]
-        ):
-            logger.warning("%s", notice)
-        return plan, summary_lines(model, descriptions[0], plan, states)
-
-
-async def _in_background(work: Callable[[], Result]) -> Result:
-    """Unlike `asyncio.to_thread`, this lets the launcher exit in the middle of a download."""
-    future: concurrent.futures.Future[Result] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+        announce(f"Graft is ready at http://{self._router.address}", flags.json_output)

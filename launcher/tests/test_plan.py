@@ -83,7 +83,12 @@ def test_token_limits(model, flags, limits):
         ({}, {"max_total_tokens": 8193}, "8192 or less"),
         ({}, {"max_input_length": 5000}, "--max-total-tokens, which is 4096"),
         ({}, {"max_batch_total_tokens": 100}, "one request of 4096"),
-        ({}, {"max_batch_total_tokens": 10**7}, r"lower --max-batch-total-tokens \(about \d+ tokens fit"),
+        (
+            {"max_positions": 10**7},
+            {"max_total_tokens": 10**7},
+            r"lower --max-total-tokens \(about \d+ tokens fit",
+        ),
+        ({"step_bytes_per_token": 10**5}, {"max_step_tokens": 10**6}, "a lower --max-step-tokens"),
         ({}, {"adapter_memory": 20 * GIB}, "a lower --adapter-memory,"),
         ({}, {"adapter_host_memory": 101 * GIB}, "--adapter-host-memory .* 100.0 GiB"),
         (ENCODER, {"max_step_tokens": 64}, "whole input"),
@@ -113,6 +118,12 @@ def test_one_long_sequence_lifts_the_cap():
 
 def test_the_pool_can_be_set_exactly():
     assert plan(max_total_tokens=64, max_batch_total_tokens=100).kv_blocks == 7
+
+
+def test_a_pool_that_does_not_fit_is_lowered_with_a_notice():
+    lowered = plan(max_batch_total_tokens=10**7)
+    assert lowered.budget.spare_bytes // SMALL_BLOCK_BYTES == lowered.kv_blocks
+    assert f"lowered to the {16 * lowered.kv_blocks} tokens" in lowered.notices[0]
 
 
 def test_an_encoder_has_no_pool():

@@ -77,6 +77,9 @@ class Description(_message.Message):
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
+    STEP_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    STEP_FIXED_BYTES_FIELD_NUMBER: _builtins.int
+    ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -95,6 +98,11 @@ class Description(_message.Message):
     max_positions: _builtins.int
     """The longest sequence that the model can take."""
     block_tokens: _builtins.int
+    step_bytes_per_token: _builtins.int
+    """A step's buffers on one rank, at most: for each of its tokens, and whatever their number."""
+    step_fixed_bytes: _builtins.int
+    adapter_parameters: _builtins.int
+    """Of an adapter of rank 1 on every projection."""
     def __init__(
         self,
         *,
@@ -112,10 +120,13 @@ class Description(_message.Message):
         head_size: _builtins.int = ...,
         max_positions: _builtins.int = ...,
         block_tokens: _builtins.int = ...,
+        step_bytes_per_token: _builtins.int = ...,
+        step_fixed_bytes: _builtins.int = ...,
+        adapter_parameters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,10 +248,13 @@ class LoadRequest(_message.Message):
     MODEL_FOLDER_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
     rank: _builtins.int
     rendezvous: _builtins.str
     """Where the ranks meet, as torch.distributed spells it: "file:///..."."""
+    epoch: _builtins.int
+    """Counts the restarts of the group, so that the router can tell new shards from stalled ones."""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     def __init__(
@@ -250,10 +264,11 @@ class LoadRequest(_message.Message):
         model_folder: _builtins.str = ...,
         rank: _builtins.int = ...,
         rendezvous: _builtins.str = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,6 +321,7 @@ class ShardState(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
@@ -318,6 +334,7 @@ class ShardState(_message.Message):
     weight_bytes: _builtins.int
     kv_bytes: _builtins.int
     threads: _builtins.int
+    epoch: _builtins.int
     @_builtins.property
     def plan(self) -> Global___Plan:
         """As loaded: `dtype` is the one in use, and `kernels` names the variant."""
@@ -346,10 +363,11 @@ class ShardState(_message.Message):
         threads: _builtins.int = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

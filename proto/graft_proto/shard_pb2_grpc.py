@@ -101,7 +101,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Health(self, request, context):
-        """FAILED_PRECONDITION until the model is loaded.
+        """FAILED_PRECONDITION until the model has warmed up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

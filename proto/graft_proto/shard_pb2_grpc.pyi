@@ -42,7 +42,7 @@ class ShardStub:
     """Load and Warmup use the process group: call them on all ranks at once."""
     Warmup: _grpc.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]
     Health: _grpc.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]
-    """FAILED_PRECONDITION until the model is loaded."""
+    """FAILED_PRECONDITION until the model has warmed up."""
     PrepareAdapter: _grpc.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
     Run: _grpc.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]
@@ -60,7 +60,7 @@ class ShardAsyncStub(ShardStub):
     """Load and Warmup use the process group: call them on all ranks at once."""
     Warmup: _aio.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     Health: _aio.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
-    """FAILED_PRECONDITION until the model is loaded."""
+    """FAILED_PRECONDITION until the model has warmed up."""
     PrepareAdapter: _aio.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]  # type: ignore[assignment]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
     Run: _aio.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]  # type: ignore[assignment]
@@ -105,7 +105,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.HealthRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.ShardState, _abc.Awaitable[_shard_pb2.ShardState]]:
-        """FAILED_PRECONDITION until the model is loaded."""
+        """FAILED_PRECONDITION until the model has warmed up."""
 
     @_abc_1.abstractmethod
     def PrepareAdapter(

@@ -9,6 +9,16 @@ pub fn report_ready(address: SocketAddr) {
     report(&json!({"event": "ready", "address": address}));
 }
 
+/// Asks for the shards of this epoch to be replaced.
+pub fn report_lost_shards(epoch: u64, cause: &str) {
+    report(&json!({"event": "shards_lost", "epoch": epoch, "message": cause}));
+}
+
+/// Says that restarts are getting somewhere: a token was made, or a culprit was found.
+pub fn report_progress() {
+    report(&json!({"event": "progress"}));
+}
+
 pub fn report_failure(error: &anyhow::Error) {
     report(&json!({"event": "failed", "message": format!("{error:#}")}));
 }

@@ -56,6 +56,8 @@ pub struct Options {
     #[command(flatten)]
     pub adapters: AdapterOptions,
     #[command(flatten)]
+    pub timeouts: Timeouts,
+    #[command(flatten)]
     pub cors: CorsOptions,
 }
 
@@ -110,6 +112,16 @@ pub struct AdapterOptions {
     /// Fetches the default, the preloaded and the named adapters, and no others.
     #[arg(long, env = "GRAFT_STARTUP_HUB_TOKEN", hide_env_values = true)]
     pub startup_hub_token: Option<String>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Timeouts {
+    /// A step that takes longer counts as stalled.
+    #[arg(long = "step-timeout-s", value_parser = seconds, default_value = "120")]
+    pub step: Duration,
+    /// How long requests are held for lost shards.
+    #[arg(long = "recovery-timeout-s", value_parser = seconds, default_value = "600")]
+    pub recovery: Duration,
 }
 
 #[derive(Args)]

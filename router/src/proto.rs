@@ -11,3 +11,8 @@ pub fn unix_endpoint(socket: &Path) -> anyhow::Result<Endpoint> {
     Endpoint::from_shared(format!("unix:{}", socket.display()))
         .with_context(|| format!("{} is not a socket's path", socket.display()))
 }
+
+/// Whether the process behind a call is gone, as opposed to having answered with an error.
+pub fn is_broken_connection(status: &tonic::Status) -> bool {
+    std::error::Error::source(status).is_some()
+}

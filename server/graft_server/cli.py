@@ -18,14 +18,17 @@ app.command()(download_weights)
 app.command()(check)
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def serve(
-    uds_path: Annotated[Path, typer.Option(help="The Unix socket to listen on.")],
+    context: typer.Context,
+    uds_path: Annotated[Path | None, typer.Option(help="The Unix socket to listen on.")] = None,
     rank: Annotated[int, typer.Option(help="Which shard this is, and so which GPU it takes.")] = 0,
     exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
 ) -> None:
     """Run one shard. `graft` starts these itself, and tells each what to load."""
+    if context.args or not uds_path:
+        sys.exit("A shard takes --uds-path and no model flags. To serve a model, run: graft --model-id ID")
     configure_logging(json_output)
     launcher_log, own_log = logging.getLogger("graft_launcher"), logging.getLogger("graft_server")
     own_log.handlers, own_log.level = launcher_log.handlers, launcher_log.level

@@ -78,7 +78,7 @@ class Shard:
 
         self._kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
-        model = new_model(config, ranks)
+        self._model = model = new_model(config, ranks)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         if isinstance(model, Decoder):
             assert config.rope
@@ -91,7 +91,8 @@ class Shard:
         ranks.connect(rendezvous, device)
 
     def warm_up(self) -> None:
-        """Takes a short prompt through every kernel and collective."""
+        """Rehearses the limits, then takes a short prompt through every kernel and collective."""
+        self._model.rehearse(self.plan.max_step_tokens, self.plan.max_total_tokens)
         length = min(
             BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
         )

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from graft_server.errors import RefusalError, first_line
+from graft_server.weights.json_files import read_json
 
 
 def export_tokenizer(
@@ -26,7 +27,7 @@ def export_tokenizer(
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     templates = tokenizer.chat_template
     if config_override:
-        override = _read_json(config_override)
+        override = read_json(config_override)
         templates = override.get("chat_template", templates)
         for name, token in override.items():
             if name.endswith("_token") and isinstance(token, str | dict):
@@ -46,7 +47,7 @@ def export_tokenizer(
 
 def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:
     files = [file for file in (folder / "generation_config.json", folder / "config.json") if file.exists()]
-    for stated in (*(_read_json(file).get("eos_token_id") for file in files), tokenizers_own):
+    for stated in (*(read_json(file).get("eos_token_id") for file in files), tokenizers_own):
         if stated is not None:
             return stated if isinstance(stated, list) else [stated]
     return []
@@ -58,10 +59,3 @@ def _by_name(templates: str | dict[str, str] | list[dict[str, str]] | None) -> d
     if isinstance(templates, list):
         return {each["name"]: each["template"] for each in templates}
     return templates or {}
-
-
-def _read_json(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise RefusalError(f"{file} cannot be read as JSON: {first_line(error)}") from error

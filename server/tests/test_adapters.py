@@ -212,8 +212,11 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
         ({"use_dora": True}, dict, "lacks its lora_magnitude_vector"),
         ({"target_modules": ["q_proj"]}, dict, "down_proj, but adapter_config.json does not target it"),
         ({"target_modules": "("}, dict, "The pattern '\\(' .* fails"),
+        ({"target_modules": "((a{999}){999}){999}"}, dict, "take too long"),
+        ({"target_modules": r"(\w|\W|.|[^!])*\1\1\1\1"}, dict, "timed out"),
         ({"modules_to_save": ["lm_head"]}, dict, "names lm_head, but the file lacks"),
         ({}, lambda _: {}, "no tensors"),
+        ({}, lambda _: {str(i): torch.ones(1) for i in range(10)}, "10 tensors, and at most 9"),
         ({}, renamed("model.layers.1", "model.layers.7"), "layers.7.*no targeted projection"),
         ({}, renamed("model.layers", "transformer.layers"), "transformer.layers.*no targeted projection"),
         (
@@ -225,7 +228,9 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
         ({}, lambda tensors: tensors | {"optimizer.step": torch.ones(1)}, "optimizer.step is no part"),
     ],
 )
-def test_refusal_names_the_cause(tiny, plain, tmp_path, config, tensors, message):
+def test_refusal_names_the_cause(tiny, plain, tmp_path, monkeypatch, config, tensors, message):
+    monkeypatch.setattr("graft_server.adapters.matching.TOTAL_SECONDS", 0.5)
+    monkeypatch.setattr("graft_server.adapters.tensors.MOST_TENSORS", 9)
     with pytest.raises(RefusalError, match=message):
         Driver(tiny("llama")).install(rewritten(plain, tmp_path, config, tensors))
 

@@ -9,7 +9,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use tonic::transport::Channel;
@@ -23,7 +23,8 @@ use crate::error::{ErrorKind, RequestError, Result};
 use crate::options::AdapterOptions;
 use crate::proto::store_client::StoreClient;
 use crate::proto::{
-    AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, Merge, StoredAdapter, unix_endpoint,
+    AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, Merge, StoredAdapter,
+    is_broken_connection, unix_endpoint,
 };
 use crate::scheduler::InstalledAdapter;
 use crate::shards::{Engine, Shards};
@@ -31,6 +32,9 @@ use crate::text::{OwnText, TextModels};
 
 /// Well within the minute for which the store keeps whatever it has just handed out.
 const HOLD_PERIOD: Duration = Duration::from_secs(5);
+/// How long a request waits for the launcher to replace a store that died.
+const STORE_RESTART_TIME: Duration = Duration::from_secs(30);
+const STORE_RETRY_PERIOD: Duration = Duration::from_millis(200);
 
 /// A request's adapter, as its caller gave it. Not `Debug`, so that tokens cannot reach a log.
 #[derive(Clone, Default)]
@@ -238,7 +242,12 @@ impl Adapters {
     }
 
     async fn ask_store(&self, name: &str, location: AdapterLocation) -> Result<StoredAdapter> {
-        let stored = self.store.clone().fetch_adapter(location).await;
+        let deadline = Instant::now() + STORE_RESTART_TIME;
+        let mut stored = self.store.clone().fetch_adapter(location.clone()).await;
+        while stored.as_ref().is_err_and(is_broken_connection) && Instant::now() < deadline {
+            tokio::time::sleep(STORE_RETRY_PERIOD).await;
+            stored = self.store.clone().fetch_adapter(location.clone()).await;
+        }
         stored
             .map(tonic::Response::into_inner)
             .map_err(|status| naming(name, adapter_failure(status, ErrorKind::MissingAdapter)))
@@ -258,14 +267,11 @@ impl Adapters {
     }
 
     async fn hold_on_disk(self: Arc<Self>) {
-        let mut held = BTreeSet::new();
         loop {
             let in_use = self.in_memory().await.into_iter().filter(|it| it.running + it.waiting > 0);
-            let needed: BTreeSet<String> = in_use.flat_map(|adapter| adapter.parts).collect();
-            let request = HeldAdapters { digests: needed.iter().cloned().collect() };
-            if needed != held && self.store.clone().hold_adapters(request).await.is_ok() {
-                held = needed;
-            }
+            // Sent whether or not it changed, since the store may be a new one.
+            let digests = in_use.flat_map(|adapter| adapter.parts).collect();
+            let _ = self.store.clone().hold_adapters(HeldAdapters { digests }).await;
             tokio::time::sleep(HOLD_PERIOD).await;
         }
     }

@@ -13,7 +13,7 @@ use crate::error::{ErrorKind, Result};
 use crate::inference::Inference;
 use crate::options::Options;
 use crate::scheduler::{Event, Request};
-use crate::shards::Shards;
+use crate::shards::{Phase, Shards};
 
 #[derive(Serialize, ToSchema)]
 pub struct Info {
@@ -83,20 +83,19 @@ pub(super) async fn info(State(app): AppState) -> Response {
 /// Whether the server is alive
 #[utoipa::path(get, path = "/health", tag = "Status", responses(
     (status = 200, description = "It is"),
-    (status = 503, description = "A shard was lost", body = NativeErrorBody),
+    (status = 503, description = "A recovery is past its deadline", body = NativeErrorBody),
 ))]
 pub(super) async fn health(State(app): AppState) -> Result<()> {
-    if app.inference.engine.is_running() {
-        Ok(())
-    } else {
-        Err(ErrorKind::Unhealthy.because("a shard was lost"))
+    match app.inference.engine.phase() {
+        Phase::Overdue => Err(ErrorKind::Unhealthy.because("the shards were lost, and are not back in time")),
+        Phase::Ready | Phase::Silent | Phase::Recovering => Ok(()),
     }
 }
 
 /// SageMaker's name for `/health`
 #[utoipa::path(get, path = "/ping", tag = "Status", responses(
     (status = 200, description = "The server is alive"),
-    (status = 503, description = "A shard was lost", body = NativeErrorBody),
+    (status = 503, description = "A recovery is past its deadline", body = NativeErrorBody),
 ))]
 pub(super) async fn ping(app: AppState) -> Result<()> {
     health(app).await
@@ -105,10 +104,14 @@ pub(super) async fn ping(app: AppState) -> Result<()> {
 /// Whether a step can run now
 #[utoipa::path(get, path = "/ready", tag = "Status", responses(
     (status = 200, description = "It can"),
-    (status = 503, description = "A shard was lost", body = NativeErrorBody),
+    (status = 503, description = "A shard is late or restarting", body = NativeErrorBody),
 ))]
-pub(super) async fn ready(app: AppState) -> Result<()> {
-    health(app).await
+pub(super) async fn ready(State(app): AppState) -> Result<()> {
+    match app.inference.engine.phase() {
+        Phase::Ready => Ok(()),
+        Phase::Silent => Err(ErrorKind::Unhealthy.because("a shard does not answer")),
+        Phase::Recovering | Phase::Overdue => Err(ErrorKind::Unhealthy.because("the shards are restarting")),
+    }
 }
 
 /// Run one token through the model

@@ -96,7 +96,7 @@ impl FakeShard {
         self.apply_changes(step);
         assert!(step.tokens.len() <= self.config.max_step_tokens, "the step is over its budget");
         assert_eq!(step.requests.iter().collect::<HashSet<_>>().len(), step.requests.len());
-        let mut reply = StepReply { number: step.number, ..StepReply::default() };
+        let mut reply = StepReply { epoch: step.epoch, number: step.number, ..StepReply::default() };
         let (mut tokens, mut blocks) = (step.tokens.iter(), step.new_blocks.iter());
         let mut targets = step.score_targets.iter();
         for (row, id) in step.requests.iter().enumerate() {

@@ -1,5 +1,6 @@
 //! Decides what each step computes. It has no I/O and no clock: events go in, and steps come out.
 
+mod admission;
 mod blocks;
 #[cfg(test)]
 mod fake_shard;
@@ -8,7 +9,7 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 
 use anyhow::{Context, Result, ensure};
 
@@ -41,6 +42,10 @@ pub struct Scheduler {
     pool: BlockPool,
     waiting: BTreeMap<RequestId, Sequence>,
     running: BTreeMap<RequestId, Sequence>,
+    installed: HashSet<AdapterHandle>,
+    suspects: BTreeSet<RequestId>,
+    /// Whether the request that was next in line last found no room.
+    short_of_blocks: bool,
     /// The next step, which gathers changes until it is sent.
     draft: Step,
     draft_rows: Vec<Row>,
@@ -55,6 +60,9 @@ impl Scheduler {
             pool: BlockPool::new(config.kv_blocks),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
+            installed: HashSet::new(),
+            suspects: BTreeSet::new(),
+            short_of_blocks: false,
             draft: Step::default(),
             draft_rows: Vec::new(),
             in_flight: VecDeque::new(),
@@ -73,7 +81,7 @@ impl Scheduler {
         (self.config.kv_blocks as usize - self.pool.available()) * self.config.block_tokens
     }
 
-    /// The request's adapter must stay installed until the request ends or is cancelled.
+    /// It waits until its adapter is installed, which must then stay until the request ends.
     pub fn submit(&mut self, id: RequestId, request: Request) {
         self.waiting.insert(id, Sequence::new(id, request, self.config.block_tokens.max(1)));
     }
@@ -90,6 +98,7 @@ impl Scheduler {
     }
 
     pub fn install_adapter(&mut self, handle: AdapterHandle) {
+        self.installed.insert(handle);
         self.draft.installed_adapters.push(handle);
     }
 
@@ -105,7 +114,34 @@ impl Scheduler {
 
     /// A step installs last, which would undo a later decision.
     fn withdraw_installation(&mut self, handle: AdapterHandle) {
+        self.installed.remove(&handle);
         self.draft.installed_adapters.retain(|&installed| installed != handle);
+    }
+
+    /// Forgets all that the shards held: requests go on from their tokens, and adapters must be
+    /// installed again. Returns the requests that are to blame, for the caller to cancel.
+    pub fn lose_shards(&mut self) -> Vec<RequestId> {
+        let present: BTreeSet<_> =
+            self.in_flight.drain(..).flat_map(|(_, rows)| rows).map(|row| row.request).collect();
+        for (id, mut sequence) in std::mem::take(&mut self.running) {
+            sequence.release_blocks(&mut self.pool);
+            self.waiting.insert(id, sequence);
+        }
+        self.pool = BlockPool::new(self.config.kv_blocks);
+        self.draft = Step { number: self.draft.number, ..Step::default() };
+        self.installed.clear();
+        let mut culprits = Vec::new();
+        for id in present {
+            let Some(sequence) = self.waiting.get_mut(&id) else { continue };
+            culprits.extend(sequence.is_suspect().then_some(id));
+            sequence.crashes += 1;
+            self.suspects.extend(sequence.is_suspect().then_some(id));
+        }
+        culprits
+    }
+
+    pub fn begin_epoch(&mut self, epoch: u64) {
+        self.draft.epoch = epoch;
     }
 
     /// The step to send now, if there is anything to do and room for another in flight.
@@ -113,12 +149,12 @@ impl Scheduler {
         if self.in_flight.len() >= self.config.steps_in_flight {
             return None;
         }
-        if self.config.encoder {
-            self.admit_inputs();
-        } else {
+        if !self.try_a_suspect() {
             self.add_decoding_rows();
-            self.add_prompt_chunks();
-            self.admit_prompts();
+            let unfinished_prompts = self.unfinished_prompts();
+            self.admit_short_prompts();
+            unfinished_prompts.into_iter().for_each(|id| self.add_chunk(id));
+            self.admit_in_turn();
         }
         let Step {
             requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..
@@ -127,7 +163,7 @@ impl Scheduler {
         if changes.iter().all(|ids| ids.is_empty()) {
             return None;
         }
-        let next = Step { number: self.draft.number + 1, ..Step::default() };
+        let next = Step { epoch: self.draft.epoch, number: self.draft.number + 1, ..Step::default() };
         self.in_flight.push_back((self.draft.number, std::mem::take(&mut self.draft_rows)));
         Some(std::mem::replace(&mut self.draft, next))
     }
@@ -156,47 +192,17 @@ impl Scheduler {
         }
     }
 
-    fn add_prompt_chunks(&mut self) {
-        let prompts = self.running.iter().filter(|(_, sequence)| sequence.unsent_tokens() > 1);
-        for id in prompts.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.add_chunk(id);
-        }
+    fn unfinished_prompts(&self) -> Vec<RequestId> {
+        self.running.iter().filter(|(_, sequence)| sequence.unsent_tokens() > 1).map(|(&id, _)| id).collect()
     }
 
     fn add_chunk(&mut self, id: RequestId) {
         let budget = self.budget_left();
         let Some(sequence) = self.running.get_mut(&id) else { return };
         let unsent = sequence.unsent_tokens();
-        let length = budget.min(unsent - usize::from(!sequence.may_sample()));
+        let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_sample())));
         if length > 0 {
             self.draft_rows.push(sequence.write_row(&mut self.draft, length, length == unsent));
-        }
-    }
-
-    fn admit_prompts(&mut self) {
-        while self.budget_left() > 0
-            && let Some(mut oldest) = self.waiting.first_entry()
-            && oldest.get().may_sample()
-            // A spare block for each running request, or the newcomer would soon be preempted.
-            && oldest.get_mut().take_blocks(&mut self.pool, self.running.len())
-        {
-            let (id, mut sequence) = oldest.remove_entry();
-            self.totals.cache_hit_tokens += sequence.sent_tokens() as u64;
-            sequence.introduce(&mut self.draft);
-            self.running.insert(id, sequence);
-            self.add_chunk(id);
-        }
-    }
-
-    fn admit_inputs(&mut self) {
-        while let budget = self.budget_left()
-            && let Some(oldest) = self.waiting.first_entry()
-            && oldest.get().unsent_tokens() <= budget
-        {
-            let (id, mut sequence) = oldest.remove_entry();
-            sequence.introduce(&mut self.draft);
-            self.draft_rows.push(sequence.write_row(&mut self.draft, sequence.unsent_tokens(), false));
-            self.running.insert(id, sequence);
         }
     }
 
@@ -220,6 +226,7 @@ impl Scheduler {
     pub fn complete(&mut self, reply: StepReply) -> Result<Vec<(RequestId, Event)>> {
         let (number, rows) =
             self.in_flight.pop_front().context("a shard answered a step that was not sent")?;
+        ensure!(reply.epoch == self.draft.epoch, "a shard answered in epoch {}", reply.epoch);
         ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
         let positions: usize = rows.iter().map(|row| row.scores + usize::from(row.samples)).sum();
         let outputs = if self.config.encoder { rows.len() } else { 0 };

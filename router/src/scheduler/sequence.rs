@@ -1,7 +1,7 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
 use super::blocks::{BlockId, BlockKey, BlockPool};
-use super::request::{Event, Mask, Request, RequestId, ScoredToken};
+use super::request::{AdapterHandle, Event, Mask, Request, RequestId, ScoredToken};
 use crate::proto::{NewRequest, Step, TokenMask};
 
 /// Stands for a token that is still on the shard.
@@ -26,6 +26,8 @@ pub struct Sequence {
     /// Kept until its token arrives, since preemption may repeat the row.
     pub mask: Option<Mask>,
     constrained: bool,
+    /// How often the shards were lost during one of its rows, since its last token.
+    pub crashes: u32,
     root_key: BlockKey,
     keys: Vec<BlockKey>,
     placement: Placement,
@@ -52,10 +54,19 @@ impl Sequence {
             constrained: request.first_mask.is_some(),
             mask: request.first_mask.take(),
             root_key: blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes()).into(),
+            crashes: 0,
             keys: Vec::new(),
             placement: Placement::default(),
             request,
         }
+    }
+
+    pub fn adapter(&self) -> Option<AdapterHandle> {
+        self.request.adapter.as_ref().map(|adapter| adapter.handle)
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.crashes >= 2
     }
 
     pub fn sent_tokens(&self) -> usize {
@@ -143,7 +154,7 @@ impl Sequence {
         self.placement.first_step = step.number;
         step.added_requests.push(NewRequest {
             id: self.id,
-            adapter: self.request.adapter.as_ref().map_or(0, |adapter| adapter.handle),
+            adapter: self.adapter().unwrap_or(0),
             adapter_start: self.request.adapter.as_ref().map_or(0, |adapter| adapter.start as u32),
             sampling: Some(self.request.sampling.clone()),
             prompt_length: self.request.prompt.len() as u32,
@@ -187,7 +198,7 @@ impl Sequence {
     pub fn accept_token(&mut self, token: ScoredToken) -> Event {
         self.tokens.push(token.id);
         self.placement.samples_in_flight -= 1;
-        self.mask = None;
+        (self.mask, self.crashes) = (None, 0);
         Event::Token {
             is_end_token: self.request.end_tokens.contains(&token.id),
             at_limit: self.generated() >= self.request.max_new_tokens,

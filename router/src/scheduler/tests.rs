@@ -35,14 +35,15 @@ struct World {
     replies: VecDeque<StepReply>,
     due_masks: VecDeque<(RequestId, Mask)>,
     requests: Vec<(Request, Outcome)>,
+    blamed: Vec<RequestId>,
 }
 
 impl World {
     fn new(config: Config) -> Self {
         let mut scheduler = Scheduler::new(config);
         (1..=3).for_each(|handle| scheduler.install_adapter(handle));
-        let (steps, replies, due_masks, requests) = Default::default();
-        Self { scheduler, shard: FakeShard::new(config), steps, replies, due_masks, requests }
+        let (steps, replies, due_masks, requests, blamed) = Default::default();
+        Self { scheduler, shard: FakeShard::new(config), steps, replies, due_masks, requests, blamed }
     }
 
     fn submit(&mut self, request: Request) {
@@ -84,6 +85,18 @@ impl World {
         true
     }
 
+    /// The steps in flight are lost with the shard.
+    fn crash(&mut self) {
+        self.replies.clear();
+        self.shard = FakeShard::new(self.scheduler.config);
+        for id in self.scheduler.lose_shards() {
+            self.cancel(id as usize);
+            self.blamed.push(id);
+        }
+        self.scheduler.begin_epoch(self.steps.len() as u64);
+        (1..=3).for_each(|handle| self.scheduler.install_adapter(handle));
+    }
+
     fn give_mask(&mut self) -> bool {
         self.due_masks.pop_front().map(|(id, mask)| self.scheduler.set_mask(id, mask)).is_some()
     }
@@ -120,6 +133,7 @@ enum Move {
     Send,
     Receive,
     GiveMask,
+    Crash,
 }
 
 prop_compose! {
@@ -147,6 +161,7 @@ prop_compose! {
 
 fn any_move() -> impl Strategy<Value = Move> {
     prop_oneof![
+        1 => Just(Move::Crash),
         3 => any_request().prop_map(|request| Move::Submit(request.into())),
         1 => (0..30_usize).prop_map(Move::Cancel),
         8 => Just(Move::Send),
@@ -186,6 +201,7 @@ proptest! {
                 Move::Cancel(index) => world.cancel(index),
                 Move::Send => _ = world.send(),
                 Move::Receive => _ = world.receive(),
+                Move::Crash => world.crash(),
                 Move::GiveMask => _ = world.give_mask(),
             }
         }
@@ -199,6 +215,28 @@ proptest! {
             } else {
                 prop_assert_eq!((&outcome.scores, &outcome.tokens), (&scores, &tokens));
             }
+        }
+    }
+
+    #[test]
+    fn only_the_request_that_crashes_the_shards_is_refused(
+        config in any_config(),
+        requests in vec(any_request(), 1..8),
+        choice in any::<prop::sample::Index>(),
+    ) {
+        let mut world = World::new(config);
+        let poison = choice.index(requests.len()) as RequestId;
+        requests.into_iter().for_each(|request| world.submit(request));
+        let mut crashes = 0;
+        while world.send() || world.receive() || world.give_mask() {
+            if world.steps.pop().is_some_and(|step| step.requests.contains(&poison)) {
+                world.crash();
+                crashes += 1;
+            }
+        }
+        prop_assert_eq!((crashes, &world.blamed), (3, &vec![poison]));
+        for (request, outcome) in world.requests.iter().filter(|(_, outcome)| !outcome.cancelled && !outcome.failed) {
+            prop_assert_eq!(&outcome.tokens, &expected_output(request).1);
         }
     }
 
@@ -277,4 +315,27 @@ fn an_adapter_that_is_evicted_before_its_step_is_never_installed() {
     world.scheduler.evict_adapter(2);
     world.run_until_idle();
     assert_eq!(world.shard.adapters, [1, 3].into());
+}
+
+fn admission_order(world: &mut World) -> Vec<RequestId> {
+    world.run_until_idle();
+    world.steps.iter().flat_map(|step| &step.added_requests).map(|it| it.id).collect()
+}
+
+#[test]
+fn another_adapters_request_does_not_wait_behind_a_flood() {
+    let mut world = World::new(CONFIG);
+    (0..9).for_each(|token| world.submit(Request { adapter: adapter(1), ..request([token % 4; 6], 9) }));
+    world.submit(Request { adapter: adapter(2), ..request([1; 6], 9) });
+    assert_eq!(admission_order(&mut world)[..3], [0, 9, 1]);
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_behind_long_ones() {
+    let mut world = World::new(CONFIG);
+    (0..4).for_each(|token| world.submit(request([token; 20], 1)));
+    world.send();
+    world.submit(request([1, 2, 3], 1));
+    assert_eq!(admission_order(&mut world), [0, 4, 1, 2, 3]);
+    assert_eq!(world.steps[1].requests, [4, 0]);
 }

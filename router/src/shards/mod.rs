@@ -1,38 +1,66 @@
 //! The connections to the shards, which act as one.
 
+mod driver;
 mod engine;
+mod link;
 
+use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::join_all;
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::sync::watch;
 use tonic::Status;
 use tonic::transport::Channel;
 
 pub use self::engine::{Engine, Submission, Update};
+use crate::launcher;
 use crate::options::Limits;
 use crate::proto::prepare_adapter_request::Files;
 use crate::proto::shard_client::ShardClient;
 use crate::proto::{
-    HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, Step, StepReply, Task,
+    HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, Task, is_broken_connection,
     unix_endpoint,
 };
 use crate::scheduler::AdapterHandle;
 
-pub struct Shards {
-    ranks: Vec<ShardClient<Channel>>,
-    /// Rank 0's, with which the others agree.
-    pub state: ShardState,
-    pub plan: Plan,
+/// An adapter during whose reading the shards are lost this often is taken to be the cause.
+const READ_ATTEMPTS: usize = 3;
+/// A call can fail a moment before the driver hears that its shard is gone.
+const LOSS_NOTICE_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Ready,
+    /// A shard is late, but not yet given up.
+    Silent,
+    Recovering,
+    /// Still recovering, past the deadline for which requests are held.
+    Overdue,
 }
 
-/// Each rank's `Run` stream.
-struct StepStreams {
-    steps: Vec<mpsc::UnboundedSender<Step>>,
-    /// Rank 0's replies, and the loss of any rank.
-    replies: mpsc::UnboundedReceiver<Result<StepReply>>,
+#[derive(Clone, Copy)]
+struct Condition {
+    epoch: u64,
+    phase: Phase,
+}
+
+impl Condition {
+    fn is_alive(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::Silent)
+    }
+}
+
+pub struct Shards {
+    ranks: Vec<ShardClient<Channel>>,
+    /// Rank 0's at the start, with which the others agree.
+    pub state: ShardState,
+    pub plan: Plan,
+    condition: watch::Sender<Condition>,
+    /// What each handle stands for, and the epoch in which the shards last read it.
+    adapters: Mutex<HashMap<AdapterHandle, (Files, u64)>>,
 }
 
 impl Shards {
@@ -53,7 +81,20 @@ impl Shards {
         check_agreement(&states)?;
         let state = states.swap_remove(0);
         let plan = state.plan.clone().context("shard 0 did not report its plan")?;
-        Ok(Self { ranks, state, plan })
+        let condition = watch::Sender::new(Condition { epoch: state.epoch, phase: Phase::Ready });
+        Ok(Self { ranks, state, plan, condition, adapters: Mutex::default() })
+    }
+
+    fn condition(&self) -> Condition {
+        *self.condition.borrow()
+    }
+
+    fn set_phase(&self, phase: Phase) {
+        self.condition.send_modify(|condition| condition.phase = phase);
+    }
+
+    fn begin_epoch(&self, epoch: u64) {
+        self.condition.send_replace(Condition { epoch, phase: Phase::Ready });
     }
 
     /// The most tokens that can be in progress at once.
@@ -75,9 +116,71 @@ impl Shards {
         Ok(())
     }
 
+    pub async fn prepare_adapter(
+        &self,
+        handle: AdapterHandle,
+        files: &Files,
+    ) -> Result<PreparedAdapter, Status> {
+        let (prepared, epoch) = self.read_through_restarts(handle, files).await?;
+        self.adapters().insert(handle, (files.clone(), epoch));
+        Ok(prepared)
+    }
+
+    async fn prepare_again(&self, handle: AdapterHandle) -> Result<(), String> {
+        let Some((files, _)) = self.adapters().get(&handle).cloned() else { return Ok(()) };
+        let read = self.read_through_restarts(handle, &files).await;
+        let (_, epoch) = read.map_err(|status| status.message().to_owned())?;
+        self.adapters().entry(handle).and_modify(|entry| entry.1 = epoch);
+        Ok(())
+    }
+
+    fn forget_adapter(&self, handle: AdapterHandle) {
+        self.adapters().remove(&handle);
+    }
+
+    fn knows(&self, handle: AdapterHandle) -> bool {
+        self.adapters().contains_key(&handle)
+    }
+
+    /// Whether the shards that run now have read it.
+    fn holds(&self, handle: AdapterHandle) -> bool {
+        let now = self.condition();
+        now.is_alive() && self.adapters().get(&handle).is_some_and(|(_, epoch)| *epoch == now.epoch)
+    }
+
+    fn adapters(&self) -> MutexGuard<'_, HashMap<AdapterHandle, (Files, u64)>> {
+        self.adapters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn read_through_restarts(
+        &self,
+        handle: AdapterHandle,
+        files: &Files,
+    ) -> Result<(PreparedAdapter, u64), Status> {
+        let mut condition = self.condition.subscribe();
+        for _ in 0..READ_ATTEMPTS {
+            let _ = condition.wait_for(|now| now.phase != Phase::Recovering).await;
+            let Condition { epoch, phase } = self.condition();
+            if phase == Phase::Overdue {
+                return Err(Status::unavailable(
+                    "the model's shards are down. Retry once the server is ready",
+                ));
+            }
+            match self.read_on_all_ranks(handle, files).await {
+                Err(status) if is_broken_connection(&status) => {
+                    let lost = condition.wait_for(|now| !now.is_alive() || now.epoch > epoch);
+                    let _ = tokio::time::timeout(LOSS_NOTICE_TIME, lost).await;
+                }
+                read => return Ok((read?, epoch)),
+            }
+        }
+        launcher::report_progress();
+        Err(Status::invalid_argument("the shards crashed each time that they read it. It may be too large"))
+    }
+
     /// Reports the most that any rank needs. It waits for every rank even after a failure, so that
     /// an eviction cannot overtake a slow one.
-    pub async fn prepare_adapter(
+    async fn read_on_all_ranks(
         &self,
         handle: AdapterHandle,
         files: &Files,
@@ -89,40 +192,6 @@ impl Shards {
         let prepared = join_all(calls).await.into_iter().collect::<Result<Vec<_>, _>>()?;
         Ok(prepared.into_iter().max_by_key(|adapter| adapter.bytes).unwrap_or_default())
     }
-
-    fn open_streams(&self) -> StepStreams {
-        let (reply_sender, replies) = mpsc::unbounded_channel();
-        let open = |(rank, client): (usize, &ShardClient<Channel>)| {
-            let (step_sender, steps) = mpsc::unbounded_channel();
-            let (client, reply_sender) = (client.clone(), reply_sender.clone());
-            tokio::spawn(async move {
-                let pass_on = |reply| {
-                    if rank == 0 {
-                        let _ = reply_sender.send(Ok(reply));
-                    }
-                };
-                let cause = match run_stream(client, steps, pass_on).await {
-                    Ok(()) => "it closed its stream".into(),
-                    Err(status) => status.message().to_owned(),
-                };
-                let _ = reply_sender.send(Err(anyhow!("shard {rank} was lost: {cause}")));
-            });
-            step_sender
-        };
-        StepStreams { steps: self.ranks.iter().enumerate().map(open).collect(), replies }
-    }
-}
-
-async fn run_stream(
-    mut client: ShardClient<Channel>,
-    steps: mpsc::UnboundedReceiver<Step>,
-    on_reply: impl Fn(StepReply),
-) -> Result<(), Status> {
-    let mut replies = client.run(UnboundedReceiverStream::new(steps)).await?.into_inner();
-    while let Some(reply) = replies.message().await? {
-        on_reply(reply);
-    }
-    Ok(())
 }
 
 fn check_agreement(states: &[ShardState]) -> Result<()> {

@@ -54,6 +54,7 @@ impl Metrics {
         });
         counter!("lorax_request_count").absolute(0);
         counter!("lorax_request_success").absolute(0);
+        counter!("graft_shard_restarts").absolute(0);
         set_load(0, 0, 0);
         Ok(Self(handle))
     }
@@ -116,6 +117,10 @@ pub fn observe_step(shape: StepShape, duration: Duration, succeeded: bool) {
     if shape.admitted > 0 {
         histogram!("lorax_batch_next_size").record(shape.admitted as f64);
     }
+}
+
+pub fn count_restart() {
+    counter!("graft_shard_restarts").increment(1);
 }
 
 pub fn observe_scheduler(scheduler: &Scheduler) {

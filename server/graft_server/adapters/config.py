@@ -2,16 +2,14 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import regex
-
+from graft_server.adapters.matching import Matcher, Targets
 from graft_server.errors import RefusalError, first_line
 
-# Patterns come from the adapter's author, and one may backtrack without end.
-PATTERN_SECONDS = 1.0
+LARGEST_FILE_BYTES = 16 * 2**20
 
 # Fields that turn on other maths.
 OTHER_KINDS = {
@@ -32,8 +30,6 @@ IGNORED_FIELDS = frozenset(
     velora_config""".split()  # noqa: SIM905
 )
 
-Targets = str | list[str]
-
 
 @dataclass(frozen=True)
 class LoraConfig:
@@ -46,8 +42,8 @@ class LoraConfig:
     lora_bias: bool
     target_modules: Targets
     exclude_modules: Targets
-    target_parameters: list[str]
-    modules_to_save: list[str]
+    target_parameters: frozenset[str]
+    modules_to_save: frozenset[str]
     # For each module that has trainable tokens; the key "" stands for the embedding.
     trainable_tokens: dict[str, list[int]]
     # Whether a tied embedding and head share what is saved for either.
@@ -62,46 +58,50 @@ class LoraConfig:
     peft_version: str
     base_model: str
     unknown_fields: list[str]
+    _matcher: Matcher = field(default_factory=Matcher)
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
-        rank = _patterned(self.rank_pattern, name, self.rank)
-        alpha = _patterned(self.alpha_pattern, name, self.alpha)
+        rank = self._matcher.patterned(self.rank_pattern, name, self.rank)
+        alpha = self._matcher.patterned(self.alpha_pattern, name, self.alpha)
         return int(rank), alpha / (math.sqrt(rank) if self.rank_stabilized else rank)
 
     def targets_parameter(self, name: str) -> bool:
-        return _named(self.target_parameters, name)
+        return self._matcher.named(self.target_parameters, name)
 
     def saves(self, module: str) -> bool:
-        return _named(self.modules_to_save, module)
+        return self._matcher.named(self.modules_to_save, module)
 
     def token_ids(self, module: str, is_embedding: bool) -> list[int]:
         """The tokens whose rows in this module were trained."""
         for key, ids in self.trainable_tokens.items():
-            if _named([key], module) or (is_embedding and not key):
+            if self._matcher.named(frozenset([key]), module) or (is_embedding and not key):
                 return ids
         return []
 
     def targets_module(self, name: str) -> bool:
-        if _named(self.exclude_modules, name) or self.saves(name):
+        if self._matcher.named(self.exclude_modules, name) or self.saves(name):
             return False
         targets = self.target_modules
         if isinstance(targets, str):
-            return targets.lower() == "all-linear" or _named(targets, name)
-        return name in targets or (_named(targets, name) and self._in_layers(name))
+            return targets.lower() == "all-linear" or self._matcher.named(targets, name)
+        return name in targets or (self._matcher.named(targets, name) and self._in_layers(name))
 
     def _in_layers(self, name: str) -> bool:
         if not self.layers:
             return True
         for pattern in [rf"(?:^|.*?\.){each}" for each in self.layer_lists] or [r".*?\.[^.]*"]:
-            if found := _match(rf"{pattern}\.(?P<layer>\d+)\..*", name):
+            if found := self._matcher.match(rf"{pattern}\.(?P<layer>\d+)\..*", name):
                 return int(found["layer"]) in self.layers
         return False
 
 
 def read_config_file(folder: Path) -> dict[str, Any]:
+    file = folder / "adapter_config.json"
     try:
+        if file.stat().st_size > LARGEST_FILE_BYTES:
+            raise RefusalError(f"adapter_config.json is over {LARGEST_FILE_BYTES} bytes. Shorten its lists.")
         # From bytes, so that a byte-order mark and UTF-16 are understood.
-        stated = json.loads((folder / "adapter_config.json").read_bytes())
+        stated = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise RefusalError(
             f"adapter_config.json is not valid JSON ({first_line(error)}). Save it again."
@@ -116,8 +116,8 @@ def read_config_file(folder: Path) -> dict[str, Any]:
 def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> LoraConfig:
     fields = _Fields(stated)
     _refuse_other_kinds(fields)
-    parameters = fields.take_list("target_parameters", str)
-    targets = fields.take_targets("target_modules") or ([] if parameters else list(default_targets))
+    parameters = frozenset(fields.take_list("target_parameters", str))
+    targets = fields.take_targets("target_modules") or frozenset(() if parameters else default_targets)
     config = LoraConfig(
         rank=fields.take("r", int, 8),
         alpha=fields.take("lora_alpha", int | float, 8),
@@ -129,7 +129,7 @@ def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> Lo
         target_modules=targets,
         exclude_modules=fields.take_targets("exclude_modules"),
         target_parameters=parameters,
-        modules_to_save=fields.take_list("modules_to_save", str),
+        modules_to_save=frozenset(fields.take_list("modules_to_save", str)),
         trainable_tokens=_trainable_tokens(fields),
         keeps_tying=fields.take("ensure_weight_tying", bool, False),
         invocation_tokens=fields.take_list("alora_invocation_tokens", int),
@@ -142,7 +142,7 @@ def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> Lo
         unknown_fields=[name for name, value in fields.left.items() if value and name not in IGNORED_FIELDS],
     )
     alphas = [config.alpha, *config.alpha_pattern.values()]
-    if min([config.rank, *config.rank_pattern.values()]) < 1 or not all(
+    if not all(1 <= rank < 2**31 for rank in (config.rank, *config.rank_pattern.values())) or not all(
         abs(alpha) < 1e30 for alpha in alphas
     ):
         raise RefusalError("In adapter_config.json, ranks must be 1 or more and alphas must be finite.")
@@ -164,7 +164,11 @@ class _Fields:
         return [self._checked(name, each, kind) for each in (value if isinstance(value, list) else [value])]
 
     def take_targets(self, name: str) -> Targets:
-        return self.left.pop(name) if isinstance(self.left.get(name), str) else self.take_list(name, str)
+        return (
+            self.left.pop(name)
+            if isinstance(self.left.get(name), str)
+            else frozenset(self.take_list(name, str))
+        )
 
     def take_patterns(self, name: str, kind: Any) -> dict[str, Any]:
         return {key: self._checked(name, value, kind) for key, value in self.take(name, dict, {}).items()}
@@ -213,24 +217,3 @@ def _b_layout(fields: _Fields) -> str:
     if layout not in ("rank_major", "grouped_by_expert"):
         raise RefusalError(f"lora_B_layout={layout!r} is not known; rank_major and grouped_by_expert are.")
     return layout
-
-
-def _named(targets: Targets, name: str) -> bool:
-    """A string is a pattern for the whole name. A list holds whole names, or tails after a dot."""
-    if isinstance(targets, str):
-        return bool(_match(targets, name))
-    return any(name == target or name.endswith(f".{target}") for target in targets)
-
-
-def _patterned(patterns: dict[str, int] | dict[str, float], name: str, default: float) -> float:
-    """The first pattern that matches wins, not the longest."""
-    return next((value for key, value in patterns.items() if _match(rf"(.*\.)?({key})", name)), default)
-
-
-def _match(pattern: str, name: str) -> regex.Match[str] | None:
-    try:
-        return regex.fullmatch(pattern, name, timeout=PATTERN_SECONDS)
-    except (regex.error, TimeoutError, RecursionError) as error:
-        raise RefusalError(
-            f"The pattern {pattern!r:.200} in adapter_config.json fails ({first_line(error)}). Simplify it."
-        ) from error

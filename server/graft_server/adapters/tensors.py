@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor
 
 from graft_server.errors import RefusalError, first_line
+
+MOST_TENSORS = 200_000
 
 Role: TypeAlias = Literal["a", "b", "b_bias", "magnitude", "tokens", "weight", "bias"]
 Module: TypeAlias = dict[Role, Tensor]
@@ -62,7 +64,11 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         )
     file, pickled = files[0], files[0].suffix != ".safetensors"
     try:
-        tensors = torch.load(file, map_location="cpu", weights_only=True) if pickled else load_file(file)
+        tensors = (
+            torch.load(file, map_location="cpu", weights_only=True) if pickled else _read_safetensors(file)
+        )
+    except RefusalError:
+        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         cause = "it is cut off, or holds more than tensors" if pickled else first_line(error)
         raise RefusalError(f"{file.name} cannot be read ({cause}). Save or upload it again.") from error
@@ -70,7 +76,23 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         isinstance(key, str) and isinstance(tensor, Tensor) for key, tensor in tensors.items()
     ):
         raise RefusalError(f"{file.name} holds more than named tensors. Save the adapter with PEFT.")
+    _check_count(len(tensors))
+    if pickled and sum(each.numel() for each in tensors.values()) > 4 * file.stat().st_size:
+        raise RefusalError(f"{file.name} describes far more numbers than it holds. Save it as safetensors.")
     return {key: _usable(key, tensor.detach() if pickled else tensor) for key, tensor in tensors.items()}
+
+
+def _read_safetensors(file: Path) -> dict[str, Tensor]:
+    with safe_open(file, "pt") as tensors:
+        keys = tensors.offset_keys()
+        _check_count(len(keys))
+        # One by one, so that a step can take the GIL in between.
+        return {key: tensors.get_tensor(key) for key in keys}
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_TENSORS:
+        raise RefusalError(f"The adapter has {count} tensors, and at most {MOST_TENSORS} are served.")
 
 
 def _usable(key: str, tensor: Tensor) -> Tensor:

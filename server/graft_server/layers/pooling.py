@@ -1,15 +1,14 @@
 """From an encoder's token states to one embedding, as a sentence-transformers model states it."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from graft_server.errors import RefusalError, first_line
+from graft_server.errors import RefusalError
+from graft_server.weights.json_files import read_json
 
 
 def _weighted_mean(states: Tensor) -> Tensor:
@@ -41,13 +40,17 @@ class Pooling:
 def read_pooling(folder: Path) -> Pooling:
     if not (folder / "modules.json").exists():
         return Pooling()
-    paths = {module["type"].rpartition(".")[2]: module["path"] for module in _json(folder / "modules.json")}
+    paths = {
+        module["type"].rpartition(".")[2]: module["path"] for module in read_json(folder / "modules.json")
+    }
     for kind in paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise RefusalError(
             f"The sentence-transformers module {kind} is not served; Pooling and Normalize are."
         )
     settings = (
-        _json(folder / paths["Pooling"] / "config.json") if "Pooling" in paths else {"pooling_mode": "cls"}
+        read_json(folder / paths["Pooling"] / "config.json")
+        if "Pooling" in paths
+        else {"pooling_mode": "cls"}
     )
     switched = [mode for mode, (switch, _) in MODES.items() if settings.get(f"pooling_mode_{switch}")]
     stated = settings.get("pooling_mode") or switched
@@ -55,10 +58,3 @@ def read_pooling(folder: Path) -> Pooling:
     if not modes or not MODES.keys() >= set(modes):
         raise RefusalError(f"The pooling {list(modes)} is not served. These modes are: {', '.join(MODES)}.")
     return Pooling(modes, "Normalize" in paths)
-
-
-def _json(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise RefusalError(f"{file} cannot be read ({first_line(error)}). Download it again.") from error

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.kernels.interface import Op, Row
+from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
 from graft_server.layers.vocabulary import Embedding, Head
@@ -49,6 +49,8 @@ class Decoder:
                 add_and_norm(delta, block.mlp_norm),
                 *block.mlp.bind(binder, normed, delta),
             ]
+            if layer == 0:
+                self._first_layer = kernels.sequence(list(ops))
         ops.append(add_and_norm(delta, self._last_norm))
 
         self._kernels = kernels
@@ -60,6 +62,16 @@ class Decoder:
 
     def forward(self, rows: Sequence[Row]) -> None:
         self._body(self._kernels.new_batch(rows))
+
+    def rehearse(self, tokens: int, context: int) -> None:
+        """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
+        blocks = [0] * -(-context // BLOCK_TOKENS)
+        lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
+        self._first_layer(
+            self._kernels.new_batch([Row([0] * each, context - each, blocks, None) for each in lengths])
+        )
+        positions = min(tokens, LOGIT_TILE)
+        list(self.logits([0] * positions, [None] * positions))
 
     def logits(self, tokens: Sequence[int], adapters: Sequence[ResidentAdapter | None]) -> Iterator[Tensor]:
         """For tokens of the last pass, by their place in it. Comes in runs of rows of one width."""

@@ -48,6 +48,8 @@ class Encoder:
                 *block.mlp.bind(binder, states, delta),
                 add_and_norm(block.mlp_norm),
             ]
+            if block is self._blocks[0]:
+                self._first_layer = kernels.sequence(list(ops))
         self._outputs = states
         if self._classifier:
             self._outputs = binder.buffer("classes", len(spec.labels))
@@ -55,13 +57,14 @@ class Encoder:
         self._kernels = kernels
         self._body = kernels.sequence(ops)
 
+    def rehearse(self, tokens: int, context: int) -> None:
+        """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
+        inputs = [([0] * min(context, tokens - first), None) for first in range(0, tokens, context)]
+        self._first_layer(self._kernels.new_batch(_with_blocks(inputs)))
+
     def encode(self, inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Tensor]:
         """For each input, its embedding or its tokens' class probabilities."""
-        rows, free = [], 0
-        for tokens, adapter in inputs:
-            blocks = range(free, free + -(-len(tokens) // BLOCK_TOKENS))
-            rows.append(Row(tokens, 0, list(blocks), adapter))
-            free = blocks.stop
+        rows = _with_blocks(inputs)
         self._body(self._kernels.new_batch(rows))
         lengths = [len(row.tokens) for row in rows]
         outputs = torch.split(self._outputs[: sum(lengths)], lengths)
@@ -81,3 +84,12 @@ class Encoder:
             if names.token_type_embedding
             else table
         )
+
+
+def _with_blocks(inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Row]:
+    rows, free = [], 0
+    for tokens, adapter in inputs:
+        blocks = range(free, free + -(-len(tokens) // BLOCK_TOKENS))
+        rows.append(Row(tokens, 0, list(blocks), adapter))
+        free = blocks.stop
+    return rows

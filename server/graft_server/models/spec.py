@@ -97,3 +97,10 @@ class Spec:
         mlp = (3 if self.names.gate else 2) * self.inner_size * max(1, self.experts) + self.experts
         tables = 2 if self.task == "generate" and not self.tied_head else 1
         return self.hidden_size * (self.layers * (attention + mlp) + tables * self.vocab_size)
+
+    @property
+    def adapter_parameters(self) -> int:
+        """Of an adapter of rank 1 on every projection of every layer."""
+        attention = 4 * self.hidden_size + 2 * (self.heads + self.kv_heads) * self.head_size
+        mlp = (3 if self.names.gate else 2) * (self.hidden_size + self.inner_size) * max(1, self.experts)
+        return self.layers * (attention + mlp)

@@ -20,6 +20,7 @@ from graft_server.device import device_name, free_memory, pick_device
 from graft_server.errors import RefusalError, first_line
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
+from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_reply
 from graft_server.shard import Shard, dtype_name
 from graft_server.tokenizer_export import export_tokenizer
@@ -33,6 +34,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._loaded: Shard | None = None
+        self._epoch = 0
+        self._warm = False
         self._stepping = threading.Lock()
 
     @property
@@ -59,6 +62,9 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             head_size=spec.head_size,
             max_positions=spec.max_positions,
             block_tokens=BLOCK_TOKENS,
+            step_bytes_per_token=step_bytes_per_token(spec),
+            step_fixed_bytes=step_fixed_bytes(spec),
+            adapter_parameters=spec.adapter_parameters,
         )
 
     def ExportTokenizer(self, request: pb.ExportTokenizerRequest, context: object) -> pb.ExportTokenizerReply:
@@ -70,6 +76,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
     def Load(self, request: pb.LoadRequest, context: object) -> pb.ShardState:
         plan, device = read_plan(request.plan), pick_device(self._rank)
+        self._epoch = request.epoch
         self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, request.rendezvous)
         return self._state()
 
@@ -78,9 +85,12 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             self._shard.warm_up()
         # Otherwise a full collection walks torch's million objects in the middle of some step.
         gc.freeze()
+        self._warm = True
         return self._state()
 
     def Health(self, request: pb.HealthRequest, context: object) -> pb.ShardState:
+        if not self._warm:
+            raise FailedPrecondition("The model has not warmed up yet.")
         return self._state()
 
     def PrepareAdapter(self, request: pb.PrepareAdapterRequest, context: object) -> pb.PreparedAdapter:
@@ -118,6 +128,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             threads=shard.threads,
             notices=shard.notices,
             labels=shard.spec.labels,
+            epoch=self._epoch,
         )
 
 

@@ -1,6 +1,5 @@
 """Reads slices of a model's safetensors files, and accounts for every tensor in them."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +8,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from graft_server.errors import RefusalError, first_line
+from graft_server.weights.json_files import read_json
 from graft_server.weights.layout import Slice, Spelling, bias_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+# Files that repositories hold beside the weights.
+COPIES = ("consolidated", "adapter_")
 
 
 class Checkpoint:
@@ -86,16 +88,10 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        try:
-            return [
-                folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            ]
-        except (ValueError, KeyError) as error:
-            raise RefusalError(f"{index} is damaged ({first_line(error)}). Download it again.") from error
-    raise RefusalError(
-        f"{folder} has no model.safetensors or model.safetensors.index.json. "
-        "Save the model with transformers' save_pretrained."
-    )
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    if loose := [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(COPIES)]:
+        return loose
+    raise RefusalError("The model has no safetensors weights. Save it with transformers' save_pretrained.")
 
 
 def _modern_name(key: str) -> str:

@@ -1,0 +1,47 @@
+"""On PYTHONPATH, this makes real shards fail on the cue of files in the folder FAULTS."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+
+def strike(fault):
+    if fault.startswith("SIG"):
+        os.kill(os.getpid(), getattr(signal, fault))
+    elif fault == "stuck":
+        threading.Event().wait()
+    else:
+        raise {"device error": RuntimeError("an illegal memory access"), "no memory": MemoryError()}[fault]
+
+
+def install(cues, rank):
+    if (cues / "no start").exists():
+        os._exit(7)
+    from graft_server.runner import Runner
+
+    run = Runner.run
+
+    def faulty_run(self, step):
+        cue = cues / f"rank {rank}"
+        if cue.exists():
+            plan = json.loads(cue.read_text())
+            # In the middle of an answer.
+            under_way = [row for row in step.rows if len(row.tokens) == 1 and row.start > plan["after"]]
+            if under_way:
+                cue.unlink()
+                strike(plan["fault"])
+        poison = cues / "poison"
+        if poison.exists() and any(row.tokens[1:4] == json.loads(poison.read_text()) for row in step.rows):
+            strike("SIGSEGV")
+        return run(self, step)
+
+    Runner.run = faulty_run
+
+
+if "graft_server" in sys.orig_argv:
+    install(
+        Path(os.environ["FAULTS"]), next(word for word in sys.orig_argv if word.startswith("--rank="))[7:]
+    )

@@ -1,0 +1,51 @@
+"""`--dry-run`: the memory plan, from the model's config alone."""
+
+import asyncio
+from pathlib import Path
+
+from graft_launcher.flags import Flags
+from graft_launcher.plan import make_plan
+from graft_launcher.processes import Children, private_folder
+from graft_launcher.shard_lives import ShardLives
+from graft_launcher.sizes import format_bytes, host_memory_bytes
+from graft_launcher.store.hub_access import hub_cache_folder, server_token
+from graft_launcher.store.model import ModelFiles, ModelName, open_model
+from graft_proto.shard_pb2 import Description
+
+TYPICAL_RANK = 16
+
+
+def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
+    """Raises LaunchError where a real start would be refused."""
+    model = open_model(name, hub_cache_folder(flags.huggingface_hub_cache), server_token(), with_code=False)
+    with private_folder() as folder:
+        description = asyncio.run(_describe(flags, model, folder))
+    if flags.device_memory:
+        description.device_type, description.free_memory_bytes = "cuda", flags.device_memory
+    plan = make_plan(flags, [description] * shard_count, host_memory_bytes())
+
+    budget, tokens = plan.budget, plan.kv_blocks * description.block_tokens
+    adapter_bytes = 2 * TYPICAL_RANK * description.adapter_parameters
+    adapters = min(flags.max_active_adapters, plan.adapter_bytes_per_rank * shard_count // adapter_bytes)
+    where = "of memory" if description.device_type == "cpu" else "on each GPU"
+    rows = {
+        "Model": f"{model.id} ({description.model_type}, {description.parameters / 1e6:,.1f}M parameters)",
+        "Free": f"{format_bytes(budget.free_bytes)} {where}",
+        "Weights": f"{format_bytes(budget.weight_bytes)} in {plan.dtype}",
+        "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
+        "KV pool": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
+        f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}",
+        "Adapters": f"{format_bytes(budget.adapter_bytes)}: {adapters:,} of rank {TYPICAL_RANK} on every "
+        f"projection in 16 bits, at {format_bytes(adapter_bytes)} each",
+    }
+    return [*(f"{label:<10}{text}" for label, text in rows.items()), *plan.notices]
+
+
+async def _describe(flags: Flags, model: ModelFiles, folder: Path) -> Description:
+    children = Children()
+    shard = ShardLives(flags, 1, folder, children)
+    try:
+        await shard.start()
+        return (await shard.unless_one_ends(shard.describe(model)))[0]
+    finally:
+        await children.stop()

@@ -1,0 +1,290 @@
+//! The task that joins the scheduler to the shards and to the waiting requests, through restarts.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tokio::sync::{Semaphore, mpsc};
+
+use super::engine::{Command, Engine, Listener, Update};
+use super::link::{Link, LinkEvent};
+use super::{Phase, Shards};
+use crate::launcher;
+use crate::options::Timeouts;
+use crate::proto::{Step, StepReply};
+use crate::scheduler::{AdapterHandle, Event, RequestId, Scheduler};
+use crate::telemetry::metrics::{self, StepShape};
+
+/// How long a step is held back for token masks. Most take microseconds, and a row that misses its
+/// step loses a whole turn.
+const MASK_PATIENCE: Duration = Duration::from_millis(2);
+
+pub struct Driver {
+    scheduler: Scheduler,
+    shards: Arc<Shards>,
+    link: Link,
+    timeouts: Timeouts,
+    engine: Engine,
+    commands: mpsc::UnboundedReceiver<Command>,
+    listeners: HashMap<RequestId, Listener>,
+    undelivered: Vec<(RequestId, Event)>,
+    /// Fewer than the blocking pool's threads, which masks must not take from other requests.
+    mask_workers: Arc<Semaphore>,
+    awaited_masks: HashSet<RequestId>,
+    mask_deadline: Instant,
+    in_flight: VecDeque<(Instant, StepShape)>,
+    /// When the shards were lost, until they are back or overdue.
+    lost_at: Option<Instant>,
+    /// Whether the launcher has yet to hear that the last restart was of use.
+    unproven: bool,
+    /// Those that should be installed. After a restart, each is read again when a request needs it.
+    adapters: HashSet<AdapterHandle>,
+    restoring: HashSet<AdapterHandle>,
+}
+
+impl Driver {
+    pub fn new(
+        scheduler: Scheduler,
+        shards: Arc<Shards>,
+        timeouts: Timeouts,
+        engine: Engine,
+        commands: mpsc::UnboundedReceiver<Command>,
+    ) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            scheduler,
+            link: Link::open(&shards),
+            shards,
+            timeouts,
+            engine,
+            commands,
+            listeners: HashMap::new(),
+            undelivered: Vec::new(),
+            mask_workers: Arc::new(Semaphore::new(cores.div_ceil(2))),
+            awaited_masks: HashSet::new(),
+            mask_deadline: Instant::now(),
+            in_flight: VecDeque::new(),
+            lost_at: None,
+            unproven: false,
+            adapters: HashSet::new(),
+            restoring: HashSet::new(),
+        }
+    }
+
+    pub async fn turn(&mut self) -> Result<()> {
+        let step_deadline = self.in_flight.front().and_then(|(sent, _)| sent.checked_add(self.timeouts.step));
+        let recovery_deadline = self.lost_at.and_then(|lost| lost.checked_add(self.timeouts.recovery));
+        let mask_deadline = (!self.awaited_masks.is_empty()).then_some(self.mask_deadline);
+        tokio::select! {
+            biased;
+            event = self.link.next() => match event.context("the link to the shards crashed")? {
+                LinkEvent::Reply(reply) => self.take_reply(reply),
+                LinkEvent::Lost(cause) => self.lose_shards(&cause),
+                LinkEvent::Restarted(epoch) => self.resume(epoch?),
+            },
+            () = until(step_deadline) => {
+                self.lose_shards(&format!("A step has run for {:?} (--step-timeout-s).", self.timeouts.step));
+            }
+            () = until(recovery_deadline) => self.give_up_waiting(),
+            Some(command) = self.commands.recv() => self.obey(command),
+            () = until(mask_deadline) => self.awaited_masks.clear(),
+        }
+        while let Ok(command) = self.commands.try_recv() {
+            self.obey(command);
+        }
+        while self.link.is_open()
+            && self.awaited_masks.is_empty()
+            && let Some(step) = self.scheduler.next_step()
+        {
+            self.send_step(&step);
+        }
+        // The shards are idle until the step is on the wire, so it goes before any text is made.
+        tokio::task::yield_now().await;
+        self.deliver_events();
+        metrics::observe_scheduler(&self.scheduler);
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            // Dropping its listener ends the request with an error.
+            Command::Submit(..) if self.shards.condition().phase == Phase::Overdue => {}
+            Command::Submit(id, submitted) => {
+                let (request, listener) = *submitted;
+                self.restore_if_lost(listener.adapter);
+                self.scheduler.submit(id, request);
+                self.listeners.insert(id, listener);
+            }
+            Command::Cancel(id) => {
+                self.scheduler.cancel(id);
+                self.listeners.remove(&id);
+            }
+            Command::MaskReady(id, outcome) => {
+                self.awaited_masks.remove(&id);
+                match (outcome, self.listeners.get_mut(&id)) {
+                    (Ok((grammar, mask)), Some(listener)) => {
+                        listener.grammar = Some(grammar);
+                        self.scheduler.set_mask(id, mask);
+                    }
+                    (Err(cause), Some(_)) => self.fail(id, cause),
+                    (_, None) => {}
+                }
+            }
+            Command::Install(handle) => {
+                self.adapters.insert(handle);
+                if self.shards.holds(handle) {
+                    self.scheduler.install_adapter(handle);
+                }
+            }
+            Command::Offload(handle) => {
+                self.adapters.remove(&handle);
+                self.scheduler.offload_adapter(handle);
+            }
+            Command::Evict(handle) => {
+                self.adapters.remove(&handle);
+                self.shards.forget_adapter(handle);
+                self.scheduler.evict_adapter(handle);
+            }
+            Command::Restored(handle, outcome) => self.take_restored(handle, outcome),
+        }
+    }
+
+    fn fail(&mut self, id: RequestId, cause: String) {
+        self.scheduler.cancel(id);
+        self.undelivered.push((id, Event::Failed(cause)));
+    }
+
+    fn send_step(&mut self, step: &Step) {
+        let now = Instant::now();
+        for added in &step.added_requests {
+            if let Some(listener) = self.listeners.get_mut(&added.id) {
+                listener.started.get_or_insert(now);
+            }
+        }
+        self.in_flight.push_back((now, StepShape::of(step, self.shards.state.task())));
+        self.link.send(step);
+    }
+
+    fn take_reply(&mut self, reply: StepReply) {
+        if let Some((sent, shape)) = self.in_flight.pop_front() {
+            metrics::observe_step(shape, sent.elapsed(), reply.failures.is_empty());
+        }
+        let events = match self.scheduler.complete(reply) {
+            Ok(events) => events,
+            Err(error) => return self.lose_shards(&format!("The shards cannot be trusted: {error}.")),
+        };
+        if !events.is_empty() && std::mem::take(&mut self.unproven) {
+            launcher::report_progress();
+        }
+        for (id, event) in events {
+            if let Event::Token { token, .. } = &event
+                && !event.is_last()
+            {
+                self.compute_mask(id, token.id);
+            }
+            self.undelivered.push((id, event));
+        }
+    }
+
+    fn lose_shards(&mut self, cause: &str) {
+        self.shards.set_phase(Phase::Recovering);
+        self.link = Link::await_restart(&self.shards);
+        self.lost_at = Some(Instant::now());
+        self.in_flight.clear();
+        let refused = self.scheduler.lose_shards();
+        if !refused.is_empty() {
+            launcher::report_progress();
+        }
+        launcher::report_lost_shards(self.shards.condition().epoch, cause);
+        for id in refused {
+            self.fail(id, "it crashed or stalled the model three times, the last time alone".into());
+        }
+    }
+
+    fn give_up_waiting(&mut self) {
+        tracing::error!("the shards are not back after {:?}, so requests fail", self.timeouts.recovery);
+        self.shards.set_phase(Phase::Overdue);
+        self.lost_at = None;
+        for (id, _) in self.listeners.drain() {
+            self.scheduler.cancel(id);
+        }
+    }
+
+    fn resume(&mut self, epoch: u64) {
+        metrics::count_restart();
+        self.shards.begin_epoch(epoch);
+        self.scheduler.begin_epoch(epoch);
+        self.link = Link::open(&self.shards);
+        (self.lost_at, self.unproven) = (None, true);
+        for handle in self.listeners.values().map(|listener| listener.adapter).collect::<Vec<_>>() {
+            self.restore_if_lost(handle);
+        }
+    }
+
+    fn restore_if_lost(&mut self, handle: Option<AdapterHandle>) {
+        let Some(handle) = handle.filter(|&handle| !self.shards.holds(handle)) else { return };
+        if self.restoring.insert(handle) {
+            let (shards, engine) = (self.shards.clone(), self.engine.clone());
+            tokio::spawn(async move {
+                engine.send(Command::Restored(handle, shards.prepare_again(handle).await))
+            });
+        }
+    }
+
+    fn take_restored(&mut self, handle: AdapterHandle, outcome: Result<(), String>) {
+        self.restoring.remove(&handle);
+        let users = self.listeners.iter().filter(|(_, listener)| listener.adapter == Some(handle));
+        let users: Vec<RequestId> = users.map(|(&id, _)| id).collect();
+        match outcome {
+            Err(cause) => users
+                .into_iter()
+                .for_each(|id| self.fail(id, format!("its adapter did not load again: {cause}"))),
+            // It was evicted while it was being read.
+            Ok(()) if !self.shards.knows(handle) => self.scheduler.evict_adapter(handle),
+            Ok(()) if !self.shards.holds(handle) => self.restore_if_lost(users.first().map(|_| handle)),
+            Ok(()) if self.adapters.contains(&handle) => self.scheduler.install_adapter(handle),
+            Ok(()) => {}
+        }
+    }
+
+    fn compute_mask(&mut self, id: RequestId, token: u32) {
+        let Some(listener) = self.listeners.get_mut(&id) else { return };
+        let Some(mut grammar) = listener.grammar.take() else { return };
+        if self.awaited_masks.is_empty() {
+            self.mask_deadline = Instant::now() + MASK_PATIENCE;
+        }
+        self.awaited_masks.insert(id);
+        let (engine, workers, caller) =
+            (self.engine.clone(), self.mask_workers.clone(), listener.updates.clone());
+        tokio::spawn(async move {
+            let _worker = workers.acquire().await;
+            if caller.is_closed() {
+                return;
+            }
+            let compute = move || grammar.mask_after(token).map(|mask| (grammar, mask));
+            let outcome = tokio::task::spawn_blocking(compute).await;
+            engine
+                .send(Command::MaskReady(id, outcome.unwrap_or_else(|_| Err("its grammar crashed".into()))));
+        });
+    }
+
+    fn deliver_events(&mut self) {
+        for (id, event) in self.undelivered.drain(..) {
+            let Some(Listener { index, updates, started, .. }) = self.listeners.get(&id) else { continue };
+            let is_last = event.is_last();
+            let _ =
+                updates.send(Update { index: *index, started: started.unwrap_or_else(Instant::now), event });
+            if is_last {
+                self.listeners.remove(&id);
+            }
+        }
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
+    }
+}

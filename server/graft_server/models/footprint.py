@@ -1,0 +1,21 @@
+"""Upper bounds on the memory that a step takes on one rank, from the config alone."""
+
+from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.models.decoder import LOGIT_TILE
+from graft_server.models.spec import Spec
+
+FLOAT_BYTES = 4
+
+
+def step_bytes_per_token(spec: Spec) -> int:
+    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    mlp = max(1, spec.experts_per_token) * (3 * spec.inner_size + spec.hidden_size) + spec.experts
+    # At worst each token of an encoder's step is an input of its own, with a whole block.
+    own_cache = 0 if spec.task == "generate" else 2 * BLOCK_TOKENS * spec.kv_heads * spec.head_size
+    # Twice over, for the back end's scratch memory and what the collectives gather.
+    return FLOAT_BYTES * (2 * (3 * spec.hidden_size + attention + mlp) + own_cache)
+
+
+def step_fixed_bytes(spec: Spec) -> int:
+    """A tile of logits, the ranks' parts of it, and a copy for an adapter with a head of its own."""
+    return 4 * FLOAT_BYTES * LOGIT_TILE * spec.vocab_size if spec.task == "generate" else 0

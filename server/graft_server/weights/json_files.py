@@ -1,0 +1,14 @@
+"""The small JSON files that lie beside a model's weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from graft_server.errors import RefusalError, first_line
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise RefusalError(f"{file} cannot be read as JSON ({first_line(error)}). Fetch it again.") from error
