@@ -4,10 +4,12 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from harness.checkpoints import byte_tokenizer, load_model, write_adapter, write_model
@@ -298,6 +300,19 @@ def test_an_adapters_own_tokenizer_template_and_stop_token_apply(server, model, 
     assert server.post("/v1/chat/completions", chat | {"model": ""}).status_code == 400
 
 
+def test_a_copy_of_the_bases_tokenizer_splits_text_as_transformers_does(smollm, tmp_path):
+    """transformers rebuilds this tokenizer, so the file alone would split numbered lists otherwise."""
+    model_id, text = smollm.get("/info").json()["model_id"], "Steps:\n\n1. Mix\n  2. Bake\n\n3.<new>"
+    shutil.copytree(Path(__file__).parents[1] / "examples/adapters/pirate", tmp_path, dirs_exist_ok=True)
+    shutil.copy(hf_hub_download(model_id, "tokenizer.json"), tmp_path)
+    config = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())
+    for changes in ({}, {"pad_token": "<new>"}):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | changes))
+        parameters = {"adapter_id": str(tmp_path), "adapter_source": "local"}
+        spans = smollm.post("/tokenize", {"inputs": text, "parameters": parameters}).json()
+        assert [span["id"] for span in spans] == AutoTokenizer.from_pretrained(tmp_path).encode(text)
+
+
 def test_a_generation_config_gives_the_stop_tokens(server, adapters, tmp_path):
     first = tokens(server, adapters[0])[0]["id"]
     shutil.copytree(adapters[0], tmp_path, dirs_exist_ok=True)
@@ -308,18 +323,16 @@ def test_a_generation_config_gives_the_stop_tokens(server, adapters, tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"tokenizer.json": '{"model": '}, "tokenizer.json cannot be loaded"),
-        (
-            {"tokenizer.json": None, "added_tokens.json": '{"<|end|>": 259}'},
-            "tokens of its own but no tokenizer.json",
-        ),
+        ({"tokenizer.json": '{"model": '}, "The tokenizer in the adapter cannot be loaded"),
+        ({"generation_config.json": '{"eos_token_id": [128009]}'}, "stop token 128009 lies past"),
+        ({"generation_config.json": '{"eos_token_id": "2"}'}, "must be a token id"),
         ({"tokenizer_config.json": "[]"}, "tokenizer_config.json is no JSON object"),
     ],
 )
 def test_a_tokenizer_that_cannot_be_used_is_refused(server, with_own_text, tmp_path, files, message):
     shutil.copytree(with_own_text, tmp_path, dirs_exist_ok=True)
     for file, text in files.items():
-        (tmp_path / file).unlink() if text is None else (tmp_path / file).write_text(text)
+        (tmp_path / file).write_text(text)
     response = ask(server, tmp_path)
     assert (response.status_code, message in response.json()["error"]) == (424, True), response.text
 

@@ -41,6 +41,10 @@ VOCABULARY = {
 KEPT_TIED = {
     "tied saved embedding": QUERY | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "tied embedding LoRA": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "pattern that does not tie": {
+        "target_modules": r".*\.(embed_tokens|q_proj)",
+        "ensure_weight_tying": True,
+    },
     "tied head LoRA": {"target_modules": ["lm_head"], "ensure_weight_tying": True},
     "trainable tokens apart": QUERY | {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9, 7]}},
 }

@@ -103,8 +103,13 @@ class ShardLives:
             await shards.export_tokenizer(request)
 
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
+        request = shard_pb2.LoadRequest(
+            plan=self._plan,
+            model_folder=str(self._model_folder),
+            rendezvous=f"file://{self._folder}/rendezvous-{self.epoch}",
+            epoch=self.epoch,
+            tokenizer_folder=str(self.tokenizer_folder),
+        )
         async with ShardGroup(self.sockets) as shards:
-            await shards.load(
-                self._plan, self._model_folder, self._folder / f"rendezvous-{self.epoch}", self.epoch
-            )
+            await shards.load(request)
             return await shards.warm_up()

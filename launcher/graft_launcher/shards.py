@@ -55,20 +55,12 @@ class ShardGroup:
     async def export_tokenizer(self, request: shard_pb2.ExportTokenizerRequest) -> None:
         await _replies("read the tokenizer", [self._stubs[0].ExportTokenizer(request)])
 
-    async def load(self, plan: shard_pb2.Plan, model_folder: Path, rendezvous: Path, epoch: int) -> None:
-        calls = [
-            stub.Load(
-                shard_pb2.LoadRequest(
-                    plan=plan,
-                    model_folder=str(model_folder),
-                    rank=rank,
-                    rendezvous=f"file://{rendezvous}",
-                    epoch=epoch,
-                ),
-                wait_for_ready=True,
-            )
-            for rank, stub in enumerate(self._stubs)
-        ]
+    async def load(self, request: shard_pb2.LoadRequest) -> None:
+        calls = []
+        for rank, stub in enumerate(self._stubs):
+            own = shard_pb2.LoadRequest(rank=rank)
+            own.MergeFrom(request)
+            calls.append(stub.Load(own, wait_for_ready=True))
         check_agreement(await _replies("load the model", calls))
 
     async def warm_up(self) -> list[shard_pb2.ShardState]:

@@ -6,8 +6,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import grpc
 import pytest
 
+from graft_launcher.store.errors import FilesChangedError
+from graft_launcher.store.local import _status_under
 from graft_proto.store_pb2 import CacheUse
 from harness.mock_hub import mock_hub
 from harness.server import GRAFT, wait_until
@@ -200,6 +203,25 @@ def test_allowed_callers_outlast_an_outage_unless_they_have_been_denied(store, h
         assert "status 503" in store.refusal("hub", "org/graced", token, digest=adapter.digest)
 
 
+def test_a_version_that_does_not_download_is_covered_for_the_grace_period_only(hub, tmp_path):
+    hub.publish("org/halting", adapter_files(b"old"))
+    with run_store(tmp_path, hub.environment(tmp_path), grace_seconds=8, timeout_seconds=2) as store:
+        old = store.fetch("hub", "org/halting")
+        stuck = hub.publish("org/halting", adapter_files(b"new"))
+        stuck.may_download.clear()
+        try:
+            assert store.fetch("hub", "org/halting") == old
+            with pytest.raises(grpc.RpcError, match="adapter-timeout-s"):
+                wait_until(lambda: store.fetch("hub", "org/halting") != old, "the grace to end")
+        finally:
+            stuck.may_download.set()
+
+
+def test_a_refusal_lists_checkpoints_and_no_other_adapters(store, tmp_path):
+    write(tmp_path / "secret-tenant", adapter_files())
+    assert "secret" not in store.refusal("local", tmp_path)
+
+
 def test_a_silent_hub_does_not_hold_up_an_allowed_caller(store, hub):
     repository = hub.publish("org/silent", adapter_files(b"silent"), token="owner")
     adapter = store.fetch("hub", "org/silent", "owner")
@@ -275,6 +297,14 @@ def test_the_root_confines_folders_and_links_and_hides_what_exists_outside(tmp_p
         while_absent = [store.refusal("local", each) for each in barred]
         write(outside, adapter_files(b"outside"))
         assert [store.refusal("local", each) for each in barred] == while_absent
+
+
+def test_a_folder_that_is_swapped_for_a_link_after_its_check_leads_nowhere(tmp_path):
+    write(tmp_path / "outside", adapter_files(b"outside"))
+    (tmp_path / "root").mkdir()
+    (tmp_path / "root/swapped").symlink_to(tmp_path / "outside")
+    with pytest.raises(FilesChangedError):
+        _status_under(tmp_path / "root", tmp_path / "root/swapped/adapter_config.json", "swapped")
 
 
 def test_a_link_does_not_lead_into_the_cache(store, hub, tmp_path):

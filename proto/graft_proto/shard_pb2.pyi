@@ -137,7 +137,8 @@ class ExportTokenizerRequest(_message.Message):
     """Writes the tokenizer as transformers resolves it, so that the router reads one form only:
       tokenizer.json  for the `tokenizers` library, with no padding or truncation
       text.json       {"eos_token_ids": [int], "special_tokens": {"bos_token": str, ...},
-                       "chat_templates": {"default": str, "tool_use": str, ...}}
+                       "chat_templates": {"default": str, "tool_use": str, ...},
+                       "added_tokens": {str: int}}
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -249,12 +250,15 @@ class LoadRequest(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FOLDER_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
     rank: _builtins.int
     rendezvous: _builtins.str
     """Where the ranks meet, as torch.distributed spells it: "file:///..."."""
     epoch: _builtins.int
     """Counts the restarts of the group, so that the router can tell new shards from stalled ones."""
+    tokenizer_folder: _builtins.str
+    """What ExportTokenizer wrote. Rank 0 keeps adapters' tokenizers there too."""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     def __init__(
@@ -265,10 +269,11 @@ class LoadRequest(_message.Message):
         rank: _builtins.int = ...,
         rendezvous: _builtins.str = ...,
         epoch: _builtins.int = ...,
+        tokenizer_folder: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "tokenizer_folder", b"tokenizer_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -443,6 +448,35 @@ class PrepareAdapterRequest(_message.Message):
 Global___PrepareAdapterRequest: _TypeAlias = PrepareAdapterRequest  # noqa: Y015
 
 @_typing.final
+class AdapterText(_message.Message):
+    """How an adapter's requests are read and written."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FILE_FIELD_NUMBER: _builtins.int
+    TOKENIZER_DIGEST_FIELD_NUMBER: _builtins.int
+    settings: _builtins.str
+    """As text.json."""
+    tokenizer_file: _builtins.str
+    """Both are empty if it has the base's. The file stays until the adapter is evicted."""
+    tokenizer_digest: _builtins.str
+    def __init__(
+        self,
+        *,
+        settings: _builtins.str = ...,
+        tokenizer_file: _builtins.str = ...,
+        tokenizer_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings", "tokenizer_digest", b"tokenizer_digest", "tokenizer_file", b"tokenizer_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterText: _TypeAlias = AdapterText  # noqa: Y015
+
+@_typing.final
 class PreparedAdapter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -450,6 +484,7 @@ class PreparedAdapter(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     INVOCATION_TOKENS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     bytes: _builtins.int
     """What it occupies on this rank."""
     vocab_size: _builtins.int
@@ -462,6 +497,10 @@ class PreparedAdapter(_message.Message):
     def invocation_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Activated LoRA: it applies from the start of their last occurrence in the prompt, or not at all."""
 
+    @_builtins.property
+    def text(self) -> Global___AdapterText:
+        """From rank 0."""
+
     def __init__(
         self,
         *,
@@ -469,10 +508,11 @@ class PreparedAdapter(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         vocab_size: _builtins.int = ...,
         invocation_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        text: Global___AdapterText | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "invocation_tokens", b"invocation_tokens", "vocab_size", b"vocab_size", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "invocation_tokens", b"invocation_tokens", "text", b"text", "vocab_size", b"vocab_size", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,8 @@ from graft_server.ranks import Ranks
 from graft_server.runner import Runner
 from graft_server.sampling.settings import Watermark
 from graft_server.step import NewRequest, Step, StepRow
+from graft_server.text.own import read_own_text
+from graft_server.text.own_tokenizers import OwnTokenizers
 from graft_server.weights.checkpoint import Checkpoint
 
 
@@ -105,7 +107,12 @@ class Shard:
                 "Check its weights, or use a wider --dtype."
             )
 
-    def prepare_adapter(self, handle: int, files: Path | Merge) -> ResidentAdapter:
+    def prepare_adapter(
+        self, handle: int, files: Path | Merge, tokenizers: OwnTokenizers | None = None
+    ) -> ResidentAdapter:
         adapter = load_adapter(files, self.base, self._kernels)
+        if tokenizers:
+            folder = files.folders[0] if isinstance(files, Merge) else files
+            adapter = replace(adapter, text=read_own_text(folder, adapter.vocab_size, tokenizers))
         self.runner.offer_adapter(handle, adapter)
         return adapter

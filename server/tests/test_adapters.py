@@ -152,6 +152,7 @@ def renamed(old, new):
         ({}, renamed("base_model.model.", "")),
         ({}, renamed("base_model.model.", "base_model.model._orig_mod.")),
         ({}, renamed(".weight", ".mine.weight")),
+        ({}, lambda tensors: tensors | {"base_model.model.lm_head.lora_velora_embed": torch.ones(2)}),
         ({}, lambda tensors: {key: tensor.double() for key, tensor in tensors.items()}),
     ],
 )
@@ -180,6 +181,10 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
     shutil.copy(plain / "adapter_config.json", tmp_path)
     torch.save(load_file(plain / "adapter_model.safetensors"), tmp_path / "adapter_model.bin")
     assert_serves(tiny("llama"), tmp_path, reference_model(tiny("llama"), plain))
+
+    torch.save({"lm_head.weight": torch.zeros(1).expand(20000, 20000)}, tmp_path / "adapter_model.bin")
+    with pytest.raises(RefusalError, match="more numbers than it holds"):
+        Driver(tiny("llama")).install(tmp_path)
 
     class Code:
         def __reduce__(self):
@@ -225,7 +230,7 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
             "lacks its lora_A",
         ),
         ({}, lambda tensors: {k: v / 0 for k, v in tensors.items()}, "NaN or infinity"),
-        ({}, lambda tensors: tensors | {"optimizer.step": torch.ones(1)}, "optimizer.step is no part"),
+        ({}, lambda tensors: tensors | {"optimizer.step": torch.ones(1)}, "optimizer.step is neither LoRA"),
     ],
 )
 def test_refusal_names_the_cause(tiny, plain, tmp_path, monkeypatch, config, tensors, message):

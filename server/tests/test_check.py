@@ -80,7 +80,8 @@ def test_a_copy_of_the_bases_tokenizer_is_not_marked_and_a_changed_one_is(tiny, 
     assert reasons() == []
     tokenizer.chat_template = "{{ messages }}"
     assert reasons() == ["LoRAX ignored an adapter's own chat template."]
-    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.eos_token = "<pad>"
     assert len(reasons()) == 3
 
 

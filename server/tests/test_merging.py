@@ -71,9 +71,15 @@ def test_pruned_merges_follow_peft(tiny, three, strategy, density, signs):
     serve(tiny("llama"), Merge(three, weights, strategy, density, signs)).assert_agrees(peft.eval())
 
 
+def test_one_adapter_alone_is_weighted_and_never_pruned(tiny, three):
+    serve(tiny("llama"), Merge(three[:1], [1], "ties", 0.3)).assert_agrees(
+        reference_model(tiny("llama"), three[0])
+    )
+
+
 def test_dare_keeps_its_share_rescaled_and_is_repeatable(tiny, three):
     base = Driver(tiny("llama")).shard.base
-    merge = Merge(three[1:2], [0.5], "dare_linear", 0.3)
+    merge = Merge([three[1], three[0]], [0.5, 0], "dare_linear", 0.3)
     original, merged = read_adapter(three[1], base)[1].matrices, read_merge(merge, base).matrices
     before, after = (
         torch.cat([each[name].tensors["b"].flatten() for name in original]) for each in (original, merged)

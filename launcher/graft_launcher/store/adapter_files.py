@@ -15,6 +15,8 @@ WEIGHTS_BY_PREFERENCE = (
     "adapter_model.pt",
 )
 TORCHTUNE_EPOCH = re.compile(r"adapter_([0-9]{1,9})\.pt")
+# The only folders that a refusal lists. Others may be other callers' adapters.
+CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step|final|best|last)[\w.-]*")
 GENERATION_CONFIG = "generation_config.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 TOKENIZER_FILES = frozenset(
@@ -69,7 +71,9 @@ def select_adapter_files(
 ) -> list[str]:
     """Choose among `names`, which are relative paths. `read` and `id_of` only serve to explain a refusal."""
     if CONFIG not in names:
-        inner_ids = [id_of(adapter_id, folder) for folder in adapter_folders(names)]
+        inner_ids = [
+            id_of(adapter_id, folder) for folder in adapter_folders(names) if CHECKPOINT.fullmatch(folder)
+        ]
         raise AdapterError(f"Adapter {adapter_id!r} {_why_no_adapter(names, inner_ids, read)}")
     epochs = {int(found[1]): name for name in names if (found := TORCHTUNE_EPOCH.fullmatch(name))}
     weights = [name for name in WEIGHTS_BY_PREFERENCE if name in names] or [

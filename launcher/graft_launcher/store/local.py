@@ -1,6 +1,7 @@
 """Adapters in folders of this machine."""
 
 import asyncio
+import contextlib
 import os
 import stat
 import time
@@ -145,7 +146,7 @@ class LocalSource:
                     "put the file itself there."
                 )
             status = file.stat()
-        return _file_state(name, status)
+        return _file_state(name, _status_under(self._root, file, adapter_id) if self._root else status)
 
     def _list_files(self, folder: Path) -> set[str]:
         """Links count wherever they lead, so that the answer tells nothing about their targets."""
@@ -180,6 +181,25 @@ class LocalSource:
 
 def _name(folder: Path) -> str:
     return f"local:{folder}"
+
+
+def _status_under(root: Path, file: Path, adapter_id: str) -> os.stat_result:
+    """Walks down from the root and follows no link, so a folder that is swapped for one leads nowhere."""
+    with contextlib.ExitStack() as opened:
+        try:
+            *folders, name = Path(os.path.realpath(file)).relative_to(root).parts
+            descriptor = None
+            for folder in (str(root), *folders):
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+                opened.callback(os.close, descriptor)
+            status = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+        except PermissionError:
+            raise
+        except (OSError, ValueError):
+            raise FilesChangedError(adapter_id) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise FilesChangedError(adapter_id)
+    return status
 
 
 def _file_state(name: str, status: os.stat_result) -> FileState:

@@ -69,6 +69,9 @@ class Grant:
     expires_at: float
     # What this caller was last served.
     digest: str | None
+    # When a newer version first failed to download, and whether it has since the last check.
+    failing_since: float | None = None
+    failed_lately: bool = False
 
 
 # The id, and a hash of the caller's token.
@@ -95,13 +98,11 @@ class RemoteSource:
             if digest and self._cache.was_known_as(digest, name) and (pinned := await self._find(digest)):
                 return pinned
             try:
-                adapter = await self._obtain(adapter_id, grant.version)
+                adapter = await self._newest_or_earlier(adapter_id, grant)
             except FilesChangedError:
                 grant.recheck_at = 0
                 continue
             except SourceDownError:
-                if earlier := await self._find(grant.digest):
-                    return earlier
                 raise
             except AdapterError:
                 self._set_grant(key, None)
@@ -110,6 +111,27 @@ class RemoteSource:
             self._cache.record(adapter.digest, name)
             return adapter
         raise FilesChangedError(adapter_id)
+
+    async def _newest_or_earlier(self, adapter_id: str, grant: Grant) -> CachedAdapter:
+        """While a new version fails to download, the earlier one serves for the grace period."""
+        since = grant.failing_since
+        in_grace = time.monotonic() < (since or time.monotonic()) + self._settings.grace_seconds
+        earlier = await self._find(grant.digest) if in_grace else None
+        if earlier and grant.failed_lately:
+            return earlier
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS if earlier and since else None):
+                adapter = await self._obtain(adapter_id, grant.version)
+        except (SourceDownError, TimeoutError) as error:
+            if earlier is None:
+                raise
+            logger.warning(
+                "The earlier version of %r serves, as the new one does not download. %s", adapter_id, error
+            )
+            grant.failing_since, grant.failed_lately = since or time.monotonic(), True
+            return earlier
+        grant.failing_since = None
+        return adapter
 
     def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
         return retried(self._remote.ids_within)(adapter_id, token)
@@ -149,6 +171,7 @@ class RemoteSource:
             recheck_at,
             recheck_at + self._settings.grace_seconds,
             earlier.digest if earlier else None,
+            earlier.failing_since if earlier else None,
         )
         self._set_grant(key, grant)
         return grant

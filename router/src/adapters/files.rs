@@ -27,12 +27,7 @@ impl Files {
         Self { digest, parts, merge: Some(Merge { folders, ..recipe }) }
     }
 
-    /// The folder whose tokenizer applies: of a merge, the first.
-    pub fn folder(&self) -> &str {
-        &self.parts[0].folder
-    }
-
     pub fn to_request(&self) -> Request {
-        self.merge.clone().map_or_else(|| Request::Folder(self.folder().into()), Request::Merge)
+        self.merge.clone().map_or_else(|| Request::Folder(self.parts[0].folder.clone()), Request::Merge)
     }
 }

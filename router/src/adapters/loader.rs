@@ -1,7 +1,6 @@
 //! The task that carries out the residency's decisions.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -201,10 +200,10 @@ async fn prepare(
     for warning in &prepared.warnings {
         tracing::warn!(digest = files.digest, ?warning, "adapter");
     }
-    let (folder, logit_count) = (files.folder().to_owned(), prepared.vocab_size as usize);
-    let read = tokio::task::spawn_blocking(move || texts.read_own(Path::new(&folder), logit_count)).await;
-    let text = read.unwrap_or_else(|_| Err(anyhow::anyhow!("its tokenizer is damaged. Save it again")));
-    let text = text.map_err(|error| ErrorKind::Unservable.because(format!("{error:#}")))?;
+    let text = texts.own(prepared.text.unwrap_or_default(), prepared.vocab_size as usize);
+    let text = text.map_err(|error| {
+        ErrorKind::Unservable.because(format!("its text settings are not valid: {error}"))
+    })?;
     Ok(Loaded { handle, invocation: prepared.invocation_tokens, text, bytes: prepared.bytes })
 }
 

@@ -114,6 +114,7 @@ impl Adapters {
             id: id.clone(),
             source: source.as_ref().unwrap_or(&options.default_adapter_source).to_lowercase(),
         };
+        let model_id = shards.plan.model_id.clone();
         let mut adapters = Self {
             budget,
             names: Names::default(),
@@ -135,7 +136,7 @@ impl Adapters {
         }
         let adapters = Arc::new(adapters);
         if let Some(path) = &options.adapter_names_file {
-            adapters.follow_names_file(path.clone()).await?;
+            adapters.follow_names_file(path.clone(), model_id).await?;
         }
         tokio::spawn(adapters.clone().hold_on_disk());
         Ok(adapters)
@@ -268,9 +269,12 @@ impl Adapters {
 
     async fn hold_on_disk(self: Arc<Self>) {
         loop {
-            let in_use = self.in_memory().await.into_iter().filter(|it| it.running + it.waiting > 0);
-            // Sent whether or not it changed, since the store may be a new one.
-            let digests = in_use.flat_map(|adapter| adapter.parts).collect();
+            let mut digests: Vec<_> =
+                self.in_memory().await.into_iter().flat_map(|adapter| adapter.parts).collect();
+            // A name's version may exist nowhere else by now.
+            let versions = |named: &Named| [named.version.digest.clone(), named.served.clone()];
+            digests.extend(self.names.table().values().flat_map(versions).flatten());
+            // Sent whether or not they changed, since the store may be a new one.
             let _ = self.store.clone().hold_adapters(HeldAdapters { digests }).await;
             tokio::time::sleep(HOLD_PERIOD).await;
         }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 use super::Adapters;
@@ -15,6 +17,7 @@ use crate::error::{ErrorKind, Result, invalid};
 const FILE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// For versions in the file that did not load.
 const RETRY_PERIOD: Duration = Duration::from_secs(15);
+const LOADS_AT_ONCE: usize = 8;
 
 /// What a name stands for.
 #[derive(Clone, PartialEq, Deserialize, Serialize, ToSchema)]
@@ -85,30 +88,23 @@ impl Adapters {
     }
 
     /// Reads the file now, and follows it from then on. Its adapters load in the background.
-    pub(super) async fn follow_names_file(self: &Arc<Self>, path: PathBuf) -> anyhow::Result<()> {
-        let mut listing = read_listing(&path).await?;
-        let mut pending = self.adopt(&listing);
+    pub(super) async fn follow_names_file(
+        self: &Arc<Self>,
+        path: PathBuf,
+        model_id: String,
+    ) -> anyhow::Result<()> {
+        let mut listing = read_listing(&path, &model_id).await?;
         let adapters = self.clone();
+        let mut pending = self.adopt(&listing);
         tokio::spawn(async move {
-            let (mut retry_at, mut last_fault) = (Instant::now(), None);
             loop {
-                if !pending.is_empty() && Instant::now() >= retry_at {
-                    pending = adapters.roll_out(pending).await;
-                    retry_at = Instant::now() + RETRY_PERIOD;
-                }
-                tokio::time::sleep(FILE_CHECK_PERIOD).await;
-                let fault = match read_listing(&path).await {
-                    Ok(read) if read == listing => None,
-                    Ok(read) => {
-                        (pending, retry_at, listing) = (adapters.adopt(&read), Instant::now(), read);
-                        None
-                    }
-                    Err(error) => Some(format!("{error:#}")),
+                // A change ends the loads for the listing before it, however slow they are.
+                let mut change = std::pin::pin!(next_listing(&path, &model_id, listing));
+                listing = tokio::select! {
+                    changed = &mut change => changed,
+                    () = adapters.roll_out(pending) => change.await,
                 };
-                if let Some(cause) = fault.as_ref().filter(|_| fault != last_fault) {
-                    tracing::warn!(?cause, "the adapter names stay as they were");
-                }
-                last_fault = fault;
+                pending = adapters.adopt(&listing);
             }
         });
         Ok(())
@@ -128,30 +124,52 @@ impl Adapters {
         pending
     }
 
-    /// Returns the versions that did not load. Their names go on serving what they served.
-    async fn roll_out(&self, pending: Listing) -> Listing {
-        let mut failed = Listing::new();
-        for (name, version) in pending {
+    /// Until a version loads, its name goes on serving what it served.
+    async fn roll_out(&self, pending: Listing) {
+        let turns = Semaphore::new(LOADS_AT_ONCE);
+        let load = async |(name, version): (String, Version)| loop {
+            let turn = turns.acquire().await;
             match self.warm(&name, &version).await {
                 Ok(digest) => {
-                    self.names.table().insert(name, Named { version, from_file: true, served: Some(digest) });
+                    let named = Named { version, from_file: true, served: Some(digest) };
+                    return drop(self.names.table().insert(name, named));
                 }
                 Err(error) => {
-                    tracing::warn!(cause = ?error.message, "an adapter in the names file does not load");
-                    failed.insert(name, version);
+                    tracing::warn!(cause = ?error.message, "an adapter in the names file does not load")
                 }
             }
-        }
-        failed
+            drop(turn);
+            tokio::time::sleep(RETRY_PERIOD).await;
+        };
+        join_all(pending.into_iter().map(load)).await;
     }
 }
 
-async fn read_listing(path: &Path) -> anyhow::Result<Listing> {
-    let path = path.to_owned();
+async fn next_listing(path: &Path, model_id: &str, current: Listing) -> Listing {
+    let mut last_fault = String::new();
+    loop {
+        tokio::time::sleep(FILE_CHECK_PERIOD).await;
+        match read_listing(path, model_id).await.map_err(|error| format!("{error:#}")) {
+            Ok(read) if read != current => return read,
+            Ok(_) => last_fault.clear(),
+            Err(cause) if cause == last_fault => {}
+            Err(cause) => {
+                tracing::warn!(?cause, "the adapter names stay as they were");
+                last_fault = cause;
+            }
+        }
+    }
+}
+
+async fn read_listing(path: &Path, model_id: &str) -> anyhow::Result<Listing> {
+    let (path, reserved) = (path.to_owned(), ["", "__base_model__", model_id].map(str::to_owned));
     let read = move || {
         let context = || format!("cannot read the --adapter-names file {}", path.display());
         let bytes = std::fs::read(&path).with_context(context)?;
         let entries: BTreeMap<String, Entry> = crate::text::parse_json(&bytes).with_context(context)?;
+        if let Some(name) = reserved.iter().find(|name| entries.contains_key(*name)) {
+            anyhow::bail!("{}: {name:?} stands for the base model. Choose another name", context());
+        }
         let version = |entry| match entry {
             Entry::Id(id) => Version { id, source: None, digest: None },
             Entry::Version(version) => version,

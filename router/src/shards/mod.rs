@@ -178,7 +178,7 @@ impl Shards {
         Err(Status::invalid_argument("the shards crashed each time that they read it. It may be too large"))
     }
 
-    /// Reports the most that any rank needs. It waits for every rank even after a failure, so that
+    /// Rank 0's answer, with the most bytes of any. It waits for every rank even after a failure, so that
     /// an eviction cannot overtake a slow one.
     async fn read_on_all_ranks(
         &self,
@@ -190,7 +190,8 @@ impl Shards {
             client.prepare_adapter(request).await.map(tonic::Response::into_inner)
         });
         let prepared = join_all(calls).await.into_iter().collect::<Result<Vec<_>, _>>()?;
-        Ok(prepared.into_iter().max_by_key(|adapter| adapter.bytes).unwrap_or_default())
+        let bytes = prepared.iter().map(|adapter| adapter.bytes).max().unwrap_or(0);
+        Ok(PreparedAdapter { bytes, ..prepared.into_iter().next().unwrap_or_default() })
     }
 }
 

@@ -16,8 +16,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, anyhow, ensure};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokenizers::{Encoding, Tokenizer};
 
 pub use self::detokenizer::Detokenizer;
@@ -63,7 +63,7 @@ pub struct TextModel {
     grammars: OnceLock<Result<GrammarCompiler>>,
 }
 
-#[derive(Clone, PartialEq, Deserialize, Serialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 struct TextSettings {
     eos_token_ids: Vec<u32>,
     #[serde(default)]

@@ -188,7 +188,7 @@ def _refuse_other_kinds(fields: _Fields) -> None:
         raise RefusalError(
             "adapter_config.json has no peft_type. Save the adapter with PEFT's save_pretrained."
         )
-    if method != "LORA":
+    if method.upper() != "LORA":
         raise RefusalError(f"{method} adapters are not served; LoRA is. Merge this one into the base model.")
     for name, kind in OTHER_KINDS.items():
         if fields.left.pop(name, None):

@@ -12,6 +12,7 @@ TOTAL_SECONDS = 5.0
 # Compiling cannot be interrupted, and it unrolls counted repeats.
 LARGEST_UNROLLED_PATTERN = 1_000_000
 COUNTED_REPEAT = regex.compile(r"\{(\d{1,9})")
+PLAIN_NAME = regex.compile(r"[\w.]+")
 
 Targets = str | frozenset[str]
 
@@ -21,6 +22,8 @@ class Matcher:
 
     def __init__(self) -> None:
         self._seconds_left = TOTAL_SECONDS
+        # A config may have a pattern for each module, which is more than the library caches.
+        self._compiled: dict[str, regex.Pattern[str]] = {}
 
     def named(self, targets: Targets, name: str) -> bool:
         """A string is a pattern for the whole name. A set holds whole names, or tails after a dot."""
@@ -33,17 +36,23 @@ class Matcher:
 
     def patterned(self, patterns: Mapping[str, float], name: str, default: float) -> float:
         """The first pattern that matches wins, not the longest."""
-        return next(
-            (value for key, value in patterns.items() if self.match(rf"(.*\.)?({key})", name)), default
-        )
+        for key, value in patterns.items():
+            # Most keys are plain names, which end as the name does or cannot match.
+            tail = key.rpartition(".")[2]
+            if (name.endswith(tail) or not PLAIN_NAME.fullmatch(key)) and self.match(
+                rf"(.*\.)?({key})", name
+            ):
+                return value
+        return default
 
     def match(self, pattern: str, name: str) -> regex.Match[str] | None:
         start = time.thread_time()
         try:
-            repeats = math.prod(max(1, int(count)) for count in COUNTED_REPEAT.findall(pattern))
-            if self._seconds_left <= 0 or len(pattern) * repeats > LARGEST_UNROLLED_PATTERN:
+            if self._seconds_left <= 0:
                 raise TimeoutError("the config's patterns take too long")
-            return regex.fullmatch(pattern, name, timeout=self._seconds_left, concurrent=True)
+            if pattern not in self._compiled:
+                self._compiled[pattern] = _compile(pattern)
+            return self._compiled[pattern].fullmatch(name, timeout=self._seconds_left, concurrent=True)
         except (regex.error, TimeoutError, RecursionError, OverflowError) as error:
             raise RefusalError(
                 f"The pattern {pattern!r:.200} in adapter_config.json fails ({first_line(error)}). "
@@ -51,3 +60,10 @@ class Matcher:
             ) from error
         finally:
             self._seconds_left -= time.thread_time() - start
+
+
+def _compile(pattern: str) -> regex.Pattern[str]:
+    repeats = math.prod(max(1, int(count)) for count in COUNTED_REPEAT.findall(pattern))
+    if len(pattern) * repeats > LARGEST_UNROLLED_PATTERN:
+        raise OverflowError("its repeats would take too long to compile")
+    return regex.compile(pattern, cache_pattern=False)

@@ -49,10 +49,9 @@ def read_merge(merge: Merge, base: BaseModel) -> Changes:
             if each:
                 terms.setdefault(name, []).append(MatrixChange(each.tensors, each.scale * weight))
 
-    combined = {
-        name: _sum(each) if merge.strategy == "linear" else _pruned(name, each, merge)
-        for name, each in terms.items()
-    }
+    # As in PEFT, one adapter alone is only weighted.
+    is_sum = merge.strategy == "linear" or len(merge.folders) == 1
+    combined = {name: _sum(each) if is_sum else _pruned(name, each, merge) for name, each in terms.items()}
     merged.embedding.lora, merged.head.lora = combined.pop(EMBEDDING, None), combined.pop(HEAD, None)
     merged.matrices = combined
     return merged

@@ -59,7 +59,7 @@ def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) 
     if depth >= len(stacks):
         raise RefusalError(
             f"The adapter has weights for {name}, which is no targeted projection of this model. "
-            "Check that the adapter was trained on this model."
+            "Check that it was trained on this model, and changes only projections, norms and token tables."
         )
     stack = stacks[depth]
     return stack, stacked_change(stack, module, layout.placements[stack][0].spelling.shape, config)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from graft_server.kernels.interface import Adapter
+from graft_server.text.own import OwnText
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,3 +14,5 @@ class ResidentAdapter:
     changes_head: bool
     invocation_tokens: list[int]
     warnings: list[str]
+    # Only the rank that speaks for all has it.
+    text: OwnText | None = None

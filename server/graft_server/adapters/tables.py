@@ -35,7 +35,7 @@ def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel)
     if sizes[0] != sizes[-1]:
         raise RefusalError(
             f"The adapter's embedding has {sizes[0]} tokens and its head {sizes[-1]}. "
-            "Save both, with save_pretrained(save_embedding_layers=True)."
+            "Both must be saved: list any that LoRA does not target in modules_to_save."
         )
     tables = [
         TableChange(
@@ -45,13 +45,24 @@ def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel)
         for side, weight in zip(sides, weights, strict=True)
     ]
     changes = Changes(sizes[0], embedding=tables[0], head=tables[1] if base.layout.head else TableChange())
-    if base.spec.tied_head and config.keeps_tying and (lora := changes.embedding.lora):
+    if _ties_lora(config, base) and (lora := changes.embedding.lora):
         if "magnitude" in lora.tensors:
             raise RefusalError(
                 "DoRA on a tied embedding with ensure_weight_tying is not served. Train it without."
             )
         changes.head.lora = MatrixChange({"a": lora.tensors["b"].T, "b": lora.tensors["a"].T}, lora.scale)
     return changes
+
+
+def _ties_lora(config: LoraConfig, base: BaseModel) -> bool:
+    """PEFT tries a pattern of targets against the two bare names only."""
+    bare_names = (base.spec.names.embedding, base.spec.names.head)
+    is_pattern = isinstance(config.target_modules, str)
+    return (
+        base.spec.tied_head
+        and config.keeps_tying
+        and (not is_pattern or any(map(config.targets_module, bare_names)))
+    )
 
 
 def _saved_weight(side: Side, sides: list[Side], config: LoraConfig, base: BaseModel) -> Tensor | None:
@@ -111,8 +122,6 @@ def _lora(side: Side, size: int, config: LoraConfig, base: BaseModel) -> MatrixC
         return None
     hidden = base.spec.hidden_size
     if side.is_head:
-        return matrix_change(
-            side.name, module, (size, hidden), {}, config, base.spec.tied_head and config.keeps_tying
-        )
-    tied_in = base.spec.tied_head and config.keeps_tying
+        return matrix_change(side.name, module, (size, hidden), {}, config, _ties_lora(config, base))
+    tied_in = _ties_lora(config, base)
     return matrix_change(side.name, module, (hidden, size), {}, replace(config, lora_bias=False), tied_in)

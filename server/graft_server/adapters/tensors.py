@@ -18,8 +18,8 @@ Module: TypeAlias = dict[Role, Tensor]
 
 # Some trainers leave the adapter's own name, such as "default", in the keys.
 ROLES: dict[Role, str] = {
-    "a": r"lora_A(?:\.[^.]+)?\.weight|lora_embedding_A",
-    "b": r"lora_B(?:\.[^.]+)?\.weight|lora_embedding_B",
+    "a": r"lora_A(?:\.[^.]+)?\.weight|lora_embedding_A(?:\.[^.]+)?",
+    "b": r"lora_B(?:\.[^.]+)?\.weight|lora_embedding_B(?:\.[^.]+)?",
     "b_bias": r"lora_B(?:\.[^.]+)?\.bias",
     "magnitude": r"lora_magnitude_vector(?:\.[^.]+)?(?:\.weight)?",
     "tokens": r"token_adapter\.trainable_tokens_delta(?:\.[^.]+)?",
@@ -31,18 +31,20 @@ KEY = re.compile(
 )
 # What PEFT, torch.compile and DistributedDataParallel put before a module's name.
 WRAPPERS = re.compile(r"^(?:base_model\.model\.|_orig_mod\.|module\.)+|(?<=\.)_orig_mod\.")
-# Copies that PEFT saves and never reads.
-SPARE = re.compile(r"\.(original_module|modules_to_save)\.(weight|bias)$")
+# What PEFT saves and never reads in inference.
+SPARE = re.compile(
+    r"\.(original_module|modules_to_save)\.(weight|bias)$|\.lora_(velora_embed|monteclora_sampler)"
+)
 
 
 def by_module(tensors: dict[str, Tensor]) -> dict[str, Module]:
     modules: dict[str, Module] = {}
     for key, tensor in tensors.items():
-        if SPARE.search(key):
-            continue
         found = KEY.fullmatch(WRAPPERS.sub("", key))
         if not found:
-            raise RefusalError(f"The tensor {key} is no part of a LoRA adapter as PEFT saves it.")
+            raise RefusalError(
+                f"The tensor {key} is neither LoRA nor a saved weight or bias, so it cannot be served."
+            )
         role = next(role for role in ROLES if found[role])
         module = modules.setdefault(found["module"], {})
         if role in module:
@@ -79,7 +81,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     _check_count(len(tensors))
     if pickled and sum(each.numel() for each in tensors.values()) > 4 * file.stat().st_size:
         raise RefusalError(f"{file.name} describes far more numbers than it holds. Save it as safetensors.")
-    return {key: _usable(key, tensor.detach() if pickled else tensor) for key, tensor in tensors.items()}
+    used = {key: tensor for key, tensor in tensors.items() if not SPARE.search(key)}
+    return {key: _usable(key, tensor.detach() if pickled else tensor) for key, tensor in used.items()}
 
 
 def _read_safetensors(file: Path) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Loads adapters with the code that serves them, on a base model that is never loaded itself."""
 
+import tempfile
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,6 @@ from graft_server.adapters.loading import load_adapter
 from graft_server.adapters.reading import read_adapter
 from graft_server.check.description import describe_changes
 from graft_server.check.lorax import lorax_differences
-from graft_server.check.text import TextFiles
 from graft_server.check.verdict import Verdict
 from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
@@ -24,6 +24,9 @@ from graft_server.models.config import read_config
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
 from graft_server.shard import new_model
+from graft_server.text.export import export_tokenizer
+from graft_server.text.own import read_own_text
+from graft_server.text.own_tokenizers import OwnTokenizers
 from graft_server.weights.checkpoint import Checkpoint
 
 
@@ -47,7 +50,9 @@ class Trial:
         self._config = read_config(model.folder)
         self._kernels = choose_kernels("auto", torch.device("cpu"), self._config.dtype, 1).kernels
         self._without_weights = self._base(self._config.spec, AbsentCheckpoint())
-        self._base_text = TextFiles(model.folder)
+        self._exports = tempfile.TemporaryDirectory()
+        export_tokenizer(model.folder, Path(self._exports.name), None, trust_remote_code=False)
+        self._tokenizers = OwnTokenizers(model.folder, Path(self._exports.name))
 
     def judge(self, adapter_id: str, adapter: CachedAdapter) -> Verdict:
         try:
@@ -64,7 +69,7 @@ class Trial:
         # Only the weights show whether a head that the config ties really is tied.
         if base is self._without_weights and base.spec.tied_head and (changes.embedding or changes.head):
             raise WeightsNeededError
-        own_text = TextFiles(folder).differences_from(self._base_text)
+        own_text = read_own_text(folder, changes.vocab_size, self._tokenizers).differences
         return Verdict(
             adapter_id,
             loads=True,

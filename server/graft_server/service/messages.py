@@ -1,5 +1,6 @@
 """Between the protocol's packed arrays and the runner's dataclasses."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import Any
 
 from graft_proto import shard_pb2 as pb
 from graft_server.adapters.merging import Merge
+from graft_server.adapters.resident import ResidentAdapter
 from graft_server.sampling.settings import Sampling
 from graft_server.shard import Plan
 from graft_server.step import NewRequest, RowResult, Step, StepRow
@@ -21,6 +23,20 @@ def read_adapter_files(message: pb.PrepareAdapterRequest) -> Path | Merge:
     if not message.HasField("merge"):
         return Path(message.folder)
     return Merge(**_values(message.merge, Merge, folders=list(map(Path, message.merge.folders))))
+
+
+def write_adapter(adapter: ResidentAdapter) -> pb.PreparedAdapter:
+    message = pb.PreparedAdapter(
+        bytes=adapter.packed.nbytes,
+        warnings=[each.encode(errors="replace").decode() for each in adapter.warnings],
+        vocab_size=adapter.vocab_size,
+        invocation_tokens=adapter.invocation_tokens,
+    )
+    if adapter.text:
+        message.text.settings = json.dumps(adapter.text.settings)
+        if own := adapter.text.tokenizer:
+            message.text.tokenizer_file, message.text.tokenizer_digest = str(own.file), own.digest
+    return message
 
 
 def read_step(message: pb.Step) -> Step:

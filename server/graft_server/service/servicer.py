@@ -21,9 +21,10 @@ from graft_server.errors import RefusalError, first_line
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
-from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_reply
+from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_adapter, write_reply
 from graft_server.shard import Shard, dtype_name
-from graft_server.tokenizer_export import export_tokenizer
+from graft_server.text.export import export_tokenizer
+from graft_server.text.own_tokenizers import OwnTokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._loaded: Shard | None = None
+        self._tokenizers: OwnTokenizers | None = None
         self._epoch = 0
         self._warm = False
         self._stepping = threading.Lock()
@@ -77,6 +79,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     def Load(self, request: pb.LoadRequest, context: object) -> pb.ShardState:
         plan, device = read_plan(request.plan), pick_device(self._rank)
         self._epoch = request.epoch
+        if request.rank == 0:
+            self._tokenizers = OwnTokenizers(Path(request.model_folder), Path(request.tokenizer_folder))
         self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, request.rendezvous)
         return self._state()
 
@@ -94,13 +98,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return self._state()
 
     def PrepareAdapter(self, request: pb.PrepareAdapterRequest, context: object) -> pb.PreparedAdapter:
-        adapter = self._shard.prepare_adapter(request.handle, read_adapter_files(request))
-        return pb.PreparedAdapter(
-            bytes=adapter.packed.nbytes,
-            warnings=adapter.warnings,
-            vocab_size=adapter.vocab_size,
-            invocation_tokens=adapter.invocation_tokens,
-        )
+        files = read_adapter_files(request)
+        return write_adapter(self._shard.prepare_adapter(request.handle, files, self._tokenizers))
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
         runner = self._shard.runner

@@ -10,5 +10,7 @@ from graft_server.errors import RefusalError, first_line
 def read_json(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise RefusalError(f"{file} cannot be read as JSON ({first_line(error)}). Fetch it again.") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise RefusalError(
+            f"{file.name} cannot be read as JSON ({first_line(error)}). Save or fetch it again."
+        ) from error

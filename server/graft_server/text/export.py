@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from graft_server.errors import RefusalError, first_line
-from graft_server.weights.json_files import read_json
+from graft_server.text.files import read_object, read_stop_ids, templates_by_name
 
 
 def export_tokenizer(
@@ -27,7 +27,7 @@ def export_tokenizer(
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     templates = tokenizer.chat_template
     if config_override:
-        override = read_json(config_override)
+        override = read_object(config_override)
         templates = override.get("chat_template", templates)
         for name, token in override.items():
             if name.endswith("_token") and isinstance(token, str | dict):
@@ -40,22 +40,12 @@ def export_tokenizer(
     text = {
         "eos_token_ids": _eos_token_ids(folder, tokenizer.eos_token_id),
         "special_tokens": special,
-        "chat_templates": _by_name(templates),
+        "chat_templates": templates_by_name(templates),
+        "added_tokens": tokenizer.get_added_vocab(),
     }
     (output / "text.json").write_text(json.dumps(text), encoding="utf-8")
 
 
 def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:
-    files = [file for file in (folder / "generation_config.json", folder / "config.json") if file.exists()]
-    for stated in (*(read_json(file).get("eos_token_id") for file in files), tokenizers_own):
-        if stated is not None:
-            return stated if isinstance(stated, list) else [stated]
-    return []
-
-
-def _by_name(templates: str | dict[str, str] | list[dict[str, str]] | None) -> dict[str, str]:
-    if isinstance(templates, str):
-        return {"default": templates}
-    if isinstance(templates, list):
-        return {each["name"]: each["template"] for each in templates}
-    return templates or {}
+    stated = read_stop_ids(folder / "generation_config.json") or read_stop_ids(folder / "config.json")
+    return stated or ([] if tokenizers_own is None else [tokenizers_own])

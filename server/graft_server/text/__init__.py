@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates and stop tokens, resolved for the router as transformers resolves them."""
