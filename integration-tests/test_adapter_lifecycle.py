@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
@@ -335,11 +334,3 @@ def test_a_tokenizer_that_cannot_be_used_is_refused(server, with_own_text, tmp_p
         (tmp_path / file).write_text(text)
     response = ask(server, tmp_path)
     assert (response.status_code, message in response.json()["error"]) == (424, True), response.text
-
-
-def test_an_adapter_whose_output_overflows_fails_alone(server, model, adapters, tmp_path):
-    expected = tokens(server, adapters[0])
-    with ThreadPoolExecutor(2) as pool:
-        broken = pool.submit(ask, server, write_adapter(tmp_path, model, spread=torch.finfo().max ** 0.9))
-        assert tokens(server, adapters[0]) == expected
-    assert (broken.result().status_code, "not finite" in broken.result().text) == (424, True)

@@ -97,6 +97,14 @@ def test_a_request_that_crashes_the_shards_is_refused_alone(server, folder):
     assert [list(each) for each in streams] == expected
 
 
+def test_a_request_whose_logits_are_not_finite_fails_alone(server, folder, tmp_path):
+    expected, restarts = list(stream(server, PROMPT, **LONG)), metric(server, "graft_shard_restarts")
+    write_adapter(tmp_path, folder / "model", spread=1e34)
+    broken, sound = stream(server, PROMPT, adapter_id=str(tmp_path)), stream(server, PROMPT, **LONG)
+    assert "not finite" in next(broken)["error"]
+    assert (list(sound), metric(server, "graft_shard_restarts")) == (expected, restarts)
+
+
 def test_a_dead_store_is_replaced_unnoticed(server, folder):
     expected = server.generate(PROMPT, adapter_id=str(folder / "first"), **LONG)
     (store,) = find(server, "graft_launcher.store")

@@ -33,8 +33,8 @@ def contents(adapter):
 
 
 class Store:
-    def __init__(self, channel, home):
-        self.home = home
+    def __init__(self, channel, home, process):
+        self.home, self.process = home, process
         self._stub = StoreStub(channel)
 
     def begin(self, source, adapter_id, token=None, digest=None):
@@ -65,7 +65,7 @@ def run_store(home, variables=None, **settings):
         environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(variables or {})}
         # Leaving the block closes the store's stdin, and waits for it to exit.
         with (
-            subprocess.Popen(settings.command(), stdin=subprocess.PIPE, env=environment),
+            subprocess.Popen(settings.command(), stdin=subprocess.PIPE, env=environment) as process,
             grpc.insecure_channel(f"unix:{settings.socket}", EAGER_RECONNECT) as channel,
         ):
-            yield Store(channel, home)
+            yield Store(channel, home, process)

@@ -2,8 +2,10 @@
 
 import os
 import re
+import resource
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import grpc
@@ -270,6 +272,27 @@ def test_a_digest_pins_only_a_version_of_the_same_id_even_after_a_restart(hub, t
         assert store.refusal("hub", "org/pinned", digest=old) == store.refusal("hub", "org/pinned")
         shutil.rmtree(tmp_path / "adapters/v1/adapters" / old)
         assert "evicted" in store.refusal("local", folder, digest=old)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux limits another process's files.")
+def test_a_full_disk_or_a_kill_leaves_a_cache_that_works(hub, tmp_path):
+    files = adapter_files(os.urandom(2**20))
+    repository = hub.publish("org/interrupted", files)
+    with run_store(tmp_path, hub.environment(tmp_path)) as store:
+        _, ceiling = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.prlimit(store.process.pid, resource.RLIMIT_FSIZE, (2**19, ceiling))
+        assert "File too large" in store.begin("hub", "org/interrupted").details()
+        assert store.usage().adapters == 0
+        resource.prlimit(store.process.pid, resource.RLIMIT_FSIZE, (ceiling, ceiling))
+
+        repository.may_download.clear()
+        download = store.begin("hub", "org/interrupted")
+        wait_until(lambda: any((tmp_path / "adapters/v1/staging").iterdir()), "the download to start")
+        store.process.kill()
+        download.cancel()
+    repository.may_download.set()
+    with run_store(tmp_path, hub.environment(tmp_path)) as store:
+        assert contents(store.fetch("hub", "org/interrupted")) == files
 
 
 def test_files_that_a_power_cut_left_empty_are_fetched_again(hub, tmp_path):
