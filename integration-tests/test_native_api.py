@@ -334,3 +334,16 @@ def test_huggingface_hubs_client_generates_streams_and_chats(smollm):
     chunks = client.chat_completion(stream=True, **options)
     streamed = "".join(chunk.choices[0].delta.content for chunk in chunks)
     assert streamed == client.chat_completion(**options).choices[0].message.content != ""
+
+
+def test_an_inline_image_is_refused_and_a_link_to_one_is_text(smollm):
+    response = smollm.post("/generate", {"inputs": "![](data:image/png;base64,AAAA) What is this?"})
+    assert response.status_code == 422 and "has an image" in response.json()["error"]
+    smollm.generate("![](https://example.com/cat.png)", max_new_tokens=1)
+
+
+def test_a_wrong_method_is_refused_in_each_apis_shape(smollm):
+    native, openai = smollm.get("/generate"), smollm.get("/v1/completions")
+    assert (native.status_code, native.headers["allow"]) == (405, "POST")
+    assert "does not take GET" in native.json()["error"]
+    assert "does not take GET" in openai.json()["error"]["message"]

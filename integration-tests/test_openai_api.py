@@ -242,3 +242,8 @@ def test_a_bad_field_is_named_in_openais_error_shape(client, call, fields, param
         call(client, extra_body=fields)
     assert (caught.value.type, caught.value.param) == ("invalid_request_error", param)
     assert words in caught.value.body["message"]
+
+
+def test_an_empty_adapter_id_leaves_the_choice_to_model(smollm):
+    body = {"model": ADAPTER, "adapter_id": "", "adapter_source": "local", "prompt": "a", "max_tokens": 1}
+    assert smollm.post("/v1/completions", body).json()["model"] == ADAPTER

@@ -191,3 +191,36 @@ def test_what_cannot_be_enforced_is_refused(client, fields, param):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(**request(extra_body=fields))
     assert caught.value.param == param
+
+
+def tool(name, parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def test_unknown_formats_are_annotations_and_a_keyword_that_cannot_be_enforced_is_named(smollm):
+    def send(*schemas):
+        tools = [tool(f"f{index}", {"properties": {"a": it}}) for index, it in enumerate(schemas)]
+        return smollm.post("/v1/chat/completions", request(tools=tools, max_tokens=1))
+
+    assert send(*({"type": "string", "format": it} for it in ("path", "password", "binary"))).ok
+    error = send({"type": "string"}, {"type": "array", "uniqueItems": True}).json()["error"]
+    assert error["message"] == "`tools[1].function.parameters` cannot be enforced: uniqueItems"
+
+
+@pytest.mark.parametrize(("parameters", "is_free"), [({"type": "object"}, True), ({}, False)])
+def test_an_object_without_properties_takes_any_and_no_schema_takes_none(smollm, parameters, is_free):
+    # The bias puts off the object's end for as long as the grammar allows.
+    (brace,) = smollm.post("/tokenize", {"inputs": "{"}).json()
+    (quote,) = smollm.post("/tokenize", {"inputs": '"'}).json()
+    bias = {brace["id"]: 100, quote["id"]: 90}
+    body = request(tools=[tool("f", parameters)], tool_choice="f", logit_bias=bias, max_tokens=24)
+    (call,) = smollm.post("/v1/chat/completions", body).json()["choices"][0]["message"]["tool_calls"]
+    assert call["function"]["arguments"].startswith('{"' if is_free else "{}")
+
+
+@pytest.mark.parametrize(("properties", "prompts", "most"), [(1, 2, 128), (2000, 1, 40)])
+def test_copies_of_a_grammar_are_bounded(smollm, properties, prompts, most):
+    schema = {"properties": {f"p{index:04}": {"type": "string"} for index in range(properties)}}
+    body = {"model": "", "prompt": ["a"] * prompts, "n": 128}
+    response = smollm.post("/v1/completions", body | {"response_format": {"type": "json", "schema": schema}})
+    assert response.status_code == 400 and f"at most {most} sequences" in response.text

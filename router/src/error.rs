@@ -8,6 +8,7 @@ pub enum ErrorKind {
     BodyTooLarge,
     WrongContentType,
     NoSuchRoute,
+    WrongMethod,
     Unauthorized,
     Forbidden,
     Validation,

@@ -40,6 +40,17 @@ struct MergedAdapters {
 }
 
 impl AdapterFields {
+    /// Each field that is unset here comes from `other`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            adapter_id: self.adapter_id.filter(|id| !id.is_empty()).or(other.adapter_id),
+            adapter_source: self.adapter_source.or(other.adapter_source),
+            adapter_digest: self.adapter_digest.or(other.adapter_digest),
+            api_token: self.api_token.or(other.api_token),
+            merged_adapters: self.merged_adapters.or(other.merged_adapters),
+        }
+    }
+
     pub fn into_choice(self, api_key: Option<String>) -> Result<AdapterChoice> {
         if self.merged_adapters.is_some() && self.adapter_id.is_some() {
             return Err(invalid("adapter_id", "must be null when `merged_adapters` is set"));

@@ -38,6 +38,7 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
         ErrorKind::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "bad_request"),
         ErrorKind::WrongContentType => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_request"),
         ErrorKind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_found"),
+        ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_request"),
         ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
         ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
         ErrorKind::Validation => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
@@ -114,5 +115,14 @@ impl IntoResponse for OpenAiError {
 
 pub async fn no_such_route(method: Method, uri: Uri) -> Response {
     let error = ErrorKind::NoSuchRoute.because(format!("there is no {method} {}. See /docs", uri.path()));
+    refuse(&uri, error)
+}
+
+pub async fn wrong_method(method: Method, uri: Uri) -> Response {
+    refuse(&uri, ErrorKind::WrongMethod.because(format!("{} does not take {method}. See /docs", uri.path())))
+}
+
+/// In the shape of the API that the path belongs to.
+pub fn refuse(uri: &Uri, error: RequestError) -> Response {
     if uri.path().starts_with("/v1/") { OpenAiError(error).into_response() } else { error.into_response() }
 }

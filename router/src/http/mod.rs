@@ -108,6 +108,7 @@ pub fn routes(
         .route("/metrics", get(status::metrics))
         .merge(docs)
         .fallback(errors::no_such_route)
+        .method_not_allowed_fallback(errors::wrong_method)
         .layer(DefaultBodyLimit::max(body::MAX_BYTES))
         .layer(cors::layer(&options.cors)?)
         .with_state(Arc::new(app)))

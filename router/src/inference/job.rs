@@ -61,6 +61,8 @@ pub struct Prompt {
     pub text: String,
     pub tokens: Vec<u32>,
     pub max_new_tokens: usize,
+    /// Whether the output is a text of its own, as a chat's reply is, and not the rest of this one.
+    pub output_stands_alone: bool,
 }
 
 pub(super) struct PlannedSequence {
@@ -74,6 +76,9 @@ impl Job {
     pub(super) fn plan(mut self, text: &TextModel, limits: &Limits) -> Result<Vec<PlannedSequence>> {
         if let Some(token) = self.sampling.logit_bias.keys().find(|&&id| id as usize >= text.logit_count) {
             return Err(unknown_token("logit_bias", *token, text));
+        }
+        if let Some(constraint) = &self.constraint {
+            constraint.check_copies(self.inputs.len() * self.copies)?;
         }
         let inputs = std::mem::take(&mut self.inputs);
         let prompts =
@@ -106,6 +111,9 @@ impl Job {
     }
 
     fn read(&self, input: Input, model: &TextModel, limits: &Limits) -> Result<Prompt> {
+        // A pattern decides for itself whether the output starts with a space.
+        let output_stands_alone =
+            matches!(input, Input::Chat(_)) && !matches!(self.constraint, Some(Constraint::Regex(_)));
         let (mut tokens, text) = input.tokenize(model)?;
         if let Some(kept) = self.truncate {
             tokens.drain(..tokens.len().saturating_sub(kept));
@@ -124,7 +132,7 @@ impl Job {
             );
             return Err(invalid(self.fields.max_new_tokens, complaint));
         }
-        Ok(Prompt { text, tokens, max_new_tokens })
+        Ok(Prompt { text, tokens, max_new_tokens, output_stands_alone })
     }
 }
 

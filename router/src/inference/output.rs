@@ -42,6 +42,7 @@ pub struct Output {
     detokenizer: Detokenizer,
     stops: StopMatcher,
     keep_stop_text: bool,
+    at_start_of_text: bool,
 }
 
 impl Output {
@@ -52,6 +53,7 @@ impl Output {
         keep_stop_text: bool,
     ) -> Self {
         Self {
+            at_start_of_text: prompt.output_stands_alone,
             prompt,
             prompt_scores: Vec::new(),
             seed,
@@ -90,6 +92,13 @@ impl Output {
             if special { String::new() } else { self.detokenizer.push(vocabulary.bytes(scored.id)) };
         if self.ending.is_some() {
             decoded += self.detokenizer.finish();
+        }
+        if !decoded.is_empty()
+            && std::mem::take(&mut self.at_start_of_text)
+            && vocabulary.drops_first_space
+            && decoded.starts_with(' ')
+        {
+            decoded.remove(0);
         }
         let mut scan = self.stops.push(&decoded);
         if let Some(found) = scan.found {

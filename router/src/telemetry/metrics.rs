@@ -144,7 +144,10 @@ pub fn count_failure(kind: ErrorKind) {
         ErrorKind::NoSuchRoute | ErrorKind::Unauthorized | ErrorKind::Forbidden | ErrorKind::Unhealthy => {
             return;
         }
-        ErrorKind::NotJson | ErrorKind::BodyTooLarge | ErrorKind::WrongContentType => "bad_request",
+        ErrorKind::WrongMethod
+        | ErrorKind::NotJson
+        | ErrorKind::BodyTooLarge
+        | ErrorKind::WrongContentType => "bad_request",
         ErrorKind::Validation | ErrorKind::Tool => "validation",
         ErrorKind::Template | ErrorKind::MissingTemplateVariable => "template",
         ErrorKind::MissingAdapter => "download_adapter",

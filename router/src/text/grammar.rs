@@ -6,16 +6,17 @@ use anyhow::ensure;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
-use super::{CallRules, Vocabulary};
-use crate::error::{ErrorKind, Result};
+use super::schema::{MAX_SOURCE_BYTES, prepare_schema, schema_bytes};
+use super::{CallRules, Function, Vocabulary};
+use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::scheduler::Mask;
 
-const MAX_SOURCE_BYTES: usize = 256 << 10;
-/// llguidance follows `$ref` by recursion, so a long enough chain would overflow any stack.
-const MAX_SCHEMA_OBJECTS: usize = 5000;
-/// Several times what the deepest schema within those limits needs. Only touched pages cost memory.
+/// Each sequence has its own copy of the grammar, of some twenty times its source's size.
+const MAX_COPIES: usize = 128;
+const MAX_COPIED_BYTES: usize = 2 << 20;
+/// Several times what the deepest schema that is allowed needs. Only touched pages cost memory.
 pub const COMPILER_STACK_BYTES: usize = 128 << 20;
 
 pub enum Constraint {
@@ -58,28 +59,70 @@ impl GrammarCompiler {
     }
 
     pub fn compile(&self, constraint: Constraint, vocabulary: &Vocabulary) -> Result<Grammar> {
-        let field = if matches!(constraint, Constraint::ToolCalls(_)) { "tools" } else { "response_format" };
-        let compile = || {
-            let mut matcher = Matcher::new(self.0.create_parser(constraint.into_source(vocabulary)?));
+        let compile = |source: anyhow::Result<TopLevelGrammar>| {
+            let mut matcher = Matcher::new(self.0.create_parser(source?));
             let first_mask = next_mask(&mut matcher)?;
             Ok(Grammar { matcher, first_mask })
         };
-        compile().map_err(|error| {
-            ErrorKind::Unservable.in_field(field, format!("cannot be enforced: {}", brief(&error)))
+        compile(constraint.to_source(vocabulary)).map_err(|error| {
+            // The error quotes the grammar of all the tools, which the caller never wrote.
+            if let Constraint::ToolCalls(rules) = &constraint {
+                for Function { index, parameters, .. } in &rules.functions {
+                    if let Err(error) = compile(schema_source(parameters)) {
+                        return unenforceable(&format!("tools[{index}].function.parameters"), &error);
+                    }
+                }
+            }
+            unenforceable(constraint.field(), &error)
         })
     }
 }
 
+fn unenforceable(field: &str, error: &anyhow::Error) -> RequestError {
+    let mut cause = brief(error);
+    if let Some((_, rest)) = cause.split_once("Unimplemented keys: [") {
+        cause = rest.split(']').next().unwrap_or(rest).replace('"', "");
+    } else if cause.contains("coerce_one_of") {
+        cause = "oneOf, where its choices may overlap. Use anyOf".into();
+    }
+    ErrorKind::Unservable.in_field(field, format!("cannot be enforced: {cause}"))
+}
+
+fn schema_source(schema: &Map<String, Value>) -> anyhow::Result<TopLevelGrammar> {
+    prepare_schema(schema.clone()).map(TopLevelGrammar::from_json_schema)
+}
+
 impl Constraint {
-    fn into_source(self, vocabulary: &Vocabulary) -> anyhow::Result<TopLevelGrammar> {
+    pub fn field(&self) -> &'static str {
+        if matches!(self, Self::ToolCalls(_)) { "tools" } else { "response_format" }
+    }
+
+    pub fn check_copies(&self, sequences: usize) -> Result<()> {
+        let bytes: usize = match self {
+            Self::JsonSchema(schema) => schema_bytes(schema),
+            Self::Regex(pattern) => pattern.len(),
+            Self::ToolCalls(rules) => rules.functions.iter().map(|it| schema_bytes(&it.parameters)).sum(),
+        };
+        let most = (MAX_COPIED_BYTES / bytes.max(1)).clamp(1, MAX_COPIES);
+        if sequences <= most {
+            return Ok(());
+        }
+        let complaint = format!(
+            "may apply to at most {most} sequences at its size, but the request has {sequences}. \
+             Send fewer prompts or choices at once"
+        );
+        Err(invalid(self.field(), complaint))
+    }
+
+    fn to_source(&self, vocabulary: &Vocabulary) -> anyhow::Result<TopLevelGrammar> {
         Ok(match self {
-            Self::JsonSchema(schema) => TopLevelGrammar::from_json_schema(prepare_schema(schema)?),
+            Self::JsonSchema(schema) => schema_source(schema)?,
             Self::Regex(pattern) => {
                 ensure!(
                     pattern.len() <= MAX_SOURCE_BYTES,
                     "a pattern may have at most {MAX_SOURCE_BYTES} bytes"
                 );
-                TopLevelGrammar::from_regex(&pattern)
+                TopLevelGrammar::from_regex(pattern)
             }
             Self::ToolCalls(rules) => TopLevelGrammar::from_lark(rules.to_lark(vocabulary)?),
         })
@@ -106,28 +149,4 @@ fn brief(error: &anyhow::Error) -> String {
     let message =
         error.to_string().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token fits it");
     message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(400).collect()
-}
-
-/// Checks a schema's size, and keeps its output on one line: where any amount of white space is
-/// allowed, a model can write nothing else until its limit.
-pub fn prepare_schema(mut schema: Map<String, Value>) -> anyhow::Result<Value> {
-    ensure!(
-        schema.values().map(count_objects).sum::<usize>() <= MAX_SCHEMA_OBJECTS
-            && serde_json::to_vec(&schema)?.len() <= MAX_SOURCE_BYTES,
-        "a schema may have at most {MAX_SCHEMA_OBJECTS} objects and {MAX_SOURCE_BYTES} bytes"
-    );
-    if let Value::Object(options) = schema.entry("x-guidance").or_insert(json!({})) {
-        options.entry("whitespace_flexible").or_insert(json!(false));
-        options.entry("item_separator").or_insert(json!(", ?"));
-        options.entry("key_separator").or_insert(json!(": ?"));
-    }
-    Ok(Value::Object(schema))
-}
-
-fn count_objects(value: &Value) -> usize {
-    match value {
-        Value::Object(fields) => 1 + fields.values().map(count_objects).sum::<usize>(),
-        Value::Array(items) => items.iter().map(count_objects).sum(),
-        _ => 0,
-    }
 }

@@ -6,6 +6,7 @@ mod grammar;
 mod own;
 mod python_json;
 mod python_values;
+mod schema;
 mod stops;
 mod template;
 mod tool_calls;

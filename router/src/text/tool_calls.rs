@@ -5,18 +5,19 @@
 
 use serde_json::{Map, Value};
 
-use super::grammar::prepare_schema;
+use super::schema::prepare_schema;
 use super::{StopMatcher, Vocabulary};
 
 const TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
-const LIST_MARKERS: [&str; 2] = ["[TOOL_CALLS]", "<|tool_call|>"];
+/// The template's marker, then what models write in its place: Granite 3.1 prefers the plain tag.
+const LIST_MARKERS: [&[&str]; 2] = [&["[TOOL_CALLS]"], &["<|tool_call|>", "<tool_call>"]];
 
 #[derive(Clone, Copy)]
 pub enum CallFormat {
     /// Each call between tags, as Qwen and Hermes write them.
     Tagged,
     /// A marker and a JSON list of calls, as Mistral and Granite write them.
-    Listed { marker: &'static str },
+    Listed { markers: &'static [&'static str] },
     /// One call on its own, as Llama 3 writes it.
     Bare { arguments_key: &'static str },
 }
@@ -25,8 +26,8 @@ impl CallFormat {
     pub fn of_template(source: &str) -> Self {
         if source.contains(TAGS[0]) {
             Self::Tagged
-        } else if let Some(marker) = LIST_MARKERS.into_iter().find(|marker| source.contains(marker)) {
-            Self::Listed { marker }
+        } else if let Some(markers) = LIST_MARKERS.into_iter().find(|markers| source.contains(markers[0])) {
+            Self::Listed { markers }
         } else {
             Self::Bare {
                 arguments_key: if source.contains(r#""parameters": "#) { "parameters" } else { "arguments" },
@@ -34,11 +35,11 @@ impl CallFormat {
         }
     }
 
-    fn marker(self) -> Option<&'static str> {
+    fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Tagged => Some(TAGS[0]),
-            Self::Listed { marker } => Some(marker),
-            Self::Bare { .. } => None,
+            Self::Tagged => &TAGS[..1],
+            Self::Listed { markers } => markers,
+            Self::Bare { .. } => &[],
         }
     }
 
@@ -51,6 +52,8 @@ impl CallFormat {
 
 #[derive(Clone)]
 pub struct Function {
+    /// Among the request's tools.
+    pub index: usize,
     pub name: String,
     pub parameters: Map<String, Value>,
 }
@@ -89,12 +92,14 @@ impl CallRules {
             }
             CallFormat::Bare { .. } => "calls: call".into(),
         });
-        let marker = self.format.marker();
-        rules.extend(marker.map(|marker| opening("marker", marker, self.allow_text)));
+        let markers = self.format.markers();
+        let names: Vec<String> = (0..markers.len()).map(|index| format!("marker_{index}")).collect();
+        rules.extend(names.iter().zip(markers).map(|(name, marker)| opening(name, marker, self.allow_text)));
+        rules.extend((!names.is_empty()).then(|| format!("marker: {}", names.join(" | "))));
         let mut calls = Vec::new();
         for (index, function) in self.functions.iter().enumerate() {
             let head = self.format.call_head(&function.name);
-            rules.push(opening(&format!("head_{index}"), &head, self.allow_text && marker.is_none()));
+            rules.push(opening(&format!("head_{index}"), &head, self.allow_text && markers.is_empty()));
             rules.push(format!("arguments_{index}: %json {}", prepare_schema(function.parameters.clone())?));
             calls.push(format!(r#"head_{index} arguments_{index} "}}""#));
         }
@@ -130,17 +135,17 @@ impl CallParser {
     pub fn new(rules: CallRules) -> Self {
         let heads =
             StopMatcher::new(rules.functions.iter().map(|it| rules.format.call_head(&it.name)).collect());
-        let state = match rules.format.marker() {
+        let state = match rules.format.markers() {
             _ if !rules.allow_text => State::BeforeCall,
-            Some(marker) => State::Text(StopMatcher::new(vec![marker.into()])),
-            None => State::Text(heads.clone()),
+            [] => State::Text(heads.clone()),
+            markers => State::Text(StopMatcher::new(markers.iter().map(|&marker| marker.into()).collect())),
         };
         Self { rules, heads, state }
     }
 
     /// A special token is no part of the text, but may be the marker that starts the calls.
     pub fn push_special(&mut self, token: &str) -> Option<ReplyPart> {
-        if self.rules.format.marker() != Some(token) {
+        if !self.rules.format.markers().contains(&token) {
             return None;
         }
         let held = self.finish();

@@ -8,14 +8,20 @@ use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
     special: Vec<bool>,
+    /// As SentencePiece does, since it spells a text's first word with a space too.
+    pub drops_first_space: bool,
 }
 
 impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer) -> Self {
         let pieces = tokenizer.get_vocab(true);
         let size = pieces.values().max().map_or(0, |&id| id as usize + 1);
-        let mut vocabulary = Self { bytes: vec![Box::default(); size], special: vec![false; size] };
         let speller = Speller::new(tokenizer.get_decoder());
+        let mut vocabulary = Self {
+            bytes: vec![Box::default(); size],
+            special: vec![false; size],
+            drops_first_space: speller.drops_first_space(),
+        };
         for (piece, id) in pieces {
             vocabulary.bytes[id as usize] = speller.spell(piece).into();
         }
@@ -67,6 +73,10 @@ impl<'a> Speller<'a> {
             byte_of_letter: is_byte_level.then(byte_level_alphabet),
             has_byte_tokens: stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
         }
+    }
+
+    fn drops_first_space(&self) -> bool {
+        self.decoder.is_some_and(|decoder| decoder.decode(vec!["▁a".into()]).is_ok_and(|text| text == "a"))
     }
 
     fn spell(&self, piece: String) -> Vec<u8> {

@@ -83,6 +83,9 @@ impl Parameters {
     /// Leaves the adapter to the caller.
     pub fn into_job(self, inputs: String, stream: bool, limits: &Limits) -> Result<Job> {
         let inputs = non_empty("inputs", inputs)?;
+        if inputs.contains("![](data:image/") {
+            return Err(invalid("inputs", "has an image, but only text is supported. Leave the image out"));
+        }
         let score_prompt = self.decoder_input_details == Some(true);
         if stream && score_prompt {
             return Err(invalid("decoder_input_details", "must be false in a stream"));

@@ -115,7 +115,6 @@ impl Writer {
         vocabulary: &Vocabulary,
     ) {
         into.text_offset.push(self.offset);
-        self.offset += text.chars().count();
         into.tokens.push(text);
         into.token_logprobs.push(score.map(|score| score.logprob));
         into.top_logprobs.push(score.map(|score| {
@@ -126,6 +125,21 @@ impl Writer {
             likeliest
         }));
     }
+}
+
+/// Takes a token's characters off a prompt, and counts them. Tokenizers add special tokens and
+/// spaces that the prompt lacks.
+fn take_token(prompt: &mut &str, token: &str, is_special: bool) -> usize {
+    let written = match token.strip_prefix(' ') {
+        _ if prompt.starts_with(token) => token,
+        _ if is_special => "",
+        Some(word) if !prompt.starts_with(' ') => word,
+        _ => token,
+    };
+    let mut characters = prompt.chars();
+    let length = characters.by_ref().take(written.chars().count()).count();
+    *prompt = characters.as_str();
+    length
 }
 
 impl ChoiceWriter for Writer {
@@ -145,9 +159,13 @@ impl ChoiceWriter for Writer {
         if std::mem::take(&mut self.echo) {
             chunk.text += &output.prompt.text;
             if let Some(logprobs) = &mut chunk.logprobs {
-                for (_, text, score) in output.scored_prompt(vocabulary) {
+                let mut rest = output.prompt.text.as_str();
+                for (id, text, score) in output.scored_prompt(vocabulary) {
+                    let length = take_token(&mut rest, &text, vocabulary.is_special(id));
                     self.report(logprobs, text, score, vocabulary);
+                    self.offset += length;
                 }
+                self.offset += rest.chars().count();
             }
         }
         if self.prompt_only {
@@ -155,7 +173,9 @@ impl ChoiceWriter for Writer {
         }
         chunk.text += &piece.text;
         if let Some(logprobs) = &mut chunk.logprobs {
+            let length = if piece.token.special { 0 } else { piece.token.text.chars().count() };
             self.report(logprobs, piece.token.text, Some(&piece.token.scored), vocabulary);
+            self.offset += length;
         }
         chunk
     }

@@ -6,19 +6,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::request::{Prompts, choose_adapter};
+use super::request::Prompts;
+use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
-use crate::http::AppState;
 use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
+use crate::http::controls::short;
 use crate::http::encoders::MAX_INPUTS;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::replies::{self, Headers};
+use crate::http::{App, AppState};
 use crate::inference::Input;
 
 #[derive(Deserialize, ToSchema)]
 struct EmbeddingRequest {
-    /// An adapter's id. The base model's id, or an empty string, names none.
+    /// An adapter's id. It is ignored beside `parameters`, and where it cannot name an adapter.
     model: String,
     input: Prompts,
     #[serde(flatten)]
@@ -84,8 +86,15 @@ pub(in crate::http) async fn embed(
     let body = body?;
     body.parse::<AdapterFields>()?;
     let request: EmbeddingRequest = body.parse()?;
-    let fields = request.parameters.unwrap_or(request.adapter);
-    let choice = choose_adapter(&app, request.model, fields, body.bearer_token)?;
+    let model = if request.parameters.is_some() { String::new() } else { request.model };
+    let fields = request.parameters.unwrap_or_default().or(request.adapter);
+    let mut choice = fields.into_choice(body.bearer_token)?;
+    if choice.id.as_deref().is_none_or(str::is_empty) {
+        choice.id = short("model", Some(model))?;
+        if !may_be_an_adapter(&app, &choice) {
+            choice.id = None;
+        }
+    }
     let adapter = app.inference.adapters.name(&choice);
     let inputs = request.input.into_inputs("input", MAX_INPUTS)?;
     let characters = |input: &Input| if let Input::Text(text) = input { text.chars().count() } else { 0 };
@@ -120,4 +129,15 @@ pub(in crate::http) async fn embed(
         list,
     )
     .await)
+}
+
+/// LoRAX never read `model` on this route, so its callers send anything, such as one of OpenAI's names.
+fn may_be_an_adapter(app: &App, choice: &AdapterChoice) -> bool {
+    let (adapters, base) = (&app.inference.adapters, app.info.model_id.as_str());
+    let id = choice.id.as_deref().unwrap_or_default();
+    if id == "__base_model__" || adapters.public_ids().contains(id) {
+        return true;
+    }
+    let is_base = id == base || base.trim_end_matches('/').rsplit('/').next() == Some(id);
+    !is_base && adapters.name(choice).is_some_and(|name| name.source != "hub" || id.contains('/'))
 }

@@ -145,7 +145,7 @@ fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
 }
 
 /// An explicit `adapter_id` or merge wins over `model`.
-pub fn choose_adapter(
+fn choose_adapter(
     app: &App,
     model: String,
     fields: AdapterFields,
@@ -153,7 +153,7 @@ pub fn choose_adapter(
 ) -> Result<AdapterChoice> {
     let mut choice = fields.into_choice(api_key)?;
     let model = short("model", Some(model))?.filter(|model| *model != app.info.model_id);
-    choice.id = choice.id.or(model);
+    choice.id = choice.id.filter(|id| !id.is_empty()).or(model);
     Ok(choice)
 }
 

@@ -109,14 +109,16 @@ fn read_functions(tools: Vec<Tool>) -> Result<Vec<Function>> {
             ));
         }
         let mut parameters = parameters.unwrap_or_default();
+        // A function with no schema takes no arguments, but an object with no `properties` takes any.
+        let is_closed = parameters.is_empty() || lists_all_its_properties(&parameters);
         if *parameters.entry("type").or_insert(json!("object")) != "object" {
             return Err(invalid(&field("parameters"), "must have the type object"));
         }
-        if lists_all_its_properties(&parameters) {
+        if is_closed {
             // Otherwise the grammar would let the model invent arguments.
             parameters.entry("additionalProperties").or_insert(json!(false));
         }
-        functions.push(Function { name, parameters });
+        functions.push(Function { index, name, parameters });
     }
     Ok(functions)
 }
@@ -125,7 +127,8 @@ fn lists_all_its_properties(schema: &Map<String, Value>) -> bool {
     let is_listed =
         |name: &Value| name.as_str().and_then(|name| schema.get("properties")?.get(name)).is_some();
     let required = schema.get("required").and_then(Value::as_array);
-    required.into_iter().flatten().all(is_listed)
+    schema.contains_key("properties")
+        && required.into_iter().flatten().all(is_listed)
         && !["$ref", "allOf", "anyOf", "oneOf", "minProperties"].iter().any(|key| schema.contains_key(*key))
 }
 

@@ -22,9 +22,12 @@ fn tokenizer(special: &[&str]) -> Tokenizer {
 
 fn rules(template: &str, allow_text: bool) -> CallRules {
     let schema = json!({"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]});
-    let function =
-        |name: &str| Function { name: name.into(), parameters: schema.as_object().unwrap().clone() };
-    let functions = vec![function("say"), function("shout")];
+    let function = |index, name: &str| Function {
+        index,
+        name: name.into(),
+        parameters: schema.as_object().unwrap().clone(),
+    };
+    let functions = vec![function(0, "say"), function(1, "shout")];
     CallRules { format: CallFormat::of_template(template), functions, allow_text, allow_several: true }
 }
 
@@ -101,7 +104,7 @@ fn tagged_calls_may_follow_text() {
 
 #[test]
 fn listed_calls_follow_their_marker() {
-    for marker in LIST_MARKERS {
+    for marker in ["[TOOL_CALLS]", "<|tool_call|>"] {
         let output = format!("{marker} [{}, {}]", call("say"), call("shout"));
         for special in [&[][..], &[marker]] {
             assert_eq!(read(&rules(marker, true), special, &output), reading("", &["say", "shout"]));
@@ -109,6 +112,14 @@ fn listed_calls_follow_their_marker() {
             assert_eq!(read(&rules(marker, true), special, &format!("{marker} []")), None);
         }
     }
+}
+
+#[test]
+fn granite_may_write_a_plain_tag_for_its_marker() {
+    let (auto, special) = (rules("<|tool_call|>", true), ["<|tool_call|>"]);
+    assert_eq!(read(&auto, &special, &format!("<tool_call>[{}]", call("say"))), reading("", &["say"]));
+    assert_eq!(read(&auto, &special, &format!("So <tool_call>[{}]", call("say"))), reading("So ", &["say"]));
+    assert_eq!(read(&auto, &special, "<tool_call>no call"), None);
 }
 
 #[test]
