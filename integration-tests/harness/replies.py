@@ -18,6 +18,6 @@ def stream(server, prompt, **parameters):
     return events(server.post("/generate_stream", {"inputs": prompt, "parameters": parameters}, stream=True))
 
 
-def metric(server, series):
-    lines = server.get("/metrics").text.splitlines()
+def metric(server, series, **options):
+    lines = server.get("/metrics", **options).text.splitlines()
     return next((float(line.split()[-1]) for line in lines if line.startswith(f"{series} ")), 0)

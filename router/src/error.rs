@@ -6,6 +6,7 @@ use std::fmt::Display;
 pub enum ErrorKind {
     NotJson,
     BodyTooLarge,
+    BodyTooSlow,
     WrongContentType,
     NoSuchRoute,
     WrongMethod,

@@ -15,18 +15,11 @@ mod shards;
 mod telemetry;
 mod text;
 
-use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use axum::serve::ListenerExt;
+use anyhow::Result;
 use clap::Parser;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 
 use crate::adapters::Adapters;
 use crate::inference::Inference;
@@ -34,10 +27,6 @@ use crate::options::Options;
 use crate::shards::{Engine, Shards};
 use crate::telemetry::{Metrics, RequestLog};
 use crate::text::{TextModel, TextModels};
-
-const DRAIN_TIME: Duration = Duration::from_secs(90);
-/// For open requests to receive their errors once a shard is lost.
-const FAREWELL_TIME: Duration = Duration::from_secs(2);
 
 fn main() -> ExitCode {
     let options = Options::parse();
@@ -58,7 +47,7 @@ fn run(options: &Options) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(2 * options.validation_workers.get() + cores)
+        .max_blocking_threads(inference::Workers::KINDS * options.validation_workers.get() + cores)
         .thread_stack_size(text::COMPILER_STACK_BYTES)
         .build()?;
     let outcome = runtime.block_on(start(options));
@@ -77,50 +66,5 @@ async fn start(options: &Options) -> Result<()> {
     let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone()).await?;
     let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log);
     let routes = http::routes(options, &shards, inference, metrics)?;
-
-    let address = SocketAddr::new(options.hostname, options.port);
-    let listener = listen(address).map_err(|error| {
-        anyhow!("cannot listen on {address}: {error}. Choose another address with --port or --hostname")
-    })?;
-    serve(listener, routes, engine_failure).await
-}
-
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(4096) // The default backlog is too short for a burst of clients.
-}
-
-/// Serves until a signal arrives or a shard is lost, then lets the open requests end.
-async fn serve(
-    listener: TcpListener,
-    routes: axum::Router,
-    mut engine_failure: JoinHandle<anyhow::Error>,
-) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    launcher::report_ready(listener.local_addr()?);
-
-    let listener = listener.tap_io(|connection| {
-        if let Err(error) = connection.set_nodelay(true) {
-            tracing::debug!(%error, "cannot set TCP_NODELAY");
-        }
-    });
-    let (stop_accepting, stopped) = oneshot::channel::<()>();
-    let server = axum::serve(listener, routes).with_graceful_shutdown(async {
-        let _ = stopped.await;
-    });
-    let server = tokio::spawn(server.into_future());
-
-    let (outcome, patience) = tokio::select! {
-        _ = terminate.recv() => (Ok(()), DRAIN_TIME),
-        _ = interrupt.recv() => (Ok(()), DRAIN_TIME),
-        failure = &mut engine_failure => (Err(failure.context("the scheduler crashed")?), FAREWELL_TIME),
-    };
-    drop(stop_accepting);
-    if tokio::time::timeout(patience, server).await.is_err() {
-        tracing::warn!("closing the connections that are still open after {patience:?}");
-    }
-    outcome
+    http::serve(options, routes, engine_failure).await
 }

@@ -1,6 +1,7 @@
 //! The command line. The launcher checks the user's flags and passes these on.
 
 use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -29,9 +30,9 @@ pub struct Options {
     pub port: u16,
     #[arg(long, action = ArgAction::Set)]
     pub prefix_caching: bool,
-    /// How many requests are templated and tokenized at once. As many more may compile grammars.
+    /// How many short inputs are tokenized at once. Long ones have as many threads, and so do grammars.
     #[arg(long)]
-    pub validation_workers: std::num::NonZeroUsize,
+    pub validation_workers: NonZeroUsize,
     /// Only reported by /info.
     #[arg(long)]
     pub waiting_served_ratio: f64,
@@ -51,6 +52,12 @@ pub struct Options {
     /// Opens the routes that list and name adapters.
     #[arg(long, env = "GRAFT_ADMIN_KEY", hide_env_values = true)]
     pub admin_key: Option<String>,
+    /// Guards every route but the health checks.
+    #[arg(long, env = "GRAFT_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// How long a client may take over its headers or its body, stay idle, or not read its reply.
+    #[arg(long = "client-timeout-s", env = "CLIENT_TIMEOUT_S", default_value = "60", value_parser = timeout)]
+    pub client_timeout: Duration,
     #[command(flatten)]
     pub limits: Limits,
     #[command(flatten)]
@@ -65,6 +72,12 @@ pub struct Options {
 pub struct Limits {
     #[arg(long)]
     pub max_concurrent_requests: usize,
+    /// The base model counts as one adapter.
+    #[arg(long, env = "MAX_REQUESTS_PER_ADAPTER")]
+    pub max_requests_per_adapter: Option<NonZeroUsize>,
+    /// How long a request may wait for its adapter and its first token.
+    #[arg(long = "max-queue-time-s", env = "MAX_QUEUE_TIME_S", value_parser = timeout)]
+    pub max_queue_time: Option<Duration>,
     #[arg(long)]
     pub max_best_of: usize,
     #[arg(long)]
@@ -140,4 +153,11 @@ pub struct CorsOptions {
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// Anything longer than a year is a year, since the clock cannot count to every duration.
+fn timeout(text: &str) -> anyhow::Result<Duration> {
+    let time = seconds(text)?;
+    anyhow::ensure!(!time.is_zero(), "it must be above 0");
+    Ok(time.min(Duration::from_secs(365 * 24 * 3600)))
 }

@@ -3,35 +3,17 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use axum::extract::{FromRequestParts, State};
-use axum::http::request::Parts;
+use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::body::{JsonBody, bearer_token};
+use super::AppState;
+use super::body::JsonBody;
 use super::controls::{non_empty, short};
 use super::errors::{OpenAiError, OpenAiErrorBody};
-use super::{App, AppState};
+use super::keys::Operator;
 use crate::adapters::{AdapterUse, Named, Version};
-use crate::error::{ErrorKind, Result, invalid};
-
-/// Proof that the caller has the admin key.
-pub(super) struct Operator;
-
-impl FromRequestParts<std::sync::Arc<App>> for Operator {
-    type Rejection = OpenAiError;
-
-    async fn from_request_parts(parts: &mut Parts, app: &std::sync::Arc<App>) -> Result<Self, OpenAiError> {
-        let Some(key) = app.admin_key else {
-            return Err(ErrorKind::Forbidden.because("this route is off. Start with --admin-key").into());
-        };
-        // Hashes are compared in constant time.
-        if bearer_token(&parts.headers).is_some_and(|token| blake3::hash(token.as_bytes()) == key) {
-            return Ok(Self);
-        }
-        Err(ErrorKind::Unauthorized.because("send the admin key as `Authorization: Bearer KEY`").into())
-    }
-}
+use crate::error::{Result, invalid};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Inventory {

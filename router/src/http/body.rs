@@ -1,21 +1,36 @@
 //! Reads a request's JSON, so that every complaint names its field.
 
-use axum::body::Bytes;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
 use axum::extract::{FromRequest, Request};
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, header};
+use futures_util::StreamExt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::App;
+use super::keys::bearer_token;
 use crate::error::{ErrorKind, RequestError, Result, invalid};
+use crate::inference::Workers;
 
-pub const MAX_BYTES: usize = 2 << 20;
-/// A larger body takes long enough to parse that it would delay a step.
-const MAX_INLINE_BYTES: usize = 32 << 10;
+const MAX_BYTES: usize = 2 << 20;
+/// For all the long bodies that are being read or wait to be parsed. Short ones never lack room.
+const MAX_BUFFERED_BYTES: usize = 256 << 20;
+/// serde_json's own limit.
+const MAX_DEPTH: usize = 127;
+
+pub struct BodyLimits {
+    time: Duration,
+    room: Semaphore,
+}
 
 pub struct JsonBody {
     pub json: Value,
-    pub bearer_token: Option<String>,
+    pub(super) bearer_token: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -23,35 +38,73 @@ struct Nested<T> {
     parameters: Option<T>,
 }
 
-impl<S: Send + Sync> FromRequest<S> for JsonBody {
+impl BodyLimits {
+    pub fn new(time: Duration) -> Self {
+        Self { time, room: Semaphore::new(MAX_BUFFERED_BYTES) }
+    }
+
+    /// Room is taken as the bytes arrive, so a mere Content-Length holds none.
+    async fn read(&self, body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'_>>)> {
+        let (mut chunks, mut bytes, mut room) = (body.into_data_stream(), Vec::new(), Vec::new());
+        while let Some(chunk) = chunks.next().await {
+            let chunk =
+                chunk.map_err(|error| ErrorKind::NotJson.because(format!("the body broke off: {error}")))?;
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > MAX_BYTES {
+                return Err(
+                    ErrorKind::BodyTooLarge.because(format!("the body must be at most {MAX_BYTES} bytes"))
+                );
+            }
+            while bytes.len() > (room.len() + 1) * Workers::SHORT_BYTES {
+                let full =
+                    |_| ErrorKind::Overloaded.because("too many long requests are arriving. Retry shortly");
+                room.push(self.room.try_acquire_many(Workers::SHORT_BYTES as u32).map_err(full)?);
+            }
+        }
+        Ok((bytes, room))
+    }
+}
+
+impl FromRequest<Arc<App>> for JsonBody {
     type Rejection = RequestError;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self> {
-        let is_json = is_json(request.headers());
-        let bearer_token = bearer_token(request.headers());
-        let bytes = Bytes::from_request(request, state).await.map_err(|rejection| {
-            if rejection.status() == StatusCode::PAYLOAD_TOO_LARGE {
-                ErrorKind::BodyTooLarge.because(format!("the body must be at most {MAX_BYTES} bytes"))
-            } else {
-                ErrorKind::NotJson.because(rejection.body_text())
-            }
-        })?;
-        if !is_json {
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
+        let (head, body) = request.into_parts();
+        let time = app.bodies.time;
+        let (bytes, _room) = tokio::time::timeout(time, app.bodies.read(body)).await.map_err(|_| {
+            ErrorKind::BodyTooSlow
+                .because(format!("the body must arrive within {time:?} (--client-timeout-s)"))
+        })??;
+        if !is_json(&head.headers) {
             return Err(
                 ErrorKind::WrongContentType.because("the Content-Type header must be application/json")
             );
         }
-        let json = if bytes.len() <= MAX_INLINE_BYTES {
+        // A long body takes long enough to parse that it would delay a step.
+        let mut json = if bytes.len() <= Workers::SHORT_BYTES {
             parse_object(&bytes)?
         } else {
-            let parsed = tokio::task::spawn_blocking(move || parse_object(&bytes)).await;
-            parsed.map_err(|_| ErrorKind::Incomplete.because("the body could not be read"))??
+            app.inference.workers.read(bytes.len(), move || parse_object(&bytes)).await?
         };
-        Ok(Self { json, bearer_token })
+        // The server's own keys must never reach an adapter's source.
+        for place in ["/api_token", "/parameters/api_token"] {
+            if let Some(token) = json.pointer_mut(place)
+                && token.as_str().is_some_and(|token| app.keys.include(token))
+            {
+                token.take();
+            }
+        }
+        let bearer_token = bearer_token(&head.headers).filter(|token| !app.keys.include(token));
+        Ok(Self { json, bearer_token: bearer_token.map(Into::into) })
     }
 }
 
 impl JsonBody {
+    /// Frees the JSON, which may be far larger than its text, before the request waits for anything.
+    pub fn into_bearer_token(self) -> Option<String> {
+        self.bearer_token
+    }
+
     /// serde forgets the path of a flattened field, so those are first read on their own.
     pub fn check_parameters<T: DeserializeOwned>(&self) -> Result<()> {
         self.parse::<Nested<T>>().map(|nested| drop(nested.parameters))
@@ -70,10 +123,14 @@ impl JsonBody {
     }
 }
 
-fn parse_object(bytes: &[u8]) -> Result<Value> {
+pub(super) fn parse_object(bytes: &[u8]) -> Result<Value> {
     match serde_json::from_slice(bytes) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ErrorKind::Validation.because("the body must be a JSON object")),
+        Err(error) if error.to_string().starts_with("recursion limit") => {
+            Err(ErrorKind::NotJson
+                .because(format!("the body may nest at most {MAX_DEPTH} lists and objects")))
+        }
         Err(error) => Err(ErrorKind::NotJson.because(format!("the body is not JSON: {error}"))),
     }
 }
@@ -100,7 +157,18 @@ fn is_json(headers: &HeaderMap) -> bool {
         .is_some_and(|subtype| subtype == "json" || subtype.ends_with("+json"))
 }
 
-pub fn bearer_token(headers: &HeaderMap) -> Option<String> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim().into())
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn long_bodies_share_their_room_and_short_ones_need_none() {
+        let limits = BodyLimits { time: Duration::MAX, room: Semaphore::new(3 * Workers::SHORT_BYTES) };
+        let body = |shares| Body::from(vec![b' '; shares * Workers::SHORT_BYTES]);
+        let first = limits.read(body(4)).await.unwrap();
+        assert_eq!(limits.read(body(2)).await.unwrap_err().kind, ErrorKind::Overloaded);
+        assert!(limits.read(body(1)).await.is_ok());
+        drop(first);
+        assert!(limits.read(body(4)).await.is_ok());
+    }
 }

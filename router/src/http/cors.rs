@@ -8,14 +8,15 @@ use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, Any, CorsLayer, 
 
 use crate::options::CorsOptions;
 
-pub fn layer(options: &CorsOptions) -> Result<CorsLayer> {
+pub fn layer(options: &CorsOptions, needs_key: bool) -> Result<CorsLayer> {
     let credentials = options.cors_allow_credentials;
     let methods: Vec<String> = options.cors_allow_method.iter().map(|method| method.to_uppercase()).collect();
     let origins =
         read::<HeaderValue, AllowOrigin>("--cors-allow-origin", &options.cors_allow_origin, credentials)?;
     let methods = read::<Method, AllowMethods>("--cors-allow-method", &methods, credentials)?;
-    let allowed =
-        read::<HeaderName, AllowHeaders>("--cors-allow-header", &options.cors_allow_header, credentials)?;
+    let mut allowed = options.cors_allow_header.clone();
+    allowed.extend(needs_key.then(|| "authorization".into()));
+    let allowed = read::<HeaderName, AllowHeaders>("--cors-allow-header", &allowed, credentials)?;
     let exposed =
         read::<HeaderName, ExposeHeaders>("--cors-expose-header", &options.cors_expose_header, credentials)?;
     Ok(CorsLayer::new()

@@ -44,7 +44,7 @@ struct EmbedResponse {
 ))]
 pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
-    let adapter = parameters.unwrap_or_default().into_choice(body.bearer_token)?;
+    let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
     let headers = headers(&app, &adapter, inputs.chars().count());
     let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
     let mut encoded = app.inference.embed("inputs", inputs, adapter).await?;
@@ -64,7 +64,7 @@ pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Respon
 pub(super) async fn classify(State(app): AppState, body: JsonBody) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
     let batch = BatchRequest { inputs: vec![inputs], parameters };
-    let (headers, mut entities) = classify_all(&app, batch, body.bearer_token).await?;
+    let (headers, mut entities) = classify_all(&app, batch, body.into_bearer_token()).await?;
     Ok(replies::json(headers, entities.remove(0)).await)
 }
 
@@ -74,7 +74,7 @@ pub(super) async fn classify(State(app): AppState, body: JsonBody) -> Result<Res
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
 pub(super) async fn classify_batch(State(app): AppState, body: JsonBody) -> Result<Response> {
-    let (headers, entities) = classify_all(&app, body.parse()?, body.bearer_token).await?;
+    let (headers, entities) = classify_all(&app, body.parse()?, body.into_bearer_token()).await?;
     Ok(replies::json(headers, entities).await)
 }
 

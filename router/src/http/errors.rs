@@ -36,6 +36,7 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
     match kind {
         ErrorKind::NotJson => (StatusCode::BAD_REQUEST, "bad_request"),
         ErrorKind::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "bad_request"),
+        ErrorKind::BodyTooSlow => (StatusCode::REQUEST_TIMEOUT, "bad_request"),
         ErrorKind::WrongContentType => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "bad_request"),
         ErrorKind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_found"),
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_request"),
@@ -92,7 +93,8 @@ pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
 
 fn respond(status: StatusCode, body: impl Serialize) -> Response {
     let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
-    (status, retry, Json(body)).into_response()
+    let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+    (status, retry, challenge, Json(body)).into_response()
 }
 
 impl IntoResponse for RequestError {

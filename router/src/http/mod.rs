@@ -3,10 +3,14 @@
 mod adapter_fields;
 mod admin;
 mod body;
+mod connections;
 mod controls;
 mod cors;
 mod encoders;
 mod errors;
+mod keys;
+#[cfg(test)]
+mod mutations;
 mod native;
 mod openai;
 mod replies;
@@ -16,12 +20,15 @@ mod status;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request};
-use axum::middleware::map_request;
+use axum::extract::Request;
+use axum::middleware::{from_fn_with_state, map_request};
 use axum::routing::{get, post};
 use utoipa::OpenApi;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
+use self::body::BodyLimits;
+pub use self::connections::serve;
+use self::keys::Keys;
 use self::status::Info;
 use crate::inference::Inference;
 use crate::options::Options;
@@ -33,7 +40,8 @@ struct App {
     info: Info,
     metrics: Metrics,
     started_at: u64,
-    admin_key: Option<blake3::Hash>,
+    keys: Keys,
+    bodies: BodyLimits,
 }
 
 type AppState = axum::extract::State<Arc<App>>;
@@ -74,9 +82,8 @@ pub fn routes(
     metrics: Metrics,
 ) -> anyhow::Result<Router> {
     let info = Info::new(options, shards, &inference);
-    let admin_key =
-        options.admin_key.as_ref().filter(|key| !key.is_empty()).map(|key| blake3::hash(key.as_bytes()));
-    let app = App { inference, info, metrics, started_at: openai::unix_time(), admin_key };
+    let (keys, bodies) = (Keys::new(options), BodyLimits::new(options.client_timeout));
+    let app = Arc::new(App { inference, info, metrics, started_at: openai::unix_time(), keys, bodies });
     let docs = SwaggerUi::new("/docs")
         .url("/api-doc/openapi.json", ApiDocument::openapi())
         .config(Config::default().validator_url("none"));
@@ -109,9 +116,10 @@ pub fn routes(
         .merge(docs)
         .fallback(errors::no_such_route)
         .method_not_allowed_fallback(errors::wrong_method)
-        .layer(DefaultBodyLimit::max(body::MAX_BYTES))
-        .layer(cors::layer(&options.cors)?)
-        .with_state(Arc::new(app)))
+        .layer(from_fn_with_state(app.clone(), keys::guard))
+        // Outermost, since a browser's preflight carries no key.
+        .layer(cors::layer(&options.cors, app.keys.guard_all_routes())?)
+        .with_state(app))
 }
 
 async fn count_request(request: Request) -> Request {

@@ -16,16 +16,40 @@ pub enum Input {
 }
 
 impl Input {
-    /// Its tokens, and the text that they stand for.
-    pub(super) fn tokenize(self, model: &TextModel) -> Result<(Vec<u32>, String)> {
+    /// Roughly, as a measure of the work that it takes.
+    pub(super) fn bytes(&self) -> usize {
         match self {
-            Self::Text(text) => Ok((model.encode(&text, true)?, text)),
-            Self::Tokens(tokens) => model.decode(&tokens).map(|text| (tokens, text)),
-            Self::Chat(conversation) => {
-                let text = model.templates.render(conversation)?;
-                Ok((model.encode(&text, false)?, text))
-            }
+            Self::Text(text) => text.len(),
+            Self::Tokens(tokens) => size_of_val(tokens.as_slice()),
+            Self::Chat(conversation) => conversation.bytes(),
         }
+    }
+
+    /// Its checked tokens, or the last `kept` of them, and the text that they stand for.
+    pub(super) fn tokenize(
+        self,
+        field: &str,
+        model: &TextModel,
+        longest: usize,
+        kept: Option<usize>,
+    ) -> Result<(Vec<u32>, String)> {
+        let (text, add_special_tokens) = match self {
+            Self::Text(text) => (text, true),
+            Self::Chat(conversation) => (model.templates.render(conversation)?, false),
+            Self::Tokens(tokens) => {
+                check_tokens(field, &tokens, model, longest)?;
+                return model.decode(&tokens).map(|text| (tokens, text));
+            }
+        };
+        let tokens = match kept {
+            Some(kept) => model.encode_tail(&text, add_special_tokens, kept)?,
+            None => {
+                check_length(field, &text, model, longest)?;
+                model.encode(&text, add_special_tokens)?
+            }
+        };
+        check_tokens(field, &tokens, model, longest)?;
+        Ok((tokens, text))
     }
 }
 
@@ -45,7 +69,7 @@ pub struct Job {
     pub sampling: Sampling,
     /// Unset: as many as the limit on all tokens allows.
     pub max_new_tokens: Option<usize>,
-    /// Keeps this many of an input's last tokens.
+    /// Keeps this many of a text's last tokens.
     pub truncate: Option<usize>,
     pub stops: Vec<String>,
     pub keep_stop_text: bool,
@@ -72,18 +96,21 @@ pub(super) struct PlannedSequence {
 }
 
 impl Job {
-    /// Templates, tokenizes and checks the inputs, and compiles the grammar. This is slow.
-    pub(super) fn plan(mut self, text: &TextModel, limits: &Limits) -> Result<Vec<PlannedSequence>> {
+    /// Templates, tokenizes and checks the inputs. This is slow.
+    pub(super) fn read_inputs(&mut self, text: &TextModel, limits: &Limits) -> Result<Vec<Prompt>> {
         if let Some(token) = self.sampling.logit_bias.keys().find(|&&id| id as usize >= text.logit_count) {
             return Err(unknown_token("logit_bias", *token, text));
         }
-        if let Some(constraint) = &self.constraint {
-            constraint.check_copies(self.inputs.len() * self.copies)?;
-        }
-        let inputs = std::mem::take(&mut self.inputs);
-        let prompts =
-            inputs.into_iter().map(|input| self.read(input, text, limits)).collect::<Result<Vec<_>>>()?;
-        let grammar = self.constraint.take().map(|constraint| text.compile(constraint)).transpose()?;
+        std::mem::take(&mut self.inputs).into_iter().map(|input| self.read(input, text, limits)).collect()
+    }
+
+    /// This is slow if there is a grammar to copy.
+    pub(super) fn plan(
+        &self,
+        prompts: Vec<Prompt>,
+        grammar: Option<Grammar>,
+        text: &TextModel,
+    ) -> Vec<PlannedSequence> {
         // A finished grammar allows nothing but the end.
         let ignore_end_tokens = self.ignore_end_tokens && grammar.is_none();
 
@@ -107,19 +134,15 @@ impl Job {
                 sequences.push(PlannedSequence { prompt: prompt.clone(), request, grammar });
             }
         }
-        Ok(sequences)
+        sequences
     }
 
     fn read(&self, input: Input, model: &TextModel, limits: &Limits) -> Result<Prompt> {
         // A pattern decides for itself whether the output starts with a space.
         let output_stands_alone =
             matches!(input, Input::Chat(_)) && !matches!(self.constraint, Some(Constraint::Regex(_)));
-        let (mut tokens, text) = input.tokenize(model)?;
-        if let Some(kept) = self.truncate {
-            tokens.drain(..tokens.len().saturating_sub(kept));
-        }
         let longest = limits.max_input_length.min(limits.max_total_tokens.saturating_sub(1));
-        check_tokens(self.fields.input, &tokens, model, longest)?;
+        let (tokens, text) = input.tokenize(self.fields.input, model, longest, self.truncate)?;
 
         let room = limits.max_total_tokens - tokens.len();
         let max_new_tokens = self.max_new_tokens.unwrap_or(room);
@@ -134,6 +157,14 @@ impl Job {
         }
         Ok(Prompt { text, tokens, max_new_tokens, output_stands_alone })
     }
+}
+
+/// Refuses a text that is far too long without tokenizing all of it.
+pub(super) fn check_length(field: &str, text: &str, model: &TextModel, longest: usize) -> Result<()> {
+    if model.surely_exceeds(text, longest)? {
+        return Err(invalid(field, format!("must have from 1 to {longest} tokens, but has more")));
+    }
+    Ok(())
 }
 
 pub(super) fn check_tokens(field: &str, tokens: &[u32], model: &TextModel, longest: usize) -> Result<()> {

@@ -4,18 +4,20 @@ mod flight;
 mod generation;
 mod job;
 mod output;
+mod places;
+mod workers;
 
 use std::sync::Arc;
-use std::time::Instant;
-
-use tokio::sync::Semaphore;
+use std::time::{Duration, Instant};
 
 pub use self::flight::Timings;
-use self::flight::{Admission, Flight};
+use self::flight::{Admission, Flight, QueueDeadline};
 pub use self::generation::Generation;
-use self::job::check_tokens;
 pub use self::job::{FieldNames, Input, Job, Prompt};
+use self::job::{check_length, check_tokens};
 pub use self::output::{Ending, Output, Piece, Token};
+use self::places::Places;
+pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::error::{ErrorKind, Result};
 use crate::options::{Limits, Options};
@@ -25,18 +27,18 @@ use crate::shards::Engine;
 use crate::telemetry::{RequestLog, metrics};
 use crate::text::{Entity, StopMatcher, TextModel, TextModels, find_entities};
 
+const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
+
 pub struct Inference {
     pub limits: Limits,
     pub task: Task,
     pub adapters: Arc<Adapters>,
     pub engine: Engine,
     pub request_log: Option<Arc<RequestLog>>,
+    pub workers: Workers,
     texts: Arc<TextModels>,
     labels: Vec<String>,
-    places: Arc<Semaphore>,
-    text_workers: Arc<Semaphore>,
-    /// A grammar can take seconds to compile, which must not hold up the requests that have none.
-    grammar_workers: Arc<Semaphore>,
+    places: Arc<Places>,
 }
 
 /// An encoder's results, one for each input.
@@ -64,27 +66,47 @@ impl Inference {
             engine,
             request_log: request_log.map(Arc::new),
             labels: shard.labels.clone(),
-            places: Arc::new(Semaphore::new(options.limits.max_concurrent_requests)),
-            text_workers: Arc::new(Semaphore::new(options.validation_workers.get())),
-            grammar_workers: Arc::new(Semaphore::new(options.validation_workers.get())),
+            places: Places::new(
+                options.limits.max_concurrent_requests,
+                options.limits.max_requests_per_adapter,
+            ),
+            workers: Workers::new(options.validation_workers.get()),
         }
     }
 
     /// The adapter's own, or else the base model's.
-    pub async fn text_model(&self, lease: Option<&Lease>) -> Result<Arc<TextModel>> {
+    async fn text_model(&self, lease: Option<&Lease>) -> Result<Arc<TextModel>> {
         let Some(own) = lease.and_then(Lease::own_text).cloned() else { return Ok(self.texts.base.clone()) };
+        if let Some(model) = self.texts.cached(&own) {
+            return Ok(model);
+        }
         let texts = self.texts.clone();
         let fault = |error| ErrorKind::Unservable.because(format!("the adapter cannot be used: {error:#}"));
-        on_worker(&self.text_workers, move || texts.model(&own).map_err(fault)).await
+        // Reading a tokenizer takes as long as the longest input.
+        self.workers.read(usize::MAX, move || texts.model(&own).map_err(fault)).await
     }
 
-    /// Runs slow text work on another thread.
+    /// Works on `bytes` of input with the adapter's text model. Only an adapter needs a place for that.
     pub async fn with_text<T: Send + 'static>(
         &self,
-        text: Arc<TextModel>,
+        adapter: AdapterChoice,
+        bytes: usize,
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        on_worker(&self.text_workers, move || work(&text)).await
+        let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
+        let admission = if is_plain { None } else { Some(self.admit(self.task, 1, adapter).await?) };
+        let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
+        self.workers.read(bytes, move || work(&text)).await
+    }
+
+    async fn tokenize<T: Send + 'static>(
+        &self,
+        admission: &Admission,
+        bytes: usize,
+        work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let text = admission.text.clone();
+        admission.deadline.wait_for("a tokenizer", self.workers.read(bytes, move || work(&text))).await
     }
 
     pub async fn generate(&self, mut job: Job) -> Result<Generation> {
@@ -96,8 +118,8 @@ impl Inference {
     /// For a caller who needs the adapter's text model to write the job's inputs.
     pub async fn admit_job(&self, job: &mut Job, input_count: usize) -> Result<Admission> {
         let sequence_count = input_count * job.copies;
-        if sequence_count > self.limits.max_concurrent_requests {
-            let (field, limit) = (job.fields.input, self.limits.max_concurrent_requests);
+        let (field, limit) = (job.fields.input, self.places.most_for_one_request());
+        if sequence_count > limit {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
@@ -107,9 +129,27 @@ impl Inference {
     pub async fn generate_admitted(&self, mut job: Job, admission: Admission) -> Result<Generation> {
         let stops = StopMatcher::new(std::mem::take(&mut job.stops));
         let (keep_stop_text, copies, limits) = (job.keep_stop_text, job.copies, self.limits);
-        let workers = if job.constraint.is_some() { &self.grammar_workers } else { &self.text_workers };
+        let bytes = job.inputs.iter().map(Input::bytes).sum();
+        let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
+        let (prompts, mut job) = self.tokenize(&admission, bytes, read).await?;
         let text = admission.text.clone();
-        let sequences = on_worker(workers, move || job.plan(&text, &limits)).await?;
+        let sequences = match job.constraint.take() {
+            None => job.plan(prompts, None, &text),
+            Some(constraint) => {
+                let field = constraint.field();
+                let plan = move || {
+                    constraint.check_copies(prompts.len() * copies)?;
+                    Ok(job.plan(prompts, Some(text.compile(constraint)?), &text))
+                };
+                let compiled = async {
+                    self.workers.compile(MAX_COMPILE_TIME, plan).await.ok_or_else(|| {
+                        let complaint = format!("took over {MAX_COMPILE_TIME:?} to compile. Make it simpler");
+                        ErrorKind::Unservable.in_field(field, complaint)
+                    })?
+                };
+                admission.deadline.wait_for("its grammar", compiled).await?
+            }
+        };
         let sequence_count = sequences.len();
 
         let (outputs, requests) = sequences
@@ -126,7 +166,7 @@ impl Inference {
             copies,
             vocabulary: admission.text.vocabulary(),
             unfinished: sequence_count,
-            flight: Flight::launch(&self.engine, admission, requests),
+            flight: Flight::launch(&self.engine, admission, requests).await?,
             request_log: self.request_log.clone(),
         })
     }
@@ -138,10 +178,12 @@ impl Inference {
         adapter: AdapterChoice,
     ) -> Result<Encoded<Vec<f32>>> {
         let admission = self.admit(Task::Embed, 1, adapter).await?;
-        let tokenize =
-            |text: &TextModel| inputs.into_iter().map(|input| Ok(input.tokenize(text)?.0)).collect();
-        let prompts = self.with_text(admission.text.clone(), tokenize).await?;
-        self.encode(field, prompts, admission).await
+        let (bytes, longest) = (inputs.iter().map(Input::bytes).sum(), self.limits.max_input_length);
+        let tokenize = move |text: &TextModel| {
+            inputs.into_iter().map(|input| Ok(input.tokenize(field, text, longest, None)?.0)).collect()
+        };
+        let prompts = self.tokenize(&admission, bytes, tokenize).await?;
+        self.encode(prompts, admission).await
     }
 
     pub async fn classify(
@@ -150,33 +192,32 @@ impl Inference {
         adapter: AdapterChoice,
     ) -> Result<Encoded<Vec<Entity>>> {
         let admission = self.admit(Task::ClassifyTokens, 1, adapter).await?;
-        let tokenize = |text: &TextModel| {
-            inputs.into_iter().map(|input| Ok((text.encode_with_offsets(&input, true)?, input))).collect()
+        let (bytes, longest) = (inputs.iter().map(String::len).sum(), self.limits.max_input_length);
+        let tokenize = move |text: &TextModel| {
+            let read = |input: String| {
+                check_length("inputs", &input, text, longest)?;
+                let encoding = text.encode_with_offsets(&input, true)?;
+                check_tokens("inputs", encoding.get_ids(), text, longest)?;
+                Ok((encoding, input))
+            };
+            inputs.into_iter().map(read).collect()
         };
-        let inputs: Vec<_> = self.with_text(admission.text.clone(), tokenize).await?;
+        let inputs: Vec<_> = self.tokenize(&admission, bytes, tokenize).await?;
         let prompts = inputs.iter().map(|(encoding, _)| encoding.get_ids().to_vec()).collect();
         let Encoded { results, token_count, timings, adapter_digest } =
-            self.encode("inputs", prompts, admission).await?;
+            self.encode(prompts, admission).await?;
         let entities = std::iter::zip(inputs, results)
             .map(|((encoding, input), scores)| find_entities(&input, &encoding, &scores, &self.labels))
             .inspect(|entities| metrics::observe_entities(entities.len()));
         Ok(Encoded { results: entities.collect(), token_count, timings, adapter_digest })
     }
 
-    async fn encode(
-        &self,
-        field: &str,
-        prompts: Vec<Vec<u32>>,
-        admission: Admission,
-    ) -> Result<Encoded<Vec<f32>>> {
-        for prompt in &prompts {
-            check_tokens(field, prompt, &admission.text, self.limits.max_input_length)?;
-        }
+    async fn encode(&self, prompts: Vec<Vec<u32>>, admission: Admission) -> Result<Encoded<Vec<f32>>> {
         metrics::observe_inputs(prompts.iter().map(Vec::len));
         let token_count = prompts.iter().map(Vec::len).sum();
         let mut results = vec![Vec::new(); prompts.len()];
         let requests = prompts.into_iter().map(|prompt| (Request { prompt, ..Request::default() }, None));
-        let mut flight = Flight::launch(&self.engine, admission, requests.collect());
+        let mut flight = Flight::launch(&self.engine, admission, requests.collect()).await?;
         for _ in 0..results.len() {
             if let (index, Event::Encoded(values)) = flight.next().await? {
                 results[index] = values;
@@ -188,7 +229,7 @@ impl Inference {
     }
 
     async fn admit(&self, task: Task, places: usize, adapter: AdapterChoice) -> Result<Admission> {
-        let arrived = Instant::now();
+        let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
         if task != self.task {
             return Err(ErrorKind::Unservable.because(match self.task {
                 Task::Generate => "this model only generates text. Use /generate or /v1/chat/completions",
@@ -196,25 +237,9 @@ impl Inference {
                 Task::ClassifyTokens => "this model only classifies tokens. Use /classify or /classify_batch",
             }));
         }
-        let places = self.places.clone().try_acquire_many_owned(places as u32).map_err(|_| {
-            let limit = self.limits.max_concurrent_requests;
-            ErrorKind::Overloaded
-                .because(format!("the server is at its limit of {limit} requests. Retry shortly"))
-        })?;
-        let lease = self.adapters.lease(adapter).await?;
-        let text = self.text_model(lease.as_ref()).await?;
-        Ok(Admission { arrived, admitted: Instant::now(), lease, text, _places: places })
+        let places = self.places.take(self.adapters.name(&adapter).map(|name| name.id), places)?;
+        let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter)).await?;
+        let text = deadline.wait_for("its adapter", self.text_model(lease.as_ref())).await?;
+        Ok(Admission { deadline, admitted: Instant::now(), lease, text, _places: places })
     }
-}
-
-async fn on_worker<T: Send + 'static>(
-    workers: &Arc<Semaphore>,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let worker = workers.clone().acquire_owned().await;
-    let outcome = tokio::task::spawn_blocking(move || {
-        let _worker = worker;
-        work()
-    });
-    outcome.await.map_err(|_| ErrorKind::Incomplete.because("the request's text could not be processed"))?
 }

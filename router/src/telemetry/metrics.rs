@@ -147,6 +147,7 @@ pub fn count_failure(kind: ErrorKind) {
         ErrorKind::WrongMethod
         | ErrorKind::NotJson
         | ErrorKind::BodyTooLarge
+        | ErrorKind::BodyTooSlow
         | ErrorKind::WrongContentType => "bad_request",
         ErrorKind::Validation | ErrorKind::Tool => "validation",
         ErrorKind::Template | ErrorKind::MissingTemplateVariable => "template",

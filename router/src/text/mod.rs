@@ -3,6 +3,7 @@
 mod detokenizer;
 mod entities;
 mod grammar;
+mod long_texts;
 mod own;
 mod python_json;
 mod python_values;

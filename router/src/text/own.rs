@@ -66,6 +66,10 @@ impl TextModels {
         Ok(Some(OwnText { key, tokenizer, settings: Arc::new(settings), logit_count }))
     }
 
+    pub fn cached(&self, own: &OwnText) -> Option<Arc<TextModel>> {
+        self.models.0.lock().unwrap_or_else(PoisonError::into_inner).get(&own.key)?.get()?.clone().ok()
+    }
+
     /// It may read a file: keep it off the runtime.
     pub fn model(&self, own: &OwnText) -> Result<Arc<TextModel>> {
         let make =

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error as JinjaError, ErrorKind as JinjaErrorKind};
 use serde_json::{Map, Value};
 
@@ -11,8 +11,11 @@ use super::python_json::JsonStyle;
 use super::python_values;
 use crate::error::{ErrorKind, Result};
 
-/// Instructions for one rendering: far more than the longest chat needs, yet about a second's work.
-const FUEL: u64 = 20_000_000;
+/// minijinja takes one fuel for an instruction, or for 64 bytes that a template makes. A million is some
+/// tens of milliseconds' work.
+const FUEL: u64 = 8_000_000;
+const MAX_OUTPUT_BYTES: usize = 8 << 20;
+const MAX_JSON_DEPTH: usize = 128;
 
 #[derive(Default)]
 pub struct Conversation {
@@ -20,6 +23,23 @@ pub struct Conversation {
     pub tools: Option<Vec<Value>>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
+}
+
+impl Conversation {
+    /// Roughly its size as JSON.
+    pub fn bytes(&self) -> usize {
+        let tools = self.tools.iter().flatten();
+        self.messages.iter().chain(tools).chain(self.variables.values()).map(json_bytes).sum()
+    }
+}
+
+fn json_bytes(value: &Value) -> usize {
+    4 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(json_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, item)| key.len() + json_bytes(item)).sum(),
+        _ => 0,
+    }
 }
 
 pub struct ChatTemplates {
@@ -66,8 +86,11 @@ impl ChatTemplates {
             return Err(ErrorKind::Template.because(cause));
         }
         let failure = |error: JinjaError| {
-            let cause = error.detail().map_or_else(|| error.to_string(), str::to_owned);
-            ErrorKind::Template.because(format!("the chat template cannot render `messages`: {cause}"))
+            let cause = match error.kind() {
+                JinjaErrorKind::OutOfFuel => "it takes too much work. Send fewer messages".into(),
+                _ => error.detail().map_or_else(|| error.to_string(), str::to_owned),
+            };
+            ErrorKind::Template.because(format!("the chat template cannot render `messages`: {cause:.1000}"))
         };
         let template = self.environment.get_template(name).map_err(failure)?;
         if !conversation.variables.contains_key("guideline")
@@ -83,7 +106,12 @@ impl ChatTemplates {
         context.extend(conversation.variables);
         context.insert("messages".into(), conversation.messages.into());
         context.insert("tools".into(), conversation.tools.into());
-        template.render(Serde(&context)).map_err(failure)
+        let prompt = template.render(Serde(&context)).map_err(failure)?;
+        if prompt.len() > MAX_OUTPUT_BYTES {
+            let cause = format!("the chat template wrote over {MAX_OUTPUT_BYTES} bytes. Send fewer messages");
+            return Err(ErrorKind::Template.because(cause));
+        }
+        Ok(prompt)
     }
 }
 
@@ -113,12 +141,20 @@ fn strftime_now(format: &str) -> Result<String, JinjaError> {
 
 fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, JinjaError> {
     let indent = options.get::<Option<minijinja::Value>>("indent")?.filter(|indent| !indent.is_none());
-    let indent = indent.map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |n| " ".repeat(n)));
+    let indent = indent.map(|indent| {
+        indent.as_usize().map_or_else(|| indent.to_string(), |n| " ".repeat(n.min(MAX_OUTPUT_BYTES)))
+    });
     let (item_separator, key_separator) = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
         Some([item, key]) => (item.clone(), key.clone()),
         _ => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let style = JsonStyle { ensure_ascii, indent, item_separator, key_separator };
+    if room_after(value, &style, 0, MAX_OUTPUT_BYTES).is_none() {
+        return raise_exception(format!(
+            "tojson may write {MAX_OUTPUT_BYTES} bytes, {MAX_JSON_DEPTH} levels deep"
+        ));
+    }
     let mut json = match serde_json::to_value(value) {
         Ok(json) => json,
         Err(error) => return raise_exception(error.to_string()),
@@ -127,5 +163,47 @@ fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, JinjaErro
         json.sort_all_objects();
     }
     options.assert_all_used()?;
-    Ok(JsonStyle { ensure_ascii, indent, item_separator, key_separator }.dumps(&json))
+    Ok(style.dumps(&json))
+}
+
+/// Roughly what writing `value` leaves of `room`. Fuel does not cover a filter's own work, and a list that
+/// holds another twice, over and over, costs a template next to nothing.
+fn room_after(value: &minijinja::Value, style: &JsonStyle, depth: usize, room: usize) -> Option<usize> {
+    let indent = style.indent.as_ref().map_or(0, String::len) * depth;
+    let framing = 4 + indent + style.item_separator.len() + style.key_separator.len();
+    let room = room.checked_sub(framing + value.as_str().map_or(0, str::len))?;
+    let inner = |room, item: &minijinja::Value| room_after(item, style, depth + 1, room);
+    match value.kind() {
+        _ if depth > MAX_JSON_DEPTH => None,
+        ValueKind::Seq | ValueKind::Iterable => {
+            value.try_iter().ok()?.try_fold(room, |room, it| inner(room, &it))
+        }
+        ValueKind::Map => value
+            .try_iter()
+            .ok()?
+            .try_fold(room, |room, key| inner(inner(room, &key)?, &value.get_item(&key).ok()?)),
+        _ => Some(room),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_that_would_not_end_or_not_fit_is_refused() {
+        let doubled = "{% set it = namespace(x=[1]) %}{% for _ in range(60) %}{% set it.x = [it.x, it.x] %}\
+                       {% endfor %}{{ it.x | tojson }}";
+        for (source, words) in [
+            ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "too much work"),
+            ("{{ 'a' * 9000000 }}", "wrote over"),
+            ("{{ [[1]] | tojson(indent=1000000000000) }}", "tojson may write"),
+            (doubled, "tojson may write"),
+        ] {
+            let templates =
+                ChatTemplates::new([("default".into(), source.into())].into(), Map::new()).unwrap();
+            let refusal = templates.render(Conversation::default()).unwrap_err().message;
+            assert!(refusal.contains(words), "{source}: {refusal}");
+        }
+    }
 }

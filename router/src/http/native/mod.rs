@@ -47,7 +47,7 @@ impl Call {
         let choice = std::mem::take(&mut parameters.adapter).into_choice(None);
         let name = choice.as_ref().ok().and_then(|choice| app.inference.adapters.name(choice));
         let job = choice.and_then(|mut adapter| {
-            adapter.token = adapter.token.or(body.bearer_token);
+            adapter.token = adapter.token.or(body.into_bearer_token());
             Ok(Job { adapter, ..parameters.into_job(request.inputs, stream, &app.inference.limits)? })
         });
         let headers = Headers::new(&app.info.model_id, name.as_ref(), characters);
@@ -159,10 +159,8 @@ struct TokenSpan {
 ))]
 pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Response> {
     let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
-    let lease =
-        app.inference.adapters.lease(parameters.unwrap_or_default().into_choice(body.bearer_token)?).await?;
-    let text = app.inference.text_model(lease.as_ref()).await?;
-    let response = app.inference.with_text(text, move |model| {
+    let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
+    let response = app.inference.with_text(adapter, inputs.len(), move |model| {
         let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
         let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
             .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });

@@ -138,3 +138,48 @@ fn as_chat(inputs: String) -> Input {
         .unwrap_or_else(|| vec![json!({"role": "user", "content": inputs})]);
     Input::Chat(Conversation { messages, ..Conversation::default() })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::http::mutations::{LIMITS, body, mutated, seeded};
+
+    fn valid() -> Value {
+        json!({"inputs": "Hello", "stream": false, "parameters": {
+            "adapter_id": null, "adapter_source": "hub", "api_token": "t", "max_new_tokens": 5, "best_of": 2,
+            "merged_adapters": {"ids": ["a", "b"], "weights": [1, 2], "merge_strategy": "ties", "density": 0.5},
+            "temperature": 0.5, "top_k": 3, "top_p": 0.5, "min_p": 0.1, "typical_p": 0.5, "seed": null,
+            "repetition_penalty": 1.1, "frequency_penalty": 1, "stop": ["x"], "truncate": 3,
+            "return_k_alternatives": 2, "apply_chat_template": true, "cache_salt": "s",
+            "response_format": {"type": "json_object", "schema": {"type": "object"}, "regex": "a"},
+        }})
+    }
+
+    fn read(json: Value) -> Result<Job> {
+        let request: GenerateRequest = body(json).parse()?;
+        let mut parameters = request.parameters.unwrap_or_default();
+        std::mem::take(&mut parameters.adapter).into_choice(None)?;
+        parameters.into_job(request.inputs, request.stream == Some(true), &LIMITS)
+    }
+
+    #[test]
+    fn the_body_to_be_mutated_is_valid() {
+        assert_eq!(read(valid()).unwrap().copies, 2);
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+        #[test]
+        fn any_body_is_refused_or_within_the_limits(json in mutated(valid())) {
+            if let Some(Ok(Job { copies, stops, sampling, truncate, max_new_tokens, .. })) = json.map(read) {
+                prop_assert!((1..=LIMITS.max_best_of).contains(&copies));
+                prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
+                prop_assert!(truncate != Some(0) && max_new_tokens != Some(0));
+                prop_assert!(!sampling.draw || sampling.temperature.is_normal());
+                prop_assert!(sampling.repetition_penalty.is_finite() && sampling.top_p <= 1.0);
+            }
+        }
+    }
+}

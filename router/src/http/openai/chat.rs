@@ -56,6 +56,8 @@ pub(in crate::http) async fn chat(
     SharedFields::check(&body)?;
     body.parse::<ToolFields>()?;
     let request: ChatRequest = body.parse()?;
+    // As the caller wrote them, since the order of their keys shows in the prompt.
+    let tools = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let (copies, delivery) = (request.shared.choice_count()?, request.shared.delivery());
     let logprobs = request.logprobs == Some(true);
     let alternatives = count("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
@@ -71,7 +73,13 @@ pub(in crate::http) async fn chat(
         copies,
         max_new_tokens: count(length_field, max_tokens, 1..)?,
         fields: FieldNames { input: "messages", max_new_tokens: length_field },
-        ..request.shared.into_job(&app, body.bearer_token, true, alternatives)?
+        ..request.shared.into_job(
+            &app.info.model_id,
+            &app.inference.limits,
+            body.into_bearer_token(),
+            true,
+            alternatives,
+        )?
     };
     // The adapter comes first, since its template decides the form of tools and messages.
     let admission = app.inference.admit_job(&mut job, 1).await?;
@@ -85,8 +93,6 @@ pub(in crate::http) async fn chat(
     };
     conversation.variables.extend(request.guideline.map(|guideline| ("guideline".into(), guideline.into())));
     if let Some(rules) = &rules {
-        // As the caller wrote them, since the order of their keys shows in the prompt.
-        let tools = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
         let description = (!template.contains("tools")).then(|| describe_tools(&tools, rules.format));
         for text in request.tool_prompt.iter().chain(&description) {
             append_to_last_turn(&mut conversation.messages, text);

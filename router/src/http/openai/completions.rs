@@ -90,7 +90,13 @@ pub(in crate::http) async fn complete(
         max_new_tokens: max_tokens.map(|count| count.max(1)),
         score_prompt: echo && logprobs.is_some(),
         fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
-        ..shared.into_job(&app, body.bearer_token, draw, logprobs.unwrap_or(0))?
+        ..shared.into_job(
+            &app.info.model_id,
+            limits,
+            body.into_bearer_token(),
+            draw,
+            logprobs.unwrap_or(0),
+        )?
     };
     let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };

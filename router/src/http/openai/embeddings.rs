@@ -88,7 +88,7 @@ pub(in crate::http) async fn embed(
     let request: EmbeddingRequest = body.parse()?;
     let model = if request.parameters.is_some() { String::new() } else { request.model };
     let fields = request.parameters.unwrap_or_default().or(request.adapter);
-    let mut choice = fields.into_choice(body.bearer_token)?;
+    let mut choice = fields.into_choice(body.into_bearer_token())?;
     if choice.id.as_deref().is_none_or(str::is_empty) {
         choice.id = short("model", Some(model))?;
         if !may_be_an_adapter(&app, &choice) {

@@ -7,6 +7,8 @@ pub(super) mod embeddings;
 mod envelope;
 mod messages;
 mod request;
+#[cfg(test)]
+mod tests;
 mod tools;
 
 use std::time::{SystemTime, UNIX_EPOCH};

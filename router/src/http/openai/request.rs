@@ -7,7 +7,6 @@ use utoipa::ToSchema;
 
 use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
-use crate::http::App;
 use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
 use crate::http::controls::{
@@ -15,6 +14,7 @@ use crate::http::controls::{
 };
 use crate::http::response_format::ResponseFormat;
 use crate::inference::{Input, Job};
+use crate::options::Limits;
 use crate::proto::Sampling;
 
 const MAX_CHOICES: i64 = 128;
@@ -95,7 +95,8 @@ impl SharedFields {
     /// Leaves the inputs and the lengths to the caller.
     pub fn into_job(
         mut self,
-        app: &App,
+        base_model: &str,
+        limits: &Limits,
         api_key: Option<String>,
         draw: bool,
         alternatives: usize,
@@ -113,7 +114,7 @@ impl SharedFields {
             Stop::Several(stops) => stops,
         });
         Ok(Job {
-            adapter: choose_adapter(app, self.model, self.adapter, api_key)?,
+            adapter: choose_adapter(base_model, self.model, self.adapter, api_key)?,
             sampling: Sampling {
                 openai_penalties: true,
                 raw_logprobs: true,
@@ -121,7 +122,7 @@ impl SharedFields {
                 logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
                 ..self.controls.to_sampling(draw, seed)?
             },
-            stops: checked_stops(stops, app.inference.limits.max_stop_sequences)?,
+            stops: checked_stops(stops, limits.max_stop_sequences)?,
             ignore_end_tokens: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
             constraint: self.response_format.map_or(Ok(None), ResponseFormat::into_constraint)?,
             cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
@@ -146,13 +147,13 @@ fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
 
 /// An explicit `adapter_id` or merge wins over `model`.
 fn choose_adapter(
-    app: &App,
+    base_model: &str,
     model: String,
     fields: AdapterFields,
     api_key: Option<String>,
 ) -> Result<AdapterChoice> {
     let mut choice = fields.into_choice(api_key)?;
-    let model = short("model", Some(model))?.filter(|model| *model != app.info.model_id);
+    let model = short("model", Some(model))?.filter(|model| model != base_model);
     choice.id = choice.id.filter(|id| !id.is_empty()).or(model);
     Ok(choice)
 }

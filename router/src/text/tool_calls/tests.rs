@@ -1,5 +1,6 @@
 //! Outputs in the models' own formats must pass the grammar, and parse wherever they are cut.
 
+use proptest::prelude::*;
 use serde_json::json;
 use tokenizers::{AddedToken, Tokenizer};
 
@@ -130,4 +131,20 @@ fn a_bare_call_is_told_from_other_json_by_its_name() {
     assert_eq!(read(&auto, &[], r#"{"name": "say", "arguments": {"text": 1}}"#), None);
     let llama = rules(r#"{"name": function name, "parameters": dictionary}"#, false);
     assert_eq!(read(&llama, &[], &call("shout").replace("arguments", "parameters")), reading("", &["shout"]));
+}
+
+proptest! {
+    #[test]
+    fn any_output_parses_the_same_however_it_is_cut(
+        template in r"|<tool_call>|<\|tool_call\|>",
+        allow_text: bool,
+        pieces in prop::collection::vec(r#"<tool_call>|<tool|_call>|\{"name": "say", "arguments": |[{}"\\é\[ ]{0,3}"#, 0..12),
+    ) {
+        let parse = |pieces: &[String]| {
+            let mut parser = CallParser::new(rules(&template, allow_text));
+            let parts: Vec<_> = pieces.iter().flat_map(|piece| parser.push(piece)).collect();
+            join(parts.into_iter().chain(parser.finish()).collect())
+        };
+        prop_assert_eq!(parse(&pieces), parse(&[pieces.concat()]));
+    }
 }

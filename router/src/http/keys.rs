@@ -1,0 +1,77 @@
+//! Who may call: the API key for all routes but the health checks, and the admin key for the operator's.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, header};
+use axum::middleware::Next;
+use axum::response::Response;
+
+use super::errors::{OpenAiError, refuse};
+use super::{App, AppState};
+use crate::error::ErrorKind;
+use crate::options::Options;
+
+const HEALTH_CHECKS: [&str; 4] = ["/", "/health", "/ping", "/ready"];
+
+/// Hashes, which blake3 compares in constant time whatever the keys' lengths.
+pub struct Keys {
+    api: Option<blake3::Hash>,
+    admin: Option<blake3::Hash>,
+}
+
+impl Keys {
+    pub fn new(options: &Options) -> Self {
+        let hash = |key: &Option<String>| {
+            key.as_deref()
+                .map(str::trim)
+                .filter(|key| !key.is_empty())
+                .map(|key| blake3::hash(key.as_bytes()))
+        };
+        Self { api: hash(&options.api_key), admin: hash(&options.admin_key) }
+    }
+
+    pub fn guard_all_routes(&self) -> bool {
+        self.api.is_some()
+    }
+
+    pub fn include(&self, token: &str) -> bool {
+        [self.api, self.admin].contains(&Some(blake3::hash(token.trim().as_bytes())))
+    }
+}
+
+pub(super) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
+    let is_health_check = [Method::GET, Method::HEAD].contains(request.method())
+        && HEALTH_CHECKS.contains(&request.uri().path());
+    if !app.keys.guard_all_routes()
+        || is_health_check
+        || bearer_token(request.headers()).is_some_and(|token| app.keys.include(token))
+    {
+        return next.run(request).await;
+    }
+    refuse(request.uri(), ErrorKind::Unauthorized.because("send the API key as `Authorization: Bearer KEY`"))
+}
+
+/// Proof that the caller has the admin key.
+pub(super) struct Operator;
+
+impl FromRequestParts<Arc<App>> for Operator {
+    type Rejection = OpenAiError;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, OpenAiError> {
+        let Some(key) = app.keys.admin else {
+            return Err(ErrorKind::Forbidden.because("this route is off. Start with --admin-key").into());
+        };
+        if bearer_token(&parts.headers).is_some_and(|token| blake3::hash(token.as_bytes()) == key) {
+            return Ok(Self);
+        }
+        Err(ErrorKind::Unauthorized.because("send the admin key as `Authorization: Bearer KEY`").into())
+    }
+}
+
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let value = std::str::from_utf8(headers.get(header::AUTHORIZATION)?.as_bytes()).ok()?;
+    let (scheme, token) = value.split_once(' ')?;
+    Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
+}

@@ -1,0 +1,75 @@
+//! No body may panic a parser, or get values past it that later stages rule out.
+
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::messages::{append_to_last_turn, for_template};
+use super::request::{Prompts, SharedFields};
+use super::tools::{ToolFields, describe_tools};
+use crate::error::Result;
+use crate::http::mutations::{LIMITS, body, mutated, seeded};
+use crate::inference::Job;
+use crate::text::{CallParser, to_python_json};
+
+fn valid() -> Value {
+    let schema = json!({"type": "object", "properties": {"a": {"format": "path"}}, "required": ["a"]});
+    let call = json!({"id": "1", "function": {"name": "f", "arguments": "{\"a\": 1e30}"}});
+    json!({
+        "model": "a/b", "adapter_id": "", "n": 2, "seed": -1, "stop": ["x"], "temperature": 2, "top_p": 0,
+        "logit_bias": {"5": 1}, "stream_options": {"include_usage": true}, "prompt": [[1, 2]],
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
+        "tool_choice": {"function": {"name": "f"}},
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "Hello"}]},
+            {"role": "assistant", "content": null, "tool_calls": [call]},
+        ],
+    })
+}
+
+fn read(json: Value) -> Result<Job> {
+    let body = body(json);
+    SharedFields::check(&body)?;
+    let shared: SharedFields = body.parse()?;
+    let mut messages = for_template(field(&body.json, "messages")?, "")?;
+    if let Some(rules) = body.parse::<ToolFields>()?.into_rules("")? {
+        let tools = body.json["tools"].as_array().expect("there are rules only where there are tools");
+        append_to_last_turn(&mut messages, &describe_tools(tools, rules.format));
+        CallParser::new(rules).push(&to_python_json(&body.json));
+    }
+    Ok(Job {
+        inputs: field::<Prompts>(&body.json, "prompt")?.into_inputs("prompt", 8)?,
+        copies: shared.choice_count()?,
+        ..shared.into_job("base", &LIMITS, None, true, 0)?
+    })
+}
+
+fn field<T: serde::de::DeserializeOwned>(json: &Value, name: &str) -> Result<T> {
+    body(json[name].clone()).parse()
+}
+
+#[test]
+fn the_body_to_be_mutated_is_valid() {
+    assert_eq!(read(valid()).unwrap().adapter.id.unwrap(), "a/b");
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+    #[test]
+    fn any_body_is_refused_or_within_the_limits(json in mutated(valid())) {
+        if let Some(Ok(Job { inputs, copies, stops, sampling, .. })) = json.map(read) {
+            prop_assert!(!inputs.is_empty() && (1..=128).contains(&copies));
+            prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
+            prop_assert!(sampling.logit_bias.values().all(|bias| bias.abs() <= 100.0));
+            prop_assert!(!sampling.draw || sampling.temperature.is_normal());
+        }
+    }
+
+    #[test]
+    fn pythons_json_reads_back_with_the_same_shape(json in mutated(valid())) {
+        // Both sides go through the parser, which may round a float's last digit.
+        let json = Value::from(json);
+        let read_back = |text: String| serde_json::from_str::<Value>(&text).unwrap();
+        prop_assert_eq!(read_back(to_python_json(&json)), read_back(json.to_string()));
+    }
+}

@@ -1,0 +1,41 @@
+//! Texts with more tokens than are wanted, at a cost that follows the tokens wanted and not the text.
+
+use super::TextModel;
+use crate::error::Result;
+
+/// How many tokens beside a cut may differ from those of the whole text. WordPiece reads up to 100
+/// letters as pieces, and a longer word as one unknown token.
+const MARGIN: usize = 128;
+/// More than ordinary text has, so that a prompt within its limit is tokenized only once.
+const BYTES_PER_TOKEN: usize = 8;
+
+/// The sizes of ever larger parts of `text`, short of the whole.
+fn windows(text: &str, tokens: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some((tokens + MARGIN) * BYTES_PER_TOKEN), |bytes| Some(bytes * 2))
+        .take_while(|&bytes| bytes < text.len())
+}
+
+impl TextModel {
+    /// Whether the text's start alone has over `most` tokens.
+    pub fn surely_exceeds(&self, text: &str, most: usize) -> Result<bool> {
+        for bytes in windows(text, most) {
+            if self.encode(&text[..text.floor_char_boundary(bytes)], false)?.len() > most + MARGIN {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The text's last `kept` tokens.
+    pub fn encode_tail(&self, text: &str, add_special_tokens: bool, kept: usize) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        for bytes in windows(text, kept).chain([text.len()]) {
+            tokens =
+                self.encode(&text[text.floor_char_boundary(text.len() - bytes)..], add_special_tokens)?;
+            if tokens.len() > kept + MARGIN {
+                break;
+            }
+        }
+        Ok(tokens.split_off(tokens.len().saturating_sub(kept)))
+    }
+}
