@@ -180,7 +180,10 @@ def tool(**function):
         ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
         ({"tools": [tool(), tool()]}, "tools[1].function.name"),
         ({"tools": [tool(parameters={"type": "string"})]}, "tools[0].function.parameters"),
-        ({"tools": [tool(parameters={"properties": {"a": {"type": "feline"}}})]}, "tools"),
+        (
+            {"tools": [tool(parameters={"properties": {"a": {"type": "feline"}}})]},
+            "tools[0].function.parameters",
+        ),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"response_format": {"type": "json_object", "schema": {"$ref": "#/absent"}}}, "response_format"),
@@ -193,13 +196,11 @@ def test_what_cannot_be_enforced_is_refused(client, fields, param):
     assert caught.value.param == param
 
 
-def tool(name, parameters):
-    return {"type": "function", "function": {"name": name, "parameters": parameters}}
-
-
 def test_unknown_formats_are_annotations_and_a_keyword_that_cannot_be_enforced_is_named(smollm):
     def send(*schemas):
-        tools = [tool(f"f{index}", {"properties": {"a": it}}) for index, it in enumerate(schemas)]
+        tools = [
+            tool(name=f"f{index}", parameters={"properties": {"a": it}}) for index, it in enumerate(schemas)
+        ]
         return smollm.post("/v1/chat/completions", request(tools=tools, max_tokens=1))
 
     assert send(*({"type": "string", "format": it} for it in ("path", "password", "binary"))).ok
@@ -213,7 +214,7 @@ def test_an_object_without_properties_takes_any_and_no_schema_takes_none(smollm,
     (brace,) = smollm.post("/tokenize", {"inputs": "{"}).json()
     (quote,) = smollm.post("/tokenize", {"inputs": '"'}).json()
     bias = {brace["id"]: 100, quote["id"]: 90}
-    body = request(tools=[tool("f", parameters)], tool_choice="f", logit_bias=bias, max_tokens=24)
+    body = request(tools=[tool(parameters=parameters)], tool_choice="f", logit_bias=bias, max_tokens=24)
     (call,) = smollm.post("/v1/chat/completions", body).json()["choices"][0]["message"]["tool_calls"]
     assert call["function"]["arguments"].startswith('{"' if is_free else "{}")
 
@@ -224,3 +225,9 @@ def test_copies_of_a_grammar_are_bounded(smollm, properties, prompts, most):
     body = {"model": "", "prompt": ["a"] * prompts, "n": 128}
     response = smollm.post("/v1/completions", body | {"response_format": {"type": "json", "schema": schema}})
     assert response.status_code == 400 and f"at most {most} sequences" in response.text
+
+
+def test_a_schema_that_panics_the_library_gets_no_backtrace(smollm):
+    wanted = {"type": "json_object", "schema": {"minItems": "é" * 70}}
+    response = smollm.post("/generate", {"inputs": PROMPT, "parameters": {"response_format": wanted}})
+    assert response.status_code == 424 and "backtrace" not in response.text

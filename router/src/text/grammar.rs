@@ -146,6 +146,10 @@ fn next_mask(matcher: &mut Matcher) -> anyhow::Result<Mask> {
 }
 
 fn brief(error: &anyhow::Error) -> String {
+    // llguidance turns its own panics into errors, with a backtrace that means nothing to a caller.
+    if error.to_string().contains("<backtrace>") {
+        return "llguidance failed on it. Check the type of each keyword's value".into();
+    }
     let message =
         error.to_string().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token fits it");
     message.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(400).collect()

@@ -86,11 +86,28 @@ impl JsonStyle {
     }
 }
 
-/// Rust and Python choose the same digits, but Python gives an exponent a sign and two places.
+/// Rust and Python choose as many digits, but Python rounds a tie in the last to even, and gives an
+/// exponent a sign and two places.
 fn float(number: f64) -> String {
-    let text = format!("{number:?}");
+    let shortest = format!("{number:?}");
+    let places = shortest.split(['.', 'e']).nth(1).filter(|_| shortest.contains('.')).map_or(0, str::len);
+    let even =
+        if shortest.contains('e') { format!("{number:.places$e}") } else { format!("{number:.places$}") };
+    let text = if even.parse() == Ok(number) { even } else { shortest };
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
         _ => text,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn floats_are_written_as_python_writes_them() {
+        for text in
+            ["1390636512309610.2", "2.9802322387695312e-08", "1e-05", "0.0001", "1e+16", "-0.0", "5e-324"]
+        {
+            assert_eq!(super::float(text.parse().unwrap()), text);
+        }
     }
 }
