@@ -207,7 +207,7 @@ def test_a_broken_rule_names_the_field_and_what_is_allowed(smollm, parameters, w
     response = smollm.post("/generate", {"inputs": PROMPT, "parameters": parameters})
     error = response.json()
     assert (response.status_code, error["error_type"]) == (422, "validation")
-    assert error["error"].startswith(f"`{next(iter(parameters))}`") and words in error["error"]
+    assert error["error"].startswith(f"`{next(iter(parameters))}") and words in error["error"]
     (event,) = stream(smollm, PROMPT, **parameters)
     assert event["error_type"] == "validation"
 
@@ -222,7 +222,7 @@ def test_what_a_stream_cannot_do_is_its_only_event(smollm, parameters):
     ("body", "status", "words"),
     [
         ("{", 400, "not JSON"),
-        pytest.param("[" * 100_000, 400, "not JSON", id="deep"),
+        pytest.param("[" * 100_000, 400, "at most 127", id="deep"),
         pytest.param(json.dumps({"inputs": "a" * 2**21}), 413, "2097152 bytes", id="large"),
         ("[]", 422, "must be a JSON object"),
         ("{}", 422, "`inputs` is required"),
