@@ -47,7 +47,7 @@ def hub(adapter):
 def strict(model, hub, tmp_path_factory):
     """It has keys, few places, and little patience with its clients."""
     flags = [*LONG_CONTEXT, "--max-concurrent-requests", PLACES, "--max-input-length", LONGEST]
-    env = {"GRAFT_API_KEY": API_KEY, "MAX_REQUESTS_PER_ADAPTER": PER_ADAPTER, "CLIENT_TIMEOUT_S": 2}
+    env = {"API_KEY": API_KEY, "MAX_REQUESTS_PER_ADAPTER": PER_ADAPTER, "CLIENT_TIMEOUT_S": 2}
     env |= hub.environment(tmp_path_factory.mktemp("home"))
     with serve(model, *flags, "--admin-key", ADMIN_KEY, env=env) as server:
         yield server

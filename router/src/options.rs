@@ -56,7 +56,7 @@ pub struct Options {
     #[arg(long, env = "GRAFT_API_KEY", hide_env_values = true)]
     pub api_key: Option<String>,
     /// How long a client may take over its headers or its body, stay idle, or not read its reply.
-    #[arg(long = "client-timeout-s", env = "CLIENT_TIMEOUT_S", default_value = "60", value_parser = timeout)]
+    #[arg(long = "client-timeout-s", default_value = "60", value_parser = timeout)]
     pub client_timeout: Duration,
     #[command(flatten)]
     pub limits: Limits,
@@ -73,10 +73,10 @@ pub struct Limits {
     #[arg(long)]
     pub max_concurrent_requests: usize,
     /// The base model counts as one adapter.
-    #[arg(long, env = "MAX_REQUESTS_PER_ADAPTER")]
+    #[arg(long)]
     pub max_requests_per_adapter: Option<NonZeroUsize>,
     /// How long a request may wait for its adapter and its first token.
-    #[arg(long = "max-queue-time-s", env = "MAX_QUEUE_TIME_S", value_parser = timeout)]
+    #[arg(long = "max-queue-time-s", value_parser = timeout)]
     pub max_queue_time: Option<Duration>,
     #[arg(long)]
     pub max_best_of: usize,

@@ -21,7 +21,7 @@ use crate::launcher;
 use crate::options::Options;
 
 const DRAIN_TIME: Duration = Duration::from_secs(90);
-/// For open requests to receive their errors once a shard is lost.
+/// For open requests to receive their errors once the scheduler has failed.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
 /// Beyond those of the admitted requests: idle ones, probes, and requests that will be refused.
 const SPARE_CONNECTIONS: usize = 8192;
