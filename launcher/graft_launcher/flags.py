@@ -43,7 +43,6 @@ model, server, adapters, limits, memory, cors, no_effect, refused = (group.flag 
 
 SIZE = {"parser": parse_size, "metavar": "SIZE"}
 
-NO_GRAPHS = "Steps are not compiled or captured, whatever the batch size or rank."
 NO_ADMISSION_DELAY = "Waiting prompts join every step that has room, after the decoding rows."
 NO_SPECULATION = "Speculative decoding is not served yet; the answers are the same without it."
 PRIVATE_LINKS = "The processes meet in a private temporary folder, so two servers never collide."
@@ -58,9 +57,17 @@ class Flags:
         Literal["float32", "float16", "bfloat16"] | None,
         model("The weights' type. Default: the checkpoint's, but float16 for float32 on a GPU."),
     ] = None
-    kernels: Annotated[str, model("The back end: auto, reference, cpu, or a variant such as cpu-avx2.")] = (
-        "auto"
-    )
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        model("Where the model runs. With auto, a GPU that is visible but unusable stops the start."),
+    ] = "auto"
+    kernels: Annotated[
+        str, model("The back end: auto, triton, cpu, a variant such as cpu-avx2, or reference.")
+    ] = "auto"
+    moe_kernel: Annotated[
+        Literal["grouped", "stk"],
+        model("Experts on the triton back end: grouped products, or MegaBlocks' block-sparse ones."),
+    ] = "grouped"
     num_shard: Annotated[
         int | None,
         model(
@@ -264,6 +271,16 @@ class Flags:
     cuda_memory_fraction: Annotated[
         float | None, memory("The share of each GPU's free memory to use. Default: all.", min=0, max=1)
     ] = None
+    compile: Annotated[
+        bool, memory("Replay decoding steps as CUDA graphs, which is the default on a GPU.", "--compile")
+    ] = False
+    eager: Annotated[bool, memory("Launch every kernel anew, with no CUDA graphs.", "--eager")] = False
+    compile_max_batch_size: Annotated[
+        int, memory("Decoding steps with more requests run without a graph.", min=1)
+    ] = 128
+    compile_max_rank: Annotated[
+        int, memory("Decoding steps with an adapter of a higher rank run without a graph.", min=1)
+    ] = 256
 
     cors_allow_origin: Annotated[list[str] | None, cors("An allowed origin. Default: any.")] = None
     cors_allow_method: Annotated[list[str] | None, cors("An allowed method. Default: GET and POST.")] = None
@@ -285,11 +302,7 @@ class Flags:
     disable_sgmv: Annotated[
         bool, no_effect("Adapters run on Graft's own kernels; see --kernels.", "--disable-sgmv")
     ] = False
-    compile: Annotated[bool, no_effect(NO_GRAPHS, "--compile")] = False
-    eager: Annotated[bool, no_effect(NO_GRAPHS, "--eager")] = False
-    compile_max_batch_size: Annotated[int | None, no_effect(NO_GRAPHS)] = None
-    compile_max_rank: Annotated[int | None, no_effect(NO_GRAPHS)] = None
-    compile_batch_size: Annotated[int | None, no_effect(NO_GRAPHS)] = None
+    compile_batch_size: Annotated[int | None, no_effect("Graphs of all sizes are captured at start.")] = None
     speculative_tokens: Annotated[int | None, no_effect(NO_SPECULATION)] = None
     speculation_max_batch_size: Annotated[int | None, no_effect(NO_SPECULATION)] = None
     chunked_prefill: Annotated[

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from graft_launcher.errors import LaunchError
-from graft_launcher.flags import Flags
+from graft_launcher.flags import Flags, flag_name
 from graft_launcher.sizes import GIB, MIB, format_bytes
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
@@ -65,7 +65,10 @@ class ServingPlan:
     budget: DeviceBudget
 
 
-def make_plan(flags: Flags, descriptions: Sequence[Description], host_bytes: int) -> ServingPlan:
+def make_plan(
+    flags: Flags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: int | None = None
+) -> ServingPlan:
+    """`peak_bytes` is what the weights and the largest step were measured to take, once that is known."""
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
@@ -74,9 +77,12 @@ def make_plan(flags: Flags, descriptions: Sequence[Description], host_bytes: int
     decodes = model.task == TASK_GENERATE
     limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
     step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
-    budget = _budget(flags, descriptions, dtype, bounds, defaults.margin_bytes + step_bytes)
+    held_dtype = "float32" if dtype == "bfloat16" and model.lacks_bfloat16 else dtype
+    budget = _budget(flags, descriptions, held_dtype, bounds, defaults.margin_bytes + step_bytes)
+    if peak_bytes is not None:
+        budget = replace(budget, working_bytes=peak_bytes - budget.weight_bytes + defaults.margin_bytes)
     kv_blocks = _kv_blocks(flags, budget, limits, model.block_tokens, defaults) if decodes else 0
-    _check_fit(flags, budget, kv_blocks * model.block_tokens, dtype, on_cpu)
+    _check_fit(flags, budget, kv_blocks * model.block_tokens, held_dtype, on_cpu)
     notices = _notices(flags, model, limits)
     if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
@@ -191,7 +197,7 @@ def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, o
         return
     remedies = []
     if dtype == "float32":
-        remedies.append("--dtype bfloat16")
+        remedies.append("--dtype bfloat16" if on_cpu else "--dtype float16")
     if not on_cpu:
         remedies.append("more GPUs with --num-shard")
     if not on_cpu and flags.cuda_memory_fraction is not None:
@@ -218,6 +224,7 @@ def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]
     notices = []
     if model.device_type == "cpu" and flags.cuda_memory_fraction is not None:
         notices.append("--cuda-memory-fraction has no effect on a CPU; see --memory-wiggle-room.")
+    notices += _triton_notices(flags, model)
     if (flags.max_input_length or 0) > limits.input:
         notices.append(f"--max-input-length is lowered to the model's context of {limits.input} tokens.")
     if (flags.max_step_tokens or 0) > limits.step:
@@ -228,4 +235,19 @@ def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]
         )
     elif flags.max_batch_total_tokens and flags.memory_wiggle_room is not None:
         notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV pool.")
+    return notices
+
+
+def _triton_notices(flags: Flags, model: Description) -> list[str]:
+    notices = []
+    triton = flags.kernels == "triton" or (flags.kernels == "auto" and model.device_type != "cpu")
+    if not triton and flags.moe_kernel != Flags.moe_kernel:
+        notices.append("--moe-kernel has no effect: it is for the triton back end.")
+    for field in ("compile", "eager", "compile_max_batch_size", "compile_max_rank"):
+        if getattr(flags, field) == getattr(Flags, field):
+            continue
+        if not triton or model.task != TASK_GENERATE:
+            notices.append(f"{flag_name(field)} has no effect: graphs are for decoding on a GPU.")
+        elif flags.eager and field != "eager":
+            notices.append(f"{flag_name(field)} has no effect with --eager.")
     return notices

@@ -34,8 +34,9 @@ class ShardLives:
         self._running: list[Child] = []
 
     async def start(self) -> None:
+        device, json_output = self._flags.device, self._flags.json_output
         self._running = [
-            await self._children.start(f"Shard {rank}", shard_command(socket, rank, self._flags.json_output))
+            await self._children.start(f"Shard {rank}", shard_command(socket, rank, device, json_output))
             for rank, socket in enumerate(self.sockets)
         ]
 
@@ -73,8 +74,16 @@ class ShardLives:
             max_total_tokens=plan.limits.total,
             watermark_gamma=flags.watermark_gamma,
             watermark_delta=flags.watermark_delta,
+            moe_kernel=flags.moe_kernel,
+            graph_rows=0 if flags.eager else flags.compile_max_batch_size,
+            graph_rank=flags.compile_max_rank,
         )
-        states = await self._load_and_warm_up()
+        if plan.kv_blocks and (descriptions[0].device_type == "cuda" or flags.kernels == "triton"):
+            plan, states = await self._load_and_measure(descriptions)
+        else:
+            states = await self._load_and_warm_up()
+        # A restart must not fall back to other kernels, or try again those that failed.
+        self._plan.kv_blocks, self._plan.kernels = plan.kv_blocks, states[0].plan.kernels
         for notice in dict.fromkeys(
             [*plan.notices, *(notice for state in states for notice in state.notices)]
         ):
@@ -102,14 +111,28 @@ class ShardLives:
         async with ShardGroup(self.sockets) as shards:
             await shards.export_tokenizer(request)
 
+    async def _load_and_measure(
+        self, descriptions: list[shard_pb2.Description]
+    ) -> tuple[ServingPlan, list[shard_pb2.ShardState]]:
+        """Loads with one KV block, and gives the pool what the largest step leaves."""
+        self._plan.kv_blocks = 1
+        async with ShardGroup(self.sockets) as shards:
+            await shards.load(self._load_request())
+            pairs = zip(descriptions, await shards.measure(), strict=True)
+            peak = max(before.free_memory_bytes - after.free_memory_bytes for before, after in pairs)
+            plan = make_plan(self._flags, descriptions, host_memory_bytes(), peak)
+            return plan, await shards.warm_up(plan.kv_blocks)
+
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
-        request = shard_pb2.LoadRequest(
+        async with ShardGroup(self.sockets) as shards:
+            await shards.load(self._load_request())
+            return await shards.warm_up()
+
+    def _load_request(self) -> shard_pb2.LoadRequest:
+        return shard_pb2.LoadRequest(
             plan=self._plan,
             model_folder=str(self._model_folder),
             rendezvous=f"file://{self._folder}/rendezvous-{self.epoch}",
             epoch=self.epoch,
             tokenizer_folder=str(self.tokenizer_folder),
         )
-        async with ShardGroup(self.sockets) as shards:
-            await shards.load(request)
-            return await shards.warm_up()

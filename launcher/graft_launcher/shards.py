@@ -20,10 +20,10 @@ EAGER_RECONNECT = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconn
 EXIT_NOTICE_SECONDS = 2
 
 
-def shard_command(socket: Path, rank: int, json_output: bool) -> list[str]:
+def shard_command(socket: Path, rank: int, device: str, json_output: bool) -> list[str]:
     return [
         *(sys.executable, "-P", "-m", "graft_server", "serve", "--exit-with-stdin"),
-        *(f"--uds-path={socket}", f"--rank={rank}"),
+        *(f"--uds-path={socket}", f"--rank={rank}", f"--device={device}"),
         *(["--json-output"] if json_output else []),
     ]
 
@@ -63,8 +63,13 @@ class ShardGroup:
             calls.append(stub.Load(own, wait_for_ready=True))
         check_agreement(await _replies("load the model", calls))
 
-    async def warm_up(self) -> list[shard_pb2.ShardState]:
-        return await _replies("warm up", [stub.Warmup(shard_pb2.WarmupRequest()) for stub in self._stubs])
+    async def measure(self) -> list[shard_pb2.Measurement]:
+        calls = [stub.Measure(shard_pb2.MeasureRequest()) for stub in self._stubs]
+        return await _replies("run the largest step", calls)
+
+    async def warm_up(self, kv_blocks: int = 0) -> list[shard_pb2.ShardState]:
+        request = shard_pb2.WarmupRequest(kv_blocks=kv_blocks)
+        return await _replies("warm up", [stub.Warmup(request) for stub in self._stubs])
 
 
 def check_agreement(states: Sequence[shard_pb2.ShardState]) -> None:

@@ -30,10 +30,6 @@ LORAX_WORKING_FLAGS = """
 """
 LORAX_INTERNALS = [
     "--backend flashinfer",
-    "--compile",
-    "--eager",
-    "--compile-max-batch-size 1",
-    "--compile-max-rank 8",
     "--compile-batch-size 1",
     "--speculative-tokens 0",
     "--speculation-max-batch-size 1",

@@ -3,7 +3,7 @@
 isort:skip_file
 A shard runs the steps it is given on its slice of the model.
 
-The launcher calls Describe, ExportTokenizer, Load and Warmup; the router calls the rest.
+The launcher calls Describe, ExportTokenizer, Load, Measure and Warmup; the router calls the rest.
 INVALID_ARGUMENT means that the user's files or flags are refused, and its message is for them.
 """
 
@@ -80,6 +80,7 @@ class Description(_message.Message):
     STEP_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     STEP_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
+    LACKS_BFLOAT16_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -103,6 +104,8 @@ class Description(_message.Message):
     step_fixed_bytes: _builtins.int
     adapter_parameters: _builtins.int
     """Of an adapter of rank 1 on every projection."""
+    lacks_bfloat16: _builtins.bool
+    """Such a device loads float32 in its place."""
     def __init__(
         self,
         *,
@@ -123,10 +126,11 @@ class Description(_message.Message):
         step_bytes_per_token: _builtins.int = ...,
         step_fixed_bytes: _builtins.int = ...,
         adapter_parameters: _builtins.int = ...,
+        lacks_bfloat16: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,18 +205,26 @@ class Plan(_message.Message):
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     WATERMARK_GAMMA_FIELD_NUMBER: _builtins.int
     WATERMARK_DELTA_FIELD_NUMBER: _builtins.int
+    MOE_KERNEL_FIELD_NUMBER: _builtins.int
+    GRAPH_ROWS_FIELD_NUMBER: _builtins.int
+    GRAPH_RANK_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     revision: _builtins.str
     dtype: _builtins.str
     """"float32", "float16" or "bfloat16"."""
     kernels: _builtins.str
-    """"auto", "reference", "cpu", or a variant such as "cpu-avx2"."""
+    """"auto", "reference", "triton", "cpu", or a variant such as "cpu-avx2"."""
     kv_blocks: _builtins.int
     """Zero for an encoder."""
     max_step_tokens: _builtins.int
     max_total_tokens: _builtins.int
     watermark_gamma: _builtins.float
     watermark_delta: _builtins.float
+    moe_kernel: _builtins.str
+    """"grouped" or "stk"."""
+    graph_rows: _builtins.int
+    """Decoding steps up to this many rows, and this rank of adapter, are replayed as graphs."""
+    graph_rank: _builtins.int
     @_builtins.property
     def head_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a copy of
@@ -232,10 +244,13 @@ class Plan(_message.Message):
         max_total_tokens: _builtins.int = ...,
         watermark_gamma: _builtins.float = ...,
         watermark_delta: _builtins.float = ...,
+        moe_kernel: _builtins.str = ...,
+        graph_rows: _builtins.int = ...,
+        graph_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -280,7 +295,7 @@ class LoadRequest(_message.Message):
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
 
 @_typing.final
-class WarmupRequest(_message.Message):
+class MeasureRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -289,6 +304,45 @@ class WarmupRequest(_message.Message):
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
+
+@_typing.final
+class Measurement(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FREE_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    free_memory_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        free_memory_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_memory_bytes", b"free_memory_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Measurement: _TypeAlias = Measurement  # noqa: Y015
+
+@_typing.final
+class WarmupRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KV_BLOCKS_FIELD_NUMBER: _builtins.int
+    kv_blocks: _builtins.int
+    """Unless zero, it replaces the plan's."""
+    def __init__(
+        self,
+        *,
+        kv_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_blocks", b"kv_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

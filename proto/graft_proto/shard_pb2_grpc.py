@@ -49,6 +49,11 @@ class ShardStub:
                 request_serializer=graft__proto_dot_shard__pb2.LoadRequest.SerializeToString,
                 response_deserializer=graft__proto_dot_shard__pb2.ShardState.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/graft.v1.Shard/Measure',
+                request_serializer=graft__proto_dot_shard__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=graft__proto_dot_shard__pb2.Measurement.FromString,
+                _registered_method=True)
         self.Warmup = channel.unary_unary(
                 '/graft.v1.Shard/Warmup',
                 request_serializer=graft__proto_dot_shard__pb2.WarmupRequest.SerializeToString,
@@ -88,7 +93,14 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Load and Warmup use the process group: call them on all ranks at once.
+        """Load, Measure and Warmup use the process group: call them on all ranks at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Measure(self, request, context):
+        """Rehearses the largest step. On GPUs the launcher sizes the KV pool by what that leaves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +151,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=graft__proto_dot_shard__pb2.LoadRequest.FromString,
                     response_serializer=graft__proto_dot_shard__pb2.ShardState.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=graft__proto_dot_shard__pb2.MeasureRequest.FromString,
+                    response_serializer=graft__proto_dot_shard__pb2.Measurement.SerializeToString,
             ),
             'Warmup': grpc.unary_unary_rpc_method_handler(
                     servicer.Warmup,
@@ -242,6 +259,33 @@ class Shard:
             '/graft.v1.Shard/Load',
             graft__proto_dot_shard__pb2.LoadRequest.SerializeToString,
             graft__proto_dot_shard__pb2.ShardState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Shard/Measure',
+            graft__proto_dot_shard__pb2.MeasureRequest.SerializeToString,
+            graft__proto_dot_shard__pb2.Measurement.FromString,
             options,
             channel_credentials,
             insecure,

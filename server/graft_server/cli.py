@@ -23,6 +23,7 @@ def serve(
     context: typer.Context,
     uds_path: Annotated[Path | None, typer.Option(help="The Unix socket to listen on.")] = None,
     rank: Annotated[int, typer.Option(help="Which shard this is, and so which GPU it takes.")] = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
 ) -> None:
@@ -37,7 +38,7 @@ def serve(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from graft_server.service.servicer import start_server
 
-    server = start_server(uds_path, rank)
+    server = start_server(uds_path, rank, device)
     if exit_with_stdin:
         sys.stdin.buffer.read()
         # A shard holds nothing worth saving, and an orderly exit would wait for a stuck step.

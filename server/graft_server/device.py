@@ -9,30 +9,31 @@ import psutil
 import torch
 
 from graft_server.errors import RefusalError
+from graft_server.gpus import gpu_fault, survey_gpus
 
 CGROUP = Path("/sys/fs/cgroup")
 
 
-def pick_device(rank: int) -> torch.device:
-    if not torch.cuda.is_available():
+def pick_device(rank: int, wanted: str = "auto") -> torch.device:
+    """A GPU that is there but cannot be used is refused: serving on the CPU would hide it."""
+    if wanted == "cpu":
         return torch.device("cpu")
-    if rank >= torch.cuda.device_count():
-        raise RefusalError(
-            f"Each shard needs a GPU, and {torch.cuda.device_count()} are visible. Lower --num-shard."
-        )
-    return torch.device("cuda", rank)
+    survey = survey_gpus()
+    if fault := gpu_fault(survey, rank, required=wanted == "cuda"):
+        raise RefusalError(fault)
+    return torch.device("cuda", rank) if survey.usable else torch.device("cpu")
+
+
+def use_device(device: torch.device) -> None:
+    """CUDA keeps a current device for each thread, and Triton launches on it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
-
-
-def usable_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """float32 stands in for bfloat16 on a GPU without it: float16 would overflow in some models."""
-    lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-    return torch.float32 if dtype == torch.bfloat16 and lacks_bfloat16 else dtype
 
 
 def free_memory(device: torch.device, cgroup: Path = CGROUP) -> int:

@@ -1,9 +1,9 @@
 """Runs steps. All that it holds, the router can rebuild from tokens."""
 
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from graft_server.adapters.resident import ResidentAdapter
 from graft_server.kernels.interface import Kernels, Row
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
-from graft_server.sampling.sampler import Position, Sampler
+from graft_server.sampling.sampler import Outcome, Position, Sampler
 from graft_server.sampling.settings import Sampling, Watermark
 from graft_server.step import LAST_SAMPLED, NO_ADAPTER, RowResult, Step, StepRow
 
@@ -30,6 +30,7 @@ class Request:
     prompt_length: int
     tokens: list[int]
     blocks: list[int] = field(default_factory=list)
+    # Negative while it is still on the device: see `Row.tokens`.
     last_sampled: int = 0
 
     def advance(self, row: StepRow) -> list[Row]:
@@ -41,6 +42,11 @@ class Request:
         before = Row(tokens[:plain], row.start, self.blocks, None)
         after = Row(tokens[plain:], row.start + plain, self.blocks, self.adapter and self.adapter.packed)
         return [each for each in (before, after) if each.tokens]
+
+    def learn_sampled(self, token: int) -> None:
+        self.last_sampled = token
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token
 
 
 class Wanted(NamedTuple):
@@ -54,6 +60,29 @@ class Wanted(NamedTuple):
     result: RowResult
 
 
+class StartedStep:
+    """A step that the device may still be running."""
+
+    def __init__(self, results: list[RowResult]) -> None:
+        self._results = results
+        self._unread: list[tuple[list[Wanted], Callable[[], list[Outcome]]]] = []
+        self._reading = threading.Lock()
+
+    def expect(self, wanted: list[Wanted], outcomes: Callable[[], list[Outcome]]) -> None:
+        self._unread.append((wanted, outcomes))
+
+    def results(self) -> list[RowResult]:
+        """Waits for them. Any thread may ask, any number of times."""
+        with self._reading:
+            for wanted, outcomes in self._unread:
+                for each, outcome in zip(wanted, outcomes(), strict=True):
+                    each.result.outcomes.append(outcome)
+                    if math.isnan(outcome.logprob):
+                        each.result.failure = NOT_FINITE
+            self._unread.clear()
+        return self._results
+
+
 class Runner:
     def __init__(self, model: Decoder | Encoder, kernels: Kernels, watermark: Watermark) -> None:
         self._model = model
@@ -62,6 +91,9 @@ class Runner:
         self._requests: dict[int, Request] = {}
         self._on_host: dict[int, ResidentAdapter] = {}
         self._installed: dict[int, ResidentAdapter] = {}
+        # The last step, and those of its positions whose tokens their requests have yet to learn.
+        self._last = StartedStep([])
+        self._sampling: list[Wanted] = []
 
     def offer_adapter(self, handle: int, adapter: ResidentAdapter) -> None:
         """Keeps an adapter for a later step to install. Called off the step thread."""
@@ -70,14 +102,19 @@ class Runner:
     def forget(self) -> None:
         self._requests.clear()
         self._installed.clear()
+        self._sampling = []
+
+    def run(self, step: Step) -> list[RowResult]:
+        return self.start(step).results()
 
     @torch.no_grad()
-    def run(self, step: Step) -> list[RowResult]:
+    def start(self, step: Step) -> StartedStep:
+        """A back end that runs ahead allows this while the step before is still running."""
         self._apply_changes(step)
         if not step.rows:
-            return []
+            return StartedStep([])
         if isinstance(self._model, Encoder):
-            return self._encode(self._model, step.rows)
+            return StartedStep(self._encode(self._model, step.rows))
         return self._decode(self._model, step.rows)
 
     def _apply_changes(self, step: Step) -> None:
@@ -106,7 +143,7 @@ class Runner:
             for each in outputs
         ]
 
-    def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> list[RowResult]:
+    def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> StartedStep:
         results = [RowResult() for _ in rows]
         batch: list[Row] = []
         wanted: list[Wanted] = []
@@ -123,18 +160,28 @@ class Runner:
                 )
                 wanted.append(Wanted(batch_end + from_end, adapter, position, request, result))
         model.forward(batch)
-        self._sample(model, wanted)
-        return results
+        # Penalties need the last step's tokens. By now the device has this step to go on with.
+        self._learn_tokens()
+        self._last = started = StartedStep(results)
+        self._sample(model, wanted, started)
+        if not self._kernels.runs_ahead:
+            self._learn_tokens()
+        return started
 
-    def _sample(self, model: Decoder, wanted: list[Wanted]) -> None:
-        left = iter(wanted)
+    def _sample(self, model: Decoder, wanted: list[Wanted], started: StartedStep) -> None:
+        first = 0
         for logits in model.logits([each.place for each in wanted], [each.adapter for each in wanted]):
-            run = list(islice(left, len(logits)))
-            for each, outcome in zip(
-                run, self._sampler(logits, [each.position for each in run]), strict=True
-            ):
-                each.result.outcomes.append(outcome)
-                if math.isnan(outcome.logprob):
-                    each.result.failure = NOT_FINITE
-                if each.position.target is None:
-                    each.request.last_sampled = outcome.token
+            run = wanted[first : first + len(logits)]
+            started.expect(run, self._sampler.start(logits, [each.position for each in run], first))
+            first += len(run)
+        for index, each in enumerate(wanted):
+            if each.position.target is None:
+                each.request.last_sampled = ~index
+                self._sampling.append(each)
+
+    def _learn_tokens(self) -> None:
+        if self._sampling:
+            self._last.results()
+        for each in self._sampling:
+            each.request.learn_sampled(each.result.outcomes[-1].token)
+        self._sampling = []

@@ -10,7 +10,7 @@ from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loading import load_adapter
 from graft_server.adapters.merging import Merge
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.device import thread_count, usable_dtype
+from graft_server.device import thread_count, use_device
 from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_TOKENS
@@ -42,6 +42,9 @@ class Plan:
     max_total_tokens: int
     watermark_gamma: float = Watermark.gamma
     watermark_delta: float = Watermark.delta
+    moe_kernel: str = "grouped"
+    graph_rows: int = 0
+    graph_rank: int = 0
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -62,21 +65,20 @@ class Shard:
         config = read_config(folder)
         ranks = Ranks(rank, plan.head_bounds)
         self.threads = thread_count(ranks.count)
-        dtype = usable_dtype(device, getattr(torch, plan.dtype))
-        choice = choose_kernels(plan.kernels, device, dtype, self.threads)
+        use_device(device)
+        choice = choose_kernels(
+            plan.kernels, device, getattr(torch, plan.dtype), self.threads, plan.moe_kernel
+        )
         # The native kernels have their own threads, and two spinning pools ruin each other.
-        torch.set_num_threads(self.threads if choice.kernels.name == "reference" else 1)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        torch.set_num_threads(1 if choice.kernels.name.startswith("cpu") else self.threads)
 
         checkpoint = Checkpoint(folder)
         config = replace(config, spec=settle_tying(config.spec, checkpoint))
         self.spec = config.spec
-        self.plan = replace(plan, dtype=dtype_name(dtype), kernels=choice.kernels.name)
-        self.plan_digest = hashlib.sha256(repr((self.plan, config)).encode()).hexdigest()
+        self._config = config
+        self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = choice.notices
-        if self.plan.dtype != plan.dtype:
-            self.notices.append(f"This device has no {plan.dtype}, so {self.plan.dtype} is used.")
+        self.steps_in_flight = 2 if choice.kernels.runs_ahead else 1
 
         self._kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
@@ -88,13 +90,33 @@ class Shard:
         else:
             model.load(binder)
         checkpoint.require_all_read(harmless=self.spec.names.unused)
-        self.weight_bytes, self.kv_bytes = binder.weight_bytes, binder.kv_bytes
+        self.weight_bytes, self._caches = binder.weight_bytes, binder.caches
         self.runner = Runner(model, choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
         ranks.connect(rendezvous, device)
 
+    @property
+    def plan_digest(self) -> str:
+        return hashlib.sha256(repr((self.plan, self._config)).encode()).hexdigest()
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(cache.nbytes for cache in self._caches)
+
+    def rehearse(self) -> None:
+        """Takes as much memory as the limits let a step take. One KV block is enough for it."""
+        self._model.rehearse(self.plan.max_step_tokens, self.plan.max_total_tokens)
+
+    def resize_pool(self, kv_blocks: int) -> None:
+        """Before the warm-up, on the back ends that run on GPUs."""
+        for cache in self._caches:
+            cache.resize(kv_blocks)
+        self.plan = replace(self.plan, kv_blocks=kv_blocks)
+
     def warm_up(self) -> None:
         """Rehearses the limits, then takes a short prompt through every kernel and collective."""
-        self._model.rehearse(self.plan.max_step_tokens, self.plan.max_total_tokens)
+        self.rehearse()
+        if isinstance(self._model, Decoder) and self.plan.graph_rows:
+            self._model.record(min(self.plan.graph_rows, self.plan.max_step_tokens), self.plan.graph_rank)
         length = min(
             BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
         )

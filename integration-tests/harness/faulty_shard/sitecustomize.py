@@ -22,9 +22,9 @@ def install(cues, rank):
         os._exit(7)
     from graft_server.runner import Runner
 
-    run = Runner.run
+    start = Runner.start
 
-    def faulty_run(self, step):
+    def faulty_start(self, step):
         cue = cues / f"rank {rank}"
         if cue.exists():
             plan = json.loads(cue.read_text())
@@ -36,9 +36,9 @@ def install(cues, rank):
         poison = cues / "poison"
         if poison.exists() and any(row.tokens[1:4] == json.loads(poison.read_text()) for row in step.rows):
             strike("SIGSEGV")
-        return run(self, step)
+        return start(self, step)
 
-    Runner.run = faulty_run
+    Runner.start = faulty_start
 
 
 if "graft_server" in sys.orig_argv:

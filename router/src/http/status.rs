@@ -26,6 +26,8 @@ pub struct Info {
     /// The back end, with its variant.
     #[schema(example = "cpu-avx2")]
     kernels: String,
+    /// Why a faster back end or the wanted type is not used, a line each.
+    notices: Vec<String>,
     max_concurrent_requests: usize,
     max_best_of: usize,
     max_stop_sequences: usize,
@@ -54,6 +56,7 @@ impl Info {
             model_device_type: shards.state.device_type.clone(),
             model_pipeline_tag: options.model_pipeline_tag.clone(),
             kernels: shards.plan.kernels.clone(),
+            notices: shards.state.notices.clone(),
             max_concurrent_requests: options.limits.max_concurrent_requests,
             max_best_of: options.limits.max_best_of,
             max_stop_sequences: options.limits.max_stop_sequences,

@@ -1,10 +1,12 @@
-"""Picks the back end, once, from what the device can do."""
+"""Picks the back end, once: the first that suits the device and passes its trial."""
 
+import os
 from dataclasses import dataclass
 
 import torch
 
 from graft_server.errors import RefusalError, first_line
+from graft_server.kernels.candidates import Traits, candidates
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import Kernels
@@ -15,31 +17,44 @@ from graft_server.kernels.trial import find_disagreement
 @dataclass(frozen=True)
 class Choice:
     kernels: Kernels
-    # Why a faster back end was passed over.
+    dtype: torch.dtype
+    # Why a faster back end, or the wanted type, was passed over.
     notices: list[str]
 
 
-def choose_kernels(wanted: str, device: torch.device, dtype: torch.dtype, threads: int) -> Choice:
+def read_traits(device: torch.device) -> Traits:
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        return Traits((gpu.major, gpu.minor), gpu.shared_memory_per_block_optin)
+    variants = tuple(runnable_variants(torch.cpu.get_capabilities()))
+    return Traits(cpu_variants=variants, interpreted=os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def choose_kernels(
+    wanted: str, device: torch.device, dtype: torch.dtype, threads: int, moe_kernel: str = "grouped"
+) -> Choice:
     """`auto` falls back until something works; a back end that was named works or is refused."""
-    runnable = runnable_variants(torch.cpu.get_capabilities()) if device.type == "cpu" else []
-    variants = [variant for variant in runnable if wanted in ("auto", "cpu", f"cpu-{variant}")]
-    if not variants and wanted not in ("auto", "reference"):
-        names = ["auto", *["cpu"] * bool(runnable), *(f"cpu-{variant}" for variant in runnable), "reference"]
-        raise RefusalError(f"--kernels {wanted} cannot run on this device. Use one of: {', '.join(names)}.")
+    traits = read_traits(device)
+    suited = candidates(wanted, traits, dtype)
+    dtype, faults = suited.dtype, list[str]()
 
-    notices: list[str] = []
-    for variant in variants:
+    def build(name: str) -> Kernels:
+        if name.startswith("cpu-"):
+            return CpuKernels(name.removeprefix("cpu-"), dtype, threads)
+        raise ImportError(name)
+
+    for name in suited.names:
+        if name == "reference":
+            faults += ["The slower reference back end is used."] * bool(faults)
+            return Choice(ReferenceKernels(device, dtype), dtype, faults + suited.notices)
         try:
-            kernels = CpuKernels(variant, dtype, threads)
+            kernels = build(name)
             fault = find_disagreement(kernels, dtype)
-        except ImportError as error:
-            fault = f"it does not load ({first_line(error)})"
+        except RefusalError:
+            raise
+        except Exception as error:
+            fault = f"it does not run ({first_line(error)})"
         if fault is None:
-            return Choice(kernels, notices)
-        notices.append(f"cpu-{variant} is not used: {fault}.")
-
-    if wanted not in ("auto", "reference"):
-        raise RefusalError(f"{notices[0]} Reinstall Graft, or use --kernels auto.")
-    if wanted == "auto":
-        notices.append("No native kernels suit this device, so the slower reference back end is used.")
-    return Choice(ReferenceKernels(device, dtype), notices)
+            return Choice(kernels, dtype, faults + suited.notices)
+        faults.append(f"{name} is not used: {fault}.")
+    raise RefusalError(f"{faults[0]} Reinstall Graft, or use --kernels auto.")

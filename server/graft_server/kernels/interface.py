@@ -23,11 +23,14 @@ Adapter: TypeAlias = Any
 Batch: TypeAlias = Any
 
 Op: TypeAlias = Callable[[Batch], None]
+# Waits for each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
+Picks: TypeAlias = Callable[[], list[tuple[int, float, float]]]
 
 
 class Row(NamedTuple):
     """One request's new tokens."""
 
+    # A back end that runs ahead also takes ~n for the token that `pick` last kept at n.
     tokens: list[int]
     start: int
     blocks: list[int]
@@ -101,6 +104,8 @@ class Narrowing(NamedTuple):
 class Kernels(Protocol):
     name: str
     device: torch.device
+    # Whether kernels return before they have run, so that a step can start behind another.
+    runs_ahead: bool
 
     def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
         """A fused projection, from its slices' [outputs, inputs] matrices."""
@@ -118,6 +123,9 @@ class Kernels(Protocol):
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         """One op that runs these in order. They may include ops from elsewhere: collectives."""
+
+    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
+        """The same op, which a GPU replays as a graph for steps of single tokens within these bounds."""
 
     def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
         """Looks up each token's id, with its adapter; or without a site, its position.
@@ -155,12 +163,14 @@ class Kernels(Protocol):
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
         """Computes the columns for which the adapter has head rows of its own."""
 
+    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        """In each of these rows, token t gets -inf unless bit t % 8 of byte t / 8 is set."""
+
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
         """In place; tokens that are left out get -inf."""
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
-        """Each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
+    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
+        """Takes the token at each row's quantile, in the order of the ids; or if negative, the likeliest.
 
-        The token lies at the quantile of the distribution in the order of the ids, or is the
-        likeliest if the quantile is negative.
+        A back end that runs ahead keeps the tokens for the next step, from place `keep_at` on.
         """

@@ -57,4 +57,4 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
 
     logits = buffer(WIDTH)
     kernels.narrow(logits, [Narrowing(0, 0.7, 20, 0.9, 0.01)])
-    return out | {"sampling": torch.tensor(kernels.pick(logits, [0.5, -1]))}
+    return out | {"sampling": torch.tensor(kernels.pick(logits, [0.5, -1])())}

@@ -17,7 +17,7 @@ class Binder:
         self.checkpoint = checkpoint
         self.step_tokens = step_tokens
         self.weight_bytes = 0
-        self.kv_bytes = 0
+        self.caches: list[Cache] = []
         self._buffers: dict[str, Tensor] = {}
 
     def buffer(self, name: str, width: int, rows: int | None = None) -> Tensor:
@@ -51,5 +51,5 @@ class Binder:
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         cache = self.kernels.new_cache(blocks, kv_heads, head_size)
-        self.kv_bytes += cache.nbytes
+        self.caches.append(cache)
         return cache

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graft_server.adapters.resident import ResidentAdapter
 from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
+from graft_server.kernels.staging import upload
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
 from graft_server.layers.vocabulary import Embedding, Head
@@ -60,6 +61,10 @@ class Decoder:
         self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
         self._project = kernels.sequence(self._head.bind(binder, head_weight, self._chosen, self._logits))
 
+    def record(self, most_rows: int, most_rank: int) -> None:
+        """Once the caches have their last size."""
+        self._body = self._kernels.record(self._body, most_rows, most_rank)
+
     def forward(self, rows: Sequence[Row]) -> None:
         self._body(self._kernels.new_batch(rows))
 
@@ -82,7 +87,7 @@ class Decoder:
     def _tile_logits(
         self, tokens: Sequence[int], adapters: Sequence[ResidentAdapter | None]
     ) -> Iterator[Tensor]:
-        index = torch.tensor(tokens, device=self._states.device)
+        index = upload(torch.tensor(tokens), self._states.device)
         torch.index_select(self._states, 0, index, out=self._chosen[: len(tokens)])
         self._project(self._kernels.new_batch([Row([0], 0, [], each and each.packed) for each in adapters]))
         rows = slice(0, 0)

@@ -1,11 +1,12 @@
-"""The rarer controls. Each changes one row of logits in place, so neighbours cannot matter."""
+"""The rarer controls. Each changes one row of logits in place, and reads nothing back from a GPU."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from graft_server.kernels.staging import upload
 from graft_server.sampling.settings import Sampling, Watermark
 
 WATERMARK_KEY = 15485863
@@ -18,7 +19,7 @@ def add_watermark(logits: Tensor, previous_token: int, watermark: Watermark) -> 
 
 
 def penalize_repetition(logits: Tensor, tokens: Sequence[int], penalty: float) -> None:
-    seen = torch.tensor(tokens, device=logits.device)
+    seen = upload(torch.tensor(tokens), logits.device)
     own = logits[seen]
     # An extreme penalty must not overflow into logits that are no distribution.
     logits[seen] = torch.where(own < 0, own * penalty, own / penalty).clamp(-1e9, 1e9)
@@ -26,19 +27,16 @@ def penalize_repetition(logits: Tensor, tokens: Sequence[int], penalty: float) -
 
 def penalize_counts(logits: Tensor, tokens: Sequence[int], prompt_length: int, sampling: Sampling) -> None:
     counted = tokens[prompt_length:] if sampling.openai_penalties else tokens
-    seen, counts = torch.unique(logits.new_tensor(counted, dtype=torch.long), return_counts=True)
-    frequencies = counts if sampling.openai_penalties else counts / len(tokens)
-    logits[seen] -= sampling.frequency_penalty * frequencies + sampling.presence_penalty
+    each_time = sampling.frequency_penalty / (1 if sampling.openai_penalties else len(tokens))
+    counts = Counter(counted).items()
+    add_bias(logits, {token: -each_time * count - sampling.presence_penalty for token, count in counts})
 
 
 def add_bias(logits: Tensor, bias: Mapping[int, float]) -> None:
-    known = {token: value for token, value in bias.items() if token < len(logits)}
-    logits[list(known)] += logits.new_tensor(list(known.values()))
-
-
-def keep_allowed(logits: Tensor, allowed: bytes) -> None:
-    bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
-    logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
+    width = len(logits)
+    known = {token: value for token, value in bias.items() if token < width}
+    tokens = upload(torch.tensor(list(known), dtype=torch.long), logits.device)
+    logits[tokens] += upload(torch.tensor(list(known.values()), dtype=logits.dtype), logits.device)
 
 
 def keep_typical(logits: Tensor, mass: float) -> None:
@@ -47,5 +45,5 @@ def keep_typical(logits: Tensor, mass: float) -> None:
     probabilities = logprobs.exp()
     distances = (logprobs - (probabilities * logprobs).nansum()).abs()
     ordered, order = distances.sort()
-    short = (probabilities[order].cumsum(0)[:-1] < mass).sum()
+    short = (probabilities[order].cumsum(0)[:-1] < mass).sum(0, keepdim=True)
     logits.masked_fill_(distances > ordered[short], -torch.inf)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -25,6 +25,11 @@ class Position:
     target: int | None = None
     allowed: bytes | None = None
 
+    @property
+    def reads_logits(self) -> bool:
+        """Whether its outcome holds more than the pick."""
+        return self.target is not None or self.sampling.raw_logprobs or self.sampling.alternatives > 0
+
 
 @dataclass(slots=True)
 class Outcome:
@@ -46,7 +51,12 @@ class Sampler:
         self._watermark = watermark
 
     def __call__(self, logits: Tensor, positions: Sequence[Position]) -> list[Outcome]:
-        """Changes the logits, of which each position has a row."""
+        return self.start(logits, positions)()
+
+    def start(
+        self, logits: Tensor, positions: Sequence[Position], keep_at: int | None = None
+    ) -> Callable[[], list[Outcome]]:
+        """Changes the logits, of which each position has a row. Calling the result waits for the device."""
         choosing = [(row, each) for row, each in enumerate(positions) if each.target is None]
         raw = {row: logits[row : row + 1].clone() for row, each in choosing if each.sampling.raw_logprobs}
         self._apply_controls(logits, choosing)
@@ -54,21 +64,25 @@ class Sampler:
         for row, each in choosing:
             if each.sampling.draw:
                 quantiles[row] = quantile(each.sampling.seed, len(each.tokens))
+        picks = self._kernels.pick(logits, quantiles, keep_at)
+        if not any(each.reads_logits for each in positions):
+            return lambda: [Outcome(token, logit - normalizer, []) for token, logit, normalizer in picks()]
 
+        # The next step overwrites the logits, so these cannot wait.
         outcomes = []
-        for row, (token, logit, normalizer) in enumerate(self._kernels.pick(logits, quantiles)):
+        for row, (token, logit, normalizer) in enumerate(picks()):
             position, reported = positions[row], logits[row]
             if position.target is not None:
                 token, logit = position.target, float(reported[position.target])
             elif row in raw and not math.isnan(normalizer):
                 reported = raw[row][0]
-                logit, normalizer = float(reported[token]), self._kernels.pick(raw[row], [GREEDY])[0][2]
+                logit, normalizer = float(reported[token]), self._kernels.pick(raw[row], [GREEDY])()[0][2]
             alternatives = _likeliest(reported, normalizer, position.sampling.alternatives)
             outcomes.append(Outcome(token, logit - normalizer, alternatives))
-        return outcomes
+        return lambda: outcomes
 
     def _apply_controls(self, logits: Tensor, choosing: Sequence[tuple[int, Position]]) -> None:
-        narrowings = []
+        narrowings, masks = [], {}
         for row, position in choosing:
             sampling = position.sampling
             if sampling.watermark:
@@ -80,10 +94,12 @@ class Sampler:
             if sampling.logit_bias:
                 controls.add_bias(logits[row], sampling.logit_bias)
             if position.allowed is not None:
-                controls.keep_allowed(logits[row], position.allowed)
+                masks[row] = position.allowed
             if sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p or sampling.min_p:
                 top_k = min(sampling.top_k, logits.shape[1])
                 narrowings.append(Narrowing(row, sampling.temperature, top_k, sampling.top_p, sampling.min_p))
+        if masks:
+            self._kernels.keep_allowed(logits, masks)
         if narrowings:
             self._kernels.narrow(logits, narrowings)
         for row, position in choosing:

@@ -6,22 +6,27 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import grpc
+import torch
 from grpc_interceptor import ExceptionToStatusInterceptor
 from grpc_interceptor.exceptions import FailedPrecondition, GrpcException
 
 from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
-from graft_server.device import device_name, free_memory, pick_device
+from graft_server.device import device_name, free_memory, pick_device, use_device
 from graft_server.errors import RefusalError, first_line
+from graft_server.kernels.choice import read_traits
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
+from graft_server.runner import StartedStep
 from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_adapter, write_reply
+from graft_server.service.overlap import made_ahead
 from graft_server.shard import Shard, dtype_name
 from graft_server.text.export import export_tokenizer
 from graft_server.text.own_tokenizers import OwnTokenizers
@@ -32,22 +37,29 @@ TASKS = {"generate": pb.TASK_GENERATE, "embed": pb.TASK_EMBED, "classify": pb.TA
 
 
 class ShardServicer(shard_pb2_grpc.ShardServicer):
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, device: str) -> None:
         self._rank = rank
+        self._wanted_device = device
         self._loaded: Shard | None = None
         self._tokenizers: OwnTokenizers | None = None
         self._epoch = 0
         self._warm = False
         self._stepping = threading.Lock()
 
+    @cached_property
+    def _device(self) -> torch.device:
+        return pick_device(self._rank, self._wanted_device)
+
     @property
     def _shard(self) -> Shard:
+        """Calls come on any thread, so this also points the thread at the shard's device."""
         if self._loaded is None:
             raise FailedPrecondition("The model is not loaded yet.")
+        use_device(self._device)
         return self._loaded
 
     def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
-        device, config = pick_device(self._rank), read_config(Path(request.model_folder))
+        device, config = self._device, read_config(Path(request.model_folder))
         spec = config.spec
         return pb.Description(
             version=version("graft"),
@@ -67,6 +79,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             step_bytes_per_token=step_bytes_per_token(spec),
             step_fixed_bytes=step_fixed_bytes(spec),
             adapter_parameters=spec.adapter_parameters,
+            lacks_bfloat16=read_traits(device).lacks_bfloat16,
         )
 
     def ExportTokenizer(self, request: pb.ExportTokenizerRequest, context: object) -> pb.ExportTokenizerReply:
@@ -77,15 +90,22 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return pb.ExportTokenizerReply()
 
     def Load(self, request: pb.LoadRequest, context: object) -> pb.ShardState:
-        plan, device = read_plan(request.plan), pick_device(self._rank)
+        plan, device = read_plan(request.plan), self._device
         self._epoch = request.epoch
         if request.rank == 0:
             self._tokenizers = OwnTokenizers(Path(request.model_folder), Path(request.tokenizer_folder))
         self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, request.rendezvous)
         return self._state()
 
+    def Measure(self, request: pb.MeasureRequest, context: object) -> pb.Measurement:
+        with self._stepping:
+            self._shard.rehearse()
+        return pb.Measurement(free_memory_bytes=free_memory(self._device))
+
     def Warmup(self, request: pb.WarmupRequest, context: object) -> pb.ShardState:
         with self._stepping:
+            if request.kv_blocks:
+                self._shard.resize_pool(request.kv_blocks)
             self._shard.warm_up()
         # Otherwise a full collection walks torch's million objects in the middle of some step.
         gc.freeze()
@@ -102,14 +122,18 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return write_adapter(self._shard.prepare_adapter(request.handle, files, self._tokenizers))
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
-        runner = self._shard.runner
-        with self._stepping:
-            try:
-                for step in request_iterator:
-                    results = runner.run(read_step(step))
-                    yield write_reply(step, results if self._rank == 0 else ())
-            finally:
-                runner.forget()
+        def start_steps() -> Iterator[tuple[pb.Step, StartedStep]]:
+            runner = self._shard.runner
+            with self._stepping:
+                try:
+                    for step in request_iterator:
+                        yield step, runner.start(read_step(step))
+                finally:
+                    runner.forget()
+
+        for step, started in made_ahead(start_steps) if self._shard.steps_in_flight > 1 else start_steps():
+            results = started.results()
+            yield write_reply(step, results if self._rank == 0 else ())
 
     def _state(self) -> pb.ShardState:
         shard = self._shard
@@ -117,11 +141,11 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             version=version("graft"),
             plan_digest=shard.plan_digest,
             plan=pb.Plan(**asdict(shard.plan)),
-            device_type=pick_device(self._rank).type,
+            device_type=self._device.type,
             task=TASKS[shard.spec.task],
             block_tokens=BLOCK_TOKENS,
             vocab_size=shard.spec.vocab_size,
-            steps_in_flight=1,
+            steps_in_flight=shard.steps_in_flight,
             weight_bytes=shard.weight_bytes,
             kv_bytes=shard.kv_bytes,
             threads=shard.threads,
@@ -150,14 +174,14 @@ class StatusFromError(ExceptionToStatusInterceptor):
         context.abort(grpc.StatusCode.INTERNAL, f"{type(ex).__name__}: {first_line(ex)}")
 
 
-def start_server(socket: Path, rank: int) -> grpc.Server:
+def start_server(socket: Path, rank: int, device: str) -> grpc.Server:
     server = grpc.server(
         ThreadPoolExecutor(max_workers=32),
         interceptors=[StatusFromError()],
         options=[("grpc.max_receive_message_length", -1)],
     )
     register: Callable[[ShardServicer, grpc.Server], None] = shard_pb2_grpc.add_ShardServicer_to_server
-    register(ShardServicer(rank), server)
+    register(ShardServicer(rank, device), server)
     server.add_insecure_port(f"unix:{socket}")
     server.start()
     return server

@@ -1,7 +1,7 @@
 """Hands tensors to the C++ kernels, once, and joins their ops into native programs."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -19,11 +19,12 @@ from graft_server.kernels.interface import (
     Narrowing,
     Norm,
     Op,
+    Picks,
     Row,
     Update,
     Weight,
 )
-from graft_server.kernels.reference import in_order
+from graft_server.kernels.reference import in_order, sampling
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class NativeOp:
 
 class CpuKernels:
     device = torch.device("cpu")
+    runs_ahead = False
 
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"cpu-{variant}"
@@ -80,6 +82,9 @@ class CpuKernels:
                 program.extend(op.program)
             joined.append(NativeOp(self._engine, program))
         return joined[0] if len(joined) == 1 else in_order(joined)
+
+    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
+        return op
 
     def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
         return self._bind("embed", table, first, site, scale, out)
@@ -123,14 +128,16 @@ class CpuKernels:
             self._engine, self._native.Buffer(x), adapter, self._native.Buffer(logits)
         )
 
+    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        for row, allowed in masks.items():
+            sampling.keep_allowed(logits[row], allowed)
+
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
         self._native.narrow(self._engine, self._native.Buffer(logits), rows)
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
-        picks: list[tuple[int, float, float]] = self._native.pick(
-            self._engine, self._native.Buffer(logits), quantiles
-        )
-        return picks
+    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
+        picks = self._native.pick(self._engine, self._native.Buffer(logits), quantiles)
+        return lambda: picks
 
     def _bind(self, kernel: str, *arguments: object) -> Op:
         native = [self._native.Buffer(each) if isinstance(each, Tensor) else each for each in arguments]

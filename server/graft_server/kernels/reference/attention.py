@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import Heads
+from graft_server.kernels.interface import BLOCK_TOKENS, Heads
 
 TILE = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class PagedCache:
     # Both are [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
     keys: Tensor
@@ -19,6 +19,10 @@ class PagedCache:
     @property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
+
+    def resize(self, blocks: int) -> None:
+        """Forgets what it held. Ops that are bound to it follow; graphs do not."""
+        self.keys, self.values = self.keys.new_empty(2, blocks * BLOCK_TOKENS, *self.keys.shape[1:])
 
 
 def rotate(heads: Tensor, angles: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Binds the plain torch kernels to weights and buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from graft_server.kernels.interface import (
     Narrowing,
     Norm,
     Op,
+    Picks,
     Row,
 )
 from graft_server.kernels.reference import sampling
@@ -54,6 +55,7 @@ def _slots(row: Row) -> Tensor:
 
 class ReferenceKernels:
     name = "reference"
+    runs_ahead = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -81,6 +83,9 @@ class ReferenceKernels:
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         return in_order(ops)
+
+    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
+        return op
 
     def embed(self, table: DenseWeight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
         def run(batch: DeviceBatch) -> None:
@@ -164,12 +169,17 @@ class ReferenceKernels:
         if own := adapter.tensors.head:
             logits[:, own.ids] = x @ own.rows.float().T
 
+    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        for row, allowed in masks.items():
+            sampling.keep_allowed(logits[row], allowed)
+
     def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
         for controls in rows:
             sampling.narrow(logits[controls.row], controls)
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float]) -> list[tuple[int, float, float]]:
-        return [sampling.pick(logits[row], quantile) for row, quantile in enumerate(quantiles)]
+    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
+        picks = [sampling.pick(logits[row], quantile) for row, quantile in enumerate(quantiles)]
+        return lambda: picks
 
     def _vector(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self.device, torch.float32, copy=True)

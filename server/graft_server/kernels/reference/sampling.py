@@ -2,10 +2,16 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import Narrowing
+
+
+def keep_allowed(logits: Tensor, allowed: bytes) -> None:
+    bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(logits), bitorder="little")
+    logits.masked_fill_(torch.from_numpy(bits == 0).to(logits.device), -torch.inf)
 
 
 def narrow(logits: Tensor, controls: Narrowing) -> None:

@@ -1,0 +1,27 @@
+"""Starts the next step while the device runs this one."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from queue import SimpleQueue
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def made_ahead(items: Callable[[], Iterable[Item]]) -> Iterator[Item]:
+    """Yields the items, which a thread of their own makes without waiting to be asked."""
+    made: SimpleQueue[tuple[Item] | Exception | None] = SimpleQueue()
+
+    def make() -> None:
+        try:
+            for item in items():
+                made.put((item,))
+            made.put(None)
+        except Exception as error:
+            made.put(error)
+
+    threading.Thread(target=make, name="steps", daemon=True).start()
+    while (entry := made.get()) is not None:
+        if isinstance(entry, Exception):
+            raise entry
+        yield entry[0]
