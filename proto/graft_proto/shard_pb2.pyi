@@ -81,6 +81,8 @@ class Description(_message.Message):
     STEP_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
     LACKS_BFLOAT16_FIELD_NUMBER: _builtins.int
+    LAYER_PARAMETERS_FIELD_NUMBER: _builtins.int
+    TABLE_PARAMETERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -106,6 +108,9 @@ class Description(_message.Message):
     """Of an adapter of rank 1 on every projection."""
     lacks_bfloat16: _builtins.bool
     """Such a device loads float32 in its place."""
+    layer_parameters: _builtins.int
+    """Of one layer, and of the embedding or the head."""
+    table_parameters: _builtins.int
     def __init__(
         self,
         *,
@@ -127,10 +132,12 @@ class Description(_message.Message):
         step_fixed_bytes: _builtins.int = ...,
         adapter_parameters: _builtins.int = ...,
         lacks_bfloat16: _builtins.bool = ...,
+        layer_parameters: _builtins.int = ...,
+        table_parameters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -208,6 +215,7 @@ class Plan(_message.Message):
     MOE_KERNEL_FIELD_NUMBER: _builtins.int
     GRAPH_ROWS_FIELD_NUMBER: _builtins.int
     GRAPH_RANK_FIELD_NUMBER: _builtins.int
+    LAYER_BOUNDS_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     revision: _builtins.str
     dtype: _builtins.str
@@ -227,8 +235,14 @@ class Plan(_message.Message):
     graph_rank: _builtins.int
     @_builtins.property
     def head_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a copy of
-        every KV head that they read.
+        """A stage's rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a
+        copy of every KV head that they read.
+        """
+
+    @_builtins.property
+    def layer_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Stage s of the pipeline has layers [layer_bounds[s], layer_bounds[s + 1]). Ranks are counted
+        stage by stage. Empty for one stage.
         """
 
     def __init__(
@@ -247,10 +261,11 @@ class Plan(_message.Message):
         moe_kernel: _builtins.str = ...,
         graph_rows: _builtins.int = ...,
         graph_rank: _builtins.int = ...,
+        layer_bounds: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,14 +281,23 @@ class LoadRequest(_message.Message):
     RENDEZVOUS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     TOKENIZER_FOLDER_FIELD_NUMBER: _builtins.int
+    INTERFACE_FIELD_NUMBER: _builtins.int
+    MIRROR_SOCKET_FIELD_NUMBER: _builtins.int
+    RANKS_ON_NODE_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
     rank: _builtins.int
     rendezvous: _builtins.str
-    """Where the ranks meet, as torch.distributed spells it: "file:///..."."""
+    """Where the ranks meet, as torch.distributed spells it: "file:///..." or "tcp://HOST:PORT"."""
     epoch: _builtins.int
     """Counts the restarts of the group, so that the router can tell new shards from stalled ones."""
     tokenizer_folder: _builtins.str
     """What ExportTokenizer wrote. Rank 0 keeps adapters' tokenizers there too."""
+    interface: _builtins.str
+    """The network interface that leads to the other nodes. Empty if there are none."""
+    mirror_socket: _builtins.str
+    """On any node but the first: the socket of the store that copies adapters from there."""
+    ranks_on_node: _builtins.int
+    """How many ranks share this node's cores."""
     @_builtins.property
     def plan(self) -> Global___Plan: ...
     def __init__(
@@ -285,10 +309,13 @@ class LoadRequest(_message.Message):
         rendezvous: _builtins.str = ...,
         epoch: _builtins.int = ...,
         tokenizer_folder: _builtins.str = ...,
+        interface: _builtins.str = ...,
+        mirror_socket: _builtins.str = ...,
+        ranks_on_node: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "rendezvous", b"rendezvous", "tokenizer_folder", b"tokenizer_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "interface", b"interface", "mirror_socket", b"mirror_socket", "model_folder", b"model_folder", "plan", b"plan", "rank", b"rank", "ranks_on_node", b"ranks_on_node", "rendezvous", b"rendezvous", "tokenizer_folder", b"tokenizer_folder"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,6 +408,7 @@ class ShardState(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
@@ -394,6 +422,8 @@ class ShardState(_message.Message):
     kv_bytes: _builtins.int
     threads: _builtins.int
     epoch: _builtins.int
+    window: _builtins.int
+    """The longest sliding window of all layers, or zero if one of them sees the whole sequence."""
     @_builtins.property
     def plan(self) -> Global___Plan:
         """As loaded: `dtype` is the one in use, and `kernels` names the variant."""
@@ -423,10 +453,11 @@ class ShardState(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         epoch: _builtins.int = ...,
+        window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -751,6 +782,7 @@ class Step(_message.Message):
     NEW_BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     SCORE_COUNTS_FIELD_NUMBER: _builtins.int
+    DRAFT_COUNTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     SCORE_TARGETS_FIELD_NUMBER: _builtins.int
@@ -794,6 +826,12 @@ class Step(_message.Message):
         """How many positions are scored: the row's last ones, not counting a position that samples."""
 
     @_builtins.property
+    def draft_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of the row's last tokens are guesses. A token is sampled after the one before them,
+        and after each of them. The request's next row starts at the first that was wrong.
+        """
+
+    @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The rows' entries, end to end.
         -1 stands for the token that the request sampled last.
@@ -801,7 +839,9 @@ class Step(_message.Message):
 
     @_builtins.property
     def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Appended to the request's table. Its first row lists the blocks from the prefix cache too."""
+        """Appended to the request's table. Its first row lists the blocks from the prefix cache too.
+        Blocks that lie wholly before the window of a row's first token may be another request's.
+        """
 
     @_builtins.property
     def score_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -825,6 +865,7 @@ class Step(_message.Message):
         new_block_counts: _abc.Iterable[_builtins.int] | None = ...,
         samples: _abc.Iterable[_builtins.bool] | None = ...,
         score_counts: _abc.Iterable[_builtins.int] | None = ...,
+        draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
         score_targets: _abc.Iterable[_builtins.int] | None = ...,
@@ -832,7 +873,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "requests", b"requests", "samples", b"samples", "score_counts", b"score_counts", "score_targets", b"score_targets", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "requests", b"requests", "samples", b"samples", "score_counts", b"score_counts", "score_targets", b"score_targets", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -899,7 +940,7 @@ class StepReply(_message.Message):
     number: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One entry for each position: row by row, the scored ones and then the sampled one."""
+        """One entry for each position: row by row, the scored ones and then the sampled ones."""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...

@@ -127,7 +127,8 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """Every rank gets the same steps, and answers each in order. Only rank 0's reply has results.
+        """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
+        first rank has results.
         A new stream starts with no requests and no adapters installed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -48,7 +48,8 @@ class ShardStub:
     PrepareAdapter: _grpc.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
     Run: _grpc.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]
-    """Every rank gets the same steps, and answers each in order. Only rank 0's reply has results.
+    """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
+    first rank has results.
     A new stream starts with no requests and no adapters installed.
     """
 
@@ -68,7 +69,8 @@ class ShardAsyncStub(ShardStub):
     PrepareAdapter: _aio.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]  # type: ignore[assignment]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
     Run: _aio.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]  # type: ignore[assignment]
-    """Every rank gets the same steps, and answers each in order. Only rank 0's reply has results.
+    """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
+    first rank has results.
     A new stream starts with no requests and no adapters installed.
     """
 
@@ -133,7 +135,8 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_shard_pb2.Step],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.StepReply], _abc.AsyncIterator[_shard_pb2.StepReply]]:
-        """Every rank gets the same steps, and answers each in order. Only rank 0's reply has results.
+        """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
+        first rank has results.
         A new stream starts with no requests and no adapters installed.
         """
 

@@ -49,6 +49,16 @@ class StoreStub:
                 request_serializer=graft__proto_dot_store__pb2.DescribeCacheRequest.SerializeToString,
                 response_deserializer=graft__proto_dot_store__pb2.CacheUse.FromString,
                 _registered_method=True)
+        self.ListFiles = channel.unary_unary(
+                '/graft.v1.Store/ListFiles',
+                request_serializer=graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.FileNames.FromString,
+                _registered_method=True)
+        self.ReadFile = channel.unary_stream(
+                '/graft.v1.Store/ReadFile',
+                request_serializer=graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.FileChunk.FromString,
+                _registered_method=True)
 
 
 class StoreServicer:
@@ -75,6 +85,19 @@ class StoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListFiles(self, request, context):
+        """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadFile(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +115,16 @@ def add_StoreServicer_to_server(servicer, server):
                     servicer.DescribeCache,
                     request_deserializer=graft__proto_dot_store__pb2.DescribeCacheRequest.FromString,
                     response_serializer=graft__proto_dot_store__pb2.CacheUse.SerializeToString,
+            ),
+            'ListFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFiles,
+                    request_deserializer=graft__proto_dot_store__pb2.AdapterFile.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.FileNames.SerializeToString,
+            ),
+            'ReadFile': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadFile,
+                    request_deserializer=graft__proto_dot_store__pb2.AdapterFile.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.FileChunk.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +208,60 @@ class Store:
             '/graft.v1.Store/DescribeCache',
             graft__proto_dot_store__pb2.DescribeCacheRequest.SerializeToString,
             graft__proto_dot_store__pb2.CacheUse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Store/ListFiles',
+            graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
+            graft__proto_dot_store__pb2.FileNames.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/graft.v1.Store/ReadFile',
+            graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
+            graft__proto_dot_store__pb2.FileChunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,9 @@ class StoreStub:
     fetched within the last minute.
     """
     DescribeCache: _grpc.UnaryUnaryMultiCallable[_store_pb2.DescribeCacheRequest, _store_pb2.CacheUse]
+    ListFiles: _grpc.UnaryUnaryMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileNames]
+    """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here."""
+    ReadFile: _grpc.UnaryStreamMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileChunk]
 
 @_typing.type_check_only
 class StoreAsyncStub(StoreStub):
@@ -49,6 +52,9 @@ class StoreAsyncStub(StoreStub):
     fetched within the last minute.
     """
     DescribeCache: _aio.UnaryUnaryMultiCallable[_store_pb2.DescribeCacheRequest, _store_pb2.CacheUse]  # type: ignore[assignment]
+    ListFiles: _aio.UnaryUnaryMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileNames]  # type: ignore[assignment]
+    """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here."""
+    ReadFile: _aio.UnaryStreamMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileChunk]  # type: ignore[assignment]
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -75,5 +81,20 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         request: _store_pb2.DescribeCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.CacheUse, _abc.Awaitable[_store_pb2.CacheUse]]: ...
+
+    @_abc_1.abstractmethod
+    def ListFiles(
+        self,
+        request: _store_pb2.AdapterFile,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_pb2.FileNames, _abc.Awaitable[_store_pb2.FileNames]]:
+        """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here."""
+
+    @_abc_1.abstractmethod
+    def ReadFile(
+        self,
+        request: _store_pb2.AdapterFile,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_store_pb2.FileChunk], _abc.AsyncIterator[_store_pb2.FileChunk]]: ...
 
 def add_StoreServicer_to_server(servicer: StoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
