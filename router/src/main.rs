@@ -62,7 +62,7 @@ async fn start(options: &Options) -> Result<()> {
     shards.check_limits(&options.limits)?;
     let text = TextModel::load(&options.tokenizer_folder, shards.state.vocab_size as usize)?;
     let texts = Arc::new(TextModels::new(text));
-    let (engine, engine_failure) = Engine::start(&shards, options.prefix_caching, options.timeouts);
+    let (engine, engine_failure) = Engine::start(&shards, options);
     let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone()).await?;
     let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log);
     let routes = http::routes(options, &shards, inference, metrics)?;

@@ -30,6 +30,9 @@ pub struct Options {
     pub port: u16,
     #[arg(long, action = ArgAction::Set)]
     pub prefix_caching: bool,
+    /// While streams run, steps take only as many prompt tokens as fit into this time.
+    #[arg(long = "max-token-gap-s", value_parser = timeout)]
+    pub max_token_gap: Option<Duration>,
     /// How many short inputs are tokenized at once. Long ones have as many threads, and so do grammars.
     #[arg(long)]
     pub validation_workers: NonZeroUsize,
@@ -64,6 +67,8 @@ pub struct Options {
     pub adapters: AdapterOptions,
     #[command(flatten)]
     pub timeouts: Timeouts,
+    #[command(flatten)]
+    pub speculation: Speculation,
     #[command(flatten)]
     pub cors: CorsOptions,
 }
@@ -135,6 +140,16 @@ pub struct Timeouts {
     /// How long requests are held for lost shards.
     #[arg(long = "recovery-timeout-s", value_parser = seconds, default_value = "600")]
     pub recovery: Duration,
+}
+
+#[derive(Args, Clone, Copy, Debug)]
+pub struct Speculation {
+    /// The most tokens that are guessed for a request in one step.
+    #[arg(long = "speculative-tokens", default_value_t = 0)]
+    pub tokens: usize,
+    /// With more requests running, nothing is guessed.
+    #[arg(long = "speculation-max-batch-size", default_value_t = 0)]
+    pub max_batch_size: usize,
 }
 
 #[derive(Args)]

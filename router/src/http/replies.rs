@@ -49,14 +49,14 @@ impl Headers {
         self
     }
 
-    pub fn with_tokens(mut self, timings: Timings, prompt: usize, generated: usize) -> Self {
+    pub fn with_tokens(mut self, timings: Timings, prompt: usize, generated: usize, skipped: usize) -> Self {
         let after_first = timings.total().saturating_sub(timings.first_result);
         self.set_time("x-time-per-token", timings.inference / generated.max(1) as u32);
         self.set_time("x-time-to-first-token", timings.first_result);
         self.set_time("x-time-per-output-token", after_first / generated.saturating_sub(1).max(1) as u32);
         self.0.insert("x-prompt-tokens", prompt.into());
         self.0.insert("x-generated-tokens", generated.into());
-        self.0.insert("x-skipped-tokens", 0.into());
+        self.0.insert("x-skipped-tokens", skipped.into());
         self.0.insert("x-total-tokens", (prompt + generated).into());
         self.with_timings(timings)
     }

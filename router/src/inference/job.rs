@@ -120,6 +120,7 @@ impl Job {
                 let request = Request {
                     prompt: prompt.tokens.clone(),
                     adapter: None,
+                    group: None,
                     cache_salt: self.cache_salt.clone(),
                     sampling: Sampling {
                         seed: self.sampling.seed.wrapping_add(copy),

@@ -37,6 +37,7 @@ pub struct Output {
     pub seed: Option<u64>,
     pub text: String,
     pub token_count: usize,
+    pub skipped_count: usize,
     pub ending: Option<Ending>,
     logprob_sum: f64,
     detokenizer: Detokenizer,
@@ -59,6 +60,7 @@ impl Output {
             seed,
             text: String::new(),
             token_count: 0,
+            skipped_count: 0,
             ending: None,
             logprob_sum: 0.0,
             detokenizer: Detokenizer::default(),
@@ -79,6 +81,7 @@ impl Output {
         vocabulary: &Vocabulary,
     ) -> (Token, String) {
         self.token_count += 1;
+        self.skipped_count += usize::from(scored.skipped);
         self.logprob_sum += f64::from(scored.logprob);
         self.ending = ending;
         let special = vocabulary.is_special(scored.id) || ending == Some(Ending::EndToken);

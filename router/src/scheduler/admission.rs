@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use super::{RequestId, Scheduler};
+use super::{RequestId, Scheduler, Sequence};
 
 impl Scheduler {
     /// Short prompts may take half of a step ahead of long ones, so that a flood of those cannot
     /// starve them. Not while the next in line waits for blocks, which they would keep taking.
     pub(super) fn admit_short_prompts(&mut self) {
-        let kept = self.config.max_step_tokens.div_ceil(2);
+        let kept = self.budget.div_ceil(2);
         while !self.short_of_blocks
             && let Some(id) = self.next_in_line(self.budget_left().saturating_sub(kept))
             && self.admit(id, self.running.len())
@@ -57,7 +57,11 @@ impl Scheduler {
             *running_by_adapter.entry(sequence.adapter()).or_insert(0) += 1;
         }
         let fitting = self.waiting.iter().filter(|(_, it)| it.unsent_tokens() <= longest && !it.is_suspect());
-        let ready = fitting.filter(|(id, _)| self.can_start(**id));
+        // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
+        let coming = self.running.values().filter_map(Sequence::next_prompt_block);
+        let coming: Vec<_> = coming.filter(|(_, key)| !self.pool.has(key)).collect();
+        let ready = fitting
+            .filter(|(id, it)| self.can_start(**id) && !coming.iter().any(|block| it.could_reuse(block)));
         ready.min_by_key(|(_, it)| running_by_adapter.get(&it.adapter())).map(|(&id, _)| id)
     }
 

@@ -1,6 +1,7 @@
 //! The pool of KV blocks. Blocks that nobody holds double as the prefix cache.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use lru::LruCache;
 
@@ -51,26 +52,40 @@ impl BlockPool {
         Some(id)
     }
 
-    /// Takes `count` blocks if that leaves `spare`. They begin with those found for a prefix of
-    /// `keys`, whose number is returned too.
-    pub fn take_table(
-        &mut self,
-        keys: &[BlockKey],
-        count: usize,
-        spare: usize,
-    ) -> Option<(Vec<BlockId>, usize)> {
-        let mut table: Vec<BlockId> = keys.iter().map_while(|key| self.by_key.get(key).copied()).collect();
-        let found = table.len();
-        let already_held = table.iter().filter(|&&id| self.blocks[id as usize].holders > 0).count();
-        if count - already_held + spare > self.available() {
+    pub fn has(&self, key: &BlockKey) -> bool {
+        self.by_key.contains_key(key)
+    }
+
+    /// The longest prefix of `keys` whose last `reach` blocks are cached, which are all that later
+    /// tokens read: the range of those blocks.
+    pub fn find(&self, keys: &[BlockKey], reach: usize) -> Range<usize> {
+        let (mut found, mut run_start) = (0..0, 0);
+        for (end, key) in (1_usize..).zip(keys) {
+            if !self.has(key) {
+                run_start = end;
+            }
+            if run_start <= end.saturating_sub(reach) {
+                found = end.saturating_sub(reach)..end;
+            } else if reach >= keys.len() {
+                break;
+            }
+        }
+        found
+    }
+
+    /// Takes the cached blocks of `found` and `fresh` more, if that leaves `spare`.
+    pub fn take_table(&mut self, found: &[BlockKey], fresh: usize, spare: usize) -> Option<Vec<BlockId>> {
+        let mut table: Vec<BlockId> = found.iter().map(|key| self.by_key[key]).collect();
+        let unheld = table.iter().filter(|&&id| self.blocks[id as usize].holders == 0).count();
+        if unheld + fresh + spare > self.available() {
             return None;
         }
         for id in &table {
             self.cached.pop(id);
             self.blocks[*id as usize].holders += 1;
         }
-        table.extend((found..count).map_while(|_| self.take()));
-        Some((table, found))
+        table.extend((0..fresh).map_while(|_| self.take()));
+        Some(table)
     }
 
     /// Offers a full block to later requests. Of two blocks with the same contents, the first stays.

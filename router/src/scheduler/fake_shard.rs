@@ -33,7 +33,9 @@ fn score(state: u64) -> f32 {
 fn sample(state: u64, seed: u64, mask: Option<&[u8]>) -> u32 {
     let allowed: Vec<u32> =
         (0..VOCABULARY).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
-    allowed[mix(state, seed) as usize % allowed.len()]
+    // Mostly the same token, so that drafts are often right.
+    let (draw, favourite) = (mix(state, seed) as usize, 1);
+    allowed[if seed == 0 || (draw >> 8).is_multiple_of(4) { draw } else { favourite } % allowed.len()]
 }
 
 /// The tests' grammar: never the same token twice running.
@@ -73,6 +75,8 @@ struct Held {
     states: Vec<u64>,
     table: Vec<u32>,
     last_sampled: Option<u32>,
+    /// How many of the last positions were drafts, which the next row may take back.
+    drafts: usize,
 }
 
 pub struct FakeShard {
@@ -103,19 +107,23 @@ impl FakeShard {
             let held = self.requests.get_mut(id).expect("the row's request was added");
             let sampling = held.request.sampling.clone().unwrap();
             let start = step.starts[row] as usize;
-            assert_eq!(start, held.states.len(), "rows must follow one another");
+            let computed = held.states.len();
+            assert!((computed - held.drafts..=computed).contains(&start), "rows must follow one another");
+            held.states.truncate(start);
+            held.drafts = step.draft_counts[row] as usize;
             for &token in tokens.by_ref().take(step.lengths[row] as usize) {
+                assert!(token >= 0 || self.config.stages == 1, "the first stage never samples");
                 let token = u32::try_from(token).unwrap_or_else(|_| held.last_sampled.unwrap());
                 advance(&mut held.states, token, &held.request);
             }
-            let last_state = held.states[held.states.len() - 1];
             held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
             if self.config.encoder {
                 assert!(start == 0 && held.table.is_empty() && !step.samples[row]);
                 reply.outputs.push(EncoderOutput { values: vec![held.states.len() as f32] });
                 continue;
             }
-            for (position, &state) in held.states.iter().enumerate() {
+            let first_seen = self.config.window.map_or(0, |window| (start + 1).saturating_sub(window));
+            for (position, &state) in held.states.iter().enumerate().skip(first_seen).rev() {
                 let slot =
                     (held.table[position / self.config.block_tokens], position % self.config.block_tokens);
                 assert!(slot.0 < self.config.kv_blocks);
@@ -125,15 +133,14 @@ impl FakeShard {
                     assert_eq!(self.slots.get(&slot), Some(&state), "request {id} reads a wrong slot");
                 }
             }
-            let scored_end = held.states.len() - usize::from(step.samples[row]);
+            let scored_end = held.states.len() - usize::from(step.samples[row]) - held.drafts;
             for &state in &held.states[scored_end - step.score_counts[row] as usize..scored_end] {
                 reply.tokens.push(*targets.next().unwrap());
                 reply.logprobs.push(score(state));
             }
-            if step.samples[row] {
+            for &state in &held.states[scored_end..] {
                 let mask = step.masks.iter().find(|mask| mask.row as usize == row);
-                held.last_sampled =
-                    Some(sample(last_state, sampling.seed, mask.map(|mask| &mask.allowed[..])));
+                held.last_sampled = Some(sample(state, sampling.seed, mask.map(|mask| &mask.allowed[..])));
                 reply.tokens.extend(held.last_sampled);
                 reply.logprobs.push(0.0);
             }
@@ -155,7 +162,7 @@ impl FakeShard {
             assert!(request.adapter == 0 || self.adapters.contains(&request.adapter));
             let mut states = Vec::new();
             request.cached_tokens.iter().for_each(|&token| advance(&mut states, token, &request));
-            let held = Held { request, states, table: Vec::new(), last_sampled: None };
+            let held = Held { request, states, table: Vec::new(), last_sampled: None, drafts: 0 };
             assert!(self.requests.insert(held.request.id, held).is_none(), "a request was added twice");
         }
     }

@@ -2,21 +2,26 @@
 
 mod admission;
 mod blocks;
+mod decoding;
+mod drafts;
 #[cfg(test)]
 mod fake_shard;
+mod pace;
+mod replies;
 mod request;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
-
-use anyhow::{Context, Result, ensure};
+use std::time::Duration;
 
 use self::blocks::BlockPool;
+use self::pace::Pace;
 pub use self::request::{AdapterHandle, Event, InstalledAdapter, Mask, Request, RequestId, ScoredToken};
 use self::sequence::{Row, Sequence};
-use crate::proto::{Step, StepReply};
+use crate::options::Speculation;
+use crate::proto::Step;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -24,7 +29,14 @@ pub struct Config {
     pub block_tokens: usize,
     pub max_step_tokens: usize,
     pub steps_in_flight: usize,
+    /// Of the pipeline. With several, the first never learns a token but from the router.
+    pub stages: usize,
+    /// How many tokens a token sees, itself included, in the layer that sees the most.
+    pub window: Option<usize>,
     pub prefix_caching: bool,
+    pub speculation: Speculation,
+    /// The longest that a step should take while streams wait for it.
+    pub max_token_gap: Option<Duration>,
     /// An encoder's row is a whole input. It uses no blocks, and yields a vector.
     pub encoder: bool,
 }
@@ -34,6 +46,14 @@ pub struct Config {
 pub struct Totals {
     pub preemptions: u64,
     pub cache_hit_tokens: u64,
+    pub draft_tokens: u64,
+    pub accepted_draft_tokens: u64,
+}
+
+struct SentStep {
+    number: u64,
+    rows: Vec<Row>,
+    prompt_tokens: usize,
 }
 
 pub struct Scheduler {
@@ -49,7 +69,10 @@ pub struct Scheduler {
     /// The next step, which gathers changes until it is sent.
     draft: Step,
     draft_rows: Vec<Row>,
-    in_flight: VecDeque<(u64, Vec<Row>)>,
+    /// The most tokens that the next step may take.
+    budget: usize,
+    pace: Option<Pace>,
+    in_flight: VecDeque<SentStep>,
 }
 
 impl Scheduler {
@@ -65,6 +88,8 @@ impl Scheduler {
             short_of_blocks: false,
             draft: Step::default(),
             draft_rows: Vec::new(),
+            budget: config.max_step_tokens,
+            pace: config.max_token_gap.map(Pace::new),
             in_flight: VecDeque::new(),
         }
     }
@@ -83,7 +108,7 @@ impl Scheduler {
 
     /// It waits until its adapter is installed, which must then stay until the request ends.
     pub fn submit(&mut self, id: RequestId, request: Request) {
-        self.waiting.insert(id, Sequence::new(id, request, self.config.block_tokens.max(1)));
+        self.waiting.insert(id, Sequence::new(id, request, self.config));
     }
 
     pub fn cancel(&mut self, id: RequestId) {
@@ -122,7 +147,7 @@ impl Scheduler {
     /// installed again. Returns the requests that are to blame, for the caller to cancel.
     pub fn lose_shards(&mut self) -> Vec<RequestId> {
         let present: BTreeSet<_> =
-            self.in_flight.drain(..).flat_map(|(_, rows)| rows).map(|row| row.request).collect();
+            self.in_flight.drain(..).flat_map(|step| step.rows).map(|row| row.request).collect();
         for (id, mut sequence) in std::mem::take(&mut self.running) {
             sequence.release_blocks(&mut self.pool);
             self.waiting.insert(id, sequence);
@@ -149,8 +174,16 @@ impl Scheduler {
         if self.in_flight.len() >= self.config.steps_in_flight {
             return None;
         }
+        self.budget = self.config.max_step_tokens;
+        let mut decoding_tokens = 0;
         if !self.try_a_suspect() {
             self.add_decoding_rows();
+            decoding_tokens = self.draft.tokens.len();
+            if let Some(pace) = &self.pace
+                && self.running.values().any(Sequence::has_begun_its_answer)
+            {
+                self.budget = self.budget.min(decoding_tokens.saturating_add(pace.prompt_tokens));
+            }
             let unfinished_prompts = self.unfinished_prompts();
             self.admit_short_prompts();
             unfinished_prompts.into_iter().for_each(|id| self.add_chunk(id));
@@ -164,36 +197,20 @@ impl Scheduler {
             return None;
         }
         let next = Step { epoch: self.draft.epoch, number: self.draft.number + 1, ..Step::default() };
-        self.in_flight.push_back((self.draft.number, std::mem::take(&mut self.draft_rows)));
+        self.in_flight.push_back(SentStep {
+            number: self.draft.number,
+            rows: std::mem::take(&mut self.draft_rows),
+            prompt_tokens: self.draft.tokens.len() - decoding_tokens,
+        });
         Some(std::mem::replace(&mut self.draft, next))
     }
 
     fn budget_left(&self) -> usize {
-        self.config.max_step_tokens - self.draft.tokens.len()
-    }
-
-    /// A request that is short of a block first waits for its token in flight. Were it to preempt
-    /// itself and lose that token, it could do so for ever.
-    fn add_decoding_rows(&mut self) {
-        let mut next_id = 0;
-        while self.budget_left() > 0
-            && let Some((&id, sequence)) = self.running.range_mut(next_id..).next()
-        {
-            if sequence.unsent_tokens() == 1 && sequence.may_sample() {
-                if sequence.grow(&mut self.pool) {
-                    self.draft_rows.push(sequence.write_row(&mut self.draft, 1, true));
-                } else if !sequence.has_sample_in_flight() {
-                    // Rows are added oldest first, so the youngest has none in this step yet.
-                    self.preempt_youngest();
-                    continue;
-                }
-            }
-            next_id = id + 1;
-        }
+        self.budget - self.draft.tokens.len()
     }
 
     fn unfinished_prompts(&self) -> Vec<RequestId> {
-        self.running.iter().filter(|(_, sequence)| sequence.unsent_tokens() > 1).map(|(&id, _)| id).collect()
+        self.running.iter().filter(|(_, sequence)| sequence.is_reading()).map(|(&id, _)| id).collect()
     }
 
     fn add_chunk(&mut self, id: RequestId) {
@@ -221,66 +238,4 @@ impl Scheduler {
         self.draft.dropped_requests.push(id);
         Some(sequence)
     }
-
-    /// Takes the reply to the oldest step in flight. An error means that the shards cannot be trusted.
-    pub fn complete(&mut self, reply: StepReply) -> Result<Vec<(RequestId, Event)>> {
-        let (number, rows) =
-            self.in_flight.pop_front().context("a shard answered a step that was not sent")?;
-        ensure!(reply.epoch == self.draft.epoch, "a shard answered in epoch {}", reply.epoch);
-        ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
-        let positions: usize = rows.iter().map(|row| row.scores + usize::from(row.samples)).sum();
-        let outputs = if self.config.encoder { rows.len() } else { 0 };
-        ensure!(
-            reply.tokens.len() == positions
-                && reply.logprobs.len() == positions
-                && reply.outputs.len() == outputs,
-            "a shard's reply to step {number} does not match its rows"
-        );
-
-        let mut events = Vec::with_capacity(rows.len());
-        let mut scored_tokens = unpack_tokens(&reply).into_iter();
-        let mut outputs = reply.outputs.into_iter();
-        for (index, row) in rows.iter().enumerate() {
-            let scores: Vec<_> = scored_tokens.by_ref().take(row.scores).collect();
-            let sampled = if row.samples { scored_tokens.next() } else { None };
-            let output = outputs.next();
-            let id = row.request;
-            let Some(sequence) = self.running.get_mut(&id).filter(|found| found.was_placed_by(number)) else {
-                continue;
-            };
-            if let Some(failure) = reply.failures.iter().find(|failure| failure.row as usize == index) {
-                events.push((id, Event::Failed(failure.message.clone())));
-            } else if let Some(output) = output {
-                events.push((id, Event::Encoded(output.values)));
-            } else {
-                if self.config.prefix_caching {
-                    sequence.publish_blocks(&mut self.pool, row.end);
-                }
-                if !scores.is_empty() {
-                    events.push((id, sequence.accept_scores(scores)));
-                }
-                events.extend(sampled.map(|token| (id, sequence.accept_token(token))));
-            }
-            if events.last().is_some_and(|(owner, event)| *owner == id && event.is_last()) {
-                self.take_off_shards(id);
-            }
-        }
-        ensure!(!self.running.is_empty() || self.pool.is_all_available(), "KV blocks have leaked");
-        Ok(events)
-    }
-}
-
-fn unpack_tokens(reply: &StepReply) -> Vec<ScoredToken> {
-    // JSON has no infinity, and clients expect a number.
-    let finite = |logprob: f32| logprob.max(f32::MIN);
-    let mut counts = reply.alternative_counts.iter();
-    let mut alternatives = std::iter::zip(&reply.alternative_tokens, &reply.alternative_logprobs)
-        .map(|(&id, &logprob)| (id, finite(logprob)));
-    std::iter::zip(&reply.tokens, &reply.logprobs)
-        .map(|(&id, &logprob)| ScoredToken {
-            id,
-            logprob: finite(logprob),
-            alternatives: alternatives.by_ref().take(counts.next().map_or(0, |&n| n as usize)).collect(),
-        })
-        .collect()
 }

@@ -23,6 +23,8 @@ pub struct Request {
     pub adapter: Option<InstalledAdapter>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
+    /// Requests that came as one have the same. They share blocks even if the prefix cache is off.
+    pub group: Option<u64>,
     pub sampling: Sampling,
     pub max_new_tokens: usize,
     pub end_tokens: Vec<u32>,
@@ -38,6 +40,8 @@ pub struct ScoredToken {
     pub logprob: f32,
     /// Ids and log-probabilities, likeliest first.
     pub alternatives: Vec<(u32, f32)>,
+    /// Whether a right draft spared it a step of its own.
+    pub skipped: bool,
 }
 
 #[derive(Debug)]

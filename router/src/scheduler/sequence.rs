@@ -1,6 +1,8 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
+use super::Config;
 use super::blocks::{BlockId, BlockKey, BlockPool};
+use super::drafts::Drafter;
 use super::request::{AdapterHandle, Event, Mask, Request, RequestId, ScoredToken};
 use crate::proto::{NewRequest, Step, TokenMask};
 
@@ -10,15 +12,24 @@ const LAST_SAMPLED: i32 = -1;
 /// What the scheduler remembers of a row until its reply.
 pub struct Row {
     pub request: RequestId,
+    /// Without its drafts.
     pub end: usize,
     pub scores: usize,
     pub samples: bool,
+    pub drafts: Vec<u32>,
+}
+
+impl Row {
+    pub fn sampled_positions(&self) -> usize {
+        usize::from(self.samples) + self.drafts.len()
+    }
 }
 
 pub struct Sequence {
     id: RequestId,
     request: Request,
     block_tokens: usize,
+    window: Option<usize>,
     /// The prompt, then the sampled tokens whose replies have arrived.
     tokens: Vec<u32>,
     /// How many of the prompt's positions have had their scores reported.
@@ -26,10 +37,13 @@ pub struct Sequence {
     /// Kept until its token arrives, since preemption may repeat the row.
     pub mask: Option<Mask>,
     constrained: bool,
+    in_pipeline: bool,
     /// How often the shards were lost during one of its rows, since its last token.
     pub crashes: u32,
-    root_key: BlockKey,
+    /// Without one, it has no keys and shares nothing.
+    root_key: Option<BlockKey>,
     keys: Vec<BlockKey>,
+    drafter: Drafter,
     placement: Placement,
 }
 
@@ -37,28 +51,41 @@ pub struct Sequence {
 #[derive(Default)]
 struct Placement {
     first_step: u64,
+    /// Drafts count only once they are accepted.
     sent_tokens: usize,
+    has_drafts_in_flight: bool,
     samples_in_flight: usize,
     blocks: Vec<BlockId>,
     sent_blocks: usize,
     published_blocks: usize,
+    /// These first blocks have left the window, and are no longer its own.
+    freed_blocks: usize,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, mut request: Request, block_tokens: usize) -> Self {
-        Self {
+    pub fn new(id: RequestId, mut request: Request, config: Config) -> Self {
+        let root_key = match config.prefix_caching {
+            true => Some(blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes())),
+            false => request.group.map(|group| blake3::derive_key("graft group", &group.to_le_bytes())),
+        };
+        let mut sequence = Self {
             id,
-            block_tokens,
+            block_tokens: config.block_tokens.max(1),
+            window: config.window,
             tokens: request.prompt.clone(),
             scored: if request.score_prompt { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
+            in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
-            root_key: blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes()).into(),
+            root_key: root_key.filter(|_| !config.encoder).map(BlockKey::from),
             crashes: 0,
             keys: Vec::new(),
+            drafter: Drafter::default(),
             placement: Placement::default(),
             request,
-        }
+        };
+        sequence.extend_keys(usize::MAX);
+        sequence
     }
 
     pub fn adapter(&self) -> Option<AdapterHandle> {
@@ -84,8 +111,27 @@ impl Sequence {
     /// Whether a row that samples may be sent now.
     pub fn may_sample(&self) -> bool {
         let in_flight = self.placement.samples_in_flight;
-        let has_its_mask = !self.constrained || (in_flight == 0 && self.mask.is_some());
-        has_its_mask && self.generated() + in_flight < self.request.max_new_tokens
+        let needs_its_reply = self.constrained || self.in_pipeline || self.placement.has_drafts_in_flight;
+        let is_waiting = (needs_its_reply && in_flight > 0) || (self.constrained && self.mask.is_none());
+        !is_waiting && self.generated() + in_flight < self.request.max_new_tokens
+    }
+
+    /// Whether it has more to compute than one token.
+    pub fn is_reading(&self) -> bool {
+        self.unsent_tokens() > 1
+    }
+
+    pub fn has_begun_its_answer(&self) -> bool {
+        self.generated() > 0 || self.has_sample_in_flight()
+    }
+
+    /// A constrained request has a mask for one position only, so it never drafts.
+    pub fn drafts_worth_trying(&mut self, most: usize) -> usize {
+        if most == 0 || self.constrained || self.generated() == 0 {
+            return 0;
+        }
+        self.drafter.follow(&self.tokens);
+        most.min(self.drafter.confidence()).min(self.request.max_new_tokens - self.generated() - 1)
     }
 
     /// False for a step that was sent before the sequence was last preempted.
@@ -97,47 +143,75 @@ impl Sequence {
         self.tokens.len() - self.request.prompt.len()
     }
 
+    /// How many blocks may come from the cache. Positions that must still yield logits may not.
+    fn reusable_blocks(&self) -> usize {
+        let is_scored = self.scored + 1 == self.request.prompt.len();
+        (if is_scored { self.tokens.len() - 1 } else { self.scored }) / self.block_tokens
+    }
+
+    /// The index and key of the next block of its prompt that it will offer to others.
+    pub fn next_prompt_block(&self) -> Option<(usize, BlockKey)> {
+        let index = self.placement.published_blocks;
+        let key = self.keys.get(index).filter(|_| index < self.request.prompt.len() / self.block_tokens)?;
+        Some((index, *key))
+    }
+
+    pub fn could_reuse(&self, (index, key): &(usize, BlockKey)) -> bool {
+        *index < self.reusable_blocks() && self.keys.get(*index) == Some(key)
+    }
+
     /// Takes blocks for the known tokens, from the prefix cache where it has them.
     pub fn take_blocks(&mut self, pool: &mut BlockPool, spare: usize) -> bool {
-        // Positions that must still yield logits have to be computed.
-        let is_scored = self.scored + 1 == self.request.prompt.len();
-        let reusable = if is_scored { self.tokens.len() - 1 } else { self.scored } / self.block_tokens;
+        let reusable = self.reusable_blocks();
         self.extend_keys(reusable);
-        let count = self.tokens.len().div_ceil(self.block_tokens);
-        let Some((blocks, found)) = pool.take_table(&self.keys[..reusable], count, spare) else {
-            return false;
-        };
-        self.placement.blocks = blocks;
-        self.placement.published_blocks = found;
-        self.placement.sent_tokens = found * self.block_tokens;
+        let reach = self.window.map_or(usize::MAX, |window| (window - 1).div_ceil(self.block_tokens));
+        let found = pool.find(&self.keys[..reusable.min(self.keys.len())], reach);
+        let fresh = self.tokens.len().div_ceil(self.block_tokens) - found.end;
+        let Some(held) = pool.take_table(&self.keys[found.clone()], fresh, spare) else { return false };
+        // Entries before the window are never read, but the shards want a block's id in each.
+        self.placement.blocks = [vec![held[0]; found.start], held].concat();
+        self.placement.freed_blocks = found.start;
+        self.placement.published_blocks = found.end;
+        self.placement.sent_tokens = found.end * self.block_tokens;
         true
     }
 
-    /// Makes sure that the next token has a block.
-    pub fn grow(&mut self, pool: &mut BlockPool) -> bool {
+    /// Takes blocks for the next `tokens`, and returns how many of those have one.
+    pub fn grow(&mut self, pool: &mut BlockPool, tokens: usize) -> usize {
         let Placement { blocks, sent_tokens, .. } = &mut self.placement;
-        *sent_tokens < blocks.len() * self.block_tokens || pool.take().map(|id| blocks.push(id)).is_some()
+        let needed = (*sent_tokens + tokens).div_ceil(self.block_tokens);
+        blocks.extend((blocks.len()..needed).map_while(|_| pool.take()));
+        tokens.min(blocks.len() * self.block_tokens - *sent_tokens)
     }
 
-    pub fn publish_blocks(&mut self, pool: &mut BlockPool, computed_tokens: usize) {
+    /// Offers the blocks that are now full to others, and frees those that no later token sees.
+    pub fn settle_blocks(&mut self, pool: &mut BlockPool, computed_tokens: usize) {
         let full = computed_tokens / self.block_tokens;
         self.extend_keys(full);
-        for index in self.placement.published_blocks..full {
-            pool.publish(self.placement.blocks[index], self.keys[index]);
+        let Placement { blocks, published_blocks, freed_blocks, .. } = &mut self.placement;
+        for (&id, &key) in blocks[..full].iter().zip(&self.keys).skip(*published_blocks) {
+            pool.publish(id, key);
         }
-        self.placement.published_blocks = full;
+        *published_blocks = full;
+        if let Some(window) = self.window {
+            let passed = (computed_tokens + 1).saturating_sub(window) / self.block_tokens;
+            pool.release(&blocks[*freed_blocks..passed]);
+            *freed_blocks = passed;
+        }
     }
 
     /// Rows in flight may still write to these blocks, but steps run in order, so they are done
     /// before the next holder's rows begin.
     pub fn release_blocks(&mut self, pool: &mut BlockPool) {
-        pool.release(&std::mem::take(&mut self.placement).blocks);
+        let Placement { blocks, freed_blocks, .. } = std::mem::take(&mut self.placement);
+        pool.release(&blocks[freed_blocks..]);
     }
 
     fn extend_keys(&mut self, blocks: usize) {
+        let Some(root_key) = self.root_key else { return };
         for tokens in self.tokens.chunks_exact(self.block_tokens).take(blocks).skip(self.keys.len()) {
             let mut hasher = blake3::Hasher::new();
-            hasher.update(self.keys.last().unwrap_or(&self.root_key).as_bytes());
+            hasher.update(self.keys.last().unwrap_or(&root_key).as_bytes());
             for token in tokens {
                 hasher.update(&token.to_le_bytes());
             }
@@ -164,11 +238,20 @@ impl Sequence {
 
     /// Appends a row with the next `length` tokens.
     pub fn write_row(&mut self, step: &mut Step, length: usize, samples: bool) -> Row {
+        self.write(step, length, samples, Vec::new())
+    }
+
+    pub fn write_decoding_row(&mut self, step: &mut Step, drafts: usize) -> Row {
+        self.write(step, 1, true, self.drafter.guess(&self.tokens, drafts))
+    }
+
+    fn write(&mut self, step: &mut Step, length: usize, samples: bool, drafts: Vec<u32>) -> Row {
         let placement = &mut self.placement;
         let start = placement.sent_tokens;
         let end = start + length;
         let scored_positions = start.max(self.scored)..end.min(self.request.prompt.len() - 1);
-        let blocks = end.div_ceil(self.block_tokens).min(placement.blocks.len());
+        let blocks = (end + drafts.len()).div_ceil(self.block_tokens);
+        let blocks = blocks.clamp(placement.sent_blocks, placement.blocks.len());
         let new_blocks = &placement.blocks[placement.sent_blocks..blocks];
 
         if samples && let Some(mask) = &self.mask {
@@ -176,18 +259,21 @@ impl Sequence {
         }
         step.requests.push(self.id);
         step.starts.push(start as u32);
-        step.lengths.push(length as u32);
+        step.lengths.push((length + drafts.len()) as u32);
+        step.draft_counts.push(drafts.len() as u32);
         step.new_block_counts.push(new_blocks.len() as u32);
         step.samples.push(samples);
         step.score_counts.push(scored_positions.len() as u32);
         step.tokens.extend((start..end).map(|at| self.tokens.get(at).map_or(LAST_SAMPLED, |&id| id as i32)));
+        step.tokens.extend(drafts.iter().map(|&id| id as i32));
         step.new_blocks.extend(new_blocks);
         step.score_targets.extend(scored_positions.clone().map(|at| self.tokens[at + 1]));
 
         placement.sent_tokens = end;
         placement.sent_blocks = blocks;
         placement.samples_in_flight += usize::from(samples);
-        Row { request: self.id, end, scores: scored_positions.len(), samples }
+        placement.has_drafts_in_flight = !drafts.is_empty();
+        Row { request: self.id, end, scores: scored_positions.len(), samples, drafts }
     }
 
     pub fn accept_scores(&mut self, scores: Vec<ScoredToken>) -> Event {
@@ -195,14 +281,29 @@ impl Sequence {
         Event::PromptScores(scores)
     }
 
-    pub fn accept_token(&mut self, token: ScoredToken) -> Event {
-        self.tokens.push(token.id);
-        self.placement.samples_in_flight -= 1;
-        (self.mask, self.crashes) = (None, 0);
-        Event::Token {
-            is_end_token: self.request.end_tokens.contains(&token.id),
-            at_limit: self.generated() >= self.request.max_new_tokens,
-            token,
+    /// Takes a row's samples for as long as its drafts had guessed the ones before.
+    pub fn accept_tokens(&mut self, sampled: Vec<ScoredToken>, drafts: &[u32]) -> Vec<Event> {
+        let mut events = Vec::new();
+        for (index, token) in sampled.into_iter().enumerate() {
+            let was_guessed = drafts.get(index) == Some(&token.id);
+            self.tokens.push(token.id);
+            let is_end_token = self.request.end_tokens.contains(&token.id);
+            let at_limit = self.generated() >= self.request.max_new_tokens;
+            events.push(Event::Token {
+                token: ScoredToken { skipped: index > 0, ..token },
+                is_end_token,
+                at_limit,
+            });
+            if is_end_token || !was_guessed {
+                break;
+            }
         }
+        if let Some(accepted) = events.len().checked_sub(1) {
+            self.placement.sent_tokens += accepted;
+            self.placement.samples_in_flight -= 1;
+            self.placement.has_drafts_in_flight = false;
+            (self.mask, self.crashes) = (None, 0);
+        }
+        events
     }
 }

@@ -1,19 +1,26 @@
+mod savings;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
 use super::*;
-use crate::proto::Sampling;
+use crate::proto::{Sampling, StepReply};
 
 const LONGEST_PROMPT: usize = 20;
 const MOST_NEW_TOKENS: usize = 12;
+const TOKEN_TIME: Duration = Duration::from_millis(1);
 const CONFIG: Config = Config {
     kv_blocks: 64,
     block_tokens: 4,
     max_step_tokens: 8,
     steps_in_flight: 1,
+    stages: 1,
+    window: None,
     prefix_caching: true,
+    speculation: Speculation { tokens: 0, max_batch_size: 0 },
+    max_token_gap: None,
     encoder: false,
 };
 
@@ -68,7 +75,9 @@ impl World {
 
     fn receive(&mut self) -> bool {
         let Some(reply) = self.replies.pop_front() else { return false };
-        for (id, event) in self.scheduler.complete(reply).unwrap() {
+        let tokens =
+            self.steps.iter().rfind(|step| step.number == reply.number).map_or(0, |it| it.tokens.len());
+        for (id, event) in self.scheduler.complete(reply, TOKEN_TIME * tokens as u32).unwrap() {
             let (request, outcome) = &mut self.requests[id as usize];
             assert!(!outcome.ended && !outcome.cancelled, "request {id} got an event after its end");
             outcome.ended = event.is_last();
@@ -150,6 +159,7 @@ prop_compose! {
         Request {
             adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
             cache_salt: salt.to_string(),
+            group: (seed > 0).then_some(salt.into()),
             sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
             end_tokens: if can_end { vec![0] } else { Vec::new() },
             score_prompt,
@@ -178,9 +188,24 @@ prop_compose! {
         max_step_tokens in 1..24_usize,
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
+        is_pipeline in any::<bool>(),
+        window in prop::option::of(1..12_usize),
+        (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
+        max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
     ) -> Config {
         let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_tokens) + extra_blocks) as u32;
-        Config { kv_blocks, block_tokens, max_step_tokens, steps_in_flight, prefix_caching, encoder: false }
+        Config {
+            kv_blocks,
+            block_tokens,
+            max_step_tokens,
+            steps_in_flight,
+            stages: if is_pipeline { steps_in_flight } else { 1 },
+            window,
+            prefix_caching,
+            speculation: Speculation { tokens, max_batch_size },
+            max_token_gap,
+            encoder: false,
+        }
     }
 }
 

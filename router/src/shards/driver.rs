@@ -34,6 +34,7 @@ pub struct Driver {
     awaited_masks: HashSet<RequestId>,
     mask_deadline: Instant,
     in_flight: VecDeque<(Instant, StepShape)>,
+    last_reply: Instant,
     /// When the shards were lost, until they are back or overdue.
     lost_at: Option<Instant>,
     /// Whether the launcher has yet to hear that the last restart was of use.
@@ -65,6 +66,7 @@ impl Driver {
             awaited_masks: HashSet::new(),
             mask_deadline: Instant::now(),
             in_flight: VecDeque::new(),
+            last_reply: Instant::now(),
             lost_at: None,
             unproven: false,
             adapters: HashSet::new(),
@@ -167,10 +169,13 @@ impl Driver {
     }
 
     fn take_reply(&mut self, reply: StepReply) {
+        let mut began = std::mem::replace(&mut self.last_reply, Instant::now());
         if let Some((sent, shape)) = self.in_flight.pop_front() {
+            // A stream waits for the whole pipeline, but one stage takes its next row before the reply.
+            began = if self.shards.stages() > 1 { sent } else { sent.max(began) };
             metrics::observe_step(shape, sent.elapsed(), reply.failures.is_empty());
         }
-        let events = match self.scheduler.complete(reply) {
+        let events = match self.scheduler.complete(reply, began.elapsed()) {
             Ok(events) => events,
             Err(error) => return self.lose_shards(&format!("The shards cannot be trusted: {error}.")),
         };

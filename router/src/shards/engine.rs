@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 
 use super::driver::Driver;
 use super::{Phase, Shards};
-use crate::options::Timeouts;
+use crate::options::Options;
 use crate::proto::Task;
 use crate::scheduler::{AdapterHandle, Config, Event, Mask, Request, RequestId, Scheduler};
 use crate::text::Grammar;
@@ -59,11 +59,7 @@ pub(super) struct Listener {
 
 impl Engine {
     /// The task ends only with a failure that no restart of the shards can mend.
-    pub fn start(
-        shards: &Arc<Shards>,
-        prefix_caching: bool,
-        timeouts: Timeouts,
-    ) -> (Self, JoinHandle<anyhow::Error>) {
+    pub fn start(shards: &Arc<Shards>, options: &Options) -> (Self, JoinHandle<anyhow::Error>) {
         let (sender, commands) = mpsc::unbounded_channel();
         let engine = Self { commands: sender, next_id: Arc::new(AtomicU64::new(1)), shards: shards.clone() };
         let mut scheduler = Scheduler::new(Config {
@@ -71,11 +67,15 @@ impl Engine {
             block_tokens: shards.state.block_tokens as usize,
             max_step_tokens: shards.plan.max_step_tokens as usize,
             steps_in_flight: shards.state.steps_in_flight.max(1) as usize,
-            prefix_caching,
+            stages: shards.stages(),
+            window: (shards.state.window > 0).then_some(shards.state.window as usize),
+            prefix_caching: options.prefix_caching,
+            speculation: options.speculation,
+            max_token_gap: options.max_token_gap,
             encoder: shards.state.task() != Task::Generate,
         });
         scheduler.begin_epoch(shards.state.epoch);
-        let mut driver = Driver::new(scheduler, shards.clone(), timeouts, engine.clone(), commands);
+        let mut driver = Driver::new(scheduler, shards.clone(), options.timeouts, engine.clone(), commands);
         let failure = tokio::spawn(async move {
             loop {
                 if let Err(error) = driver.turn().await {
@@ -94,7 +94,9 @@ impl Engine {
         let first = self.next_id.fetch_add(requests.len() as u64, Ordering::Relaxed);
         let ids = first..first + requests.len() as u64;
         let (sender, updates) = mpsc::unbounded_channel();
-        for (index, (request, grammar)) in requests.into_iter().enumerate() {
+        let group = (requests.len() > 1).then_some(first);
+        for (index, (mut request, grammar)) in requests.into_iter().enumerate() {
+            request.group = group;
             let grammar = grammar.map(Box::new);
             let adapter = request.adapter.as_ref().map(|adapter| adapter.handle);
             let listener = Listener { index, adapter, updates: sender.clone(), started: None, grammar };

@@ -24,7 +24,6 @@ const PULSE_LOST: Duration = Duration::from_secs(10);
 const RESTART_POLL_PERIOD: Duration = Duration::from_millis(100);
 
 pub enum LinkEvent {
-    /// Rank 0's.
     Reply(StepReply),
     Lost(String),
     /// With the new epoch. An error means that the new shards run another model.
@@ -44,10 +43,10 @@ impl Link {
         for (rank, client) in shards.ranks.iter().cloned().enumerate() {
             let (step_sender, step_receiver) = mpsc::unbounded_channel();
             steps.push(step_sender);
-            let sender = sender.clone();
+            let (sender, has_results) = (sender.clone(), rank == shards.replying_rank());
             tasks.spawn(async move {
                 let pass_on = |reply| {
-                    if rank == 0 {
+                    if has_results {
                         let _ = sender.send(LinkEvent::Reply(reply));
                     }
                 };

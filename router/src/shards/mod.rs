@@ -97,6 +97,15 @@ impl Shards {
         self.condition.send_replace(Condition { epoch, phase: Phase::Ready });
     }
 
+    fn stages(&self) -> usize {
+        self.plan.layer_bounds.len().saturating_sub(1).max(1)
+    }
+
+    /// The last stage's first.
+    fn replying_rank(&self) -> usize {
+        self.ranks.len() - self.ranks.len() / self.stages()
+    }
+
     /// The most tokens that can be in progress at once.
     pub fn token_capacity(&self) -> usize {
         match self.state.task() {

@@ -95,8 +95,9 @@ pub struct StepShape {
 impl StepShape {
     pub fn of(step: &Step, task: Task) -> Self {
         let (rows, admitted) = (step.requests.len(), step.added_requests.len());
+        let drafts = step.draft_counts.iter().sum::<u32>() as usize;
         let method = match task {
-            Task::Generate if admitted == 0 && step.tokens.len() == rows => "decode",
+            Task::Generate if admitted == 0 && step.tokens.len() == rows + drafts => "decode",
             Task::Generate => "prefill",
             Task::Embed => "embed",
             Task::ClassifyTokens => "classify",
@@ -127,6 +128,8 @@ pub fn observe_scheduler(scheduler: &Scheduler) {
     set_load(scheduler.waiting_count(), scheduler.running_count(), scheduler.held_tokens());
     counter!("graft_preemptions").absolute(scheduler.totals.preemptions);
     counter!("graft_prefix_cache_hit_tokens").absolute(scheduler.totals.cache_hit_tokens);
+    counter!("graft_draft_tokens").absolute(scheduler.totals.draft_tokens);
+    counter!("graft_accepted_draft_tokens").absolute(scheduler.totals.accepted_draft_tokens);
 }
 
 fn set_load(waiting: usize, running: usize, held_tokens: usize) {

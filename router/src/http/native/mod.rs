@@ -64,6 +64,7 @@ impl Call {
             generation.timings(),
             best.0.prompt.tokens.len(),
             best.0.token_count,
+            best.0.skipped_count,
         );
         Ok((headers, self.reply.response(best, others.into_iter(), &generation.vocabulary)))
     }

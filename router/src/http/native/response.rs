@@ -110,7 +110,7 @@ impl ReplyOptions {
         let details = self.details.then(|| Details {
             sequence: self.sequence(output, tokens, vocabulary),
             prompt_tokens: output.prompt.tokens.len(),
-            skipped_tokens: 0,
+            skipped_tokens: output.skipped_count,
             best_of_sequences: (others.len() > 0).then(|| others.map(loser).collect()),
         });
         GenerateResponse { generated_text: self.text(output), details }
@@ -161,7 +161,7 @@ impl ReplyOptions {
             text: token.text,
             logprob: token.scored.logprob,
             special: token.special,
-            skipped: false,
+            skipped: token.scored.skipped,
             alternative_tokens: self
                 .alternatives
                 .then(|| token.scored.alternatives.iter().map(alternative).collect()),

@@ -134,7 +134,9 @@ impl<Writer: ChoiceWriter> Envelope<Writer> {
             }
         }
         let usage = self.usage(&generation);
-        let headers = headers.with_tokens(generation.timings(), usage.prompt_tokens, usage.completion_tokens);
+        let skipped = generation.outputs.iter().map(|output| output.skipped_count).sum();
+        let headers =
+            headers.with_tokens(generation.timings(), usage.prompt_tokens, usage.completion_tokens, skipped);
         Ok(replies::json(headers, self.reply(Writer::OBJECT, choices, Some(usage))).await)
     }
 

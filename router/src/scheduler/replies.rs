@@ -1,0 +1,78 @@
+//! Turns the shards' replies into events for the requests.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Event, RequestId, Scheduler, ScoredToken, SentStep};
+use crate::proto::StepReply;
+
+impl Scheduler {
+    /// Takes the reply to the oldest step in flight. An error means that the shards cannot be trusted.
+    pub fn complete(&mut self, reply: StepReply, took: Duration) -> Result<Vec<(RequestId, Event)>> {
+        let SentStep { number, rows, prompt_tokens } =
+            self.in_flight.pop_front().context("a shard answered a step that was not sent")?;
+        ensure!(reply.epoch == self.draft.epoch, "a shard answered in epoch {}", reply.epoch);
+        ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
+        let positions: usize = rows.iter().map(|row| row.scores + row.sampled_positions()).sum();
+        let outputs = if self.config.encoder { rows.len() } else { 0 };
+        ensure!(
+            reply.tokens.len() == positions
+                && reply.logprobs.len() == positions
+                && reply.outputs.len() == outputs,
+            "a shard's reply to step {number} does not match its rows"
+        );
+        if let Some(pace) = &mut self.pace {
+            pace.observe(prompt_tokens, took);
+        }
+
+        let mut events = Vec::with_capacity(rows.len());
+        let mut scored_tokens = unpack_tokens(&reply).into_iter();
+        let mut outputs = reply.outputs.into_iter();
+        for (index, row) in rows.iter().enumerate() {
+            let scores: Vec<_> = scored_tokens.by_ref().take(row.scores).collect();
+            let sampled: Vec<_> = scored_tokens.by_ref().take(row.sampled_positions()).collect();
+            let output = outputs.next();
+            let id = row.request;
+            let Some(sequence) = self.running.get_mut(&id).filter(|found| found.was_placed_by(number)) else {
+                continue;
+            };
+            if let Some(failure) = reply.failures.iter().find(|failure| failure.row as usize == index) {
+                events.push((id, Event::Failed(failure.message.clone())));
+            } else if let Some(output) = output {
+                events.push((id, Event::Encoded(output.values)));
+            } else {
+                if !scores.is_empty() {
+                    events.push((id, sequence.accept_scores(scores)));
+                }
+                let tokens = sequence.accept_tokens(sampled, &row.drafts);
+                let accepted = tokens.len().saturating_sub(1);
+                self.totals.draft_tokens += row.drafts.len() as u64;
+                self.totals.accepted_draft_tokens += accepted as u64;
+                sequence.settle_blocks(&mut self.pool, row.end + accepted);
+                events.extend(tokens.into_iter().map(|event| (id, event)));
+            }
+            if events.last().is_some_and(|(owner, event)| *owner == id && event.is_last()) {
+                self.take_off_shards(id);
+            }
+        }
+        ensure!(!self.running.is_empty() || self.pool.is_all_available(), "KV blocks have leaked");
+        Ok(events)
+    }
+}
+
+fn unpack_tokens(reply: &StepReply) -> Vec<ScoredToken> {
+    // JSON has no infinity, and clients expect a number.
+    let finite = |logprob: f32| logprob.max(f32::MIN);
+    let mut counts = reply.alternative_counts.iter();
+    let mut alternatives = std::iter::zip(&reply.alternative_tokens, &reply.alternative_logprobs)
+        .map(|(&id, &logprob)| (id, finite(logprob)));
+    std::iter::zip(&reply.tokens, &reply.logprobs)
+        .map(|(&id, &logprob)| ScoredToken {
+            id,
+            logprob: finite(logprob),
+            skipped: false,
+            alternatives: alternatives.by_ref().take(counts.next().map_or(0, |&n| n as usize)).collect(),
+        })
+        .collect()
+}

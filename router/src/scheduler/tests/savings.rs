@@ -1,0 +1,77 @@
+//! Work and memory that the scheduler spares. That the results stay right is a property, one level up.
+
+use super::*;
+
+fn rows_per_step(world: &World) -> Vec<usize> {
+    world.steps.iter().map(|step| step.requests.len()).filter(|&rows| rows > 0).collect()
+}
+
+#[test]
+fn blocks_that_leave_the_window_are_freed() {
+    let mut world = World::new(Config { window: Some(6), ..CONFIG });
+    world.submit(request([1; 40], 60));
+    let mut held = Vec::new();
+    while world.send() && world.receive() {
+        held.push(world.scheduler.held_tokens());
+    }
+    assert_eq!(held[..5], [40, 32, 24, 16, 8]);
+    assert_eq!(held[5..].iter().max(), Some(&8));
+}
+
+#[test]
+fn a_prefix_is_reused_as_long_as_its_last_window_is_cached() {
+    let mut world = World::new(Config { window: Some(6), kv_blocks: 11, ..CONFIG });
+    assert_eq!(world.cost_of(request([1; 41], 1)), 41);
+    assert_eq!(world.cost_of(request([2; 24], 1)), 24, "which takes the first prompt's first blocks");
+    assert_eq!(world.cost_of(request([1; 41], 1)), 1);
+    assert_eq!(world.cost_of(request([1; 9], 1)), 9);
+}
+
+#[test]
+fn copies_compute_their_prompt_once_even_without_the_prefix_cache() {
+    for (prefix_caching, again) in [(true, 1), (false, 21)] {
+        let mut world = World::new(Config { prefix_caching, max_step_tokens: 64, ..CONFIG });
+        let copy = |group| Request { group: Some(group), ..request([1; 21], 1) };
+        (0..3).for_each(|_| world.submit(copy(1)));
+        assert_eq!(world.cost_of(copy(1)), 21 + 3);
+        assert_eq!(world.cost_of(copy(2)), again);
+    }
+}
+
+#[test]
+fn a_pipelines_stages_each_get_a_share_of_the_streams() {
+    let mut world = World::new(Config { stages: 3, steps_in_flight: 3, ..CONFIG });
+    (0..6).for_each(|_| world.submit(request([1], 4)));
+    world.run_until_idle();
+    assert_eq!(rows_per_step(&world)[..7], [6, 2, 2, 2, 2, 2, 2]);
+}
+
+#[test]
+fn right_drafts_save_steps_unless_the_batch_is_too_large() {
+    let steps = |requests, steps_in_flight| {
+        let speculation = Speculation { tokens: 3, max_batch_size: 1 };
+        let mut world = World::new(Config { speculation, steps_in_flight, max_step_tokens: 64, ..CONFIG });
+        let sampling = Sampling { seed: 1, ..Sampling::default() };
+        (0..requests)
+            .for_each(|_| world.submit(Request { sampling: sampling.clone(), ..request([1; 3], 100) }));
+        world.run_until_idle();
+        (rows_per_step(&world).len(), world.scheduler.totals.accepted_draft_tokens as usize)
+    };
+    for steps_in_flight in [1, 2] {
+        let (count, accepted) = steps(1, steps_in_flight);
+        assert!(count + accepted == 100 && accepted > 20, "{count} steps and {accepted} drafts");
+        assert_eq!(steps(2, steps_in_flight), (100, 0));
+    }
+}
+
+#[test]
+fn a_long_prompt_is_paced_only_while_a_stream_runs() {
+    let max_token_gap = Some(40 * TOKEN_TIME);
+    let mut world = World::new(Config { max_token_gap, max_step_tokens: 100, kv_blocks: 200, ..CONFIG });
+    world.submit(request([1], 6));
+    world.send();
+    world.submit(request([2; 300], 1));
+    world.run_until_idle();
+    let tokens: Vec<_> = world.steps.iter().map(|step| step.tokens.len()).collect();
+    assert_eq!(tokens[..7], [1, 31, 30, 30, 30, 30, 100]);
+}
