@@ -6,7 +6,7 @@ import pytest
 
 import lorax
 from harness.adapter_kinds import KINDS
-from harness.checkpoints import DECODERS, every_projection, write_adapter, write_model
+from harness.checkpoints import SERVED_FAMILIES, every_projection, write_adapter, write_model
 from harness.expected import assert_details_agree, reference_model
 from harness.server import serve
 
@@ -35,7 +35,7 @@ def assert_all_agree(model, adapters, replies, vocab_sizes=None):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", SERVED_FAMILIES)
 def test_tiny_models_with_every_kind_of_adapter_in_one_batch(tmp_path, family, shards):
     model = write_model(tmp_path / "model", family)
     kinds = {"every projection": {"r": 7, **every_projection(family)}} | KINDS.get(family, {})

@@ -47,12 +47,61 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+WINDOW = {"sliding_window": 21}
+QWEN = DECODER | WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+QWEN_EXPERTS = QWEN | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 45}
+GEMMA = DECODER | WINDOW | {"head_dim": 20, "query_pre_attn_scalar": 9}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+    },
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 DECODERS = {
     "llama": DECODER | {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
     "mistral": DECODER | {"sliding_window": 21, "head_dim": 20, "num_key_value_heads": 3},
     "mixtral": DECODER | EXPERTS,
     "granite": DECODER | GRANITE | {"num_key_value_heads": 1},
     "granitemoe": DECODER | GRANITE | EXPERTS | {"num_experts_per_tok": 3},
+    "qwen2": QWEN | {"tie_word_embeddings": True},
+    "qwen3": QWEN | {"head_dim": 20},
+    "qwen2_moe": QWEN_EXPERTS
+    | {"shared_expert_intermediate_size": 37, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_moe": QWEN_EXPERTS | {"head_dim": 20, "norm_topk_prob": True},
+    "gemma": DECODER | {"head_dim": 20, "num_key_value_heads": 1},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": GEMMA3 | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3": {
+        "text_config": COMMON | GEMMA3,
+        "vision_config": VISION | {"image_size": 16},
+        "mm_tokens_per_image": 1,
+    },
+    "phi": DECODER | {"qk_layernorm": True},
+    "phi3": DECODER | WINDOW | {"partial_rotary_factor": 0.7, "num_key_value_heads": 3},
+    "cohere": DECODER | {"use_qk_norm": True, "logit_scale": 0.7, "num_key_value_heads": 3},
+    "gpt2": {"n_inner": 101, "max_position_embeddings": 4096, "scale_attn_by_inverse_layer_idx": True},
+}
+# These go through the real server on every count of shards; the others share one pair of processes.
+SERVED_FAMILIES = ["llama", "mistral", "mixtral", "granite", "granitemoe"]
+# Arguments of `write_model` for each RoPE that changes after 40 tokens.
+LENGTH_DEPENDENT = {
+    "dynamic": {
+        "family": "llama",
+        "max_position_embeddings": 40,
+        "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e3, "factor": 8.0},
+    },
+    "longrope": {
+        "family": "phi3",
+        "original_max_position_embeddings": 40,
+        "sliding_window": None,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1, 2, 3, 4],
+            "long_factor": [2, 5, 8, 9],
+        },
+    },
 }
 ENCODERS = {
     "bert": ENCODER,
@@ -93,9 +142,9 @@ def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides)
         else AutoModelForCausalLM
     )
     model = kind.from_config(config)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         # Norms and biases start as ones and zeros, which would hide a mix-up.
-        if parameter.dim() == 1:
+        if parameter.dim() == 1 or "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
@@ -104,9 +153,14 @@ def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides)
 
 def load_model(model, vocab_size=None):
     architecture = AutoConfig.from_pretrained(model).architectures[0]
-    kinds = {"ForCausalLM": AutoModelForCausalLM, "ForTokenClassification": AutoModelForTokenClassification}
+    kinds = dict.fromkeys(["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"], AutoModelForCausalLM)
+    kinds["ForTokenClassification"] = AutoModelForTokenClassification
     kind = next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), AutoModel)
-    loaded = kind.from_pretrained(model, dtype=torch.float32, experts_implementation="eager").eval()
+    # Only the eager attention has soft caps.
+    attention = "eager" if architecture.startswith("Gemma2") else None
+    loaded = kind.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager", attn_implementation=attention
+    ).eval()
     if vocab_size:
         loaded.resize_token_embeddings(vocab_size, mean_resizing=False)
     return loaded
@@ -114,13 +168,13 @@ def load_model(model, vocab_size=None):
 
 def every_projection(family):
     """The LoraConfig arguments that adapt all that a tiny decoder has."""
-    router = {"mixtral": "mlp.gate.weight", "granitemoe": "router.weight"}.get(family)
-    if router:
-        return {
-            "target_modules": ATTENTION,
-            "target_parameters": [router, "experts.gate_up_proj", "experts.down_proj"],
-        }
-    return {"target_modules": ATTENTION + MLP}
+    if family not in ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"):
+        return {"target_modules": "all-linear", "fan_in_fan_out": family == "gpt2"}
+    router = "router.weight" if family == "granitemoe" else "mlp.gate.weight"
+    return {
+        "target_modules": ATTENTION + [*MLP, "shared_expert_gate"] * (family == "qwen2_moe"),
+        "target_parameters": [router, "experts.gate_up_proj", "experts.down_proj"],
+    }
 
 
 def write_adapter(folder, model, *, seed=0, spread=0.08, vocab_size=None, **lora_config):

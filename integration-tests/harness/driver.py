@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from graft_launcher.plan import head_bounds
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
@@ -40,12 +41,25 @@ class Generation:
 
 
 class Driver:
-    def __init__(self, model, kernels="auto", dtype="float32", blocks=256):
-        heads = read_config(model).spec.heads
+    def __init__(
+        self, model, kernels="auto", dtype="float32", blocks=256, shards=1, rank=0, rendezvous="", **options
+    ):
+        spec = read_config(model).spec
+        bounds = tuple(head_bounds(spec.heads, spec.kv_heads, shards))
         plan = Plan(
-            str(model), "", dtype, kernels, (0, heads), blocks, max_step_tokens=2048, max_total_tokens=2048
+            str(model),
+            "",
+            dtype,
+            kernels,
+            bounds,
+            blocks,
+            max_step_tokens=2048,
+            max_total_tokens=2048,
+            **options,
         )
-        self.shard = Shard(plan, model, torch.device("cpu"))
+        self.shard = Shard(plan, model, torch.device("cpu"), rank, rendezvous)
+        # For tensors this small, torch's threads only get in each other's way.
+        torch.set_num_threads(1)
         self._handles = itertools.count(1)
 
     def install(self, adapter):

@@ -1,8 +1,11 @@
 """What transformers and PEFT compute, in float32."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import PeftModel
+from transformers import DynamicCache
 
 from harness.checkpoints import load_model
 
@@ -12,6 +15,18 @@ TOLERANCE = 1e-3
 def reference_model(model, adapter=None, vocab_size=None):
     base = load_model(model, vocab_size)
     return PeftModel.from_pretrained(base, adapter).eval() if adapter else base
+
+
+def decoded_with_cache(model, prompt_length):
+    """A reference that reads the prompt at once, and then each token alone. For one use."""
+    reference, cache = load_model(model), DynamicCache()
+
+    def run(tokens):
+        pieces = [tokens[:, :prompt_length], *tokens[:, prompt_length:].split(1, dim=1)]
+        logits = [reference(piece, cache=cache, use_cache=True).logits for piece in pieces]
+        return SimpleNamespace(logits=torch.cat(logits, dim=1))
+
+    return run
 
 
 @torch.no_grad()

@@ -9,24 +9,34 @@ from typing import Any, Self
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
-
-WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json")
+from graft_launcher.store.weight_files import is_weight_file
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Linear."""
-
+    # "linear" or "dynamic".
+    kind: str
     factor: float
 
     def applied_to(self, config: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(config.get("text_config"), dict):
+            return config | {"text_config": self.applied_to(config["text_config"])}
+        scaled = {
+            key: value for key, value in config.items() if key not in ("rope_parameters", "rope_scaling")
+        }
         old = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
-        scaled = {key: value for key, value in config.items() if key != "rope_parameters"}
-        scaled["rope_scaling"] = {**kept, "rope_type": "linear", "factor": self.factor}
-        if "max_position_embeddings" in config:
+        if "full_attention" in old:  # Layers with a window never see far enough to need scaling.
+            scaled["rope_parameters"] = old | {"full_attention": self._replacing(old["full_attention"])}
+        else:
+            scaled["rope_scaling"] = self._replacing(old)
+        # Dynamic scaling starts at this length, so it must stay.
+        if "max_position_embeddings" in config and self.kind == "linear":
             scaled["max_position_embeddings"] = int(config["max_position_embeddings"] * self.factor)
         return scaled
+
+    def _replacing(self, old: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: old[key] for key in ("rope_theta", "partial_rotary_factor") if key in old}
+        return kept | {"rope_type": self.kind, "factor": self.factor}
 
 
 @dataclass(frozen=True)
@@ -44,8 +54,8 @@ class ModelOverrides:
             return model_folder
         files = list(model_folder.iterdir())
         if self.weights_folder:
-            files = [file for file in files if not file.name.endswith(WEIGHT_SUFFIXES)]
-            files += [file for file in self.weights_folder.iterdir() if file.name.endswith(WEIGHT_SUFFIXES)]
+            files = [file for file in files if not is_weight_file(file.name)]
+            files += [file for file in self.weights_folder.iterdir() if is_weight_file(file.name)]
         new_folder.mkdir()
         for file in files:
             if self.rope_scaling and file.name == "config.json":
@@ -72,9 +82,9 @@ def _read_rope_scaling(environment: Mapping[str, str]) -> RopeScaling | None:
         factor = float(factor_text)
     except ValueError:
         factor = math.nan
-    if kind != "linear" or not 1 <= factor < math.inf:
+    if kind not in ("linear", "dynamic") or not 1 <= factor < math.inf:
         raise LaunchError(
             f"ROPE_SCALING={kind!r} with ROPE_FACTOR={factor_text!r} is not served: "
-            "set the first to linear and the second to a number from 1 up, or unset both."
+            "set the first to linear or dynamic and the second to a number from 1 up, or unset both."
         )
-    return RopeScaling(factor)
+    return RopeScaling(kind, factor)

@@ -87,19 +87,30 @@ def test_a_cached_model_opens_while_the_hub_is_down_if_it_is_whole(hub, tmp_path
     ("model_id", "message"),
     [
         ("org/missing", "'org/missing' is not a folder and was not found"),
-        ("org/pickled@v9", "no revision 'v9'"),
+        ("org/onnx@v9", "no revision 'v9'"),
         ("org/gated", "is gated.*HF_TOKEN"),
         ("org/adapter", "is an adapter"),
-        ("org/pickled", "no safetensors weights"),
+        ("org/onnx", "has no weights"),
         ("/no/such/folder", "neither a folder"),
     ],
 )
 def test_a_model_that_cannot_be_had_is_explained(hub, tmp_path, model_id, message):
-    hub.publish("org/pickled", {"config.json": b"{}", "pytorch_model.bin": b"p"})
+    hub.publish("org/onnx", {"config.json": b"{}", "model.onnx": b"o"})
     hub.publish("org/gated", {"config.json": b"{}"}, token="owner", gated=True)
     hub.publish("org/adapter", {"adapter_config.json": b"{}"})
     with pytest.raises(LaunchError, match=message):
         open_named(model_id, tmp_path).fetch_weights()
+
+
+def test_pickled_weights_are_fetched_where_there_are_no_others(hub, tmp_path):
+    wanted = {
+        "config.json": b"{}",
+        "pytorch_model.bin.index.json": b'{"weight_map": {"w": "a.bin"}}',
+        "a.bin": b"w",
+    }
+    model = hub.publish("org/pickled", wanted | {"training_args.bin": b"t"})
+    open_named("org/pickled", tmp_path).fetch_weights()
+    assert model.downloads == list(wanted)
 
 
 def test_download_weights_takes_loraxs_arguments(hub, tmp_path):

@@ -9,7 +9,7 @@ find_package(Threads REQUIRED)
 function(add_variant variant)
   set(module _${variant})
   nanobind_add_module(${module} NOMINSIZE
-    attention.cpp embedding.cpp experts.cpp matrix.cpp module.cpp
+    attention.cpp coded_panel.cpp embedding.cpp experts.cpp matrix.cpp module.cpp
     pointwise.cpp pool.cpp product.cpp sampling.cpp)
   target_compile_features(${module} PRIVATE cxx_std_20)
   target_compile_definitions(${module} PRIVATE GRAFT_MODULE=${module} GRAFT_VARIANT=${variant})

@@ -29,6 +29,28 @@ void rotate(float* head, const float* angles, int half) {
   }
 }
 
+void rotate_neighbours(float* head, const float* angles, int half) {
+  for (int i = 0; i < half; ++i) {
+    const float cosine = angles[i], sine = angles[half + i], first = head[2 * i], second = head[2 * i + 1];
+    head[2 * i] = first * cosine - second * sine;
+    head[2 * i + 1] = second * cosine + first * sine;
+  }
+}
+
+// Near zero, where scores mostly are, the form with exp would cancel.
+GRAFT_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x;
+  Vec series = splat(62.0f / 2835);
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = fma(series, square, splat(term));
+  return square < 0.0625f ? series * x : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+}
+
+template <class Body>
+GRAFT_INLINE void with_cache_type(const Cache& cache, Body&& body) {
+  if (cache.type == Type::float8) return body.template operator()<Float8>();
+  with_type(cache.type, body);
+}
+
 template <class T>
 void cache_head(const Cache& cache, int block, int slot, int head, const float* key, const float* value) {
   const int size = cache.head_size;
@@ -52,8 +74,10 @@ struct Query {
 template <class T, int Rows>
 class QueryTile {
  public:
-  QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale)
-      : cache_(cache), blocks_(blocks), head_(head), queries_(queries) {
+  QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale,
+            float soft_cap)
+      : cache_(cache), blocks_(blocks), head_(head), queries_(queries), soft_cap_(soft_cap) {
+    if (soft_cap) scale /= soft_cap;
     for (int r = 0; r < Rows; ++r) {
       for (int i = 0; i < cache.head_size; ++i) scaled_[i][r] = queries[r].features[i] * scale;
       std::fill_n(weighted_[r], cache.padded_size, 0.0f);
@@ -106,6 +130,7 @@ class QueryTile {
     Vec highest = splat(highest_[r]);
     for (int key = begin; key < end; key += kLanes) {
       Vec scores = load(first + (key - begin));
+      if (soft_cap_) store(first + (key - begin), scores = soft_cap_ * tanh(scores));
       if (key < query.first_key || key + kLanes > query.end_key) {
         scores = lane_numbers() < float(query.first_key - key) ? splat(-INFINITY) : scores;
         scores = lane_numbers() < float(query.end_key - key) ? scores : splat(-INFINITY);
@@ -150,6 +175,7 @@ class QueryTile {
   const int* blocks_;
   const int head_;
   const Query* queries_;
+  const float soft_cap_;
   alignas(64) float scaled_[kLargestHead][Rows], scores_[Rows][kKeyTile], weighted_[Rows][kLargestHead];
   float highest_[Rows], total_[Rows], decay_[Rows];
 };
@@ -162,23 +188,39 @@ struct Task {
 
 }  // namespace
 
-Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache) {
+Op turn(View frequencies, float amplitude, View out) {
+  const int half = frequencies.columns;
+  require(frequencies.rows > 0 && out.columns == 2 * half, "the buffer does not fit the frequencies");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, out);
+    engine.pool.run_rows(batch.tokens(), 16 * half, [&](int token) {
+      const int position = batch.positions[token];
+      const int length = std::max(batch.rows[batch.row_indices[token]].prompt_length, position + 1);
+      const float* own = frequencies[std::min(length, frequencies.rows) - 1];
+      for (int i = 0; i < half; ++i) {
+        out[token][i] = std::cos(position * own[i]) * amplitude;
+        out[token][half + i] = std::sin(position * own[i]) * amplitude;
+      }
+    });
+  };
+}
+
+Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache, bool interleaved) {
   const int size = cache->head_size, query_heads = qkv.columns / size - 2 * cache->heads;
   require(size <= kLargestHead, "the CPU kernels take heads of up to 512 features");
   require(query_heads > 0 && (!angles || angles->columns <= size), "the buffers do not fit the cache");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, qkv);
     require_blocks(batch, *cache);
-    for (const Row& row : batch.rows) {
-      require(!angles || row.start + row.length <= angles->rows, "a position is past the longest sequence");
-    }
+    if (angles) require_room(batch, *angles);
     engine.pool.run_rows(batch.tokens(), qkv.columns / 2, [&](int token) {
       const int position = batch.positions[token];
       for (int head = 0; angles && head < query_heads + cache->heads; ++head) {
-        rotate(qkv[token] + head * size, (*angles)[position], angles->columns / 2);
+        (interleaved ? rotate_neighbours : rotate)(qkv[token] + head * size, (*angles)[token],
+                                                   angles->columns / 2);
       }
       const int block = batch.rows[batch.row_indices[token]].blocks[position / kBlockTokens];
-      with_type(cache->type, [&]<class T>() {
+      with_cache_type(*cache, [&]<class T>() {
         for (int head = 0; head < cache->heads; ++head) {
           const float* key = qkv[token] + (query_heads + head) * size;
           cache_head<T>(*cache, block, position % kBlockTokens, head, key, key + cache->heads * size);
@@ -189,7 +231,7 @@ Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache>
 }
 
 Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds, float scale, int window,
-             bool causal, View out) {
+             bool causal, float soft_cap, View out) {
   const int size = cache->head_size;
   require(size <= kLargestHead && int(head_bounds.size()) == cache->heads + 1 && head_bounds[0] == 0 &&
               std::is_sorted(head_bounds.begin(), head_bounds.end()) &&
@@ -221,10 +263,10 @@ Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bound
       }
       const int count = end - begin, kv_head = head;
       const int* blocks = row->blocks.data();
-      with_type(cache->type, [&]<class T>() {
+      with_cache_type(*cache, [&]<class T>() {
         for (int first = 0; first < count; first += kTileRows) {
           with_constant<kTileRows>(count - first, [&]<int Rows>() {
-            QueryTile<T, Rows>(*cache, blocks, kv_head, queries + first, scale).run();
+            QueryTile<T, Rows>(*cache, blocks, kv_head, queries + first, scale, soft_cap).run();
           });
         }
       });

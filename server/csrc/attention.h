@@ -37,13 +37,17 @@ class Cache {
   Pages pages_;
 };
 
-// A row of `qkv` is all query heads, then the keys, then the values. A row of `angles` is one
-// position's cosines, then its sines. Turns queries and keys in place, and caches keys and values.
-Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache);
+// Writes each token's cosines and then its sines, times the amplitude. A token takes the row of
+// `frequencies` for the longer of its prompt and the sequence up to itself, or the last row.
+Op turn(View frequencies, float amplitude, View out);
+
+// A row of `qkv` is all query heads, then the keys, then the values. Turns queries and keys in
+// place, pairing a head's halves or else neighbours, and caches keys and values.
+Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache, bool interleaved);
 
 // KV head h serves query heads [head_bounds[h], head_bounds[h + 1]). A token sees at most
-// `window` tokens, itself included, or all if that is zero.
+// `window` tokens, itself included, or all if that is zero. A soft cap of zero is none.
 Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds, float scale, int window,
-             bool causal, View out);
+             bool causal, float soft_cap, View out);
 
 }  // namespace graft::GRAFT_VARIANT

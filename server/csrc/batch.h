@@ -34,6 +34,7 @@ struct Row {
   int first_token, length, start;
   std::vector<int> blocks;
   const Adapter* adapter;
+  int prompt_length;
 };
 
 struct Batch {
@@ -67,7 +68,7 @@ struct Engine {
   // The model's type allows a product to round its input, where that is faster.
   const bool bfloat16_inputs;
   Scratch<BFloat16> rounded;
-  Scratch<float> shrunk, expert_rows, expert_gate_up, expert_activated;
+  Scratch<float> shrunk, staged, expert_rows, expert_gate_up, expert_activated;
 };
 
 // A kernel bound to its weights and buffers.

@@ -37,6 +37,7 @@ void add_update(const Update<Matrix>& update, int entry, View out) {
 
 Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> site, float scale, View out) {
   require(table->slices.size() == 1 && table->inputs() == out.columns, "the buffer does not fit the table");
+  require(!table->slices[0].coding, "a table cannot be quantized");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, out);
     const Matrix& entries = table->slices[0];

@@ -15,7 +15,7 @@ struct Choice {
 };
 
 // Best first. NaN scores still choose distinct experts, so they spoil this token only.
-void choose(const float* scores, int experts, std::span<Choice> choices) {
+void choose(const float* scores, int experts, bool normalized, std::span<Choice> choices) {
   float total = 0;
   for (auto choice = choices.begin(); choice != choices.end(); ++choice) {
     int best = -1;
@@ -27,6 +27,11 @@ void choose(const float* scores, int experts, std::span<Choice> choices) {
     choice->expert = best;
     total += choice->weight = std::exp(scores[best] - scores[choices[0].expert]);
   }
+  if (!normalized) {
+    total = 0;
+    for (int expert = 0; expert < experts; ++expert)
+      total += std::exp(scores[expert] - scores[choices[0].expert]);
+  }
   for (Choice& choice : choices) choice.weight /= total;
 }
 
@@ -36,10 +41,10 @@ struct Routing {
   std::vector<int> bounds;
   std::vector<std::vector<Span>> spans;
 
-  Routing(Pool& pool, const Batch& batch, View scores, int top_k)
+  Routing(Pool& pool, const Batch& batch, View scores, int top_k, bool normalized)
       : choices(batch.tokens() * top_k), bounds(scores.columns + 1), spans(scores.columns) {
     pool.run_rows(batch.tokens(), scores.columns * top_k, [&](int token) {
-      choose(scores[token], scores.columns, std::span(choices).subspan(token * top_k, top_k));
+      choose(scores[token], scores.columns, normalized, std::span(choices).subspan(token * top_k, top_k));
     });
     for (const Choice& choice : choices) ++bounds[choice.expert + 1];
     for (int expert = 0; expert < scores.columns; ++expert) bounds[expert + 1] += bounds[expert];
@@ -72,7 +77,8 @@ View take(Scratch<float>& scratch, int rows, int columns) {
 
 }  // namespace
 
-Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out) {
+Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out,
+           bool normalized) {
   const int count = scores.columns, hidden = x.columns;
   require(int(gate_up.size()) == count && int(down.size()) == count && top_k >= 1 && top_k <= count,
           "the scores do not fit the experts");
@@ -84,7 +90,7 @@ Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activa
   }
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {x, scores, out}) require_room(batch, view);
-    const Routing routing(engine.pool, batch, scores, top_k);
+    const Routing routing(engine.pool, batch, scores, top_k, normalized);
     const int rows = routing.choices.size();
     const View sorted = take(engine.expert_rows, rows, hidden);
     const View projected = take(engine.expert_gate_up, rows, 2 * inner);

@@ -7,7 +7,9 @@ namespace graft::GRAFT_VARIANT {
 
 using Linears = std::vector<std::shared_ptr<Linear>>;
 
-// Each token takes its `top_k` best experts, weighted by the softmax of their scores.
-Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out);
+// Each token takes its `top_k` best experts, weighted by the softmax of their scores: over those
+// that it takes if `normalized`, and else over all.
+Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out,
+           bool normalized);
 
 }  // namespace graft::GRAFT_VARIANT

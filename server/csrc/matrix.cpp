@@ -3,11 +3,13 @@
 #include <map>
 #include <stdexcept>
 
+#include "coded_panel.h"
+
 namespace graft::GRAFT_VARIANT {
 namespace {
 
 size_t packed_bytes(const Source& source) {
-  return Matrix{nullptr, source.type, source.outputs, source.inputs}.bytes();
+  return Matrix{nullptr, source.type, source.outputs, source.inputs, source.coding}.bytes();
 }
 
 size_t packed_bytes(const std::vector<Source>& sources) {
@@ -28,7 +30,7 @@ size_t packed_bytes(const AdapterParts<Source>& sources) {
 }
 
 Matrix place(const Source& source, std::byte*& free) {
-  const Matrix matrix{free, source.type, source.outputs, source.inputs};
+  const Matrix matrix{free, source.type, source.outputs, source.inputs, source.coding};
   free += matrix.bytes();
   return matrix;
 }
@@ -52,6 +54,7 @@ void transpose(const T* from, T* to, int outputs, int inputs, int width) {
 }
 
 void pack_panel(const Source& source, const Matrix& matrix, int panel) {
+  if (source.coding) return pack_coded_panel(source, matrix, panel);
   with_type(source.type, [&]<class T>() {
     const int inputs = source.inputs, outputs = matrix.panel_outputs(panel),
               width = matrix.panel_width(panel);

@@ -1,19 +1,22 @@
 // Weights, packed once into the order in which a product reads them.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
+#include "codes.h"
 #include "pages.h"
 #include "pool.h"
 #include "tile.h"
 
 namespace graft::GRAFT_VARIANT {
 
-enum class Type { float32, float16, bfloat16 };
+// Only a cache is of the last type.
+enum class Type { float32, float16, bfloat16, float8 };
 
-constexpr size_t size_of(Type type) { return type == Type::float32 ? 4 : 2; }
+constexpr size_t size_of(Type type) { return type == Type::float32 ? 4 : type == Type::float8 ? 1 : 2; }
 
 // Calls body.operator()<T>() with the element type.
 template <class Body>
@@ -28,6 +31,10 @@ struct Source {
   const void* data;
   Type type;
   int outputs, inputs;
+  // If it is quantized: `data` holds codes and the type means nothing. Both are [outputs, groups].
+  std::shared_ptr<const Coding> coding = {};
+  const float* scales = nullptr;
+  const uint8_t* zeros = nullptr;
 };
 
 // Panels of 64 outputs, the last one cut to whole strips. A panel is [input][output], or for
@@ -38,8 +45,11 @@ struct Matrix {
   std::byte* data = nullptr;
   Type type = Type::float32;
   int outputs = 0, inputs = 0;
+  // If it is quantized, its panels are those of coded_panel.h.
+  std::shared_ptr<const Coding> coding = {};
 
   size_t output_bytes() const {
+    if (coding) return coding->output_bytes();
     return (type == Type::bfloat16 ? round_up(inputs, 2) : inputs) * size_of(type);
   }
   size_t bytes() const { return round_up(outputs, kStrip) * output_bytes(); }

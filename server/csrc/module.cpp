@@ -5,7 +5,10 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
+
+#include <cmath>
 
 #include "attention.h"
 #include "embedding.h"
@@ -37,6 +40,52 @@ Source source_of(const Weights& weights) {
           "weights must be float32, float16 or bfloat16");
   const Type type = is_bfloat ? Type::bfloat16 : dtype.bits == 16 ? Type::float16 : Type::float32;
   return {weights.data(), type, int(weights.shape(0)), int(weights.shape(1))};
+}
+
+template <class T>
+using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+// A quantized slice, and the tensors that it keeps alive until it is packed.
+struct Coded {
+  Table<uint8_t> codes;
+  Table<float> scales;
+  std::optional<Table<uint8_t>> zeros;
+  int inputs;
+  std::shared_ptr<Coding> coding = std::make_shared<Coding>();
+
+  Coded(Code code, Table<uint8_t> codes, Table<float> scales, std::optional<Table<uint8_t>> zeros, int inputs,
+        std::vector<int> order, const Numbers& values)
+      : codes(codes), scales(scales), zeros(zeros), inputs(inputs) {
+    coding->code = code;
+    const int columns = codes.shape(1) * 8 / coding->bits(), groups = scales.shape(1);
+    require(groups > 0 && columns % (32 * groups) == 0 && scales.shape(0) == codes.shape(0) &&
+                zeros.has_value() == coding->has_zeros() &&
+                (!zeros || (zeros->shape(0) == scales.shape(0) && zeros->shape(1) == scales.shape(1))),
+            "the scales and zeros do not fit the codes");
+    require(order.empty()
+                ? inputs <= columns
+                : int(order.size()) == columns && *std::min_element(order.begin(), order.end()) >= 0,
+            "the order does not fit the codes");
+    coding->groups = groups, coding->group = columns / groups, coding->order = std::move(order);
+    if (code != Code::table) return;
+    require(values.size() == 16, "a table has sixteen values");
+    uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
+    for (size_t i = 0; i < sizeof(Bits); ++i) {
+      const int value = std::lround(values[i % 16] * kTableUnit);
+      low[i] = value, high[i] = value >> 8;
+    }
+    coding->low_bytes = read<Bits>(low), coding->high_bytes = read<Bits>(high);
+  }
+};
+
+Source source_of(const Coded& coded) {
+  return {coded.codes.data(),
+          Type::float32,
+          int(coded.codes.shape(0)),
+          coded.inputs,
+          coded.coding,
+          coded.scales.data(),
+          coded.zeros ? coded.zeros->data() : nullptr};
 }
 
 std::optional<View> view_of(const std::optional<Buffer>& buffer) {
@@ -74,12 +123,12 @@ void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments,
   new (self) Adapter(parts);
 }
 
-// Tokens, start, blocks, adapter.
-using RowArguments = std::tuple<std::vector<int>, int, std::vector<int>, std::optional<const Adapter*>>;
+// Tokens, start, blocks, adapter, prompt length.
+using RowArguments = std::tuple<std::vector<int>, int, std::vector<int>, std::optional<const Adapter*>, int>;
 
 void make_batch(Batch* self, std::vector<RowArguments> rows) {
   Batch batch;
-  for (auto& [ids, start, blocks, adapter] : rows) {
+  for (auto& [ids, start, blocks, adapter, prompt_length] : rows) {
     const int first = batch.tokens(), length = ids.size();
     require(start >= 0, "a row starts before position zero");
     for (int i = 0; i < length; ++i) {
@@ -87,7 +136,7 @@ void make_batch(Batch* self, std::vector<RowArguments> rows) {
       batch.positions.push_back(start + i);
       batch.row_indices.push_back(batch.rows.size());
     }
-    batch.rows.push_back({first, length, start, std::move(blocks), adapter.value_or(nullptr)});
+    batch.rows.push_back({first, length, start, std::move(blocks), adapter.value_or(nullptr), prompt_length});
     if (!adapter) continue;
     if (batch.spans.empty() || batch.spans.back().adapter != *adapter || batch.spans.back().end != first) {
       batch.spans.push_back({first, first, *adapter});
@@ -101,7 +150,16 @@ void bind_data(nb::module_& module) {
   nb::enum_<Type>(module, "Type")
       .value("float32", Type::float32)
       .value("float16", Type::float16)
-      .value("bfloat16", Type::bfloat16);
+      .value("bfloat16", Type::bfloat16)
+      .value("float8", Type::float8);
+  nb::enum_<Code>(module, "Code")
+      .value("int4", Code::int4)
+      .value("int8", Code::int8)
+      .value("fp8", Code::fp8)
+      .value("table", Code::table);
+  nb::class_<Coded>(module, "Coded")
+      .def(nb::init<Code, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int, std::vector<int>,
+                    Numbers>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -118,9 +176,12 @@ void bind_data(nb::module_& module) {
       .def_prop_ro("tokens", &Batch::tokens);
   nb::class_<Linear>(module, "Linear")
       .def("__init__",
-           [](Linear* self, Engine& engine, const std::vector<Weights>& slices, Numbers bias, int site) {
+           [](Linear* self, Engine& engine, const std::vector<std::variant<Coded, Weights>>& slices,
+              Numbers bias, int site) {
              std::vector<Source> sources;
-             for (const Weights& slice : slices) sources.push_back(source_of(slice));
+             for (const auto& slice : slices) {
+               sources.push_back(std::visit([](const auto& each) { return source_of(each); }, slice));
+             }
              new (self) Linear(engine.pool, sources, std::move(bias), site);
            })
       .def_prop_ro("nbytes", &Linear::bytes);
@@ -148,22 +209,33 @@ void bind_programs(nb::module_& module) {
     return Program{{norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, site, out)},
                    {residual, delta, out}};
   });
+  module.def("norm_heads", [](Buffer x, int first, int width, int head_size, Numbers weight, Numbers bias,
+                              float epsilon, bool centered, int site) {
+    return Program{{norm_heads(x, first, width, head_size, weight, bias, epsilon, centered, site)}, {x}};
+  });
+  module.def("add", [](Buffer x, std::optional<Buffer> gate, Buffer out) {
+    return Program{{add(x, view_of(gate), out)}, {x, gate, out}};
+  });
+  module.def("turn", [](Buffer frequencies, float amplitude, Buffer out) {
+    return Program{{turn(frequencies, amplitude, out)}, {frequencies, out}};
+  });
   module.def("linear", [](Buffer x, std::shared_ptr<Linear> weight, Buffer out) {
     return Program{{linear(x, weight, out)}, {x, out}};
   });
   module.def("activate", [](Buffer x, Activation activation, Buffer out) {
     return Program{{activate(x, activation, out)}, {x, out}};
   });
-  module.def("rotate_and_cache", [](Buffer qkv, std::optional<Buffer> angles, std::shared_ptr<Cache> cache) {
-    return Program{{rotate_and_cache(qkv, view_of(angles), cache)}, {qkv, angles}};
-  });
+  module.def("rotate_and_cache",
+             [](Buffer qkv, std::optional<Buffer> angles, std::shared_ptr<Cache> cache, bool interleaved) {
+               return Program{{rotate_and_cache(qkv, view_of(angles), cache, interleaved)}, {qkv, angles}};
+             });
   module.def("attention", [](Buffer qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds,
-                             float scale, int window, bool causal, Buffer out) {
-    return Program{{attention(qkv, cache, head_bounds, scale, window, causal, out)}, {qkv, out}};
+                             float scale, int window, bool causal, float soft_cap, Buffer out) {
+    return Program{{attention(qkv, cache, head_bounds, scale, window, causal, soft_cap, out)}, {qkv, out}};
   });
   module.def("experts", [](Buffer x, Buffer scores, int top_k, Linears gate_up, Linears down,
-                           Activation activation, Buffer out) {
-    return Program{{experts(x, scores, top_k, gate_up, down, activation, out)}, {x, scores, out}};
+                           Activation activation, Buffer out, bool normalized) {
+    return Program{{experts(x, scores, top_k, gate_up, down, activation, out, normalized)}, {x, scores, out}};
   });
 }
 

@@ -33,6 +33,32 @@ struct Lookahead {
   }
 };
 
+template <int Rows, int Vecs>
+GRAFT_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const PanelProduct& job, int panel_outputs, int row,
+                              int column) {
+  const int outputs = panel_outputs - column;
+  const size_t out_stride = job.out_stride;
+  float* const out = job.out + row * out_stride + column;
+  const float* const bias = job.bias;
+  const bool adds = job.scale.has_value();
+  const Vec scale = splat(job.scale.value_or(1));
+  const auto finish = [&](Vec sum, int r, int v, int count) __attribute__((always_inline)) {
+    float* to = out + r * out_stride + v * kLanes;
+    if (adds) sum = fma(scale, sum, load(to, count));
+    if (bias) sum += load(bias + column + v * kLanes, count);
+    store(to, sum, count);
+  };
+  if (outputs >= Vecs * kLanes) {
+    for_each_sum(sums,
+                 [&](Vec sum, int r, int v) __attribute__((always_inline)) { finish(sum, r, v, kLanes); });
+    return;
+  }
+  Vec ragged[Rows * Vecs];
+  for_each_sum(sums, [&](Vec sum, int r, int v) { ragged[r * Vecs + v] = sum; });
+#pragma GCC unroll 1
+  for (int i = 0; i < Rows * Vecs; ++i) finish(ragged[i], i / Vecs, i % Vecs, outputs - i % Vecs * kLanes);
+}
+
 template <class T, int Rows, int Strips>
 __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matrix& matrix, int panel,
                                              int row, int column, Lookahead& lookahead) {
@@ -76,43 +102,31 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matr
   }
   lookahead = ahead;
 
-  const int outputs = matrix.panel_outputs(panel) - column;
-  const size_t out_stride = job.out_stride;
-  float* const out = job.out + row * out_stride + column;
-  const float* const bias = job.bias;
-  const bool adds = job.scale.has_value();
-  const Vec scale = splat(job.scale.value_or(1));
-  const auto finish = [&](Vec sum, int r, int v, int count) __attribute__((always_inline)) {
-    float* to = out + r * out_stride + v * kLanes;
-    if (adds) sum = fma(scale, sum, load(to, count));
-    if (bias) sum += load(bias + column + v * kLanes, count);
-    store(to, sum, count);
-  };
-  if (outputs >= Vecs * kLanes) {
-    for_each_sum(sums,
-                 [&](Vec sum, int r, int v) __attribute__((always_inline)) { finish(sum, r, v, kLanes); });
-    return;
+  finish_tile(sums, job, matrix.panel_outputs(panel), row, column);
+}
+
+// Calls body.operator()<Rows, Strips>(row, column, lookahead) for each tile.
+template <class Body>
+GRAFT_INLINE void cover_panel(const PanelProduct& job, const Matrix& matrix, int panel, Body&& body) {
+  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
+  Lookahead lookahead{matrix.panel(panel) + width * matrix.output_bytes(), size_t(ceil_div(64, tiles))};
+  for (int tile = 0, row = 0; tile < tiles; ++tile) {
+    // Even tiles: seven rows run faster as four and three than as six and one.
+    const int rows = ceil_div(job.rows - row, tiles - tile);
+    with_constant<kTileRows>(rows, [&]<int Rows>() {
+      for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
+        body.template operator()<Rows, Strips>(row, strip * kStrip, lookahead);
+      });
+    });
+    row += rows;
   }
-  Vec ragged[Rows * Vecs];
-  for_each_sum(sums, [&](Vec sum, int r, int v) { ragged[r * Vecs + v] = sum; });
-#pragma GCC unroll 1
-  for (int i = 0; i < Rows * Vecs; ++i) finish(ragged[i], i / Vecs, i % Vecs, outputs - i % Vecs * kLanes);
 }
 
 inline void multiply_panel(const PanelProduct& job, const Matrix& matrix, int panel) {
-  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
-  Lookahead lookahead{matrix.panel(panel) + width * matrix.output_bytes(), size_t(ceil_div(64, tiles))};
   const auto run = [&]<class T>() {
-    for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      // Even tiles: seven rows run faster as four and three than as six and one.
-      const int rows = ceil_div(job.rows - row, tiles - tile);
-      with_constant<kTileRows>(rows, [&]<int Rows>() {
-        for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
-          multiply_tile<T, Rows, Strips>(job, matrix, panel, row, strip * kStrip, lookahead);
-        });
-      });
-      row += rows;
-    }
+    cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& lookahead) {
+      multiply_tile<T, Rows, Strips>(job, matrix, panel, row, column, lookahead);
+    });
   };
   if constexpr (kHasPairProduct) {
     if (job.rounded && matrix.type == Type::bfloat16) return run.template operator()<Pairs>();

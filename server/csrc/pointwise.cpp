@@ -35,6 +35,55 @@ GRAFT_INLINE float mean(const float* x, int width, Term term) {
   return sum(sums) / width;
 }
 
+GRAFT_INLINE void add_scaled(float* to, const float* x, float scale, int width) {
+  for (int i = 0; i < width; i += kLanes) {
+    store(to + i, fma(splat(scale), load(x + i, width - i), load(to + i, width - i)), width - i);
+  }
+}
+
+class Norm {
+ public:
+  Norm(std::vector<float> weight, std::vector<float> bias, float epsilon, bool centered, int site)
+      : weight_(std::move(weight)),
+        bias_(std::move(bias)),
+        epsilon_(epsilon),
+        centered_(centered),
+        site_(site) {
+    if (bias_.empty()) bias_.resize(weight_.size());
+    require(bias_.size() == weight_.size(), "the norm's bias does not fit its weight");
+  }
+
+  void require_fit(const Batch& batch) const {
+    for (const Span& span : batch.spans) {
+      const auto* own = span.adapter->find(site_);
+      require(!own || (own->slices.size() == 1 && own->slices[0] &&
+                       own->slices[0]->gain.size() == weight_.size()),
+              "an adapter does not fit its norm");
+    }
+  }
+
+  // With the weights from `first` on.
+  void apply(const Adapter* adapter, const float* x, int first, int width, float* out) const {
+    const auto* own = adapter ? adapter->find(site_) : nullptr;
+    const float* gain = (own ? own->slices[0]->gain : weight_).data() + first;
+    const float* shift = (own ? own->slices[0]->shift : bias_).data() + first;
+    const float center = centered_ ? mean(x, width, [](Vec v) { return v; }) : 0;
+    const float variance = mean(x, width, [&](Vec v) { return (v - center) * (v - center); });
+    const float factor = 1 / std::sqrt(variance + epsilon_);
+    for (int i = 0; i < width; i += kLanes) {
+      const int left = width - i;
+      const Vec normed = (load(x + i, left) - center) * factor;
+      store(out + i, fma(normed, load(gain + i, left), load(shift + i, left)), left);
+    }
+  }
+
+ private:
+  std::vector<float> weight_, bias_;
+  float epsilon_;
+  bool centered_;
+  int site_;
+};
+
 }  // namespace
 
 void activate_rows(Pool& pool, Activation activation, int rows, View x, View out) {
@@ -59,38 +108,47 @@ Op activate(View x, Activation activation, View out) {
   };
 }
 
+Op add(View x, std::optional<View> gate, View out) {
+  const int width = out.columns;
+  require(x.columns == width && (!gate || gate->columns > 0), "the sum's buffers do not fit");
+  return [=](Engine& engine, const Batch& batch) {
+    for (View view : {x, out, gate.value_or(out)}) require_room(batch, view);
+    engine.pool.run_rows(batch.tokens(), width / 4, [&](int token) {
+      add_scaled(out[token], x[token], gate ? 1 / (1 + std::exp(-(*gate)[token][0])) : 1, width);
+    });
+  };
+}
+
 Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector<float> weight,
         std::vector<float> bias, float epsilon, bool centered, int site, View out) {
   const int width = weight.size();
-  if (bias.empty()) bias.resize(width);
-  require(residual.columns == width && out.columns == width && int(bias.size()) == width &&
-              (!delta || delta->columns == width),
+  require(residual.columns == width && out.columns == width && (!delta || delta->columns == width),
           "the norm's buffers do not fit its weight");
+  const Norm norm(weight, bias, epsilon, centered, site);
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {residual, out, delta.value_or(out)}) require_room(batch, view);
-    for (const Span& span : batch.spans) {
-      const auto* own = span.adapter->find(site);
-      require(
-          !own || (own->slices.size() == 1 && own->slices[0] && int(own->slices[0]->gain.size()) == width),
-          "an adapter does not fit its norm");
-    }
+    norm.require_fit(batch);
     engine.pool.run_rows(batch.tokens(), width, [&](int token) {
-      const Adapter* adapter = batch.adapter_of(token);
-      const auto* own = adapter ? adapter->find(site) : nullptr;
-      const float* gain = (own ? own->slices[0]->gain : weight).data();
-      const float* shift = (own ? own->slices[0]->shift : bias).data();
-      float* x = residual[token];
-      for (int i = 0; delta && i < width; i += kLanes) {
-        const Vec added = load((*delta)[token] + i, width - i);
-        store(x + i, fma(splat(delta_scale), added, load(x + i, width - i)), width - i);
-      }
-      const float center = centered ? mean(x, width, [](Vec v) { return v; }) : 0;
-      const float variance = mean(x, width, [&](Vec v) { return (v - center) * (v - center); });
-      const float factor = 1 / std::sqrt(variance + epsilon);
-      for (int i = 0; i < width; i += kLanes) {
-        const int left = width - i;
-        const Vec normed = (load(x + i, left) - center) * factor;
-        store(out[token] + i, fma(normed, load(gain + i, left), load(shift + i, left)), left);
+      if (delta) add_scaled(residual[token], (*delta)[token], delta_scale, width);
+      norm.apply(batch.adapter_of(token), residual[token], 0, width, out[token]);
+    });
+  };
+}
+
+Op norm_heads(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
+              float epsilon, bool centered, int site) {
+  const int weights = weight.size();
+  require(first >= 0 && first + width <= x.columns && head_size > 0 && width % head_size == 0 &&
+              (weights == head_size || weights == width),
+          "the norm's heads do not fit its weight");
+  const Norm norm(weight, bias, epsilon, centered, site);
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, x);
+    norm.require_fit(batch);
+    engine.pool.run_rows(batch.tokens(), width, [&](int token) {
+      for (int column = 0; column < width; column += head_size) {
+        float* head = x[token] + first + column;
+        norm.apply(batch.adapter_of(token), head, column % weights, head_size, head);
       }
     });
   };

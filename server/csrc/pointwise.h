@@ -16,4 +16,11 @@ Op activate(View x, Activation activation, View out);
 Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector<float> weight,
         std::vector<float> bias, float epsilon, bool centered, int site, View out);
 
+// The same in place for each head among `width` columns from `first`. The weight is one head's or all.
+Op norm_heads(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
+              float epsilon, bool centered, int site);
+
+// out += x, times the sigmoid of the gate's first column if there is one.
+Op add(View x, std::optional<View> gate, View out);
+
 }  // namespace graft::GRAFT_VARIANT

@@ -1,6 +1,6 @@
 #include "product.h"
 
-#include "panel.h"
+#include "coded_panel.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
@@ -24,6 +24,14 @@ struct PanelTask {
   int begin, end;
   int slice, panel, column;
   std::span<const SpanUpdate> updates;
+  // Where its rows are staged, if the slice is quantized.
+  size_t staged;
+};
+
+struct StageTask {
+  const Matrix* matrix;
+  int row;
+  size_t place;
 };
 
 template <class Body>
@@ -46,6 +54,8 @@ struct Schedule {
   std::vector<SpanUpdate> updates;
   std::vector<ShrinkTask> shrinks;
   std::vector<PanelTask> panels;
+  std::vector<StageTask> stagings;
+  size_t staged_numbers = 0;
   int widest_rank = 0;
 
   explicit Schedule(std::span<const Group> groups) {
@@ -75,8 +85,13 @@ struct Schedule {
     for_each_block(group.begin, group.end, kBlockRows, [&](int begin, int end) {
       int slice = 0, column = 0;
       for (const Matrix& matrix : group.weight->slices) {
+        const size_t staged = staged_numbers;
+        for (int row = begin; matrix.coding && row < end; ++row) {
+          stagings.push_back({&matrix, row, staged_numbers});
+          staged_numbers += matrix.coding->staged_width();
+        }
         for (int panel = 0; panel < matrix.panels(); ++panel) {
-          panels.push_back({group.weight, begin, end, slice, panel, column, group_updates});
+          panels.push_back({group.weight, begin, end, slice, panel, column, group_updates, staged});
           column += matrix.panel_outputs(panel);
         }
         ++slice;
@@ -135,11 +150,23 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
     multiply_panel(product(task.begin, task.end, shrunk, task.panel * Matrix::kPanel), *task.a, task.panel);
   });
 
+  float* const staged = engine.staged.take(schedule.staged_numbers);
+  engine.pool.run_rows(schedule.stagings.size(), x.columns / 4, [&](int index) {
+    const StageTask& task = schedule.stagings[index];
+    stage_row(*task.matrix, x[task.row], staged + task.place);
+  });
+
   engine.pool.run(schedule.panels.size(), [&](int index) {
     const PanelTask& task = schedule.panels[index];
     PanelProduct base = product(task.begin, task.end, out, task.column);
     if (!task.weight->bias.empty()) base.bias = task.weight->bias.data() + task.column;
-    multiply_panel(base, task.weight->slices[task.slice], task.panel);
+    if (const Matrix& matrix = task.weight->slices[task.slice]; matrix.coding) {
+      base.x = staged + task.staged;
+      base.x_stride = matrix.coding->staged_width();
+      multiply_coded_panel(base, matrix, task.panel);
+    } else {
+      multiply_panel(base, matrix, task.panel);
+    }
 
     // The updates are added while the panel's outputs are still in the cache.
     for (const SpanUpdate& span : task.updates) {

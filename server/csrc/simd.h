@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -30,7 +31,13 @@ constexpr int kLanes = 4, kAccumulators = 24;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
+// E4M3, without infinities.
+struct Float8 {
+  uint8_t bits;
+};
 struct Float16 {
   uint16_t bits;
 };
@@ -69,6 +76,54 @@ GRAFT_INLINE Vec from_float16(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 GRAFT_INLINE Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
 #endif
 
+// Each works on every run of 16 bytes apart: look_up takes the table's byte at each index, and a zip
+// interleaves the front or the back halves of two runs. The widenings read kLanes bytes.
+#if defined(__AVX512F__)
+GRAFT_INLINE Bits look_up(Bits table, Bits at) {
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)at);
+}
+GRAFT_INLINE Bits zip_front(Bits a, Bits b) { return (Bits)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
+GRAFT_INLINE Bits zip_back(Bits a, Bits b) { return (Bits)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
+GRAFT_INLINE Halves widen_signed(const void* from) {
+  return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from));
+}
+GRAFT_INLINE Bits widen_unsigned(const void* from) {
+  return (Bits)_mm512_maskz_cvtepu8_epi32(-1, read<__m128i>(from));
+}
+#elif defined(__AVX2__)
+GRAFT_INLINE Bits look_up(Bits table, Bits at) {
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)at);
+}
+GRAFT_INLINE Bits zip_front(Bits a, Bits b) { return (Bits)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
+GRAFT_INLINE Bits zip_back(Bits a, Bits b) { return (Bits)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
+GRAFT_INLINE Halves widen_signed(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
+GRAFT_INLINE Bits widen_unsigned(const void* from) {
+  return (Bits)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
+#else
+GRAFT_INLINE Bits look_up(Bits table, Bits at) { return (Bits)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)at); }
+GRAFT_INLINE Bits zip_front(Bits a, Bits b) { return (Bits)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
+GRAFT_INLINE Bits zip_back(Bits a, Bits b) { return (Bits)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
+GRAFT_INLINE Halves widen_signed(const void* from) {
+  return (Halves)vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))));
+}
+GRAFT_INLINE Bits widen_unsigned(const void* from) { return widen(widen_signed(from) & 0xff); }
+#endif
+
+GRAFT_INLINE std::array<Halves, 2> split(Shorts both) {
+#if defined(__AVX512F__)
+  return {(Halves)_mm512_maskz_extracti64x4_epi64(-1, (__m512i)both, 0),
+          (Halves)_mm512_maskz_extracti64x4_epi64(-1, (__m512i)both, 1)};
+#elif defined(__AVX2__)
+  return {(Halves)_mm256_castsi256_si128((__m256i)both), (Halves)_mm256_extracti128_si256((__m256i)both, 1)};
+#else
+  return {(Halves)vget_low_s16((int16x8_t)both), (Halves)vget_high_s16((int16x8_t)both)};
+#endif
+}
+
+// Reads the lanes as signed.
+GRAFT_INLINE Vec to_float(Bits integers) { return __builtin_convertvector((Ints)integers, Vec); }
+
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairProduct = true;
 // sums + a.even * b.even + a.odd * b.odd, for lanes that each hold two bfloat16.
@@ -91,6 +146,14 @@ GRAFT_INLINE void spin_pause() {
 GRAFT_INLINE Vec load(const float* from) { return read<Vec>(from); }
 GRAFT_INLINE Vec load(const Float16* from) { return from_float16(read<Halves>(from)); }
 GRAFT_INLINE Vec load(const BFloat16* from) { return (Vec)(widen(read<Halves>(from)) << 16); }
+GRAFT_INLINE Vec load(const uint8_t* from) { return to_float(widen_unsigned(from)); }
+
+// A Float8's bits, put in these places, make a Float16 that is smaller by this factor.
+constexpr int16_t kFloat8InFloat16 = int16_t(0xbf80);
+constexpr float kFloat8Factor = 256;
+GRAFT_INLINE Vec load(const Float8* from) {
+  return from_float16(widen_signed(from) << 7 & uint16_t(kFloat8InFloat16)) * kFloat8Factor;
+}
 
 GRAFT_INLINE void store(float* to, Vec v) { write(to, v); }
 GRAFT_INLINE void store(Float16* to, Vec v) { write(to, to_float16(v)); }
@@ -98,6 +161,16 @@ GRAFT_INLINE void store(BFloat16* to, Vec v) {
   const Bits bits = (Bits)v;
   const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   write(to, __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7fc0, Halves));
+}
+// Rounds to the nearest even, and saturates.
+GRAFT_INLINE void store(Float8* to, Vec v) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const Vec size = (Vec)((Bits)v & 0x7fffffff);
+  const Bits bits = (Bits)(size < 448.0f ? size : splat(448.0f));
+  const Bits normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  // Beside 2^14, a float's last place is worth 2^-9: the step between subnormals.
+  const Bits subnormal = (Bits)(size + 16384.0f) & 15;
+  write(to, __builtin_convertvector((size < 0.015625f ? subnormal : normal) | ((Bits)v >> 24 & 0x80), Bytes));
 }
 
 // The ends of rows go through the same vector code as the rest. `count` may exceed kLanes.

@@ -39,8 +39,9 @@ class Request:
         self.tokens[row.start :] = tokens
         self.blocks += row.new_blocks
         plain = max(0, self.adapter_start - row.start)
-        before = Row(tokens[:plain], row.start, self.blocks, None)
-        after = Row(tokens[plain:], row.start + plain, self.blocks, self.adapter and self.adapter.packed)
+        before = Row(tokens[:plain], row.start, self.blocks, None, self.prompt_length)
+        adapter = self.adapter and self.adapter.packed
+        after = Row(tokens[plain:], row.start + plain, self.blocks, adapter, self.prompt_length)
         return [each for each in (before, after) if each.tokens]
 
     def learn_sampled(self, token: int) -> None:

@@ -15,6 +15,7 @@ from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.layers.binder import Binder
+from graft_server.layers.rope import length_regimes
 from graft_server.layers.vocabulary import settle_tying
 from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
@@ -76,6 +77,7 @@ class Shard:
         config = replace(config, spec=settle_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
+        self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = choice.notices
         self.steps_in_flight = 2 if choice.kernels.runs_ahead else 1
@@ -85,8 +87,7 @@ class Shard:
         self._model = model = new_model(config, ranks)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         if isinstance(model, Decoder):
-            assert config.rope
-            model.load(binder, config.rope.angles(plan.max_total_tokens).to(device), plan.kv_blocks)
+            model.load(binder, config.ropes, plan.max_total_tokens, plan.kv_blocks)
         else:
             model.load(binder)
         checkpoint.require_all_read(harmless=self.spec.names.unused)

@@ -3,9 +3,16 @@ import functools
 import pytest
 
 from harness.checkpoints import write_model
+from harness.shard_pair import shard_pair
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a family's tiny model, written once."""
     return functools.cache(lambda family: write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def on_two_shards():
+    with shard_pair() as generate:
+        yield generate

@@ -1,5 +1,6 @@
 """Every family and back end against transformers with PEFT."""
 
+import itertools
 import json
 import shutil
 
@@ -20,7 +21,7 @@ def test_a_mixed_batch_agrees_with_peft_on_every_back_end(tiny, tmp_path, family
     adapters = [
         write_adapter(tmp_path / "all", model, r=5, **every_projection(family)),
         None,
-        write_adapter(tmp_path / "key", model, seed=1, r=70, target_modules=["k_proj"]),
+        write_adapter(tmp_path / "key", model, seed=1, r=70, target_modules=["k_proj", "qkv_proj", "c_attn"]),
     ]
     references = [reference_model(model, adapter) for adapter in adapters]
     for kernels in ALL_KERNELS:
@@ -44,8 +45,14 @@ def test_sixteen_bit_types_stay_near_float32(tiny, tmp_path, kernels, dtype, tol
 
 
 @pytest.mark.parametrize("kernels", CPU_KERNELS)
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("family", ["mistral", "granitemoe"])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *itertools.product(["mistral", "granitemoe"], ["float32", "float16", "bfloat16"]),
+        ("gemma2", "bfloat16"),
+        ("qwen2_moe", "float32"),
+    ],
+)
 def test_results_are_bit_identical_in_any_batch_and_chunks(tiny, tmp_path, kernels, dtype, family):
     driver = Driver(tiny(family), kernels, dtype)
     adapter = driver.install(write_adapter(tmp_path, tiny(family), **every_projection(family)))
@@ -117,9 +124,13 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
             "LlamaForSequenceClassification is not served",
         ),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "Quantized"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, {}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, {}, "'proportional'"),
         ({"hidden_size": "wide"}, {}, "config.json cannot be read"),
-        ({"intermediate_size": 100}, {}, r"gate_proj\.\w+ is F32 \[101.*implies floats of shape \[100"),
+        (
+            {"intermediate_size": 100},
+            {},
+            r"gate_proj\.\w+ is torch.float32 \[101.*implies floats of shape \[100",
+        ),
         ({}, {"model.norm.weight": None}, "lacks model.norm.weight"),
         ({}, {"model.layers.0.self_attn.q_norm.weight": torch.ones(12)}, "does not use, such as .*q_norm"),
     ],

@@ -20,16 +20,15 @@ from graft_launcher.store.hub_access import (
     is_repository_id,
 )
 from graft_launcher.store.progress import progress_for_operator
+from graft_launcher.store.weight_files import INDEXES, SAFETENSORS, weight_files
 
 logger = logging.getLogger(__name__)
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-WEIGHT_INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"
 SETTINGS_FILES = (
     CONFIG,
-    WEIGHT_INDEX,
+    *INDEXES.values(),
     MODULES,
     "generation_config.json",
     "sentence_bert_config.json",
@@ -104,8 +103,8 @@ class PresentModel:
 
     def fetch_weights(self) -> None:
         names = [file.name for file in self.folder.iterdir() if file.is_file()]
-        wanted = _weight_files(names, self.folder)
-        missing = [name for name in wanted or [WEIGHTS] if name not in names]
+        wanted = weight_files(names, self.folder)
+        missing = [name for name in wanted or [SAFETENSORS] if name not in names]
         if missing and self.commit:
             raise LaunchError(
                 f"The cached copy of {self.id} lacks {missing[0]}: start once with the Hub in reach."
@@ -114,7 +113,7 @@ class PresentModel:
             raise _no_weights(self.id)
         if missing:
             raise LaunchError(
-                f"{self.id} lacks {missing[0]}, which its {WEIGHT_INDEX} lists: copy the model again."
+                f"{self.id} lacks {missing[0]}, which its index of weights lists: copy the model again."
             )
 
 
@@ -149,7 +148,7 @@ class HubModel:
             self._download(file, self.commit)
 
     def fetch_weights(self) -> None:
-        files = _weight_files(self._files, self.folder)
+        files = weight_files(self._files, self.folder)
         if not files:
             raise _no_weights(self.id)
         for number, file in enumerate(files, start=1):
@@ -185,26 +184,6 @@ class HubModel:
         )
 
 
-def _weight_files(names: Collection[str], folder: Path) -> list[str]:
-    """One copy of the weights, in transformers' order of preference. Repositories often hold several."""
-    if WEIGHTS in names:
-        return [WEIGHTS]
-    if WEIGHT_INDEX in names:
-        try:
-            return sorted(set(json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()))
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise LaunchError(
-                f"{folder / WEIGHT_INDEX} has no valid weight_map: fetch the model again."
-            ) from None
-    return sorted(
-        name
-        for name in names
-        if name.endswith(".safetensors")
-        and "/" not in name
-        and not name.startswith(("consolidated", "adapter_"))
-    )
-
-
 def _no_config(model_id: str, names: Collection[str]) -> LaunchError:
     if adapter_files.CONFIG in names:
         return LaunchError(
@@ -215,8 +194,7 @@ def _no_config(model_id: str, names: Collection[str]) -> LaunchError:
 
 def _no_weights(model_id: str) -> LaunchError:
     return LaunchError(
-        f"{model_id} has no safetensors weights. If it has pickled ones, load it with transformers, "
-        "write it to a folder with save_pretrained, and serve that."
+        f"{model_id} has no weights in safetensors or pytorch_model.bin files, as transformers saves them."
     )
 
 

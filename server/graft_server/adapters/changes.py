@@ -24,6 +24,9 @@ class BaseModel:
         names = spec.names.in_body(spec.names.embedding) * shares_embedding + [spec.names.head]
         return self.checkpoint.matrix(matrix(names, spec.vocab_size, spec.hidden_size))
 
+    def head_bias(self) -> Tensor:
+        return self.checkpoint.parameter([self.spec.names.head], "bias", (self.spec.vocab_size,)).float()
+
 
 @dataclass(frozen=True)
 class MatrixChange:
@@ -40,9 +43,11 @@ class TableChange:
     # Whole rows by token id, to which the LoRA then applies as to any other.
     rows: dict[int, Tensor] = field(default_factory=dict)
     lora: MatrixChange | None = None
+    # A head's whole bias, if it was saved.
+    bias: Tensor | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.lora)
+        return bool(self.rows or self.lora) or self.bias is not None
 
 
 @dataclass
@@ -62,4 +67,8 @@ class Changes:
         replaces = (
             self.norms or self.embedding.rows or self.head.rows or self.vocab_size != base.spec.vocab_size
         )
-        return not replaces and all(each.tensors.keys() == {"a", "b"} for each in loras if each)
+        return (
+            not replaces
+            and self.head.bias is None
+            and all(each.tensors.keys() == {"a", "b"} for each in loras if each)
+        )

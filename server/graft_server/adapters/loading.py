@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from graft_server.adapters.changes import BaseModel, Changes
 from graft_server.adapters.merging import Merge, read_merge
 from graft_server.adapters.projections import added, matrix_update, no_update, stacked_updates
 from graft_server.adapters.reading import read_adapter
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.adapters.tensors import Module, Role
-from graft_server.adapters.vocabulary import embedding_parts, head_parts
+from graft_server.adapters.tensors import Module
+from graft_server.adapters.vocabulary import embedding_parts, head_parts, row_biases
 from graft_server.kernels.interface import AdapterTensors, Kernels, Update
+from graft_server.layers.binder import norm_parameters
 from graft_server.weights.layout import NormPlace
 
 
@@ -24,7 +24,12 @@ def load_adapter(files: Path | Merge, base: BaseModel, kernels: Kernels) -> Resi
     changes_head = bool(tensors.head) or changes.vocab_size != base.spec.vocab_size
     packed = kernels.pack_adapter(tensors)
     return ResidentAdapter(
-        packed, changes.vocab_size, changes_head, changes.invocation_tokens, changes.warnings
+        packed,
+        changes.vocab_size,
+        changes_head,
+        changes.invocation_tokens,
+        changes.warnings,
+        row_biases(changes.head, changes.vocab_size, base),
     )
 
 
@@ -53,11 +58,9 @@ def own_share(changes: Changes, base: BaseModel) -> AdapterTensors:
 
 
 def _norm_update(module: Module, place: NormPlace, base: BaseModel) -> Update:
-    size = base.spec.hidden_size
-
-    def saved_or_own(role: Role) -> Tensor:
-        vector = module[role] if role in module else base.checkpoint.vector(place.modules, role, size)
-        return vector.float() * place.scale
-
-    shift = saved_or_own("bias") if base.spec.layer_norm else torch.zeros(size)
-    return replace(no_update(size, size), gain=saved_or_own("weight"), shift=shift)
+    gain, shift = norm_parameters(
+        place, base.spec, base.checkpoint, {str(role): each for role, each in module.items()}
+    )
+    return replace(
+        no_update(len(gain), len(gain)), gain=gain, shift=torch.zeros_like(gain) if shift is None else shift
+    )

@@ -37,11 +37,11 @@ def matrix_update(change: MatrixChange, placement: Placement, base: Checkpoint) 
     part, scale = placement.slice, change.scale
     rows, columns = part.index(placement.spelling)
     own = {role: tensor if role == "a" else tensor[rows] for role, tensor in change.tensors.items()}
-    update = (
-        Update(own["a"][:, columns], own["b"], scale)
-        if "a" in own
-        else no_update(len(part.rows), len(part.columns))
-    )
+    update = no_update(len(part.rows), len(part.columns))
+    if "a" in own:
+        # The slices of a fused module get the very same A, so that the kernels apply it once.
+        a = own["a"] if own["a"].shape[1] == len(part.columns) else own["a"][:, columns]
+        update = Update(a, own["b"], scale)
     if "weight" in own:
         update = _replacing(update, own["weight"][:, columns].float() - base.matrix(part))
     if not own.keys() & {"magnitude", "bias", "b_bias"}:

@@ -28,9 +28,12 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
     changes = read_tables(modules, config, base)
     for name, module in modules.items():
         if name in layout.norms:
-            size = (base.spec.hidden_size,)
+            shape = layout.norms[name].shape
             require_shapes(
-                name, module, {}, {"weight": size, "bias": size} if base.spec.layer_norm else {"weight": size}
+                name,
+                module,
+                {},
+                {"weight": shape, "bias": shape} if base.spec.norm_bias else {"weight": shape},
             )
             changes.norms[name] = module
         elif name not in names.in_body(names.embedding) and not (layout.head and name == names.head):
@@ -45,6 +48,8 @@ def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) 
     placements = layout.placements.get(f"{name}.weight")
     if placements and placements[0].spelling.expert is None:
         shape = placements[0].spelling.shape
+        if "weight" in module and placements[0].spelling.transposed:
+            module = module | {"weight": module["weight"].transpose(0, -1)}
         replaceable: Shapes = (
             {"weight": shape, "bias": shape[:1]} if placements[0].projection.biased else {"weight": shape}
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from graft_server.kernels.interface import Adapter
 from graft_server.text.own import OwnText
 
@@ -14,5 +16,7 @@ class ResidentAdapter:
     changes_head: bool
     invocation_tokens: list[int]
     warnings: list[str]
+    # Where the head has a bias: that of each token with a row of its own, and zero for the others.
+    row_biases: Tensor | None = None
     # Only the rank that speaks for all has it.
     text: OwnText | None = None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange, TableChange
 from graft_server.adapters.config import LoraConfig
-from graft_server.adapters.shapes import matrix_change, require_shapes
+from graft_server.adapters.shapes import Shapes, matrix_change, require_shapes
 from graft_server.adapters.tensors import Module
 from graft_server.errors import RefusalError
 
@@ -41,6 +41,7 @@ def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel)
         TableChange(
             _changed_rows(weight, side, base) | _trained_tokens(side, sides, sizes[0], config, base),
             _lora(side, sizes[0], config, base),
+            _saved_bias(side, sizes[0], base),
         )
         for side, weight in zip(sides, weights, strict=True)
     ]
@@ -83,6 +84,13 @@ def _saved_weight(side: Side, sides: list[Side], config: LoraConfig, base: BaseM
     return weight
 
 
+def _saved_bias(side: Side, size: int, base: BaseModel) -> Tensor | None:
+    saved: Module = {"bias": side.module["bias"]} if "bias" in side.module else {}
+    shapes: Shapes = {"bias": (size,)} if side.is_head and base.spec.head_bias else {}
+    require_shapes(side.name, saved, shapes if size > base.spec.vocab_size else {}, shapes)
+    return saved.get("bias")
+
+
 def _changed_rows(weight: Tensor | None, side: Side, base: BaseModel) -> dict[int, Tensor]:
     """Trainers save whole tables, of which often only the added rows differ from the base's."""
     if weight is None:
@@ -117,7 +125,9 @@ def _trained_tokens(
 
 
 def _lora(side: Side, size: int, config: LoraConfig, base: BaseModel) -> MatrixChange | None:
-    module: Module = {role: each for role, each in side.module.items() if role not in ("weight", "tokens")}
+    module: Module = {
+        role: each for role, each in side.module.items() if role not in ("weight", "bias", "tokens")
+    }
     if not module:
         return None
     hidden = base.spec.hidden_size

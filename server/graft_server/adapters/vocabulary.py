@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from graft_server.adapters.changes import BaseModel, TableChange
-from graft_server.adapters.projections import dora_gain, with_lora
+from graft_server.adapters.changes import BaseModel, MatrixChange, TableChange
+from graft_server.adapters.projections import dora_gain, no_update, with_lora
 from graft_server.errors import RefusalError
 from graft_server.kernels.interface import TokenRows, Update
 
@@ -36,9 +36,11 @@ def embedding_parts(
 def head_parts(change: TableChange, size: int, base: BaseModel) -> tuple[Update | None, TokenRows | None]:
     """Every rank takes all rows, since they apply once the ranks' logits are joined."""
     rows = _stacked(change, sorted(change.rows))
-    if not change.lora or not base.layout.head:
+    if not base.layout.head or (not change.lora and change.bias is None):
         return None, rows
-    own, tensors, scale = base.layout.head.slices[0].rows, change.lora.tensors, change.lora.scale
+    own, empty = base.layout.head.slices[0].rows, no_update(size, base.spec.hidden_size)
+    lora = change.lora or MatrixChange({"a": empty.a, "b": empty.b}, 1)
+    tensors, scale = lora.tensors, lora.scale
     a, b, gain = tensors["a"], tensors["b"], torch.ones(size)
     if "magnitude" in tensors:
         gain = dora_gain(
@@ -50,11 +52,26 @@ def head_parts(change: TableChange, size: int, base: BaseModel) -> tuple[Update 
                 "lora_bias on a head that also has rows of its own is not served. Train it without."
             )
         rows = TokenRows(rows.ids, with_lora(rows.rows, a, b[rows.ids], scale) * gain[rows.ids, None])
-    if tensors.keys() == {"a", "b"}:
+    if tensors.keys() == {"a", "b"} and change.bias is None:
         return Update(a, _share(b, own), scale), rows
     # The logits' scale rides on the last norm, which a bias does not pass through.
     shift = base.spec.logit_scale * scale * tensors.get("b_bias", torch.zeros(size)).float()
+    if base.spec.head_bias:
+        # The gain must not scale the base's bias.
+        shift += _bias(change, size, base) - gain * _share(base.head_bias(), range(size))
     return Update(a, _share(b, own), scale, _share(gain, own), _share(shift, own)), rows
+
+
+def row_biases(head: TableChange, size: int, base: BaseModel) -> Tensor | None:
+    if not base.spec.head_bias or not head.rows:
+        return None
+    biases, ids = torch.zeros(size), list(head.rows)
+    biases[ids] = _bias(head, size, base)[ids]
+    return biases
+
+
+def _bias(head: TableChange, size: int, base: BaseModel) -> Tensor:
+    return base.head_bias()[:size] if head.bias is None else head.bias.float()
 
 
 def _stacked(change: TableChange, ids: list[int]) -> TokenRows | None:

@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from graft_server.kernels.quantized import Quantized
+
 BLOCK_TOKENS = 16
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -35,6 +37,8 @@ class Row(NamedTuple):
     start: int
     blocks: list[int]
     adapter: Adapter | None
+    # Some kinds of RoPE depend on it.
+    prompt_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,8 @@ class Heads:
     # How many tokens a token sees, itself included.
     window: int | None = None
     causal: bool = True
+    # A scaled score s becomes soft_cap * tanh(s / soft_cap).
+    soft_cap: float | None = None
 
 
 class Narrowing(NamedTuple):
@@ -107,8 +113,11 @@ class Kernels(Protocol):
     # Whether kernels return before they have run, so that a step can start behind another.
     runs_ahead: bool
 
-    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
-        """A fused projection, from its slices' [outputs, inputs] matrices."""
+    def pack_weight(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
+        """A fused projection, from its slices' [outputs, inputs] matrices.
+
+        Quantized ones stay packed, and may differ in kind, group and order. A table is never quantized.
+        """
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
         """In host memory. Safe to call from any thread while steps run."""
@@ -116,8 +125,8 @@ class Kernels(Protocol):
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         """The copy that steps use. On a CPU it takes no further memory."""
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
-        """One layer's keys and values."""
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
+        """One layer's keys and values. FP8 is e4m3fn, with no scale, and saturates."""
 
     def new_batch(self, rows: Sequence[Row]) -> Batch: ...
 
@@ -136,14 +145,32 @@ class Kernels(Protocol):
     def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
         """Adds the scaled delta to the residual, and writes its norm. `out` may be `residual`."""
 
+    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
+        """In place, each head among the columns alone. The weight is one head's, or all of theirs."""
+
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+        """out += x, times the sigmoid of the gate's first column if there is one."""
+
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
         """With the update that each token's adapter has for the weight's site."""
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         """If x is twice as wide as out, its first half is activated and gates the second."""
 
-    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: Cache) -> Op:
-        """A row of `angles` is a position's cosines, then its sines."""
+    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
+        """Writes each token's cosines and then its sines, times the amplitude.
+
+        `frequencies` is float32, with a row for each length from 1 up; the last serves all longer ones.
+        A token's length is its prompt's, or its position + 1 if that is more.
+        """
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Tensor | None, cache: Cache, interleaved: bool = False
+    ) -> Op:
+        """`angles` is what `turn` wrote. It turns as many of a head's first features as it is wide.
+
+        Among those, feature i pairs with i + half; or if interleaved, 2i with 2i + 1.
+        """
 
     def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
         """Takes the queries from `qkv`, and every key and value from the cache."""
@@ -157,8 +184,9 @@ class Kernels(Protocol):
         down: Sequence[Weight],
         activation: Activation,
         out: Tensor,
+        normalized: bool = True,
     ) -> Op:
-        """Each token takes its best experts, weighted by the softmax of their scores."""
+        """Each token takes its best experts, with a softmax over those if normalized, else over all."""
 
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
         """Computes the columns for which the adapter has head rows of its own."""

@@ -4,9 +4,10 @@ from torch import Tensor
 
 from graft_server.kernels.interface import Cache, Heads, Op
 from graft_server.layers.binder import Binder
+from graft_server.layers.projections import Outputs, split_by_input, split_by_output
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
-from graft_server.weights.layout import Layout, Slice, matrix
+from graft_server.weights.layout import Layout, NormPlace
 
 
 class Attention:
@@ -17,42 +18,54 @@ class Attention:
         group = spec.heads // spec.kv_heads
         own_kv = range(own.start // group, own[-1] // group + 1)
 
-        def features(heads: range) -> range:
-            return range(heads.start * size, heads.stop * size)
+        def of_heads(module: str, total: int, heads: range) -> Outputs:
+            return Outputs(module, total * size, range(heads.start * size, heads.stop * size))
 
-        def of_heads(name: str, total: int, heads: range) -> Slice:
-            return matrix(names.in_layer(layer, name), total * size, spec.hidden_size, rows=features(heads))
+        def head_norm(module: str, of: Outputs) -> NormPlace:
+            modules = names.in_layer(layer, module)
+            if spec.norm_per_head:
+                return layout.add_norm(modules, (of.count // size, size), own=of.own)
+            return layout.add_norm(modules, (size,))
 
-        self._qkv = layout.add(
-            of_heads(names.query, spec.heads, own),
-            of_heads(names.key, spec.kv_heads, own_kv),
-            of_heads(names.value, spec.kv_heads, own_kv),
-            biased=spec.attention_bias,
+        queries, keys = of_heads(names.query, spec.heads, own), of_heads(names.key, spec.kv_heads, own_kv)
+        parts = [queries, keys, keys._replace(module=names.value)]
+        self._qkv = layout.add(*split_by_output(names, layer, parts, spec.hidden_size), biased=spec.qkv_bias)
+        self._head_norms = [
+            (range(first, first + len(part.own)), head_norm(module, part))
+            for module, part, first in (
+                (names.query_norm, queries, 0),
+                (names.key_norm, keys, len(queries.own)),
+            )
+            if module
+        ]
+        output = split_by_input(
+            names, layer, names.attention_output, (spec.hidden_size, queries.count), queries.own
         )
-        output = names.in_layer(layer, names.attention_output)
-        self._output = layout.add(
-            matrix(output, spec.hidden_size, spec.heads * size, columns=features(own)),
-            biased=spec.attention_bias,
-        )
+        self._output = layout.add(output, biased=spec.output_bias)
         self._heads = Heads(
             bounds=(*(max(0, kv * group - own.start) for kv in own_kv), len(own)),
-            scale=size**-0.5 if spec.attention_scale is None else spec.attention_scale,
+            scale=spec.attention_scales[layer] if spec.attention_scales else size**-0.5,
             window=spec.windows[layer] if spec.windows else None,
             causal=spec.task == "generate",
+            soft_cap=spec.attention_soft_cap,
         )
-        self._head_size = size
-        self._ranks = ranks
+        self._spec = spec
 
     def new_cache(self, binder: Binder, blocks: int) -> Cache:
-        return binder.cache(blocks, len(self._heads.bounds) - 1, self._head_size)
+        return binder.cache(blocks, len(self._heads.bounds) - 1, self._spec.head_size)
 
     def bind(self, binder: Binder, x: Tensor, angles: Tensor | None, cache: Cache, out: Tensor) -> list[Op]:
+        """`out` gets this rank's part of a sum over the ranks."""
+        spec, kernels = self._spec, binder.kernels
         qkv = binder.buffer("qkv", self._qkv.outputs)
-        attended = binder.buffer("attended", self._heads.bounds[-1] * self._head_size)
+        attended = binder.buffer("attended", self._heads.bounds[-1] * spec.head_size)
         return [
             binder.linear(x, self._qkv, qkv),
-            binder.kernels.rotate_and_cache(qkv, angles, cache),
-            binder.kernels.attention(qkv, cache, self._heads, attended),
+            *(
+                kernels.norm_heads(qkv, columns, spec.head_size, binder.norm(norm, spec))
+                for columns, norm in self._head_norms
+            ),
+            kernels.rotate_and_cache(qkv, angles, cache, spec.rope_interleaved),
+            kernels.attention(qkv, cache, self._heads, attended),
             binder.linear(attended, self._output, out),
-            *self._ranks.sum(out),
         ]

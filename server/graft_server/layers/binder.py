@@ -1,14 +1,31 @@
 """Gives layers their weights, buffers and caches, and counts the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import Cache, Kernels, Norm, Op, Weight
+from graft_server.kernels.quantized import Quantized
 from graft_server.models.spec import Spec
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import NormPlace, Projection
+
+
+def norm_parameters(
+    place: NormPlace, spec: Spec, checkpoint: Checkpoint, replaced: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor | None]:
+    """This rank's weight and bias as the kernels apply them, from the checkpoint unless replaced."""
+
+    def own(parameter: str, offset: float) -> Tensor:
+        whole = (
+            replaced[parameter]
+            if parameter in replaced
+            else checkpoint.parameter(place.modules, parameter, place.shape)
+        )
+        return (whole.flatten()[place.own.start : place.own.stop].float() + offset) * place.scale
+
+    return own("weight", spec.norm_offset), own("bias", 0) if spec.norm_bias else None
 
 
 class Binder:
@@ -18,15 +35,17 @@ class Binder:
         self.step_tokens = step_tokens
         self.weight_bytes = 0
         self.caches: list[Cache] = []
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, rows: int | None = None) -> Tensor:
-        """Layers run one after another, so they share the buffer of a name."""
-        if name not in self._buffers:
-            self._buffers[name] = torch.empty(rows or self.step_tokens, width, device=self.kernels.device)
-        return self._buffers[name]
+        """Layers run one after another, so they share the buffer of a name and a width."""
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = torch.empty(
+                rows or self.step_tokens, width, device=self.kernels.device
+            )
+        return self._buffers[name, width]
 
-    def pack(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
+    def pack(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
         weight = self.kernels.pack_weight(slices, bias, site)
         self.weight_bytes += weight.nbytes
         return weight
@@ -43,11 +62,8 @@ class Binder:
         return self.kernels.linear(x, self.weight(projection), out)
 
     def norm(self, place: NormPlace, spec: Spec) -> Norm:
-        def read(parameter: str) -> Tensor:
-            return self.checkpoint.vector(place.modules, parameter, spec.hidden_size).float() * place.scale
-
-        bias = read("bias") if spec.layer_norm else None
-        return Norm(read("weight"), bias, spec.norm_epsilon, spec.layer_norm, place.site)
+        weight, bias = norm_parameters(place, spec, self.checkpoint, {})
+        return Norm(weight, bias, spec.norm_epsilon, spec.layer_norm, place.site)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         cache = self.kernels.new_cache(blocks, kv_heads, head_size)

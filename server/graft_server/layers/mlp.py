@@ -1,4 +1,7 @@
-"""The feed-forward part of a layer, dense or as experts. Ranks split the inner features."""
+"""The feed-forward part of a layer, dense or as experts.
+
+Ranks split the inner features, so what one writes is its part of a sum over the ranks.
+"""
 
 from dataclasses import replace
 
@@ -6,34 +9,31 @@ from torch import Tensor
 
 from graft_server.kernels.interface import Op
 from graft_server.layers.binder import Binder
-from graft_server.models.spec import ExpertNames, Spec
+from graft_server.layers.projections import Outputs, split_by_input, split_by_output
+from graft_server.models.spec import ExpertNames, Names, Spec
 from graft_server.ranks import Ranks
 from graft_server.weights.layout import Layout, Slice, Spelling, matrix
 
 
 class DenseMlp:
-    def __init__(self, spec: Spec, layer: int, ranks: Ranks, layout: Layout) -> None:
-        names, hidden, inner = spec.names, spec.hidden_size, spec.inner_size
-        own = ranks.share(inner)
-        ups = [
-            matrix(names.in_layer(layer, name), inner, hidden, rows=own)
-            for name in (names.gate, names.up)
-            if name
-        ]
-        down = matrix(names.in_layer(layer, names.down), hidden, inner, columns=own)
-        self._up = layout.add(*ups, biased=spec.mlp_bias)
-        self._down = layout.add(down, biased=spec.mlp_bias)
-        self._spec = spec
-        self._ranks = ranks
+    def __init__(
+        self, spec: Spec, names: Names, inner: int, layer: int, ranks: Ranks, layout: Layout
+    ) -> None:
+        hidden, own = spec.hidden_size, ranks.share(inner)
+        ups = [Outputs(module, inner, own) for module in (names.gate, names.up) if module]
+        self._up = layout.add(*split_by_output(names, layer, ups, hidden), biased=spec.mlp_bias)
+        self._down = layout.add(
+            split_by_input(names, layer, names.down, (hidden, inner), own), biased=spec.mlp_bias
+        )
+        self._activation = spec.activation
 
     def bind(self, binder: Binder, x: Tensor, out: Tensor) -> list[Op]:
         up = binder.buffer("up", self._up.outputs)
-        activated = binder.buffer("activated", len(self._ranks.share(self._spec.inner_size)))
+        activated = binder.buffer("activated", len(self._down.slices[0].columns))
         return [
             binder.linear(x, self._up, up),
-            binder.kernels.activate(up, self._spec.activation, activated),
+            binder.kernels.activate(up, self._activation, activated),
             binder.linear(activated, self._down, out),
-            *self._ranks.sum(out),
         ]
 
 
@@ -41,7 +41,7 @@ class ExpertMlp:
     """Every rank has the whole router and a slice of every expert, so no token changes rank."""
 
     def __init__(self, spec: Spec, names: ExpertNames, layer: int, ranks: Ranks, layout: Layout) -> None:
-        hidden, inner, own = spec.hidden_size, spec.inner_size, ranks.share(spec.inner_size)
+        hidden, inner, own = spec.hidden_size, spec.expert_size, ranks.share(spec.expert_size)
 
         def modules(templates: tuple[str, ...], expert: int) -> list[str]:
             return spec.names.in_layer(layer, *(template.format(expert=expert) for template in templates))
@@ -52,7 +52,7 @@ class ExpertMlp:
             stacked = [
                 Spelling(name, (spec.experts, *shape), row, expert) for name in modules(stacks, expert)
             ]
-            return replace(part, spellings=(*part.spellings, *stacked))
+            return replace(part, spellings=(*part.spellings, *stacked), quantizable=True)
 
         def up(templates: tuple[str, ...], expert: int, first_row: int) -> Slice:
             part = matrix(modules(templates, expert), inner, hidden, rows=own)
@@ -67,15 +67,38 @@ class ExpertMlp:
             layout.add(up(names.gate, e, 0), up(names.up, e, inner)) for e in range(spec.experts)
         ]
         self._down = [layout.add(down(expert)) for expert in range(spec.experts)]
+        self._shared = None
+        if names.shared:
+            root = names.shared
+            inside = replace(
+                spec.names, gate=f"{root}.gate_proj", up=f"{root}.up_proj", down=f"{root}.down_proj"
+            )
+            self._shared = DenseMlp(spec, inside, spec.shared_expert_size, layer, ranks, layout)
+            self._shared_gate = layout.add(matrix(spec.names.in_layer(layer, names.shared_gate), 1, hidden))
         self._spec = spec
-        self._ranks = ranks
 
     def bind(self, binder: Binder, x: Tensor, out: Tensor) -> list[Op]:
-        spec = self._spec
+        spec, kernels = self._spec, binder.kernels
         scores = binder.buffer("expert scores", spec.experts)
         gate_up, down = list(map(binder.weight, self._gate_up)), list(map(binder.weight, self._down))
-        return [
+        ops = [
             binder.linear(x, self._router, scores),
-            binder.kernels.experts(x, scores, spec.experts_per_token, gate_up, down, spec.activation, out),
-            *self._ranks.sum(out),
+            kernels.experts(
+                x,
+                scores,
+                spec.experts_per_token,
+                gate_up,
+                down,
+                spec.activation,
+                out,
+                spec.normalized_experts,
+            ),
         ]
+        if self._shared:
+            shared, gate = binder.buffer("shared expert", spec.hidden_size), binder.buffer("shared gate", 1)
+            ops += [
+                *self._shared.bind(binder, x, shared),
+                binder.linear(x, self._shared_gate, gate),
+                kernels.add(shared, gate, out),
+            ]
+        return ops

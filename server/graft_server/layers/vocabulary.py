@@ -16,10 +16,10 @@ from graft_server.weights.layout import EMBEDDING_SITE, Layout, Projection, matr
 def settle_tying(spec: Spec, checkpoint: Checkpoint) -> Spec:
     """As in transformers, a head that was saved with other values wins over a config that ties it."""
     names = [f"{name}.weight" for name in (spec.names.head, *spec.names.in_body(spec.names.embedding))]
-    saved = [name for name in names if name in checkpoint]
+    saved = [name for name in names if name in checkpoint.files]
     if not spec.tied_head or len(saved) < 2:
         return spec
-    head, table = (checkpoint.read(name, (spec.vocab_size, spec.hidden_size)) for name in saved)
+    head, table = (checkpoint.files.floats(name, (spec.vocab_size, spec.hidden_size)) for name in saved)
     return replace(spec, tied_head=torch.equal(head, table))
 
 
@@ -32,25 +32,46 @@ class Embedding:
         self._scale = spec.embedding_scale
         self._ranks = ranks
 
+    def load(self, binder: Binder, bias: Tensor | None = None, site: int = EMBEDDING_SITE) -> Weight:
+        return binder.pack([binder.checkpoint.matrix(self.table.slices[0])], bias, site)
+
     def bind(self, binder: Binder, table: Weight, out: Tensor) -> list[Op]:
         first = self.table.slices[0].rows.start
         lookup = binder.kernels.embed(table, out, first=first, scale=self._scale, site=self.table.site)
         return [lookup, *self._ranks.sum(out)]
 
 
+def bind_positions(binder: Binder, spec: Spec, out: Tensor) -> Op:
+    """Looks up learned positions. Every rank has the whole table."""
+    names = spec.names
+
+    def read(name: str, entries: int) -> Tensor:
+        return binder.checkpoint.matrix(matrix(names.in_body(name), entries, spec.hidden_size)).float()
+
+    assert names.position_embedding
+    table = read(names.position_embedding, spec.first_position + spec.max_positions)
+    if names.token_type_embedding:
+        # An input is one segment, so every token has the first type.
+        table = table + read(names.token_type_embedding, spec.token_types)[0]
+    positions = binder.pack([table], None, EMBEDDING_SITE)
+    return binder.kernels.embed(positions, out, first=-spec.first_position, scale=1, site=None)
+
+
 class Head:
     def __init__(self, spec: Spec, ranks: Ranks, layout: Layout) -> None:
         own = matrix([spec.names.head], spec.vocab_size, spec.hidden_size, rows=ranks.share(spec.vocab_size))
-        layout.head = self._projection = layout.add(own)
+        layout.head = self._projection = layout.add(own, biased=spec.head_bias)
         self._tied = spec.tied_head
         self._ranks = ranks
 
     def load(self, binder: Binder, embedding: Embedding) -> tuple[Weight, Weight]:
         """The embedding's table and the head's weight, which are one where they are tied."""
         if self._tied:
-            shared = binder.weight(replace(embedding.table, site=self._projection.site))
+            # A lookup ignores the bias.
+            bias = binder.checkpoint.bias(self._projection.slices[0]) if self._projection.biased else None
+            shared = embedding.load(binder, bias, self._projection.site)
             return shared, shared
-        return binder.weight(embedding.table), binder.weight(self._projection)
+        return embedding.load(binder), binder.weight(self._projection)
 
     def bind(self, binder: Binder, weight: Weight, x: Tensor, logits: Tensor) -> list[Op]:
         if self._ranks.count == 1:

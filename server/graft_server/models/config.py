@@ -1,7 +1,7 @@
 """Reads a model's config through transformers, and refuses what cannot be served."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,12 @@ from transformers import AutoConfig
 
 from graft_server.errors import RefusalError, first_line
 from graft_server.layers.pooling import Pooling, read_pooling
-from graft_server.layers.rope import Rope, read_rope
+from graft_server.layers.rope import Rope, read_ropes
 from graft_server.models.families import FAMILIES
 from graft_server.models.spec import Spec
 
 ARCHITECTURE_ENDINGS = {
-    "generate": ("ForCausalLM",),
+    "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
     "embed": ("Model", "ForMaskedLM", "ForPreTraining"),
     "classify": ("ForTokenClassification",),
 }
@@ -26,7 +26,8 @@ class ModelConfig:
     model_type: str
     spec: Spec
     dtype: torch.dtype
-    rope: Rope | None
+    # For each layer; empty if positions are learned.
+    ropes: tuple[Rope, ...]
     pooling: Pooling | None
 
 
@@ -41,13 +42,25 @@ def read_config(folder: Path) -> ModelConfig:
                 f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
                 "text or classify tokens."
             )
+    text = config.get_text_config()
+    ropes, dtype = _ropes(text, spec), config.dtype or text.dtype
     return ModelConfig(
         config.model_type,
-        spec,
-        config.dtype if config.dtype in (torch.float16, torch.bfloat16) else torch.float32,
-        read_rope(config, spec.head_size) if spec.task == "generate" else None,
+        replace(spec, max_positions=max([spec.max_positions, *(rope.reach for rope in ropes)])),
+        dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
+        ropes,
         read_pooling(folder) if spec.task == "embed" else None,
     )
+
+
+def _ropes(config: Any, spec: Spec) -> tuple[Rope, ...]:
+    if not spec.names.position_embedding:
+        return read_ropes(config, spec)
+    if getattr(config, "rope_scaling", None):
+        raise RefusalError(
+            f"{config.model_type} has learned positions, and no RoPE to scale. Unset ROPE_SCALING."
+        )
+    return ()
 
 
 def _parse(folder: Path) -> Any:

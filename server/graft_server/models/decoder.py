@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
+from graft_server.kernels.interface import BLOCK_TOKENS, Row
 from graft_server.kernels.staging import upload
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
-from graft_server.layers.vocabulary import Embedding, Head
+from graft_server.layers.rope import Rope
+from graft_server.layers.vocabulary import Embedding, Head, bind_positions
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
-from graft_server.weights.layout import Layout, NormPlace
+from graft_server.weights.layout import Layout
 
 # Positions whose logits are held at once.
 LOGIT_TILE = 96
@@ -27,32 +28,37 @@ class Decoder:
         self.layout = layout = Layout(self._embedding.table)
         self._blocks = [Block(spec, layer, ranks, layout) for layer in range(spec.layers)]
         # The head is linear, so its scale can ride on the last norm.
-        self._last_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm), spec.logit_scale)
+        self._last_norm = layout.add_norm(
+            spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,), scale=spec.logit_scale
+        )
         self._head = Head(spec, ranks, layout)
 
-    def load(self, binder: Binder, angles: Tensor, kv_blocks: int) -> None:
+    def load(self, binder: Binder, ropes: Sequence[Rope], longest: int, kv_blocks: int) -> None:
+        """`ropes` has one for each layer, or is empty if positions are learned."""
         spec, kernels = self.spec, binder.kernels
         residual, normed, delta = (
             binder.buffer(name, spec.hidden_size) for name in ("residual", "normed", "delta")
         )
-
-        def add_and_norm(added: Tensor | None, norm: NormPlace) -> Op:
-            return kernels.norm(residual, added, spec.residual_scale, binder.norm(norm, spec), normed)
-
         table, head_weight = self._head.load(binder, self._embedding)
         ops = self._embedding.bind(binder, table, residual)
+        pending = None
+        if spec.names.position_embedding:
+            ops.append(bind_positions(binder, spec, pending := delta))
+        angles: dict[Rope, Tensor] = {}
+        for rope in dict.fromkeys(ropes):
+            angles[rope] = binder.buffer(f"angles {len(angles)}", 2 * len(rope.frequencies))
+            ops.append(kernels.turn(rope.table(longest).to(kernels.device), rope.amplitude, angles[rope]))
         for layer, block in enumerate(self._blocks):
-            ops += [
-                add_and_norm(delta if layer else None, block.attention_norm),
-                *block.attention.bind(
-                    binder, normed, angles, block.attention.new_cache(binder, kv_blocks), delta
-                ),
-                add_and_norm(delta, block.mlp_norm),
-                *block.mlp.bind(binder, normed, delta),
-            ]
+            cache = block.attention.new_cache(binder, kv_blocks)
+            ops += block.bind(
+                binder, residual, pending, angles[ropes[layer]] if ropes else None, cache, delta
+            )
+            pending = delta
             if layer == 0:
                 self._first_layer = kernels.sequence(list(ops))
-        ops.append(add_and_norm(delta, self._last_norm))
+        ops.append(
+            kernels.norm(residual, delta, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
+        )
 
         self._kernels = kernels
         self._body = kernels.sequence(ops)
@@ -97,4 +103,7 @@ class Decoder:
             if adapter:
                 logits = torch.nn.functional.pad(logits, (0, adapter.vocab_size - self.spec.vocab_size))
                 self._kernels.overwrite_logits(self._chosen[rows], adapter.packed, logits)
-            yield logits
+                if adapter.row_biases is not None:
+                    logits += upload(adapter.row_biases, logits.device)
+            cap = self.spec.logit_soft_cap
+            yield logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Op, Row
+from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Row
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
 from graft_server.layers.pooling import Pooling
-from graft_server.layers.vocabulary import Embedding
+from graft_server.layers.vocabulary import Embedding, bind_positions
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
-from graft_server.weights.layout import EMBEDDING_SITE, Layout, NormPlace, matrix
+from graft_server.weights.layout import Layout, matrix
 
 
 class Encoder:
@@ -21,7 +21,7 @@ class Encoder:
         self._pooling = pooling
         self._embedding = Embedding(spec, ranks)
         self.layout = layout = Layout(self._embedding.table)
-        self._first_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm))
+        self._first_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,))
         self._blocks = [Block(spec, layer, ranks, layout) for layer in range(spec.layers)]
         classifier = matrix([spec.names.head], len(spec.labels), spec.hidden_size)
         self._classifier = layout.add(classifier, biased=True) if spec.labels else None
@@ -29,25 +29,15 @@ class Encoder:
     def load(self, binder: Binder) -> None:
         spec, kernels = self.spec, binder.kernels
         states, delta = binder.buffer("states", spec.hidden_size), binder.buffer("delta", spec.hidden_size)
-
-        def add_and_norm(norm: NormPlace) -> Op:
-            return kernels.norm(states, delta, 1, binder.norm(norm, spec), states)
-
-        positions = binder.pack([self._position_table(binder)], None, EMBEDDING_SITE)
         ops = [
-            *self._embedding.bind(binder, binder.weight(self._embedding.table), states),
-            kernels.embed(positions, delta, first=-spec.first_position, scale=1, site=None),
-            add_and_norm(self._first_norm),
+            *self._embedding.bind(binder, self._embedding.load(binder), states),
+            bind_positions(binder, spec, delta),
+            kernels.norm(states, delta, 1, binder.norm(self._first_norm, spec), states),
         ]
         # Nothing outlives a layer, so all share one cache. At worst each token is a row with a block.
         cache = self._blocks[0].attention.new_cache(binder, binder.step_tokens)
         for block in self._blocks:
-            ops += [
-                *block.attention.bind(binder, states, None, cache, delta),
-                add_and_norm(block.attention_norm),
-                *block.mlp.bind(binder, states, delta),
-                add_and_norm(block.mlp_norm),
-            ]
+            ops += block.bind_norms_last(binder, states, cache, delta)
             if block is self._blocks[0]:
                 self._first_layer = kernels.sequence(list(ops))
         self._outputs = states
@@ -69,21 +59,6 @@ class Encoder:
         lengths = [len(row.tokens) for row in rows]
         outputs = torch.split(self._outputs[: sum(lengths)], lengths)
         return [self._pooling(each) if self._pooling else each.softmax(dim=-1) for each in outputs]
-
-    def _position_table(self, binder: Binder) -> Tensor:
-        spec, names = self.spec, self.spec.names
-
-        def read(name: str, entries: int) -> Tensor:
-            return binder.checkpoint.matrix(matrix(names.in_body(name), entries, spec.hidden_size)).float()
-
-        assert names.position_embedding
-        table = read(names.position_embedding, spec.first_position + spec.max_positions)
-        # An input is one segment, so every token has the first type.
-        return (
-            table + read(names.token_type_embedding, spec.token_types)[0]
-            if names.token_type_embedding
-            else table
-        )
 
 
 def _with_blocks(inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Row]:

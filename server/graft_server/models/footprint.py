@@ -8,8 +8,10 @@ FLOAT_BYTES = 4
 
 
 def step_bytes_per_token(spec: Spec) -> int:
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-    mlp = max(1, spec.experts_per_token) * (3 * spec.inner_size + spec.hidden_size) + spec.experts
+    attention = 2 * (spec.heads + spec.kv_heads + 1) * spec.head_size
+    dense_size = spec.inner_size if spec.dense_layers or not spec.experts else 0
+    mlp = 3 * (dense_size + spec.shared_expert_size) + 2 * spec.hidden_size + spec.experts
+    mlp += spec.experts_per_token * (3 * spec.expert_size + spec.hidden_size)
     # At worst each token of an encoder's step is an input of its own, with a whole block.
     own_cache = 0 if spec.task == "generate" else 2 * BLOCK_TOKENS * spec.kv_heads * spec.head_size
     # Twice over, for the back end's scratch memory and what the collectives gather.

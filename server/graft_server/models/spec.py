@@ -1,5 +1,7 @@
 """All that distinguishes one model from another."""
 
+import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -20,11 +22,17 @@ class ExpertNames:
     gate: tuple[str, ...] = ()
     up: tuple[str, ...] = ()
     down: tuple[str, ...] = ()
+    # A dense MLP beside the experts, with Llama's names inside, and the projection that weighs it.
+    shared: str | None = None
+    shared_gate: str = ""
 
 
 @dataclass(frozen=True)
 class Names:
-    """Module names. The defaults are Llama's; those from `layer` on are relative to it."""
+    """Module names. The defaults are Llama's; those from `layer` on are relative to it.
+
+    Projections that have one name are fused in one module, in the order in which they stand here.
+    """
 
     # A checkpoint may use any of these before the names of the model's body.
     roots: tuple[str, ...] = ("model.",)
@@ -38,17 +46,24 @@ class Names:
     unused: str = r"rotary_emb\.inv_freq$"
     # What PEFT adapts when an adapter names no targets.
     default_targets: tuple[str, ...] = ("q_proj", "v_proj")
+    # Whether the layers' matrices are stored as [inputs, outputs].
+    transposed: bool = False
 
     layer: str = "layers.{layer}"
     attention_norm: str = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
+    query_norm: str | None = None
+    key_norm: str | None = None
     attention_output: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
+    attention_output_norm: str | None = None
+    # Without one, the MLP runs beside the attention, on the same input.
+    mlp_norm: str | None = "post_attention_layernorm"
     gate: str | None = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
+    mlp_output_norm: str | None = None
     experts: ExpertNames | None = None
 
     def in_body(self, name: str) -> list[str]:
@@ -73,34 +88,71 @@ class Spec:
     norm_epsilon: float
     task: Task = "generate"
     layer_norm: bool = False
-    attention_bias: bool = False
+    norm_bias: bool = False
+    # Added to every norm's weight.
+    norm_offset: float = 0
+    # Whether the norms of queries and keys have weights for each head.
+    norm_per_head: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
-    # The inverse root of the head size if None.
-    attention_scale: float | None = None
+    head_bias: bool = False
+    # For each layer; empty if all take the inverse root of the head size.
+    attention_scales: tuple[float, ...] = ()
     # For each layer; empty if all see the whole sequence.
     windows: tuple[int | None, ...] = ()
+    # The share of a head's features that RoPE turns, and whether it pairs neighbours rather than halves.
+    rope_share: float = 1
+    rope_interleaved: bool = False
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
     tied_head: bool = False
     embedding_scale: float = 1
     residual_scale: float = 1
     logit_scale: float = 1
     experts: int = 0
     experts_per_token: int = 0
+    expert_size: int = 0
+    shared_expert_size: int = 0
+    # Whether the weights of a token's experts add up to one.
+    normalized_experts: bool = True
+    # Layers that have a plain MLP although others have experts.
+    dense_layers: tuple[int, ...] = ()
     # The row of the position embedding that the first token takes.
     first_position: int = 0
     token_types: int = 0
     labels: tuple[str, ...] = ()
 
+    def expert_names(self, layer: int) -> ExpertNames | None:
+        return None if layer in self.dense_layers else self.names.experts
+
+    def mlp_sizes(self, layer: int) -> list[int]:
+        """The inner size of each MLP in a layer."""
+        if not self.expert_names(layer):
+            return [self.inner_size]
+        return [self.expert_size] * self.experts + [self.shared_expert_size] * bool(self.shared_expert_size)
+
+    @property
+    def projections(self) -> Counter[tuple[int, int]]:
+        """How many matrices of each [outputs, inputs] the layers have, apart from the experts' routers."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
+        shapes = Counter([(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)] * self.layers)
+        for layer in range(self.layers):
+            for inner in self.mlp_sizes(layer):
+                shapes.update([(inner, hidden)] * (2 if self.names.gate else 1) + [(hidden, inner)])
+        return shapes
+
     @property
     def parameters(self) -> int:
         """Of the matrices, which are all but a thousandth."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        mlp = (3 if self.names.gate else 2) * self.inner_size * max(1, self.experts) + self.experts
         tables = 2 if self.task == "generate" and not self.tied_head else 1
-        return self.hidden_size * (self.layers * (attention + mlp) + tables * self.vocab_size)
+        positions = self.max_positions if self.names.position_embedding else 0
+        rows = tables * self.vocab_size + positions + self.experts * (self.layers - len(self.dense_layers))
+        return self.hidden_size * rows + sum(
+            math.prod(shape) * count for shape, count in self.projections.items()
+        )
 
     @property
     def adapter_parameters(self) -> int:
         """Of an adapter of rank 1 on every projection of every layer."""
-        attention = 4 * self.hidden_size + 2 * (self.heads + self.kv_heads) * self.head_size
-        mlp = (3 if self.names.gate else 2) * (self.hidden_size + self.inner_size) * max(1, self.experts)
-        return self.layers * (attention + mlp)
+        return sum(sum(shape) * count for shape, count in self.projections.items())

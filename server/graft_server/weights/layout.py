@@ -1,5 +1,6 @@
 """Where a rank's weights lie in a model's parameters. Checkpoints and adapters are read by it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,6 +17,8 @@ class Spelling:
     first_row: int = 0
     # For a parameter that stacks all experts.
     expert: int | None = None
+    # Whether files hold it, unless quantized, as [inputs, outputs]. The shape is the other way round.
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Slice:
     spellings: tuple[Spelling, ...]
     rows: range
     columns: range
+    # Whether --quantize applies to it. Token tables and routers are small or sensitive.
+    quantizable: bool = False
 
     def index(self, spelling: Spelling) -> tuple[slice, slice]:
         first = spelling.first_row
@@ -65,7 +70,10 @@ class NormPlace:
     site: int
     # The names that it goes by.
     modules: tuple[str, ...]
-    # Folded into its weight.
+    # Of its parameters in files, and this rank's share of them once they are flattened.
+    shape: tuple[int, ...]
+    own: range
+    # Folded into its parameters.
     scale: float
 
 
@@ -88,8 +96,10 @@ class Layout:
                 self.placements.setdefault(spelling.parameter, []).append(placement)
         return projection
 
-    def add_norm(self, modules: Iterable[str], scale: float = 1) -> NormPlace:
-        place = NormPlace(next(self._sites), tuple(modules), scale)
+    def add_norm(
+        self, modules: Iterable[str], shape: tuple[int, ...], own: range | None = None, scale: float = 1
+    ) -> NormPlace:
+        place = NormPlace(next(self._sites), tuple(modules), shape, own or range(math.prod(shape)), scale)
         self.norms |= dict.fromkeys(place.modules, place)
         return place
 

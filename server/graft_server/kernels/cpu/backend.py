@@ -24,6 +24,7 @@ from graft_server.kernels.interface import (
     Update,
     Weight,
 )
+from graft_server.kernels.quantized import CODE_VALUES, Quantized
 from graft_server.kernels.reference import in_order, sampling
 
 
@@ -48,11 +49,8 @@ class CpuKernels:
         self._native = importlib.import_module(f"{__package__}._{variant}")
         self._engine = self._native.Engine(threads, dtype == torch.bfloat16)
 
-    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> Weight:
-        # The kernels widen 16 bits exactly, so float32 need not double a 16-bit checkpoint.
-        exact = self._dtype == torch.float32
-        stored = [each if exact and each.itemsize == 2 else each.to(self._dtype) for each in slices]
-        return self._native.Linear(self._engine, [each.contiguous() for each in stored], _numbers(bias), site)
+    def pack_weight(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
+        return self._native.Linear(self._engine, list(map(self._source, slices)), _numbers(bias), site)
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
         updates = [(site, *_stack(slices)) for site, slices in tensors.updates.items()]
@@ -62,8 +60,8 @@ class CpuKernels:
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
-        element = self._native.Type[str(self._dtype).removeprefix("torch.")]
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
+        element = self._native.Type["float8" if fp8 else str(self._dtype).removeprefix("torch.")]
         return self._native.Cache(element, blocks, kv_heads, head_size)
 
     def new_batch(self, rows: Sequence[Row]) -> Batch:
@@ -95,18 +93,38 @@ class CpuKernels:
             "norm", residual, delta, delta_scale, weight, bias, norm.epsilon, norm.centered, norm.site, out
         )
 
+    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
+        parameters = _numbers(norm.weight), _numbers(norm.bias), norm.epsilon, norm.centered, norm.site
+        return self._bind("norm_heads", x, columns.start, len(columns), head_size, *parameters)
+
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+        return self._bind("add", x, gate, out)
+
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
         return self._bind("linear", x, weight, out)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         return self._bind("activate", x, self._native.Activation[activation], out)
 
-    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: Cache) -> Op:
-        return self._bind("rotate_and_cache", qkv, angles, cache)
+    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
+        return self._bind("turn", frequencies, amplitude, out)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Tensor | None, cache: Cache, interleaved: bool = False
+    ) -> Op:
+        return self._bind("rotate_and_cache", qkv, angles, cache, interleaved)
 
     def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
         return self._bind(
-            "attention", qkv, cache, heads.bounds, heads.scale, heads.window or 0, heads.causal, out
+            "attention",
+            qkv,
+            cache,
+            heads.bounds,
+            heads.scale,
+            heads.window or 0,
+            heads.causal,
+            heads.soft_cap or 0,
+            out,
         )
 
     def experts(
@@ -118,9 +136,10 @@ class CpuKernels:
         down: Sequence[Weight],
         activation: Activation,
         out: Tensor,
+        normalized: bool = True,
     ) -> Op:
         return self._bind(
-            "experts", x, scores, top_k, gate_up, down, self._native.Activation[activation], out
+            "experts", x, scores, top_k, gate_up, down, self._native.Activation[activation], out, normalized
         )
 
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
@@ -138,6 +157,20 @@ class CpuKernels:
     def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
         picks = self._native.pick(self._engine, self._native.Buffer(logits), quantiles)
         return lambda: picks
+
+    def _source(self, matrix: Tensor | Quantized) -> object:
+        if isinstance(matrix, Tensor):
+            # The kernels widen 16 bits exactly, so float32 need not double a 16-bit checkpoint.
+            is_exact = self._dtype == torch.float32 and matrix.itemsize == 2
+            return (matrix if is_exact else matrix.to(self._dtype)).contiguous()
+        code = self._native.Code["table" if matrix.kind in ("nf4", "fp4") else matrix.kind]
+        tensors = (
+            each if each is None else each.contiguous()
+            for each in (matrix.codes, matrix.scales, matrix.zeros)
+        )
+        return self._native.Coded(
+            code, *tensors, matrix.inputs, _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
+        )
 
     def _bind(self, kernel: str, *arguments: object) -> Op:
         native = [self._native.Buffer(each) if isinstance(each, Tensor) else each for each in arguments]

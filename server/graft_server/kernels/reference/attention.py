@@ -25,12 +25,18 @@ class PagedCache:
         self.keys, self.values = self.keys.new_empty(2, blocks * BLOCK_TOKENS, *self.keys.shape[1:])
 
 
-def rotate(heads: Tensor, angles: Tensor) -> None:
-    """Turns [tokens, heads, features] in place, pairing feature i with i + half."""
+def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> None:
+    """Turns [tokens, heads, features] in place."""
     cosine, sine = angles[:, None].chunk(2, dim=-1)
     turning = heads[..., : angles.shape[1]]
-    first, second = turning.chunk(2, dim=-1)
-    turning.copy_(torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1))
+    first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+    first[:], second[:] = first * cosine - second * sine, second * cosine + first * sine
+
+
+def narrowed(features: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 has no infinity, so it saturates."""
+    largest = torch.finfo(dtype).max
+    return (features.clamp(-largest, largest) if dtype.itemsize == 1 else features).to(dtype)
 
 
 def attend(queries: Tensor, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
@@ -59,6 +65,8 @@ def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, 
         keys = cache.keys[slots[key_positions]][:, kv_head].float()
         values = cache.values[slots[key_positions]][:, kv_head].float()
         scores = torch.einsum("qhf,khf->qhk", queries, keys) * heads.scale
+        if heads.soft_cap:
+            scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
         distance = (positions[:, None] - key_positions)[:, None]
         if heads.causal:
             scores = scores.masked_fill(distance < 0, -torch.inf)

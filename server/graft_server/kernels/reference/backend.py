@@ -1,6 +1,7 @@
 """Binds the plain torch kernels to weights and buffers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,10 +18,20 @@ from graft_server.kernels.interface import (
     Picks,
     Row,
 )
+from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import sampling
 from graft_server.kernels.reference.adapter import PlainAdapter
-from graft_server.kernels.reference.attention import PagedCache, attend, rotate
-from graft_server.kernels.reference.linear import DenseWeight, activate, look_up, mix_experts, project
+from graft_server.kernels.reference.attention import PagedCache, attend, narrowed, rotate
+from graft_server.kernels.reference.linear import (
+    DenseWeight,
+    PlainWeight,
+    QuantizedWeight,
+    activate,
+    look_up,
+    mix_experts,
+    project,
+)
+from graft_server.kernels.reference.norm import normalize
 
 
 def in_order(ops: Sequence[Op]) -> Op:
@@ -38,6 +49,9 @@ class DeviceBatch:
         self.tokens = sum(self.lengths)
         self.ids = torch.tensor([token for row in rows for token in row.tokens], device=device)
         self.positions = torch.cat([torch.arange(len(row.tokens)) + row.start for row in rows]).to(device)
+        self.prompt_lengths = torch.tensor(
+            [row.prompt_length for row in rows for _ in row.tokens], device=device
+        )
         # For each row, where all of its tokens so far are in the cache.
         self.slots = [_slots(row).to(device) for row in rows]
         owners = [row.adapter for row in rows for _ in row.tokens]
@@ -61,9 +75,18 @@ class ReferenceKernels:
         self.device = device
         self._dtype = dtype
 
-    def pack_weight(self, slices: Sequence[Tensor], bias: Tensor | None, site: int) -> DenseWeight:
-        matrix = torch.cat(list(slices)).to(self.device, self._dtype)
-        return DenseWeight(matrix, self._vector(bias), [len(each) for each in slices], site)
+    def pack_weight(
+        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int
+    ) -> PlainWeight:
+        rest = self._vector(bias), [len(each) for each in slices], site
+        dense = [each for each in slices if isinstance(each, Tensor)]
+        if len(dense) == len(slices):
+            return DenseWeight(torch.cat(dense).to(self.device, self._dtype), *rest)
+        copies = [
+            each.to(self.device, self._dtype, copy=True) if isinstance(each, Tensor) else each.to(self.device)
+            for each in slices
+        ]
+        return QuantizedWeight(copies, self._dtype, *rest)
 
     def pack_adapter(self, tensors: AdapterTensors) -> PlainAdapter:
         # A copy, since a slice would keep its whole file mapped.
@@ -72,10 +95,9 @@ class ReferenceKernels:
     def upload_adapter(self, adapter: PlainAdapter) -> PlainAdapter:
         return PlainAdapter(adapter.tensors, self.device, copy=False)
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
-        both = torch.empty(
-            2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=self._dtype, device=self.device
-        )
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
+        dtype = torch.float8_e4m3fn if fp8 else self._dtype
+        both = torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=dtype, device=self.device)
         return PagedCache(both[0], both[1])
 
     def new_batch(self, rows: Sequence[Row]) -> DeviceBatch:
@@ -95,24 +117,33 @@ class ReferenceKernels:
         return run
 
     def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
-        weight, bias = norm.weight.to(out, copy=True), self._vector(norm.bias)
+        norm = self._on_device(norm)
 
         def run(batch: DeviceBatch) -> None:
             x = residual[: batch.tokens]
             if delta is not None:
                 x += delta_scale * delta[: batch.tokens]
-            if norm.centered:
-                x = x - x.mean(dim=-1, keepdim=True)
-            x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt()
-            y = x * weight if bias is None else x * weight + bias
-            for adapter, used in batch.users:
-                for own in adapter.tensors.updates.get(norm.site, ()):
-                    y[used] = x[used] * own.gain + own.shift
-            out[: batch.tokens] = y
+            out[: batch.tokens] = normalize(x, x.shape[1], norm, batch.users)
 
         return run
 
-    def linear(self, x: Tensor, weight: DenseWeight, out: Tensor) -> Op:
+    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
+        norm = self._on_device(norm)
+
+        def run(batch: DeviceBatch) -> None:
+            own = x[: batch.tokens, columns.start : columns.stop]
+            own.copy_(normalize(own, head_size, norm, batch.users))
+
+        return run
+
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            used = slice(batch.tokens)
+            out[used] += x[used] if gate is None else x[used] * gate[used, :1].sigmoid()
+
+        return run
+
+    def linear(self, x: Tensor, weight: PlainWeight, out: Tensor) -> Op:
         def run(batch: DeviceBatch) -> None:
             out[: batch.tokens] = project(x[: batch.tokens], weight, batch.users)
 
@@ -124,16 +155,26 @@ class ReferenceKernels:
 
         return run
 
-    def rotate_and_cache(self, qkv: Tensor, angles: Tensor | None, cache: PagedCache) -> Op:
+    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
+        def run(batch: DeviceBatch) -> None:
+            lengths = torch.maximum(batch.prompt_lengths, batch.positions + 1).clamp(max=len(frequencies))
+            angles = batch.positions[:, None].float() * frequencies[lengths - 1]
+            out[: batch.tokens] = torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+
+        return run
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Tensor | None, cache: PagedCache, interleaved: bool = False
+    ) -> Op:
         _, kv_heads, head_size = cache.keys.shape
 
         def run(batch: DeviceBatch) -> None:
             heads = qkv[: batch.tokens].view(batch.tokens, -1, head_size)
             if angles is not None:
-                rotate(heads[:, :-kv_heads], angles[batch.positions])
+                rotate(heads[:, :-kv_heads], angles[: batch.tokens], interleaved)
             slots = torch.cat([own[row.start :] for own, row in zip(batch.slots, batch.rows, strict=True)])
-            cache.keys[slots] = heads[:, -2 * kv_heads : -kv_heads].to(self._dtype)
-            cache.values[slots] = heads[:, -kv_heads:].to(self._dtype)
+            cache.keys[slots] = narrowed(heads[:, -2 * kv_heads : -kv_heads], cache.keys.dtype)
+            cache.values[slots] = narrowed(heads[:, -kv_heads:], cache.values.dtype)
 
         return run
 
@@ -152,16 +193,19 @@ class ReferenceKernels:
         x: Tensor,
         scores: Tensor,
         top_k: int,
-        gate_up: Sequence[DenseWeight],
-        down: Sequence[DenseWeight],
+        gate_up: Sequence[PlainWeight],
+        down: Sequence[PlainWeight],
         activation: Activation,
         out: Tensor,
+        normalized: bool = True,
     ) -> Op:
         experts = list(zip(gate_up, down, strict=True))
 
         def run(batch: DeviceBatch) -> None:
             used = slice(batch.tokens)
-            out[used] = mix_experts(x[used], scores[used], top_k, experts, activation, batch.users)
+            out[used] = mix_experts(
+                x[used], scores[used], top_k, experts, activation, batch.users, normalized
+            )
 
         return run
 
@@ -180,6 +224,11 @@ class ReferenceKernels:
     def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
         picks = [sampling.pick(logits[row], quantile) for row, quantile in enumerate(quantiles)]
         return lambda: picks
+
+    def _on_device(self, norm: Norm) -> Norm:
+        return replace(
+            norm, weight=norm.weight.to(self.device, torch.float32, copy=True), bias=self._vector(norm.bias)
+        )
 
     def _vector(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self.device, torch.float32, copy=True)

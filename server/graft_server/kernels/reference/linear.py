@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graft_server.kernels.interface import Activation, Update
+from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference.adapter import Users
 
 
@@ -23,8 +24,33 @@ class DenseWeight:
         return self.matrix.nbytes
 
 
-def project(x: Tensor, weight: DenseWeight, users: Users) -> Tensor:
-    y = functional.linear(x.to(weight.matrix.dtype), weight.matrix).float()
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """Stays packed, and is widened anew for each product."""
+
+    slices: list[Tensor | Quantized]
+    dtype: torch.dtype
+    bias: Tensor | None
+    widths: list[int]
+    site: int
+
+    @property
+    def matrix(self) -> Tensor:
+        return torch.cat(
+            [(each if isinstance(each, Tensor) else each.dense()).to(self.dtype) for each in self.slices]
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.slices)
+
+
+PlainWeight = DenseWeight | QuantizedWeight
+
+
+def project(x: Tensor, weight: PlainWeight, users: Users) -> Tensor:
+    matrix = weight.matrix
+    y = functional.linear(x.to(matrix.dtype), matrix).float()
     if weight.bias is not None:
         y += weight.bias
     for adapter, used in users:
@@ -70,15 +96,18 @@ def mix_experts(
     x: Tensor,
     scores: Tensor,
     top_k: int,
-    experts: Sequence[tuple[DenseWeight, DenseWeight]],
+    experts: Sequence[tuple[PlainWeight, PlainWeight]],
     activation: Activation,
     users: Users,
+    normalized: bool = True,
 ) -> Tensor:
     best_scores, best = scores.topk(top_k)
-    shares = best_scores.softmax(dim=-1)
+    shares = best_scores.softmax(dim=-1) if normalized else scores.softmax(dim=-1).gather(1, best)
     mixed = torch.zeros_like(x)
     for expert, (gate_up, down) in enumerate(experts):
         tokens, choices = torch.where(best == expert)
+        if not len(tokens):
+            continue
         own_users = [(adapter, used[tokens]) for adapter, used in users]
         activated = activate(project(x[tokens], gate_up, own_users), activation, gated=True)
         mixed[tokens] += shares[tokens, choices, None] * project(activated, down, own_users)

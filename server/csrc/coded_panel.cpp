@@ -1,0 +1,143 @@
+#include "coded_panel.h"
+
+namespace graft::GRAFT_VARIANT {
+namespace {
+
+template <class Codec>
+void pack_output(const Source& source, int output, uint8_t* panel, int column, int width) {
+  const Coding& coding = *source.coding;
+  const uint8_t* codes =
+      static_cast<const uint8_t*>(source.data) + size_t(output) * coding.columns() * Codec::kBits / 8;
+  int places[Codec::kInputs];
+  for (int i = 0; i < Codec::kInputs; ++i) {
+    places[i] = column / kLanes * kLanes * 32 + Codec::place(column % kLanes, i);
+  }
+  for (int group = 0; group < coding.groups; ++group) {
+    const size_t index = size_t(output) * coding.groups + group;
+    write(panel + column * sizeof(float), source.scales[index] / Codec::kGain);
+    panel += width * sizeof(float);
+    if constexpr (Codec::kHasZeros) {
+      panel[column] = source.zeros[index];
+      panel += width;
+    }
+    for (int line = 0; line < coding.group / Codec::kInputs; ++line, codes += 4, panel += 4 * width) {
+      const uint32_t word = read<uint32_t>(codes);
+      GRAFT_UNROLL
+      for (int i = 0; i < Codec::kInputs; ++i) {
+        panel[places[i] / 8] |= (word >> Codec::kBits * i & ((1 << Codec::kBits) - 1)) << places[i] % 8;
+      }
+    }
+  }
+}
+
+// Every sum grows input by input, whichever way the loops are nested.
+template <class Codec, int Rows, int Vecs>
+GRAFT_INLINE void add_lines(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte* lines,
+                            const Coding& coding) {
+  GRAFT_UNROLL
+  for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
+    // Makes the compiler load the lines again: keeping them would push sums out of registers.
+    asm("" : "+r"(lines));
+    std::array<Vec, Codec::kStep> values[Vecs];
+    GRAFT_UNROLL
+    for (int v = 0; v < Vecs; ++v) {
+      values[v] = Codec::widen(read<Bits>(lines + v * sizeof(Bits)), first, coding);
+      if constexpr (Rows <= 2) {
+        GRAFT_UNROLL
+        for (int i = 0; i < Codec::kStep * Rows; ++i) {
+          const int r = i % Rows, input = i / Rows;
+          sums[r][v] = fma(splat(x[r * stride + first + input]), values[v][input], sums[r][v]);
+        }
+      }
+    }
+    if constexpr (Rows > 2) {
+      GRAFT_UNROLL
+      for (int i = 0; i < Codec::kStep; ++i) {
+        add_outer_product(
+            sums, [&](int r) { return x[r * stride + first + i]; }, [&](int v) { return values[v][i]; });
+      }
+    }
+  }
+}
+
+// A group's codes are summed as they are. Its zero and its scale are applied once, to the sum.
+template <class Codec, int Rows, int Strips>
+__attribute__((noinline)) void multiply_coded_tile(const PanelProduct& job, const Matrix& matrix, int panel,
+                                                   int row, int column, Lookahead& lookahead) {
+  constexpr int Vecs = Strips * kStripVecs;
+  const Coding& coding = *matrix.coding;
+  const size_t width = matrix.panel_width(panel), stride = job.x_stride;
+  const float* x = job.x + row * stride;
+  const float* group_sums = x + coding.columns();
+  const std::byte* next = matrix.panel(panel);
+  Lookahead ahead = lookahead;
+  Vec totals[Rows][Vecs] = {};
+
+  for (int group = 0; group < coding.groups; ++group) {
+    const float* scales = reinterpret_cast<const float*>(next) + column;
+    const uint8_t* zeros = reinterpret_cast<const uint8_t*>(next) + width * sizeof(float) + column;
+    next += width * (sizeof(float) + Codec::kHasZeros);
+    ahead.advance<Strips + Codec::kHasZeros * Strips / 4>();
+    Vec sums[Rows][Vecs];
+    for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
+    for (const float* const end = x + coding.group; x < end; x += Codec::kInputs, next += 4 * width) {
+      ahead.advance<Strips>();
+      add_lines<Codec>(sums, x, stride, next + 4 * column, coding);
+    }
+    for_each_sum(sums, [&](Vec sum, int r, int v) __attribute__((always_inline)) {
+      if constexpr (Codec::kHasZeros) {
+        sum = fma(splat(-group_sums[r * stride + group]), load(zeros + v * kLanes), sum);
+      }
+      totals[r][v] = fma(load(scales + v * kLanes), sum, totals[r][v]);
+    });
+    // Keeps the totals in memory, for the same reason.
+    asm("" : "+m"(totals));
+  }
+  lookahead = ahead;
+  finish_tile(totals, job, matrix.panel_outputs(panel), row, column);
+}
+
+}  // namespace
+
+void pack_coded_panel(const Source& source, const Matrix& matrix, int panel) {
+  with_codec(matrix.coding->code, [&]<class Codec>() {
+    for (int column = 0; column < matrix.panel_outputs(panel); ++column) {
+      pack_output<Codec>(source, panel * Matrix::kPanel + column,
+                         reinterpret_cast<uint8_t*>(matrix.panel(panel)), column, matrix.panel_width(panel));
+    }
+  });
+}
+
+void stage_row(const Matrix& matrix, const float* x, float* staged) {
+  const Coding& coding = *matrix.coding;
+  if (coding.order.empty()) {
+    std::fill(std::copy_n(x, matrix.inputs, staged), staged + coding.columns(), 0.0f);
+  }
+  for (size_t i = 0; i < coding.order.size(); ++i) {
+    staged[i] = coding.order[i] < matrix.inputs ? x[coding.order[i]] : 0;
+  }
+  with_codec(coding.code, [&]<class Codec>() {
+    if constexpr (Codec::kHasZeros) {
+      float shrink[kStrip];
+      for (int i = 0; i < kStrip; ++i) shrink[i] = 1 / Codec::boost(i % Codec::kInputs);
+      for (int group = 0; group < coding.groups; ++group) {
+        Vec total{};
+        for (int i = group * coding.group; i < (group + 1) * coding.group; i += kLanes) {
+          total += load(staged + i);
+          store(staged + i, load(staged + i) * load(shrink + i % kStrip));
+        }
+        staged[coding.columns() + group] = sum(total);
+      }
+    }
+  });
+}
+
+void multiply_coded_panel(const PanelProduct& job, const Matrix& matrix, int panel) {
+  with_codec(matrix.coding->code, [&]<class Codec>() {
+    cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& lookahead) {
+      multiply_coded_tile<Codec, Rows, Strips>(job, matrix, panel, row, column, lookahead);
+    });
+  });
+}
+
+}  // namespace graft::GRAFT_VARIANT

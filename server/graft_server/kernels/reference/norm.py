@@ -1,0 +1,22 @@
+"""RMSNorm and LayerNorm, of whole rows or of each head."""
+
+from torch import Tensor
+
+from graft_server.kernels.interface import Norm
+from graft_server.kernels.reference.adapter import Users
+
+
+def normalize(x: Tensor, size: int, norm: Norm, users: Users) -> Tensor:
+    """Each run of `size` features in a row is normalised alone."""
+    x = x.unflatten(1, (-1, size))
+    if norm.centered:
+        x = x - x.mean(dim=-1, keepdim=True)
+    x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt()
+    y = x * norm.weight.view(-1, size)
+    if norm.bias is not None:
+        y += norm.bias.view(-1, size)
+    for adapter, used in users:
+        for own in adapter.tensors.updates.get(norm.site, ()):
+            assert own and own.gain is not None and own.shift is not None
+            y[used] = x[used] * own.gain.view(-1, size) + own.shift.view(-1, size)
+    return y.flatten(1)

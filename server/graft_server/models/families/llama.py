@@ -1,0 +1,62 @@
+"""Llama, and the families that differ little from it: Mistral and Granite."""
+
+from dataclasses import replace
+from typing import Any
+
+from graft_server.models.families.parts import (
+    decoder,
+    window_everywhere,
+    windows_by_layer_type,
+    with_attention_bias,
+    with_experts,
+)
+from graft_server.models.spec import ExpertNames, Names, Spec
+
+
+def unbiased_llama(config: Any) -> Spec:
+    return decoder(config, Names(), config.hidden_act, config.rms_norm_eps)
+
+
+def llama(config: Any) -> Spec:
+    spec = with_attention_bias(unbiased_llama(config), config)
+    return replace(spec, mlp_bias=getattr(config, "mlp_bias", False))
+
+
+def mistral(config: Any) -> Spec:
+    return replace(unbiased_llama(config), windows=window_everywhere(config))
+
+
+def ministral(config: Any) -> Spec:
+    """What transformers makes of a Mistral whose config has `layer_types`."""
+    return replace(unbiased_llama(config), windows=windows_by_layer_type(config))
+
+
+def mixtral(config: Any) -> Spec:
+    names = ExpertNames(
+        router=("block_sparse_moe.gate", "mlp.gate"),
+        stacked_gate_up=("mlp.experts.gate_up_proj", "block_sparse_moe.experts.gate_up_proj"),
+        stacked_down=("mlp.experts.down_proj", "block_sparse_moe.experts.down_proj"),
+        gate=("block_sparse_moe.experts.{expert}.w1",),
+        up=("block_sparse_moe.experts.{expert}.w3",),
+        down=("block_sparse_moe.experts.{expert}.w2",),
+    )
+    return with_experts(mistral(config), names, config, config.num_local_experts, config.intermediate_size)
+
+
+def granite(config: Any) -> Spec:
+    return replace(
+        llama(config),
+        attention_scales=(config.attention_multiplier,) * config.num_hidden_layers,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+def granite_moe(config: Any) -> Spec:
+    names = ExpertNames(
+        router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+        stacked_gate_up=("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+        stacked_down=("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
+    )
+    return with_experts(granite(config), names, config, config.num_local_experts, config.intermediate_size)

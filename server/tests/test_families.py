@@ -1,0 +1,149 @@
+"""What sets families apart: adapters on their odd parts, their old files, and their split over two ranks."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from graft_server.errors import RefusalError
+from harness.checkpoints import (
+    DECODERS,
+    SERVED_FAMILIES,
+    every_projection,
+    load_model,
+    write_adapter,
+    write_model,
+)
+from harness.driver import Driver, Generation, random_tokens
+from harness.expected import reference_model
+
+QUERY = {"target_modules": ["q_proj"]}
+ODD_ADAPTERS = {
+    "qwen3": [QUERY | {"modules_to_save": ["q_norm", "k_norm"]}],
+    "qwen2_moe": [{"target_modules": ["gate_proj", "up_proj", "down_proj"]}],
+    "gemma2": [
+        QUERY | {"modules_to_save": ["post_feedforward_layernorm", "norm"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "vocab_size": 263},
+    ],
+    "phi": [
+        QUERY | {"modules_to_save": ["lm_head", "q_layernorm"]},
+        QUERY | {"bias": "all"},
+        {"target_modules": ["lm_head", "embed_tokens"], "use_dora": True, "vocab_size": 263},
+    ],
+    "phi3": [{"use_dora": True}, {"target_modules": ["o_proj"], "modules_to_save": ["gate_up_proj"]}],
+    "cohere": [QUERY | {"modules_to_save": ["q_norm", "k_norm", "norm"]}],
+    "gpt2": [
+        {"use_dora": True, "fan_in_fan_out": True},
+        {"target_modules": None, "fan_in_fan_out": True, "modules_to_save": ["c_proj", "ln_f"]},
+    ],
+}
+
+
+@pytest.mark.parametrize("family", [family for family in DECODERS if family not in SERVED_FAMILIES])
+def test_two_shards_agree_with_peft(tiny, on_two_shards, tmp_path, family):
+    model, kinds = tiny(family), [every_projection(family), *ODD_ADAPTERS.get(family, [])]
+    adapters = [write_adapter(tmp_path / str(index), model, **kind) for index, kind in enumerate(kinds)]
+    generations = on_two_shards(model, [(random_tokens(45), adapter) for adapter in adapters])
+    for generation, adapter, kind in zip(generations, adapters, kinds, strict=True):
+        generation.assert_agrees(reference_model(model, adapter, kind.get("vocab_size")))
+
+
+def assert_serves(model, like, adapter=None, adapter_like=None):
+    driver = Driver(model)
+    (generation,) = driver.generate(
+        [Generation(random_tokens(40), driver.install(adapter) if adapter else 0)]
+    )
+    generation.assert_agrees(reference_model(like, adapter_like))
+
+
+def with_config(source, folder, dropped, stated):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in ("dtype", *dropped)}
+    (folder / "config.json").write_text(json.dumps(kept | stated | {"torch_dtype": "float32"}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "stated"),
+    [
+        (
+            "qwen2",
+            {
+                "rope_theta": 1e6,
+                "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
+            },
+        ),
+        ("gemma", {"rope_theta": 1e3, "hidden_act": "gelu"}),
+        (
+            "gemma3_text",
+            {
+                "rope_theta": 1e5,
+                "rope_local_base_freq": 300.0,
+                "sliding_window_pattern": 2,
+                "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+            },
+        ),
+        ("phi", {"rope_theta": 1e3, "partial_rotary_factor": 0.34, "rope_scaling": None}),
+        (
+            "phi3",
+            {
+                "original_max_position_embeddings": 16,
+                "rope_scaling": {
+                    "type": "longrope",
+                    "short_factor": [1, 2, 3, 4],
+                    "long_factor": [2, 5, 8, 9],
+                },
+            },
+        ),
+    ],
+)
+def test_configs_from_transformers_4(tiny, tmp_path, family, stated):
+    dropped = ["rope_parameters", "layer_types", "_sliding_window_pattern"]
+    model = with_config(tiny(family), tmp_path, dropped, stated)
+    assert_serves(model, like=model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("phi", {"qk_layernorm": False, "tie_word_embeddings": True}), ("cohere", {"use_qk_norm": False})],
+)
+def test_optional_parts(tmp_path, family, changes):
+    model = write_model(tmp_path, family, **changes)
+    assert_serves(model, like=model)
+
+
+def test_a_gemma_3_adapter_fits_under_the_names_of_transformers_4(tiny, tmp_path):
+    adapter = write_adapter(tmp_path / "new", tiny("gemma3"), target_modules=["q_proj", "up_proj"])
+    old = shutil.copytree(adapter, tmp_path / "old")
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    renamed = {
+        key.replace(".model.language_model.", ".language_model.model."): each for key, each in tensors.items()
+    }
+    assert renamed.keys() != tensors.keys() and any("vision_tower" in key for key in renamed)
+    save_file(renamed, old / "adapter_model.safetensors")
+    assert_serves(tiny("gemma3"), tiny("gemma3"), old, adapter)
+
+
+@pytest.mark.parametrize("files", [1, 3])
+def test_pickled_weights(tiny, tmp_path, files):
+    shutil.copy(tiny("gpt2") / "config.json", tmp_path)
+    tensors = load_model(tiny("gpt2")).state_dict() | {"transformer.h.0.attn.bias": torch.ones(1, dtype=bool)}
+    places = {
+        key: f"part-{index % files}.bin" if files > 1 else "pytorch_model.bin"
+        for index, key in enumerate(tensors)
+    }
+    for file in set(places.values()):
+        own = {key: tensor for key, tensor in tensors.items() if places[key] == file}
+        torch.save(own, tmp_path / file)
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    assert_serves(tmp_path, like=tiny("gpt2"))
+
+
+def test_a_pickle_of_more_than_tensors_is_refused(tiny, tmp_path):
+    shutil.copy(tiny("gpt2") / "config.json", tmp_path)
+    torch.save(torch.nn.Linear(2, 2), tmp_path / "pytorch_model.bin")
+    with pytest.raises(RefusalError, match="holds more than tensors"):
+        Driver(tmp_path)
