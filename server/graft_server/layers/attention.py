@@ -24,7 +24,7 @@ class Attention:
         def head_norm(module: str, of: Outputs) -> NormPlace:
             modules = names.in_layer(layer, module)
             if spec.norm_per_head:
-                return layout.add_norm(modules, (of.count // size, size), own=of.own)
+                return layout.add_norm(modules, (of.total // size, size), own=of.own)
             return layout.add_norm(modules, (size,))
 
         queries, keys = of_heads(names.query, spec.heads, own), of_heads(names.key, spec.kv_heads, own_kv)
@@ -39,7 +39,7 @@ class Attention:
             if module
         ]
         output = split_by_input(
-            names, layer, names.attention_output, (spec.hidden_size, queries.count), queries.own
+            names, layer, names.attention_output, (spec.hidden_size, queries.total), queries.own
         )
         self._output = layout.add(output, biased=spec.output_bias)
         self._heads = Heads(

@@ -9,7 +9,7 @@ from graft_server.weights.layout import Slice, Spelling
 
 class Outputs(NamedTuple):
     module: str
-    count: int
+    total: int
     # This rank's share of them.
     own: range
 
@@ -18,7 +18,7 @@ def split_by_output(names: Names, layer: int, parts: Sequence[Outputs], inputs: 
     """Parts that name the same module follow each other in its rows."""
     slices = []
     for position, part in enumerate(parts):
-        counts = [each.count * (each.module == part.module) for each in parts]
+        counts = [each.total * (each.module == part.module) for each in parts]
         spellings = _spellings(names, layer, part.module, (sum(counts), inputs), sum(counts[:position]))
         slices.append(Slice(spellings, part.own, range(inputs), quantizable=True))
     return slices
