@@ -8,11 +8,17 @@ from collections.abc import Mapping
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags, Group, flag_name, help_of_group
 
+SHORTEST_SECRET = 16
+# Beside those of the groups "Model" and "Across nodes".
+READ_ON_EVERY_NODE = ("json_output", "env", "adapter_cache", "adapter_disk", "adapter_timeout_s", "quantize")
+READ_ON_NODE_0 = ("kernels", "moe_kernel", "tokenizer_config_path")
+
 
 def check_flags(flags: Flags) -> None:
     _refuse_unserved(flags)
     _refuse_contradictions(flags)
     _check_adapter_flags(flags)
+    _check_node_flags(flags)
     if flags.tokenizer_config_path and not flags.tokenizer_config_path.is_file():
         raise LaunchError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file.")
     if flags.weights_cache_override and not any(flags.weights_cache_override.glob("*.safetensors")):
@@ -24,7 +30,7 @@ def check_flags(flags: Flags) -> None:
 def flag_notices(flags: Flags) -> list[str]:
     """A line for each flag that was given and does not do what it did in LoRAX, or what its name suggests."""
     notices = [f"{name} has no effect. {reason}" for name, reason in _given(flags, Group.NO_EFFECT).items()]
-    if not _is_ip_address(flags.hostname):
+    if not is_ip_address(flags.hostname):
         notices.append(
             f"--hostname {flags.hostname!r} is not an IP address, so the server listens on 0.0.0.0."
         )
@@ -34,7 +40,21 @@ def flag_notices(flags: Flags) -> list[str]:
         notices.append(
             "--merge-adapter-weights gives the merged model's answers, though the weights are not folded."
         )
-    return notices
+    if flags.speculation_max_batch_size != Flags.speculation_max_batch_size and not flags.speculative_tokens:
+        notices.append("--speculation-max-batch-size has no effect. It needs --speculative-tokens.")
+    if flags.speculative_tokens:
+        notices.append("--speculative-tokens has no effect yet.")
+    return notices + _node_notices(flags)
+
+
+def _node_notices(flags: Flags) -> list[str]:
+    given = [field for field in Flags.__annotations__ if getattr(flags, field) != getattr(Flags, field)]
+    if flags.nnodes == 1:
+        unused = (field for field in given if field in ("master_addr", "master_port", "node_secret"))
+        return [f"{flag_name(field)} has no effect. It is for --nnodes 2 or more." for field in unused]
+    own = {*help_of_group(Group.MODEL), *help_of_group(Group.NODES), *READ_ON_EVERY_NODE} - {*READ_ON_NODE_0}
+    names = ", ".join(flag_name(field) for field in given if field not in own)
+    return [f"Only node 0's values count for: {names}."] if flags.node_rank and names else []
 
 
 def shard_count(flags: Flags, environment: Mapping[str, str]) -> int:
@@ -49,7 +69,7 @@ def shard_count(flags: Flags, environment: Mapping[str, str]) -> int:
 
 def listen_address(flags: Flags) -> str:
     # Containers set HOSTNAME to their own name, which must not keep the server from listening.
-    return flags.hostname if _is_ip_address(flags.hostname) else "0.0.0.0"
+    return flags.hostname if is_ip_address(flags.hostname) else "0.0.0.0"
 
 
 def check_port(address: str, port: int) -> None:
@@ -69,7 +89,7 @@ def check_port(address: str, port: int) -> None:
         ) from None
 
 
-def _is_ip_address(text: str) -> bool:
+def is_ip_address(text: str) -> bool:
     try:
         ipaddress.ip_address(text)
     except ValueError:
@@ -86,6 +106,8 @@ def _given(flags: Flags, group: Group) -> dict[str, str]:
 
 
 def _refuse_unserved(flags: Flags) -> None:
+    if flags.pipeline_stages or (flags.nnodes > 1 and len(flags.node_secret or "") >= SHORTEST_SECRET):
+        raise LaunchError("--nnodes and --pipeline-stages are not served yet.")
     for name, reason in _given(flags, Group.REFUSED).items():
         raise LaunchError(f"{name} is refused. {reason}")
     if flags.source == "s3":
@@ -111,6 +133,22 @@ def _check_adapter_flags(flags: Flags) -> None:
         }
         for name in filter(others.get, others):
             raise LaunchError(f"--merge-adapter-weights serves one adapter and {name} others: drop one.")
+
+
+def _check_node_flags(flags: Flags) -> None:
+    if flags.node_rank >= flags.nnodes:
+        raise LaunchError(
+            f"--node-rank {flags.node_rank} must be less than --nnodes, which is {flags.nnodes}."
+        )
+    if flags.nnodes == 1 or flags.dry_run or flags.download_only:
+        return
+    if not flags.master_addr:
+        raise LaunchError(f"--nnodes {flags.nnodes} needs node 0's address: add --master-addr.")
+    if len(flags.node_secret or "") < SHORTEST_SECRET:
+        raise LaunchError(
+            f"--nnodes {flags.nnodes} with --master-addr needs a --node-secret of {SHORTEST_SECRET} or more "
+            "characters: set NODE_SECRET on every node to one result of `openssl rand -hex 32`."
+        )
 
 
 def _refuse_contradictions(flags: Flags) -> None:

@@ -111,7 +111,8 @@ def launch(flags: Flags) -> None:
     if flags.dry_run:
         print("\n".join(dry_run(flags, name, shards)))
         return
-    check_port(listen_address(flags), flags.port)
+    if flags.node_rank == 0:
+        check_port(listen_address(flags), flags.port)
     for notice in flag_notices(flags):
         logger.warning("%s", notice)
     run_server(flags, name, shards)

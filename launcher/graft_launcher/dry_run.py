@@ -4,9 +4,9 @@ import asyncio
 from pathlib import Path
 
 from graft_launcher.flags import Flags
+from graft_launcher.local_shards import LocalShards
 from graft_launcher.plan import make_plan
 from graft_launcher.processes import Children, private_folder
-from graft_launcher.shard_lives import ShardLives
 from graft_launcher.sizes import format_bytes, host_memory_bytes
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
@@ -22,6 +22,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
         description = asyncio.run(_describe(flags, model, folder))
     if flags.device_memory:
         description.device_type, description.free_memory_bytes = "cuda", flags.device_memory
+    shard_count *= flags.nnodes
     plan = make_plan(flags, [description] * shard_count, host_memory_bytes())
 
     budget, tokens = plan.budget, plan.kv_blocks * description.block_tokens
@@ -43,7 +44,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
 
 async def _describe(flags: Flags, model: ModelFiles, folder: Path) -> Description:
     children = Children()
-    shard = ShardLives(flags, 1, folder, children)
+    shard = LocalShards(flags, 1, folder, children)
     try:
         await shard.start()
         return (await shard.unless_one_ends(shard.describe(model)))[0]

@@ -24,6 +24,7 @@ class Group(StrEnum):
     ADAPTERS = "Adapters"
     LIMITS = "Request limits"
     MEMORY = "Batching and memory"
+    NODES = "Across nodes"
     CORS = "CORS"
     NO_EFFECT = "Accepted from LoRAX, with a notice and no effect"
     REFUSED = "Refused, since ignoring them would mislead"
@@ -39,12 +40,11 @@ class Group(StrEnum):
         )
 
 
-model, server, adapters, limits, memory, cors, no_effect, refused = (group.flag for group in Group)
+model, server, adapters, limits, memory, nodes, cors, no_effect, refused = (group.flag for group in Group)
 
 SIZE = {"parser": parse_size, "metavar": "SIZE"}
 
 NO_ADMISSION_DELAY = "Waiting prompts join every step that has room, after the decoding rows."
-NO_SPECULATION = "Speculative decoding is not served yet; the answers are the same without it."
 PRIVATE_LINKS = "The processes meet in a private temporary folder, so two servers never collide."
 NO_TUNNEL = "Graft opens no tunnel; run ngrok beside it."
 
@@ -71,7 +71,7 @@ class Flags:
     num_shard: Annotated[
         int | None,
         model(
-            "Processes that split each layer. Default: the entries in CUDA_VISIBLE_DEVICES, else in "
+            "Processes on this node. Default: the entries in CUDA_VISIBLE_DEVICES, else in "
             "NVIDIA_VISIBLE_DEVICES, else 1.",
             min=1,
         ),
@@ -249,6 +249,19 @@ class Flags:
         ),
     ] = None
     max_batch_prefill_tokens: Annotated[int | None, memory("A ceiling on --max-step-tokens.", min=1)] = None
+    max_token_gap_s: Annotated[
+        float | None,
+        memory(
+            "While answers are being written, a step takes only the prompt tokens that fit into this time.",
+            min=0.001,
+        ),
+    ] = None
+    speculative_tokens: Annotated[
+        int, memory("Guess up to this many tokens a step from earlier text. Answers do not change.", min=0)
+    ] = 0
+    speculation_max_batch_size: Annotated[
+        int, memory("With more requests running, nothing is guessed.", min=0)
+    ] = 32
     max_batch_total_tokens: Annotated[
         int | None,
         memory(
@@ -282,6 +295,23 @@ class Flags:
         int, memory("Decoding steps with an adapter of a higher rank run without a graph.", min=1)
     ] = 256
 
+    nnodes: Annotated[int, nodes("How many machines serve the model together.", min=1)] = 1
+    node_rank: Annotated[
+        int, nodes("Which of them this is. Node 0 plans, and takes the requests.", min=0)
+    ] = 0
+    master_addr: Annotated[str | None, nodes("The address or name of node 0.")] = None
+    master_port: Annotated[int, nodes("Where node 0 listens for the others.", min=1, max=65535)] = 29500
+    node_secret: Annotated[
+        str | None, nodes("The same 16 or more characters on every node. NODE_SECRET is safer.")
+    ] = None
+    pipeline_stages: Annotated[
+        int | None,
+        nodes(
+            "Groups of shards that take the layers in turn. Each splits its layers. Default: --nnodes.",
+            min=1,
+        ),
+    ] = None
+
     cors_allow_origin: Annotated[list[str] | None, cors("An allowed origin. Default: any.")] = None
     cors_allow_method: Annotated[list[str] | None, cors("An allowed method. Default: GET and POST.")] = None
     cors_allow_header: Annotated[
@@ -303,8 +333,6 @@ class Flags:
         bool, no_effect("Adapters run on Graft's own kernels; see --kernels.", "--disable-sgmv")
     ] = False
     compile_batch_size: Annotated[int | None, no_effect("Graphs of all sizes are captured at start.")] = None
-    speculative_tokens: Annotated[int | None, no_effect(NO_SPECULATION)] = None
-    speculation_max_batch_size: Annotated[int | None, no_effect(NO_SPECULATION)] = None
     chunked_prefill: Annotated[
         Switch | None, no_effect("Long prompts always run in chunks; see --max-step-tokens.")
     ] = None
@@ -312,8 +340,6 @@ class Flags:
     waiting_served_ratio: Annotated[float | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
     max_waiting_tokens: Annotated[int | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
     shard_uds_path: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
-    master_addr: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
-    master_port: Annotated[int | None, no_effect(PRIVATE_LINKS)] = None
     otlp_endpoint: Annotated[str | None, no_effect("Traces are not exported yet.")] = None
     ngrok_authtoken: Annotated[str | None, no_effect(NO_TUNNEL)] = None
     ngrok_edge: Annotated[str | None, no_effect(NO_TUNNEL)] = None

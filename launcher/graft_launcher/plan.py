@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags, flag_name
 from graft_launcher.sizes import GIB, MIB, format_bytes
+from graft_launcher.stages import RankShare, head_bounds, layer_bounds
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -39,14 +40,14 @@ class TokenLimits:
 
 @dataclass(frozen=True)
 class DeviceBudget:
-    """The memory that runs out first: the fullest GPU's, or the host's, which all ranks share."""
+    """One memory: a GPU's, or a host's, which all of its ranks share."""
 
-    ranks: int
     free_bytes: int
     weight_bytes: int
     kv_bytes_per_token: int
     adapter_bytes: int
-    working_bytes: int
+    working_bytes: int = 0
+    node: int = 0
 
     @property
     def spare_bytes(self) -> int:
@@ -57,31 +58,53 @@ class DeviceBudget:
 class ServingPlan:
     dtype: str
     head_bounds: list[int]
+    layer_bounds: list[int]
     limits: TokenLimits
     kv_blocks: int
     adapter_bytes_per_rank: int
     host_adapter_bytes_per_rank: int
     notices: list[str]
+    # Of the memory that runs out first.
     budget: DeviceBudget
 
 
+def served_dtype(flags: Flags, model: Description) -> str:
+    return flags.dtype or (
+        "float16" if model.dtype == "float32" and model.device_type != "cpu" else model.dtype
+    )
+
+
 def make_plan(
-    flags: Flags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: int | None = None
+    flags: Flags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: Sequence[int] = ()
 ) -> ServingPlan:
-    """`peak_bytes` is what the weights and the largest step were measured to take, once that is known."""
+    """Both lists go rank by rank, over all nodes.
+
+    `peak_bytes` is what the weights and the largest step were measured to take, once that is known.
+    """
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
-    dtype = flags.dtype or ("float16" if model.dtype == "float32" and not on_cpu else model.dtype)
-    bounds = head_bounds(model.heads, model.kv_heads, len(descriptions))
+    dtype = served_dtype(flags, model)
+    ranks_per_node = len(descriptions) // flags.nnodes
+    sharing = ranks_per_node if on_cpu else 1
+    bounds, layers = _cut(flags, descriptions, sharing)
     decodes = model.task == TASK_GENERATE
     limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
     step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
     held_dtype = "float32" if dtype == "bfloat16" and model.lacks_bfloat16 else dtype
-    budget = _budget(flags, descriptions, held_dtype, bounds, defaults.margin_bytes + step_bytes)
-    if peak_bytes is not None:
-        budget = replace(budget, working_bytes=peak_bytes - budget.weight_bytes + defaults.margin_bytes)
-    kv_blocks = _kv_blocks(flags, budget, limits, model.block_tokens, defaults) if decodes else 0
+    shares = [RankShare(range(*own), range(*heads)) for own in pairwise(layers) for heads in pairwise(bounds)]
+    budgets = []
+    for first in range(0, len(descriptions), sharing):
+        own = slice(first, first + sharing)
+        budget = _budget(flags, descriptions[own], shares[own], held_dtype, len(descriptions))
+        working_bytes = sharing * (defaults.margin_bytes + step_bytes)
+        if peak_bytes:
+            working_bytes = max(peak_bytes[own]) - budget.weight_bytes + defaults.margin_bytes
+        budgets.append(replace(budget, working_bytes=working_bytes, node=first // ranks_per_node))
+    budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
+    kv_blocks = 0
+    if decodes:
+        kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
     _check_fit(flags, budget, kv_blocks * model.block_tokens, held_dtype, on_cpu)
     notices = _notices(flags, model, limits)
     if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
@@ -91,21 +114,24 @@ def make_plan(
         host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
     elif host_adapter_bytes > host_bytes:
         raise LaunchError(f"--adapter-host-memory is over the host's {format_bytes(host_bytes)}: lower it.")
-    per_rank = budget.adapter_bytes // budget.ranks, host_adapter_bytes // len(descriptions)
-    return ServingPlan(dtype, bounds, limits, kv_blocks, *per_rank, notices, budget)
+    per_rank = min(each.adapter_bytes for each in budgets) // sharing, host_adapter_bytes // ranks_per_node
+    return ServingPlan(dtype, bounds, layers, limits, kv_blocks, *per_rank, notices, budget)
 
 
-def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
-    if shards > heads:
+def _cut(flags: Flags, descriptions: Sequence[Description], sharing: int) -> tuple[list[int], list[int]]:
+    """The bounds of heads and of layers. Each `sharing` ranks have one memory between them."""
+    model, stages = descriptions[0], flags.pipeline_stages or flags.nnodes
+    width, left_over = divmod(len(descriptions), stages)
+    if left_over:
         raise LaunchError(
-            f"The model's {heads} attention heads cannot fill {shards} shards: lower --num-shard."
+            f"--pipeline-stages {stages} must divide the {len(descriptions)} shards of all nodes: "
+            "change it, or --num-shard."
         )
-    group = heads // kv_heads
-    # Whole groups spare the ranks from holding copies of a KV head, if no rank gets more work for it.
-    by_group = shards <= kv_heads and math.ceil(kv_heads / shards) * group == math.ceil(heads / shards)
-    unit = group if by_group else 1
-    each, extra = divmod(heads // unit, shards)
-    return [0, *accumulate(unit * (each + (rank < extra)) for rank in range(shards))]
+    if stages > 1 and model.task != TASK_GENERATE:
+        raise LaunchError("An encoder is not split into stages: use --pipeline-stages 1.")
+    free = [description.free_memory_bytes // sharing for description in descriptions]
+    memories = [min(free[first : first + width]) for first in range(0, len(free), width)]
+    return head_bounds(model.heads, model.kv_heads, width), layer_bounds(model.layers, memories)
 
 
 def _step_tokens(flags: Flags, default: int) -> int:
@@ -142,30 +168,26 @@ def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) 
 
 
 def _budget(
-    flags: Flags, descriptions: Sequence[Description], dtype: str, bounds: list[int], working_bytes: int
+    flags: Flags, descriptions: Sequence[Description], shares: Sequence[RankShare], dtype: str, all_ranks: int
 ) -> DeviceBudget:
+    """For the ranks that share one memory."""
     model = descriptions[0]
-    group = model.heads // model.kv_heads
-    kv_heads_by_rank = [(end - 1) // group - start // group + 1 for start, end in pairwise(bounds)]
     free = min(description.free_memory_bytes for description in descriptions)
-    if model.device_type == "cpu":
-        ranks, heads, kv_heads = len(descriptions), model.heads, sum(kv_heads_by_rank)
-    else:
-        ranks, heads, kv_heads = 1, max(end - start for start, end in pairwise(bounds)), max(kv_heads_by_rank)
-        if flags.cuda_memory_fraction is not None:
-            free = int(free * flags.cuda_memory_fraction)
+    if model.device_type != "cpu" and flags.cuda_memory_fraction is not None:
+        free = int(free * flags.cuda_memory_fraction)
     if flags.adapter_memory is None:
-        share = flags.adapter_memory_fraction
-        adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if share is None else share))
+        fraction = flags.adapter_memory_fraction
+        adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
     else:
-        adapter_bytes = flags.adapter_memory * ranks // len(descriptions)
+        adapter_bytes = flags.adapter_memory * len(shares) // all_ranks
+    kv_heads = sum(len(share.layers) * share.kv_heads(model) for share in shares)
     return DeviceBudget(
-        ranks=ranks,
         free_bytes=free,
-        weight_bytes=model.parameters * ELEMENT_BYTES[dtype] * heads // model.heads,
-        kv_bytes_per_token=2 * model.layers * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
+        weight_bytes=round(
+            model.parameters * ELEMENT_BYTES[dtype] * sum(it.of_weights(model) for it in shares)
+        ),
+        kv_bytes_per_token=2 * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
         adapter_bytes=adapter_bytes,
-        working_bytes=ranks * working_bytes,
     )
 
 
@@ -210,9 +232,10 @@ def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, o
     if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
         flag = "--adapter-memory-fraction" if flags.adapter_memory is None else "--adapter-memory"
         remedies.append(f"a lower {flag}")
+    where = ("of memory" if on_cpu else "on each GPU") + f" on node {budget.node}" * (flags.nnodes > 1)
     needed = budget.free_bytes - budget.spare_bytes + kv_bytes
     raise LaunchError(
-        f"The model needs {format_bytes(needed)} {'of memory' if on_cpu else 'on each GPU'} and "
+        f"The model needs {format_bytes(needed)} {where} and "
         f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} in {dtype}, "
         f"KV for {kv_tokens} tokens {format_bytes(kv_bytes)}, adapters {format_bytes(budget.adapter_bytes)}, "
         f"working space {format_bytes(budget.working_bytes)}.\nTry "

@@ -55,6 +55,8 @@ def router_arguments(
         "max-input-length": plan.limits.input,
         "max-total-tokens": plan.limits.total,
         "prefix-caching": flags.prefix_caching,
+        "speculation-max-batch-size": flags.speculation_max_batch_size,
+        "max-token-gap-s": flags.max_token_gap_s,
         "validation-workers": flags.validation_workers,
         "adapter-memory-bytes": plan.adapter_bytes_per_rank,
         "adapter-host-memory-bytes": plan.host_adapter_bytes_per_rank or None,
@@ -109,7 +111,7 @@ class Router:
 
     @property
     def is_running(self) -> bool:
-        return self._child.process.returncode is None
+        return self.address is not None and self._child.process.returncode is None
 
     async def start(self, arguments: Sequence[str], environment: Mapping[str, str], port: int) -> None:
         self._arguments, self._environment = arguments, environment

@@ -1,21 +1,20 @@
-"""The shards' processes: their first start, which makes the plan, and each restart under it."""
+"""The group of shards on all nodes: its first start, which makes the plan, and each restart under it."""
 
 import logging
-import os
 from collections.abc import Coroutine
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
-from graft_launcher.overrides import ModelOverrides
+from graft_launcher.local_shards import LocalShards
+from graft_launcher.nodes.leader import Leader
 from graft_launcher.plan import ServingPlan, make_plan
-from graft_launcher.processes import Child, Children
-from graft_launcher.shards import ShardGroup, shard_command
+from graft_launcher.shards import ShardGroup
 from graft_launcher.sizes import host_memory_bytes
 from graft_launcher.store.model import ModelFiles
 from graft_launcher.summary import summary_lines
-from graft_launcher.waiting import first_of, in_background
+from graft_launcher.waiting import first_of, unless
 from graft_proto import shard_pb2
 
 Result = TypeVar("Result")
@@ -23,52 +22,40 @@ logger = logging.getLogger(__name__)
 
 
 class ShardLives:
-    def __init__(self, flags: Flags, count: int, folder: Path, children: Children) -> None:
-        self.sockets = [folder / f"shard-{rank}" for rank in range(count)]
+    def __init__(self, flags: Flags, local: LocalShards, folder: Path, store_socket: Path) -> None:
+        self._leader = Leader(flags, len(local.sockets), folder, store_socket) if flags.nnodes > 1 else None
+        self.sockets = local.sockets + (self._leader.sockets if self._leader else [])
         self.tokenizer_folder = folder / "tokenizer"
         self.epoch = 0
         self._flags = flags
-        self._overrides = ModelOverrides.read(flags, os.environ)
+        self._local = local
         self._folder = folder
-        self._children = children
-        self._running: list[Child] = []
-
-    async def start(self) -> None:
-        device, json_output = self._flags.device, self._flags.json_output
-        self._running = [
-            await self._children.start(f"Shard {rank}", shard_command(socket, rank, device, json_output))
-            for rank, socket in enumerate(self.sockets)
-        ]
+        # For each rank, since nodes may have different processors.
+        self._kernels = [flags.kernels] * len(self.sockets)
 
     async def ending(self) -> str:
-        """Wait for any shard to end, and say how it did."""
-        return await first_of(*(shard.ending() for shard in self._running))
+        """Wait for any shard to end or any node to be lost, and say how."""
+        return await first_of(self._local.ending(), *([self._leader.ending()] if self._leader else []))
 
     async def unless_one_ends(self, work: Coroutine[Any, Any, Result]) -> Result:
-        async def failure() -> Result:
-            raise LaunchError(await self.ending())
-
-        return await first_of(work, failure())
-
-    async def describe(self, model: ModelFiles) -> list[shard_pb2.Description]:
-        async with ShardGroup(self.sockets) as shards:
-            return await shards.describe(self._overrides.apply(model.folder, self._folder / "described"))
+        return await unless(self.ending(), work)
 
     async def load(self, model: ModelFiles) -> tuple[ServingPlan, list[str]]:
         """Returns the plan, and its summary for the operator."""
         flags = self._flags
-        descriptions = await self.describe(model)
+        descriptions = await self._local.describe(model)
+        if self._leader:
+            await self._leader.listen(await self._local.view(model, descriptions[0]))
+            descriptions += await self._leader.gather()
         plan = make_plan(flags, descriptions, host_memory_bytes())
         await self._export_tokenizer(model)
-        if self._overrides.weights_folder is None:
-            await in_background(model.fetch_weights)
-        self._model_folder = self._overrides.apply(model.folder, self._folder / "loaded")
+        self._model_folder = await self._local.fetch_weights(model)
         self._plan = shard_pb2.Plan(
             model_id=model.id,
             revision=model.commit or "",
             dtype=plan.dtype,
-            kernels=flags.kernels,
             head_bounds=plan.head_bounds,
+            layer_bounds=plan.layer_bounds,
             kv_blocks=plan.kv_blocks,
             max_step_tokens=plan.limits.step,
             max_total_tokens=plan.limits.total,
@@ -83,7 +70,7 @@ class ShardLives:
         else:
             states = await self._load_and_warm_up()
         # A restart must not fall back to other kernels, or try again those that failed.
-        self._plan.kv_blocks, self._plan.kernels = plan.kv_blocks, states[0].plan.kernels
+        self._plan.kv_blocks, self._kernels = plan.kv_blocks, [state.plan.kernels for state in states]
         for notice in dict.fromkeys(
             [*plan.notices, *(notice for state in states for notice in state.notices)]
         ):
@@ -92,12 +79,18 @@ class ShardLives:
 
     async def kill(self) -> None:
         """The whole group goes, since its collectives cannot outlive one rank."""
-        for shard in self._running:
-            await shard.kill()
+        if self._leader:
+            self._leader.dismiss()
+        await self._local.kill()
 
-    async def restart(self) -> None:
+    async def start_again(self) -> None:
+        """Returns once every node has new shards. A lost node may take any time over that."""
         self.epoch += 1
-        await self.start()
+        await self._local.start()
+        if self._leader:
+            await self._local.unless_one_ends(self._leader.gather())
+
+    async def load_again(self) -> None:
         await self.unless_one_ends(self._load_and_warm_up())
 
     async def _export_tokenizer(self, model: ModelFiles) -> None:
@@ -108,7 +101,7 @@ class ShardLives:
             tokenizer_config_path=str(override) if override else None,
             trust_remote_code=self._flags.trust_remote_code,
         )
-        async with ShardGroup(self.sockets) as shards:
+        async with ShardGroup(self.sockets[:1]) as shards:
             await shards.export_tokenizer(request)
 
     async def _load_and_measure(
@@ -117,22 +110,28 @@ class ShardLives:
         """Loads with one KV block, and gives the pool what the largest step leaves."""
         self._plan.kv_blocks = 1
         async with ShardGroup(self.sockets) as shards:
-            await shards.load(self._load_request())
+            await shards.load(await self._load_requests())
             pairs = zip(descriptions, await shards.measure(), strict=True)
-            peak = max(before.free_memory_bytes - after.free_memory_bytes for before, after in pairs)
-            plan = make_plan(self._flags, descriptions, host_memory_bytes(), peak)
+            peaks = [before.free_memory_bytes - after.free_memory_bytes for before, after in pairs]
+            plan = make_plan(self._flags, descriptions, host_memory_bytes(), peaks)
             return plan, await shards.warm_up(plan.kv_blocks)
 
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
         async with ShardGroup(self.sockets) as shards:
-            await shards.load(self._load_request())
+            await shards.load(await self._load_requests())
             return await shards.warm_up()
 
-    def _load_request(self) -> shard_pb2.LoadRequest:
-        return shard_pb2.LoadRequest(
+    async def _load_requests(self) -> list[shard_pb2.LoadRequest]:
+        own = shard_pb2.LoadRequest(
             plan=self._plan,
             model_folder=str(self._model_folder),
             rendezvous=f"file://{self._folder}/rendezvous-{self.epoch}",
             epoch=self.epoch,
             tokenizer_folder=str(self.tokenizer_folder),
+            ranks_on_node=len(self._local.sockets),
         )
+        by_node = await self._leader.load_requests(own) if self._leader else [own]
+        requests = [deepcopy(request) for request in by_node for _ in self._local.sockets]
+        for rank, request in enumerate(requests):
+            request.rank, request.plan.kernels = rank, self._kernels[rank]
+        return requests

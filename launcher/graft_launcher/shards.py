@@ -55,12 +55,8 @@ class ShardGroup:
     async def export_tokenizer(self, request: shard_pb2.ExportTokenizerRequest) -> None:
         await _replies("read the tokenizer", [self._stubs[0].ExportTokenizer(request)])
 
-    async def load(self, request: shard_pb2.LoadRequest) -> None:
-        calls = []
-        for rank, stub in enumerate(self._stubs):
-            own = shard_pb2.LoadRequest(rank=rank)
-            own.MergeFrom(request)
-            calls.append(stub.Load(own, wait_for_ready=True))
+    async def load(self, requests: Sequence[shard_pb2.LoadRequest]) -> None:
+        calls = [stub.Load(own, wait_for_ready=True) for stub, own in zip(self._stubs, requests, strict=True)]
         check_agreement(await _replies("load the model", calls))
 
     async def measure(self) -> list[shard_pb2.Measurement]:

@@ -1,6 +1,7 @@
 """What the operator reads when the server has started."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from graft_launcher.plan import ServingPlan
 from graft_launcher.sizes import format_bytes
@@ -30,6 +31,9 @@ def summary_lines(
         "Memory": ", ".join(memory),
         "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",
     }
+    if len(plan.layer_bounds) > 2:
+        spans = (f"{first}-{end - 1}" for first, end in pairwise(plan.layer_bounds))
+        rows["Stages"] = f"layers {', '.join(spans)}, on {_count(len(plan.head_bounds) - 1, 'shard')} each"
     return [f"{label:<9}{text}" for label, text in rows.items()]
 
 

@@ -10,12 +10,14 @@ from pathlib import Path
 from graft_launcher.crash_loop import CrashLoop
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
+from graft_launcher.local_shards import LocalShards
 from graft_launcher.logs import announce
+from graft_launcher.nodes.follower import Follower
 from graft_launcher.processes import Children, private_folder
 from graft_launcher.router import Router, router_arguments, router_environment
 from graft_launcher.shard_lives import ShardLives
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
-from graft_launcher.store.model import ModelName, open_model
+from graft_launcher.store.model import ModelFiles, ModelName, open_model
 from graft_launcher.store.settings import StoreSettings
 from graft_launcher.waiting import first_of, in_background
 
@@ -38,10 +40,14 @@ class Supervisor:
         self._flags = flags
         self._name = name
         self._children = Children()
-        self._shards = ShardLives(flags, shard_count, folder, self._children)
         self._router = Router(self._children)
         self._hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
         self._store_socket = folder / "store"
+        self._local = LocalShards(flags, shard_count, folder, self._children)
+        self._shards = ShardLives(flags, self._local, folder, self._store_socket)
+        # On any node but the first, this leads to node 0's store.
+        self._upstream = folder / "upstream" if flags.node_rank else None
+        self._follower = self._upstream and Follower(flags, self._local, self._store_socket, self._upstream)
         self._stop_requested = asyncio.Event()
 
     async def run(self) -> None:
@@ -50,8 +56,9 @@ class Supervisor:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
         try:
             # The shards go first, since their imports take longer than all else before Describe.
-            await self._shards.start()
-            await first_of(self._stop_at_signal(), self._keep_serving(), self._keep_store())
+            await self._local.start()
+            work = self._follow(self._follower) if self._follower else self._keep_serving()
+            await first_of(self._stop_at_signal(), work, self._keep_store())
         finally:
             await self._children.stop()
 
@@ -69,15 +76,20 @@ class Supervisor:
 
     async def _keep_store(self) -> None:
         flags, crash_loop = self._flags, CrashLoop()
-        command = StoreSettings.from_flags(flags, self._store_socket, self._hub_cache).command()
+        command = StoreSettings.from_flags(
+            flags, self._store_socket, self._hub_cache, self._upstream
+        ).command()
         secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
         while True:
             store = await self._children.start("The store", command, secrets)
             crash_loop.note_started()
             cause = await store.ending()
-            if not self._router.address:
+            if not (self._follower.has_joined if self._follower else self._router.address):
                 raise LaunchError(cause)
             await self._pause(crash_loop, cause, "it")
+
+    async def _follow(self, follower: Follower) -> None:
+        await follower.follow(await self._open_model())
 
     async def _keep_serving(self) -> None:
         started = time.monotonic()
@@ -111,8 +123,9 @@ class Supervisor:
     async def _try_restart(self, seconds: float) -> str | None:
         """Returns why it failed, if it did."""
         try:
+            await self._shards.start_again()
             async with asyncio.timeout(seconds):
-                await self._shards.restart()
+                await self._shards.load_again()
                 if not self._router.is_running:
                     await self._router.restart()
         except LaunchError as error:
@@ -122,12 +135,13 @@ class Supervisor:
         logger.info("Serving again.")
         return None
 
-    async def _start(self) -> None:
-        flags, token = self._flags, server_token()
+    async def _open_model(self) -> ModelFiles:
         logger.info("Starting %s", self._name.id)
-        model = await in_background(
-            lambda: open_model(self._name, self._hub_cache, token, flags.trust_remote_code)
-        )
+        with_code = self._flags.trust_remote_code
+        return await in_background(lambda: open_model(self._name, self._hub_cache, server_token(), with_code))
+
+    async def _start(self) -> None:
+        flags, token, model = self._flags, server_token(), await self._open_model()
         plan, summary = await self._shards.load(model)
         while not self._store_socket.exists():
             await asyncio.sleep(0.02)

@@ -1,10 +1,12 @@
-"""Two ways to wait that asyncio lacks."""
+"""Ways to wait that asyncio lacks."""
 
 import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
+
+from graft_launcher.errors import LaunchError
 
 Result = TypeVar("Result")
 
@@ -19,6 +21,15 @@ async def first_of(*work: Coroutine[Any, Any, Result]) -> Result:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def unless(ending: Coroutine[Any, Any, str], work: Coroutine[Any, Any, Result]) -> Result:
+    """The work's result, or a LaunchError with the cause of the ending if that comes first."""
+
+    async def failure() -> Result:
+        raise LaunchError(await ending)
+
+    return await first_of(work, failure())
 
 
 async def in_background(work: Callable[[], Result]) -> Result:

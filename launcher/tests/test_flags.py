@@ -31,7 +31,6 @@ LORAX_WORKING_FLAGS = """
 LORAX_INTERNALS = [
     "--backend flashinfer",
     "--compile-batch-size 1",
-    "--speculative-tokens 0",
     "--speculation-max-batch-size 1",
     "--chunked-prefill false",
     "--eager-prefill true",
@@ -103,6 +102,9 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
         "--adapter-names /no/such/file",
         "--admin-key ''",
         "--compile --eager",
+        "--nnodes 2",
+        "--nnodes 2 --node-rank 2",
+        "--nnodes 2 --master-addr a --node-secret short",
         "--sharded false --num-shard 2",
         "--max-input-length 8 --max-total-tokens 8",
         "--max-total-tokens 64 --max-batch-total-tokens 32",

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
-from graft_launcher.plan import TokenLimits, head_bounds, make_plan
+from graft_launcher.plan import TokenLimits, make_plan
 from graft_launcher.shards import check_agreement
 from graft_launcher.sizes import GIB
+from graft_launcher.stages import head_bounds, layer_bounds
 from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
 
 SMALL = {
@@ -50,6 +51,33 @@ def test_no_rank_has_more_heads_than_it_must(kv_heads, group, data):
     assert (bounds[0], bounds[-1], len(sizes)) == (0, heads, shards)
     assert min(sizes) >= 1
     assert max(sizes) == math.ceil(heads / shards)
+
+
+def test_layers_go_by_memory_and_every_stage_has_one():
+    assert layer_bounds(30, [10, 10]) == [0, 15, 30]
+    assert layer_bounds(32, [80, 24, 24]) == [0, 20, 26, 32]
+    assert layer_bounds(3, [1000, 1, 0]) == [0, 1, 2, 3]
+    with pytest.raises(LaunchError, match="2 layers cannot fill 3 stages"):
+        layer_bounds(2, [1, 1, 1])
+
+
+def across_nodes(gibibytes, **flags):
+    sizes = {"layer_parameters": 218_750_000, "table_parameters": 500_000_000}
+    ranks = [Description(**SMALL | EIGHT_BILLION | sizes | {"free_memory_bytes": n * GIB}) for n in gibibytes]
+    return make_plan(Flags(nnodes=2, **flags), ranks, 100 * GIB)
+
+
+def test_a_model_that_fits_no_node_is_cut_by_each_nodes_memory():
+    cut = across_nodes([16, 8])
+    assert (cut.layer_bounds, cut.head_bounds, cut.budget.node) == ([0, 22, 32], [0, 32], 1)
+    assert cut.budget.weight_bytes == 2 * (10 * 218_750_000 + 500_000_000)
+    assert cut.budget.kv_bytes_per_token == 2 * 10 * 8 * 128 * 2
+    both = across_nodes([12, 12, 12, 12])
+    assert (both.layer_bounds, both.head_bounds) == ([0, 16, 32], [0, 16, 32])
+    with pytest.raises(LaunchError, match=r"on node 1 and 8\.0 GiB is free"):
+        across_nodes([16, 8], pipeline_stages=1)
+    with pytest.raises(LaunchError, match="--pipeline-stages 3 must divide the 4 shards"):
+        across_nodes([12] * 4, pipeline_stages=3)
 
 
 def test_whole_kv_groups_are_kept_only_where_that_is_as_even():

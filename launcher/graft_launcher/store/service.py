@@ -1,14 +1,20 @@
 """The store's gRPC service: turns failures into messages for the caller."""
 
+import asyncio
 import logging
 import threading
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
 
 import grpc
 
 from graft_launcher.errors import LaunchError
+from graft_launcher.store.adapter_files import read_chunks
 from graft_launcher.store.cache import AdapterCache
 from graft_launcher.store.disk_tier import DiskTier
 from graft_launcher.store.errors import AdapterError
+from graft_launcher.store.mirror import Mirror
 from graft_launcher.store.settings import StoreSettings
 from graft_launcher.store.sources import Sources
 from graft_proto import store_pb2 as pb
@@ -18,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class StoreService(StoreServicer):
-    def __init__(self, sources: Sources, disk: DiskTier) -> None:
+    def __init__(self, sources: Sources | Mirror, cache: AdapterCache, disk: DiskTier) -> None:
+        self._cache = cache
         self._sources = sources
         self._disk = disk
 
@@ -28,9 +35,12 @@ class StoreService(StoreServicer):
         context: "grpc.aio.ServicerContext[pb.AdapterLocation, pb.StoredAdapter]",
     ) -> pb.StoredAdapter:
         try:
-            adapter = await self._sources.fetch(
-                request.source, request.id, request.token or None, request.digest or None
-            )
+            if isinstance(self._sources, Mirror):
+                adapter = await self._sources.fetch(request.digest)
+            else:
+                adapter = await self._sources.fetch(
+                    request.source, request.id, request.token or None, request.digest or None
+                )
         except AdapterError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:
@@ -48,6 +58,28 @@ class StoreService(StoreServicer):
         adapters, size = self._disk.usage()
         return pb.CacheUse(adapters=adapters, bytes=size, max_bytes=self._disk.max_bytes)
 
+    async def ListFiles(
+        self, request: pb.AdapterFile, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> pb.FileNames:
+        return pb.FileNames(names=await self._files(request.digest, context))
+
+    async def ReadFile(
+        self, request: pb.AdapterFile, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> AsyncIterator[pb.FileChunk]:
+        file = (await self._files(request.digest, context)).get(request.name)
+        if file is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the adapter has no such file")
+        chunks = read_chunks(file)
+        while data := await asyncio.to_thread(lambda: next(chunks, b"")):
+            yield pb.FileChunk(data=data)
+
+    async def _files(self, digest: str, context: "grpc.aio.ServicerContext[Any, Any]") -> dict[str, Path]:
+        adapter = await asyncio.to_thread(self._cache.find, digest)
+        if adapter is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "its disk no longer has the adapter")
+        files = (file for file in adapter.folder.rglob("*") if file.is_file())
+        return {str(file.relative_to(adapter.folder)): file for file in files}
+
 
 async def serve(settings: StoreSettings) -> None:
     try:
@@ -60,7 +92,9 @@ async def serve(settings: StoreSettings) -> None:
     disk = DiskTier(cache, settings.disk_bytes, settings.lease_seconds)
     threading.Thread(target=disk.keep, daemon=True).start()
     server = grpc.aio.server()
-    add_StoreServicer_to_server(StoreService(Sources(cache, settings), disk), server)
+    upstream = settings.upstream_socket
+    sources = Mirror(cache, upstream, settings.timeout_seconds) if upstream else Sources(cache, settings)
+    add_StoreServicer_to_server(StoreService(sources, cache, disk), server)
     server.add_insecure_port(f"unix:{settings.socket}")
     await server.start()
     await server.wait_for_termination()

@@ -26,9 +26,13 @@ class StoreSettings(SourceSettings, frozen=True):
     # How long a fetched adapter is safe from eviction. Servers that share a cache must agree on it.
     lease_seconds: float = 60
     json_output: bool = False
+    # Node 0's store, on any other node.
+    upstream_socket: Path | None = None
 
     @classmethod
-    def from_flags(cls, flags: Flags, socket: Path, hub_cache: Path) -> Self:
+    def from_flags(
+        cls, flags: Flags, socket: Path, hub_cache: Path, upstream_socket: Path | None = None
+    ) -> Self:
         if flags.adapter_cache:
             adapter_cache = flags.adapter_cache
         elif flags.huggingface_hub_cache:  # A container's one volume.
@@ -46,6 +50,7 @@ class StoreSettings(SourceSettings, frozen=True):
             grace_seconds=flags.adapter_grace_s,
             timeout_seconds=flags.adapter_timeout_s,
             json_output=flags.json_output,
+            upstream_socket=upstream_socket,
         )
 
     def command(self) -> list[str]:
