@@ -96,7 +96,8 @@ def make_plan(
     budgets = []
     for first in range(0, len(descriptions), sharing):
         own = slice(first, first + sharing)
-        budget = _budget(flags, descriptions[own], shares[own], held_dtype, len(descriptions))
+        free = min(description.free_memory_bytes for description in descriptions[own])
+        budget = _budget(flags, model, free, shares[own], held_dtype, len(descriptions))
         working_bytes = sharing * (defaults.margin_bytes + step_bytes)
         if peak_bytes:
             working_bytes = max(peak_bytes[own]) - budget.weight_bytes + defaults.margin_bytes
@@ -168,11 +169,9 @@ def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) 
 
 
 def _budget(
-    flags: Flags, descriptions: Sequence[Description], shares: Sequence[RankShare], dtype: str, all_ranks: int
+    flags: Flags, model: Description, free: int, shares: Sequence[RankShare], dtype: str, all_ranks: int
 ) -> DeviceBudget:
     """For the ranks that share one memory."""
-    model = descriptions[0]
-    free = min(description.free_memory_bytes for description in descriptions)
     if model.device_type != "cpu" and flags.cuda_memory_fraction is not None:
         free = int(free * flags.cuda_memory_fraction)
     if flags.adapter_memory is None:
@@ -252,6 +251,10 @@ def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]
         notices.append(f"--max-input-length is lowered to the model's context of {limits.input} tokens.")
     if (flags.max_step_tokens or 0) > limits.step:
         notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
+    if model.task != TASK_GENERATE and (flags.speculative_tokens or flags.max_token_gap_s):
+        notices.append(
+            "--speculative-tokens and --max-token-gap-s have no effect: an encoder writes no text."
+        )
     if model.task != TASK_GENERATE and (flags.max_batch_total_tokens or flags.memory_wiggle_room is not None):
         notices.append(
             "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV pool."
