@@ -45,15 +45,19 @@ class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FOLDER_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
+    quantize: _builtins.str
+    """As in the plan."""
     def __init__(
         self,
         *,
         model_folder: _builtins.str = ...,
+        quantize: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_folder", b"model_folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_folder", b"model_folder", "quantize", b"quantize"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -81,6 +85,10 @@ class Description(_message.Message):
     STEP_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
     LACKS_BFLOAT16_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    PACKED_PARAMETERS_FIELD_NUMBER: _builtins.int
+    PACKED_BYTES_FIELD_NUMBER: _builtins.int
+    FP8_CACHE_FIELD_NUMBER: _builtins.int
     LAYER_PARAMETERS_FIELD_NUMBER: _builtins.int
     TABLE_PARAMETERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
@@ -108,6 +116,13 @@ class Description(_message.Message):
     """Of an adapter of rank 1 on every projection."""
     lacks_bfloat16: _builtins.bool
     """Such a device loads float32 in its place."""
+    quantization: _builtins.str
+    """The format of the layers' matrices, how many parameters they have, and their size once packed.
+    Empty and zero if they are not quantized.
+    """
+    packed_parameters: _builtins.int
+    packed_bytes: _builtins.int
+    fp8_cache: _builtins.bool
     layer_parameters: _builtins.int
     """Of one layer, and of the embedding or the head."""
     table_parameters: _builtins.int
@@ -132,12 +147,16 @@ class Description(_message.Message):
         step_fixed_bytes: _builtins.int = ...,
         adapter_parameters: _builtins.int = ...,
         lacks_bfloat16: _builtins.bool = ...,
+        quantization: _builtins.str = ...,
+        packed_parameters: _builtins.int = ...,
+        packed_bytes: _builtins.int = ...,
+        fp8_cache: _builtins.bool = ...,
         layer_parameters: _builtins.int = ...,
         table_parameters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "parameters", b"parameters", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,6 +234,7 @@ class Plan(_message.Message):
     MOE_KERNEL_FIELD_NUMBER: _builtins.int
     GRAPH_ROWS_FIELD_NUMBER: _builtins.int
     GRAPH_RANK_FIELD_NUMBER: _builtins.int
+    QUANTIZE_FIELD_NUMBER: _builtins.int
     LAYER_BOUNDS_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     revision: _builtins.str
@@ -233,6 +253,8 @@ class Plan(_message.Message):
     graph_rows: _builtins.int
     """Decoding steps up to this many rows, and this rank of adapter, are replayed as graphs."""
     graph_rank: _builtins.int
+    quantize: _builtins.str
+    """The value of --quantize, or empty."""
     @_builtins.property
     def head_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A stage's rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a
@@ -261,11 +283,12 @@ class Plan(_message.Message):
         moe_kernel: _builtins.str = ...,
         graph_rows: _builtins.int = ...,
         graph_rank: _builtins.int = ...,
+        quantize: _builtins.str = ...,
         layer_bounds: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "quantize", b"quantize", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -408,6 +431,8 @@ class ShardState(_message.Message):
     NOTICES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    ROPE_FIXED_UNTIL_FIELD_NUMBER: _builtins.int
+    ROPE_HAS_TWO_REGIMES_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
@@ -422,6 +447,11 @@ class ShardState(_message.Message):
     kv_bytes: _builtins.int
     threads: _builtins.int
     epoch: _builtins.int
+    rope_fixed_until: _builtins.int
+    """The longest prompt whose length has no effect on its keys, or zero for any; and whether all
+    longer ones act alike (LongRoPE), or each length in its own way (dynamic RoPE).
+    """
+    rope_has_two_regimes: _builtins.bool
     window: _builtins.int
     """The longest sliding window of all layers, or zero if one of them sees the whole sequence."""
     @_builtins.property
@@ -453,11 +483,13 @@ class ShardState(_message.Message):
         notices: _abc.Iterable[_builtins.str] | None = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         epoch: _builtins.int = ...,
+        rope_fixed_until: _builtins.int = ...,
+        rope_has_two_regimes: _builtins.bool = ...,
         window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

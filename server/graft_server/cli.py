@@ -56,9 +56,10 @@ def env() -> None:
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def quantize() -> None:
-    """Refused: Graft does not serve quantized checkpoints."""
+    """Refused: Graft serves GPTQ checkpoints, and does not write them."""
     sys.exit(
-        "Graft does not serve quantized checkpoints, so it does not write them. Serve the 16-bit weights."
+        "Graft does not write quantized checkpoints. To quantize at start, use `graft --quantize` with "
+        "bitsandbytes-nf4, eetq or fp8. For GPTQ, serve what GPTQModel or llm-compressor writes."
     )
 
 

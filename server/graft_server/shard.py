@@ -46,6 +46,7 @@ class Plan:
     moe_kernel: str = "grouped"
     graph_rows: int = 0
     graph_rank: int = 0
+    quantize: str = ""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -63,7 +64,7 @@ class Shard:
     def __init__(
         self, plan: Plan, folder: Path, device: torch.device, rank: int = 0, rendezvous: str = ""
     ) -> None:
-        config = read_config(folder)
+        config = read_config(folder, plan.quantize)
         ranks = Ranks(rank, plan.head_bounds)
         self.threads = thread_count(ranks.count)
         use_device(device)
@@ -73,13 +74,13 @@ class Shard:
         # The native kernels have their own threads, and two spinning pools ruin each other.
         torch.set_num_threads(1 if choice.kernels.name.startswith("cpu") else self.threads)
 
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, config.quantization)
         config = replace(config, spec=settle_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
         self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
-        self.notices = choice.notices
+        self.notices = [*choice.notices, *config.quantization.notices]
         self.steps_in_flight = 2 if choice.kernels.runs_ahead else 1
 
         self._kernels = choice.kernels

@@ -123,7 +123,7 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
             {},
             "LlamaForSequenceClassification is not served",
         ),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "Quantized"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "quantized by aqlm is not served"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, {}, "'proportional'"),
         ({"hidden_size": "wide"}, {}, "config.json cannot be read"),
         (

@@ -10,6 +10,7 @@ class SourceDownError(AdapterError):
 
     def __init__(self, adapter_id: str, cause: str) -> None:
         super().__init__(f"Adapter {adapter_id!r} could not be fetched, because {cause}: try again later.")
+        self.cause = cause
 
 
 class FilesChangedError(AdapterError):

@@ -1,11 +1,13 @@
-"""Adapters under a prefix of an S3 bucket, read with the server's own credentials."""
+"""Files under a prefix of an S3 bucket, read with the server's own credentials."""
 
 import contextlib
 import itertools
 import re
 import threading
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from graft_launcher.store.adapter_files import (
@@ -82,6 +84,30 @@ class S3:
             read=lambda file: self._read(folder, file, objects[file]),
             is_current=lambda: self._adapter_objects(folder) == objects,
         )
+
+    def listing(self, folder: S3Folder) -> dict[str, S3Object]:
+        found = self._top(folder) | dict(itertools.islice(self._objects(folder, "", delimiter=""), MAX_KEYS))
+        if not found:
+            raise _not_found(folder)
+        return found
+
+    def download(self, folder: S3Folder, name: str, listed: S3Object, target: Path) -> None:
+        """For a large file: in parallel parts, with retries. The target appears only if it is as listed."""
+        from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+
+        key, partial = folder.prefix + name, target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with _explained(folder):
+                self._client().download_file(folder.bucket, key, str(partial))
+                if self._client().head_object(Bucket=folder.bucket, Key=key)["ETag"].strip(
+                    '"'
+                ) != listed.etag.strip('"'):
+                    raise FilesChangedError(folder.adapter_id)
+            partial.replace(target)
+        except (RetriesExceededError, S3DownloadFailedError):
+            raise SourceDownError(folder.adapter_id, f"the download of {name} kept breaking off") from None
+        finally:
+            partial.unlink(missing_ok=True)
 
     def _adapter_objects(self, folder: S3Folder) -> dict[str, S3Object]:
         found = self._top(folder)

@@ -33,12 +33,35 @@ pub struct Config {
     pub stages: usize,
     /// How many tokens a token sees, itself included, in the layer that sees the most.
     pub window: Option<usize>,
+    pub rope: RopeRegimes,
     pub prefix_caching: bool,
     pub speculation: Speculation,
     /// The longest that a step should take while streams wait for it.
     pub max_token_gap: Option<Duration>,
     /// An encoder's row is a whole input. It uses no blocks, and yields a vector.
     pub encoder: bool,
+}
+
+/// How a prompt's length changes the keys of all its tokens, as it does under dynamic RoPE and LongRoPE.
+#[derive(Clone, Copy, Debug)]
+pub struct RopeRegimes {
+    /// The longest prompt whose length has no effect, or zero for any.
+    pub fixed_until: usize,
+    /// Whether all longer prompts act alike.
+    pub only_two: bool,
+}
+
+impl RopeRegimes {
+    /// Prompts may share blocks only if this is the same for them.
+    fn of(self, prompt_length: usize) -> usize {
+        if self.fixed_until == 0 || prompt_length <= self.fixed_until {
+            0
+        } else if self.only_two {
+            1
+        } else {
+            prompt_length
+        }
+    }
 }
 
 /// Since the start.

@@ -68,6 +68,7 @@ impl Sequence {
             true => Some(blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes())),
             false => request.group.map(|group| blake3::derive_key("graft group", &group.to_le_bytes())),
         };
+        let regime = config.rope.of(request.prompt.len()).to_le_bytes();
         let mut sequence = Self {
             id,
             block_tokens: config.block_tokens.max(1),
@@ -77,7 +78,7 @@ impl Sequence {
             constrained: request.first_mask.is_some(),
             in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
-            root_key: root_key.filter(|_| !config.encoder).map(BlockKey::from),
+            root_key: root_key.filter(|_| !config.encoder).map(|key| blake3::keyed_hash(&key, &regime)),
             crashes: 0,
             keys: Vec::new(),
             drafter: Drafter::default(),

@@ -18,6 +18,7 @@ const CONFIG: Config = Config {
     steps_in_flight: 1,
     stages: 1,
     window: None,
+    rope: RopeRegimes { fixed_until: 0, only_two: false },
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
     max_token_gap: None,
@@ -195,6 +196,7 @@ prop_compose! {
     ) -> Config {
         let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_tokens) + extra_blocks) as u32;
         Config {
+            rope: CONFIG.rope,
             kv_blocks,
             block_tokens,
             max_step_tokens,

@@ -12,7 +12,7 @@ use super::driver::Driver;
 use super::{Phase, Shards};
 use crate::options::Options;
 use crate::proto::Task;
-use crate::scheduler::{AdapterHandle, Config, Event, Mask, Request, RequestId, Scheduler};
+use crate::scheduler::{AdapterHandle, Config, Event, Mask, Request, RequestId, RopeRegimes, Scheduler};
 use crate::text::Grammar;
 
 #[derive(Clone)]
@@ -69,6 +69,10 @@ impl Engine {
             steps_in_flight: shards.state.steps_in_flight.max(1) as usize,
             stages: shards.stages(),
             window: (shards.state.window > 0).then_some(shards.state.window as usize),
+            rope: RopeRegimes {
+                fixed_until: shards.state.rope_fixed_until as usize,
+                only_two: shards.state.rope_has_two_regimes,
+            },
             prefix_caching: options.prefix_caching,
             speculation: options.speculation,
             max_token_gap: options.max_token_gap,

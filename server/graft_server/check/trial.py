@@ -83,7 +83,7 @@ class Trial:
     def _with_weights(self) -> BaseModel:
         self._model.fetch_weights()
         try:
-            checkpoint = Checkpoint(self._model.folder)
+            checkpoint = Checkpoint(self._model.folder, self._config.quantization)
             return self._base(settle_tying(self._config.spec, checkpoint), checkpoint)
         except RefusalError as error:  # No fault of the adapter's.
             raise LaunchError(str(error)) from None

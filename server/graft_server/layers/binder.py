@@ -56,7 +56,7 @@ class Binder:
         if projection.biased:
             # Where ranks split the inputs, their results are summed, and only one adds the bias.
             bias = torch.cat([self.checkpoint.bias(each) * (each.columns.start == 0) for each in slices])
-        return self.pack([self.checkpoint.matrix(each) for each in slices], bias, projection.site)
+        return self.pack([self.checkpoint.packed(each) for each in slices], bias, projection.site)
 
     def linear(self, x: Tensor, projection: Projection, out: Tensor) -> Op:
         return self.kernels.linear(x, self.weight(projection), out)
@@ -66,6 +66,6 @@ class Binder:
         return Norm(weight, bias, spec.norm_epsilon, spec.layer_norm, place.site)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
-        cache = self.kernels.new_cache(blocks, kv_heads, head_size)
+        cache = self.kernels.new_cache(blocks, kv_heads, head_size, self.checkpoint.quantization.fp8_cache)
         self.caches.append(cache)
         return cache

@@ -15,12 +15,12 @@ from graft_server.weights.layout import EMBEDDING_SITE, Layout, Projection, matr
 
 def settle_tying(spec: Spec, checkpoint: Checkpoint) -> Spec:
     """As in transformers, a head that was saved with other values wins over a config that ties it."""
-    names = [f"{name}.weight" for name in (spec.names.head, *spec.names.in_body(spec.names.embedding))]
-    saved = [name for name in names if name in checkpoint.files]
+    modules = (spec.names.head, *spec.names.in_body(spec.names.embedding))
+    tables = [matrix([module], spec.vocab_size, spec.hidden_size) for module in modules]
+    saved = list(filter(checkpoint.has, tables))
     if not spec.tied_head or len(saved) < 2:
         return spec
-    head, table = (checkpoint.files.floats(name, (spec.vocab_size, spec.hidden_size)) for name in saved)
-    return replace(spec, tied_head=torch.equal(head, table))
+    return replace(spec, tied_head=torch.equal(checkpoint.matrix(saved[0]), checkpoint.matrix(saved[1])))
 
 
 class Embedding:

@@ -13,6 +13,7 @@ from graft_server.layers.pooling import Pooling, read_pooling
 from graft_server.layers.rope import Rope, read_ropes
 from graft_server.models.families import FAMILIES
 from graft_server.models.spec import Spec
+from graft_server.weights.quantization.scheme import Scheme, read_scheme
 
 ARCHITECTURE_ENDINGS = {
     "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
@@ -29,12 +30,11 @@ class ModelConfig:
     # For each layer; empty if positions are learned.
     ropes: tuple[Rope, ...]
     pooling: Pooling | None
+    quantization: Scheme
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: Path, quantize: str = "") -> ModelConfig:
     config = _parse(folder)
-    if getattr(config, "quantization_config", None):
-        raise RefusalError("Quantized checkpoints are not served. Use the model's 16-bit weights.")
     spec = FAMILIES[config.model_type](config)
     for architecture in config.architectures or ():
         if not architecture.endswith(ARCHITECTURE_ENDINGS[spec.task]):
@@ -44,12 +44,14 @@ def read_config(folder: Path) -> ModelConfig:
             )
     text = config.get_text_config()
     ropes, dtype = _ropes(text, spec), config.dtype or text.dtype
+    stated = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
     return ModelConfig(
         config.model_type,
         replace(spec, max_positions=max([spec.max_positions, *(rope.reach for rope in ropes)])),
         dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
         ropes,
         read_pooling(folder) if spec.task == "embed" else None,
+        read_scheme(folder, stated, quantize),
     )
 
 

@@ -148,9 +148,11 @@ class Spec:
         tables = 2 if self.task == "generate" and not self.tied_head else 1
         positions = self.max_positions if self.names.position_embedding else 0
         rows = tables * self.vocab_size + positions + self.experts * (self.layers - len(self.dense_layers))
-        return self.hidden_size * rows + sum(
-            math.prod(shape) * count for shape, count in self.projections.items()
-        )
+        return self.hidden_size * rows + self.projection_parameters
+
+    @property
+    def projection_parameters(self) -> int:
+        return sum(math.prod(shape) * count for shape, count in self.projections.items())
 
     @property
     def adapter_parameters(self) -> int:

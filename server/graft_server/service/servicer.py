@@ -59,8 +59,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return self._loaded
 
     def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
-        device, config = self._device, read_config(Path(request.model_folder))
-        spec = config.spec
+        device, config = self._device, read_config(Path(request.model_folder), request.quantize)
+        spec, quantization = config.spec, config.quantization
         return pb.Description(
             version=version("graft"),
             device_type=device.type,
@@ -70,6 +70,10 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             model_type=config.model_type,
             dtype=dtype_name(config.dtype),
             parameters=spec.parameters,
+            quantization=quantization.name,
+            packed_parameters=spec.projection_parameters if quantization.name else 0,
+            packed_bytes=quantization.packed_bytes(spec.projections),
+            fp8_cache=quantization.fp8_cache,
             layers=spec.layers,
             heads=spec.heads,
             kv_heads=spec.kv_heads,
@@ -145,6 +149,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             task=TASKS[shard.spec.task],
             block_tokens=BLOCK_TOKENS,
             vocab_size=shard.spec.vocab_size,
+            rope_fixed_until=shard.rope_fixed_until,
+            rope_has_two_regimes=shard.rope_has_two_regimes,
             steps_in_flight=shard.steps_in_flight,
             weight_bytes=shard.weight_bytes,
             kv_bytes=shard.kv_bytes,

@@ -5,17 +5,38 @@ from pathlib import Path
 
 from torch import Tensor
 
+from graft_server.kernels.quantized import Quantized
 from graft_server.weights.files import TensorFiles, lacking
 from graft_server.weights.layout import Slice, Spelling, bias_name
+from graft_server.weights.quantization.format import Stored
+from graft_server.weights.quantization.scheme import IDLE_TENSORS, Scheme
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quantization: Scheme) -> None:
         self.files = TensorFiles(folder)
+        self.quantization = quantization
+
+    def has(self, part: Slice) -> bool:
+        return any(map(self._holds, part.spellings))
+
+    def packed(self, part: Slice) -> Tensor | Quantized:
+        """As the kernels take it."""
+        spelling = next(filter(self._holds, part.spellings), None)
+        if not spelling:
+            raise lacking(part.spellings[0].parameter)
+        rows, columns = part.index(spelling)
+        own, rounding = self.quantization.format, self.quantization.rounding
+        if own and own.holds(stored := Stored(self.files, spelling)):
+            return own.read(stored).share(rows, columns)
+        if rounding and part.quantizable:
+            return rounding(self._floats(spelling)[rows]).share(slice(None), columns)
+        return self._floats(spelling)[rows, columns]
 
     def matrix(self, part: Slice) -> Tensor:
-        spelling = self._spelling(part)
-        return self._floats(spelling)[part.index(spelling)]
+        """The values that the kernels compute with."""
+        packed = self.packed(part)
+        return packed if isinstance(packed, Tensor) else packed.dense()
 
     def bias(self, part: Slice) -> Tensor:
         for spelling in part.spellings:
@@ -31,7 +52,7 @@ class Checkpoint:
         return self.files.floats(next(filter(self.files.__contains__, names), names[0]), shape)
 
     def require_all_read(self, harmless: str) -> None:
-        self.files.require_all_read(harmless)
+        self.files.require_all_read(f"{harmless}|{IDLE_TENSORS}" if self.quantization.format else harmless)
 
     def _floats(self, spelling: Spelling) -> Tensor:
         if spelling.transposed:
@@ -39,8 +60,6 @@ class Checkpoint:
         whole = self.files.floats(spelling.parameter, spelling.shape)
         return whole if spelling.expert is None else whole[spelling.expert]
 
-    def _spelling(self, part: Slice) -> Spelling:
-        for spelling in part.spellings:
-            if spelling.parameter in self.files:
-                return spelling
-        raise lacking(part.spellings[0].parameter)
+    def _holds(self, spelling: Spelling) -> bool:
+        own = self.quantization.format
+        return spelling.parameter in self.files or bool(own and own.holds(Stored(self.files, spelling)))

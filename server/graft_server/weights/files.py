@@ -56,6 +56,11 @@ class TensorFiles:
             )
         return tensor
 
+    def excuse_zeros(self, name: str) -> None:
+        """It need not be read, if it is there and holds only zeros."""
+        if name in self._unread and not self._readers[name]().any():
+            self._unread.discard(name)
+
     def require_all_read(self, harmless: str) -> None:
         """A tensor that nothing read is a part of the model that would be left out in silence."""
         unused = sorted(name for name in self._unread if not re.search(harmless, name))

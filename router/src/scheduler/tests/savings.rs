@@ -75,3 +75,12 @@ fn a_long_prompt_is_paced_only_while_a_stream_runs() {
     let tokens: Vec<_> = world.steps.iter().map(|step| step.tokens.len()).collect();
     assert_eq!(tokens[..7], [1, 31, 30, 30, 30, 30, 100]);
 }
+
+#[test]
+fn prompts_share_blocks_only_within_one_regime_of_rope() {
+    for (only_two, cost_of_another_long_one) in [(true, 1), (false, 17)] {
+        let mut world = World::new(Config { rope: RopeRegimes { fixed_until: 12, only_two }, ..CONFIG });
+        let costs = [12, 9, 21, 21, 17].map(|length| world.cost_of(request(vec![1; length], 1)));
+        assert_eq!(costs, [12, 1, 21, 1, cost_of_another_long_one]);
+    }
+}

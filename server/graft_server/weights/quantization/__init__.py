@@ -1,0 +1,1 @@
+"""Quantized checkpoints and --quantize, all reduced to the kernels' few packed layouts."""

@@ -1,0 +1,59 @@
+"""--quantize: each weight goes to the nearest code, with no calibration."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from graft_server.kernels.quantized import CODE_VALUES, Kind
+from graft_server.weights.quantization.coded import Coded, groups_of
+
+LARGEST_FP8 = 448
+# Keeps a group of zeros from dividing by zero.
+SMALLEST_SCALE = 1e-30
+
+
+@dataclass(frozen=True)
+class Rounding:
+    kind: Kind
+    # None is a whole row.
+    group_size: int | None = None
+
+    @property
+    def layout(self) -> tuple[Kind, int | None]:
+        return self.kind, self.group_size
+
+    def __call__(self, rows: Tensor) -> Coded:
+        """Takes whole rows, so that the result does not depend on how ranks split them."""
+        outputs, inputs = rows.shape
+        size = self.group_size or inputs
+        groups = pad(rows.float(), (0, -inputs % size)).reshape(outputs, -1, size)
+        codes, scales, zeros = self._round(groups)
+        codes = codes.to(torch.uint8).flatten(1)[:, :inputs]
+        return Coded(
+            self.kind,
+            codes,
+            scales[..., 0],
+            None if zeros is None else zeros[..., 0],
+            groups_of(size, inputs),
+        )
+
+    def _round(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        lowest, highest = (
+            groups.amin(-1, keepdim=True).clamp(max=0),
+            groups.amax(-1, keepdim=True).clamp(min=0),
+        )
+        largest = torch.maximum(-lowest, highest).clamp(min=SMALLEST_SCALE)
+        if self.kind == "int4":
+            scales = ((highest - lowest) / 15).clamp(min=SMALLEST_SCALE)
+            zeros = (-lowest / scales).round()
+            return (groups / scales).round_().add_(zeros).clamp_(0, 15), scales, zeros
+        if self.kind == "int8":
+            return (groups * (127 / largest)).round_().add_(128), largest / 127, torch.full_like(largest, 128)
+        if self.kind == "fp8":
+            scales = largest / LARGEST_FP8
+            return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, None
+        values, codes = CODE_VALUES[self.kind].sort()
+        nearest = torch.bucketize(groups * (1 / largest), (values[1:] + values[:-1]) / 2, out_int32=True)
+        return codes.to(torch.uint8).index_select(0, nearest.flatten()).view(groups.shape), largest, None

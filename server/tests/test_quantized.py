@@ -1,0 +1,161 @@
+"""Quantized bases: the weights are their library's, and adapters on top give PEFT's answer."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from graft_server.errors import RefusalError
+from graft_server.models.config import read_config
+from graft_server.sampling.settings import Sampling
+from graft_server.weights.quantization.rounding import Rounding
+from harness.checkpoints import every_projection, write_adapter
+from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens
+from harness.expected import reference_model
+from harness.quantized import FIXTURES, dequantized, digest, library_facts, probe, write_twin
+
+NAMES = sorted(folder.parent.name for folder in FIXTURES.glob("*/config.json"))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_weights_are_those_of_the_formats_library(name):
+    facts = library_facts(FIXTURES / name)
+    ours = dequantized(FIXTURES / name, {parameter: each["shape"] for parameter, each in facts.items()})
+    for parameter, matrix in ours.items():
+        assert probe(matrix) == pytest.approx(facts[parameter]["probe"], abs=1e-5)
+        # That library divides by 127 last, where Graft does so first, so the last bit may differ.
+        assert digest(matrix) == facts[parameter]["digest"] or name == "bitsandbytes-int8"
+
+
+def assert_agrees_everywhere(model, folder, on_two_shards, quantize=""):
+    twin, family = write_twin(folder / "twin", model, quantize), read_config(model).model_type
+    # DoRA also reads the base's weights, and must see them as the kernels do.
+    kind = every_projection(family) | ({} if "moe" in family else {"use_dora": True})
+    adapter, prompt = write_adapter(folder / "adapter", twin, **kind), random_tokens(40)
+    generations = on_two_shards(model, [(prompt, adapter)], quantize=quantize)
+    for kernels in ALL_KERNELS:
+        driver = Driver(model, kernels, quantize=quantize)
+        generations += driver.generate([Generation(prompt, driver.install(adapter))])
+    reference = reference_model(twin, adapter)
+    for generation in generations:
+        generation.assert_agrees(reference)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_checkpoint_with_an_adapter_agrees_with_peft(tmp_path, on_two_shards, name):
+    assert_agrees_everywhere(FIXTURES / name, tmp_path, on_two_shards)
+
+
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [("llama", "eetq"), ("qwen2_moe", "bitsandbytes-nf4"), ("phi3", "hqq-4bit"), ("gemma2", "fp8")],
+)
+def test_quantizing_at_load_is_the_same_on_any_shards(tiny, tmp_path, on_two_shards, family, quantize):
+    assert_agrees_everywhere(tiny(family), tmp_path, on_two_shards, quantize)
+
+
+@pytest.mark.parametrize(
+    ("kind", "error"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.1), ("nf4", 0.1), ("fp4", 0.13)]
+)
+def test_rounding_loses_no_more_than_its_format_must(kind, error):
+    weights = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
+    weights[0] = 0
+    rounded = Rounding(kind, 64)(weights).share(slice(None), slice(None)).dense()
+    assert (rounded - weights).norm() < error * weights.norm() and not rounded[0].any()
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_rounding_to_four_bits_is_that_of_bitsandbytes(kind):
+    """So a QLoRA adapter meets the very weights that it was trained on."""
+    saved = load_file(FIXTURES / "bitsandbytes-rounding.safetensors")
+    rounded = Rounding(kind, 64)(saved["weights"]).share(slice(None), slice(None)).dense()
+    assert torch.equal(rounded, saved[kind])
+
+
+@pytest.mark.parametrize("kernels", CPU_KERNELS)
+@pytest.mark.parametrize("name", ["gptq-4bit-act-order", "bitsandbytes-nf4", "fp8-block", "gptq-8bit"])
+def test_results_are_bit_identical_in_any_batch_and_chunks(kernels, name):
+    driver = Driver(FIXTURES / name, kernels, "bfloat16", quantize="fp8-kv")
+
+    def subject():
+        return Generation(random_tokens(50), sampling=Sampling(draw=True, seed=7, alternatives=2))
+
+    alone = driver.generate([subject()])[0].outcomes
+    for chunk, neighbours in [(1, 0), (1, 1), (7, 3)]:
+        others = [Generation(random_tokens(5 + 31 * i, seed=i)) for i in range(neighbours)]
+        assert driver.generate([*others, subject()], chunk=chunk)[-1].outcomes == alone
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+@pytest.mark.parametrize("name", ["awq", "compressed-fp8-channel", "bitsandbytes-fp4"])
+def test_weights_stay_packed_at_the_size_that_the_plan_counts_on(kernels, name):
+    config = read_config(FIXTURES / name)
+    table = config.spec.vocab_size * config.spec.hidden_size * 2
+    packed = Driver(FIXTURES / name, kernels, "bfloat16").shard.weight_bytes - table
+    assert packed == pytest.approx(config.quantization.packed_bytes(config.spec.projections), rel=0.1)
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+def test_the_fp8_cache_takes_half_the_memory(tiny, kernels):
+    plain, small = (Driver(tiny("llama"), kernels, "float16", quantize=each) for each in ("fp8", "fp8-kv"))
+    assert small.shard.kv_bytes * 2 == plain.shard.kv_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize", "notice"),
+    [
+        ("awq", "awq", None),
+        ("compressed-fp8-block", "fp8-kv", None),
+        ("awq", "eetq", "leaves the weights"),
+        (None, "hqq-2bit", "4-bit integers"),
+    ],
+)
+def test_a_flag_that_does_something_else_says_so(tiny, name, quantize, notice):
+    notices = read_config(FIXTURES / name if name else tiny("llama"), quantize).quantization.notices
+    assert [notice in each for each in notices] == [True] * bool(notice)
+
+
+def test_a_flag_for_checkpoints_is_refused_without_one(tiny):
+    with pytest.raises(RefusalError, match="gptq needs a checkpoint in that format"):
+        read_config(tiny("llama"), "gptq")
+
+
+def restated(name, folder, **changes):
+    shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] |= changes
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("awq", {"version": "gemv"}, "another layout than 4-bit GEMM"),
+        ("gptq-8bit", {"checkpoint_format": "marlin"}, "such as Marlin"),
+        ("gptq-8bit", {"group_size": "wide"}, "quantization_config cannot be read"),
+        ("compressed-int4", {"format": "nvfp4-pack-quantized"}, "as nvfp4-pack-quantized"),
+        ("compressed-int4", {"transform_config": {"config_groups": {}}}, "with transforms"),
+        ("awq", {"group_size": 64}, r"scales \(torch.float16 \[2, 64\]\) does not fit"),
+        ("fp8-block", {"weight_block_size": [128, 128]}, "weight_scale_inv .* does not fit"),
+        ("awq", {"quant_method": "fp8"}, "lacks model.layers.0.self_attn.q_proj.weight"),
+    ],
+)
+def test_what_would_be_read_wrongly_is_refused(tmp_path, name, changes, message):
+    with pytest.raises(RefusalError, match=message):
+        Driver(restated(name, tmp_path, **changes))
+
+
+def test_an_early_gptq_checkpoint_has_its_own_config_and_idle_biases(tmp_path):
+    model = restated("gptq-3bit", tmp_path)
+    config, tensors = json.loads((model / "config.json").read_text()), load_file(model / "model.safetensors")
+    (model / "quantize_config.json").write_text(json.dumps({"bits": 3, "group_size": 32}))
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    old = {key: each for key, each in tensors.items() if not key.endswith("g_idx")}
+    save_file(old | {"model.layers.0.mlp.down_proj.bias": torch.zeros(64)}, model / "model.safetensors")
+    early, usual = (
+        Driver(each).generate([Generation([5, 6])])[0] for each in (model, FIXTURES / "gptq-3bit")
+    )
+    assert early.outcomes == usual.outcomes

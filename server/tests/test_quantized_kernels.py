@@ -1,0 +1,67 @@
+"""The packed layouts and the FP8 cache, on every CPU variant against the reference."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graft_server.kernels.cpu.backend import CpuKernels
+from graft_server.kernels.interface import Heads, Row
+from graft_server.kernels.quantized import BITS, CODE_VALUES
+from graft_server.kernels.reference import ReferenceKernels
+from graft_server.weights.quantization.coded import Coded
+from harness.driver import CPU_KERNELS
+
+pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
+
+
+@pytest.mark.parametrize("kind", BITS)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    st.integers(1, 150),
+    st.integers(2, 300),
+    st.sampled_from([16, 32, 128, 300]),
+    st.integers(1, 15),
+    st.booleans(),
+)
+def test_any_cut_of_a_matrix_multiplies_as_its_values_do(name, kind, outputs, inputs, size, rows, shuffled):
+    torch.manual_seed(0)
+    groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // size
+    usable = CODE_VALUES[kind].isfinite().nonzero().flatten()
+    codes = usable[torch.randint(len(usable), (outputs, inputs))]
+    scales = torch.randn(outputs, int(groups.max()) + 1) / CODE_VALUES[kind][usable].max()
+    zeros = torch.randint(len(usable), scales.shape) * kind.startswith("int")
+    coded = Coded(kind, codes.to(torch.uint8), scales, zeros if kind.startswith("int") else None, groups)
+    columns = slice(inputs // 3, None)
+    share, values = (
+        coded.share(slice(None), columns),
+        (CODE_VALUES[kind][codes] - zeros[:, groups]) * scales[:, groups],
+    )
+    assert torch.equal(share.dense(), values[:, columns])
+
+    kernels = CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=2)
+    x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
+    weight = kernels.pack_weight([share.dense(), share], bias, 0)
+    kernels.linear(x, weight, out)(kernels.new_batch([Row([0] * rows, 0, [], None)]))
+    # NF4's values are held in 16 bits.
+    tolerance = 1e-3 if kind == "nf4" else 1e-4
+    torch.testing.assert_close(out, (x @ share.dense().T).repeat(1, 2) + bias, atol=tolerance, rtol=0)
+
+
+def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):
+    exact = CODE_VALUES["fp8"][:127]
+    sizes = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, torch.logspace(-4, 4, 247)])
+    values = torch.stack([sizes, -sizes]).view(-1, 20)
+    # A token that sees only itself gets its own value back.
+    qkv = torch.cat([torch.zeros(len(values), 40), values], dim=1)
+    for kernels in (
+        CpuKernels(name.removeprefix("cpu-"), torch.float32, 1),
+        ReferenceKernels(qkv.device, torch.float32),
+    ):
+        cache, out = kernels.new_cache(4, 1, 20, fp8=True), torch.empty_like(values)
+        ops = [
+            kernels.rotate_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, Heads((0, 1), 1, window=1), out),
+        ]
+        kernels.sequence(ops)(kernels.new_batch([Row([0] * len(values), 0, [3, 1, 0, 2], None)]))
+        assert torch.equal(out, values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
