@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graft_launcher.flags import Flags
 from graft_launcher.local_shards import LocalShards
-from graft_launcher.plan import make_plan
+from graft_launcher.plan import make_plan, weight_types
 from graft_launcher.processes import Children, private_folder
 from graft_launcher.sizes import format_bytes, host_memory_bytes
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
@@ -32,7 +32,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
     rows = {
         "Model": f"{model.id} ({description.model_type}, {description.parameters / 1e6:,.1f}M parameters)",
         "Free": f"{format_bytes(budget.free_bytes)} {where}",
-        "Weights": f"{format_bytes(budget.weight_bytes)} in {plan.dtype}",
+        "Weights": f"{format_bytes(budget.weight_bytes)} in {weight_types(description, plan.dtype)}",
         "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
         "KV pool": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
         f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}",

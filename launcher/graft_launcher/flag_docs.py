@@ -28,8 +28,8 @@ VARIABLES = {
     "[adapter sources](adapter-sources.md).",
     "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`.",
     "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",
-    "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` and a factor, in place of the model's own RoPE scaling. The "
-    "context grows by that factor. `dynamic` is not served yet, and is refused.",
+    "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` or `dynamic`, and a factor, in place of the model's own RoPE "
+    "scaling. The context grows by that factor.",
 }
 
 

@@ -51,11 +51,30 @@ NO_TUNNEL = "Graft opens no tunnel; run ngrok beside it."
 
 @dataclass(frozen=True, repr=False)  # Some values are secrets.
 class Flags:
-    model_id: Annotated[str, model("The base model: a Hub id, id@revision or a folder.")] = DEFAULT_MODEL_ID
+    model_id: Annotated[
+        str, model("The base model: a Hub id, id@revision, a folder or s3://bucket/prefix.")
+    ] = DEFAULT_MODEL_ID
     revision: Annotated[str | None, model("A branch, tag or commit of a Hub model.")] = None
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
         model("The weights' type. Default: the checkpoint's, but float16 for float32 on a GPU."),
+    ] = None
+    quantize: Annotated[
+        Literal[
+            "fp8",
+            "fp8-kv",
+            "eetq",
+            "bitsandbytes",
+            "bitsandbytes-nf4",
+            "bitsandbytes-fp4",
+            "hqq-4bit",
+            "hqq-3bit",
+            "hqq-2bit",
+            "gptq",
+            "awq",
+        ]
+        | None,
+        model("Quantize the layers' weights at load. A quantized checkpoint needs no flag."),
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
@@ -79,7 +98,7 @@ class Flags:
     sharded: Annotated[Switch | None, model("Insist on two or more shards, or on one.")] = None
     source: Annotated[
         Literal["hub", "local", "s3"],
-        model("Where the base model is. A folder works with hub too; s3 is not served yet."),
+        model("Where the base model is. A folder or an s3:// id works with hub too."),
     ] = "hub"
     huggingface_hub_cache: Annotated[
         Path | None, model("Where Hub models are kept. Default: huggingface_hub's own cache.")
@@ -344,10 +363,6 @@ class Flags:
     ngrok_authtoken: Annotated[str | None, no_effect(NO_TUNNEL)] = None
     ngrok_edge: Annotated[str | None, no_effect(NO_TUNNEL)] = None
 
-    quantize: Annotated[
-        str | None,
-        refused("Quantization is not served yet; serve an unquantized checkpoint without this flag."),
-    ] = None
     embedding_dim: Annotated[
         int | None,
         refused("Qwen2 embedders are not served yet; use a BERT or XLM-RoBERTa model without this flag."),

@@ -49,7 +49,7 @@ class LocalShards:
 
     async def describe(self, model: ModelFiles) -> list[Description]:
         async with ShardGroup(self.sockets) as shards:
-            return await shards.describe(self._described(model))
+            return await shards.describe(self._described(model), self._flags.quantize or "")
 
     async def fetch_weights(self, model: ModelFiles) -> Path:
         """Returns the folder to load. A download goes on for the next caller if this one gives up."""

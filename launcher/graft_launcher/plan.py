@@ -106,7 +106,7 @@ def make_plan(
     kv_blocks = 0
     if decodes:
         kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
-    _check_fit(flags, budget, kv_blocks * model.block_tokens, held_dtype, on_cpu)
+    _check_fit(flags, model, budget, kv_blocks * model.block_tokens, held_dtype)
     notices = _notices(flags, model, limits)
     if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
@@ -133,6 +133,10 @@ def _cut(flags: Flags, descriptions: Sequence[Description], sharing: int) -> tup
     free = [description.free_memory_bytes // sharing for description in descriptions]
     memories = [min(free[first : first + width]) for first in range(0, len(free), width)]
     return head_bounds(model.heads, model.kv_heads, width), layer_bounds(model.layers, memories)
+
+
+def weight_types(model: Description, dtype: str) -> str:
+    return f"{model.quantization} and {dtype}" if model.quantization else dtype
 
 
 def _step_tokens(flags: Flags, default: int) -> int:
@@ -180,12 +184,17 @@ def _budget(
     else:
         adapter_bytes = flags.adapter_memory * len(shares) // all_ranks
     kv_heads = sum(len(share.layers) * share.kv_heads(model) for share in shares)
+    element = ELEMENT_BYTES[dtype]
+    saved = model.packed_parameters * element - model.packed_bytes
     return DeviceBudget(
         free_bytes=free,
         weight_bytes=round(
-            model.parameters * ELEMENT_BYTES[dtype] * sum(it.of_weights(model) for it in shares)
+            sum(
+                model.parameters * element * it.of_weights(model) - saved * it.of_layers(model)
+                for it in shares
+            )
         ),
-        kv_bytes_per_token=2 * kv_heads * model.head_size * ELEMENT_BYTES[dtype],
+        kv_bytes_per_token=2 * kv_heads * model.head_size * (1 if model.fp8_cache else element),
         adapter_bytes=adapter_bytes,
     )
 
@@ -212,13 +221,16 @@ def _kv_blocks(
     return max(one_sequence, min(affordable, useful))
 
 
-def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, on_cpu: bool) -> None:
+def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens: int, dtype: str) -> None:
+    on_cpu = model.device_type == "cpu"
     kv_bytes = kv_tokens * budget.kv_bytes_per_token
     if kv_bytes <= budget.spare_bytes:
         return
     remedies = []
     if dtype == "float32":
         remedies.append("--dtype bfloat16" if on_cpu else "--dtype float16")
+    if not model.quantization:
+        remedies.append("--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)")
     if not on_cpu:
         remedies.append("more GPUs with --num-shard")
     if not on_cpu and flags.cuda_memory_fraction is not None:
@@ -235,7 +247,8 @@ def _check_fit(flags: Flags, budget: DeviceBudget, kv_tokens: int, dtype: str, o
     needed = budget.free_bytes - budget.spare_bytes + kv_bytes
     raise LaunchError(
         f"The model needs {format_bytes(needed)} {where} and "
-        f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} in {dtype}, "
+        f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} "
+        f"in {weight_types(model, dtype)}, "
         f"KV for {kv_tokens} tokens {format_bytes(kv_bytes)}, adapters {format_bytes(budget.adapter_bytes)}, "
         f"working space {format_bytes(budget.working_bytes)}.\nTry "
         f"{', or '.join([*remedies, 'a smaller model'])}."

@@ -15,11 +15,13 @@ from graft_launcher.store.model import ModelName
 
 
 def download_weights(
-    model_id: Annotated[str, typer.Argument(help="A Hub id, id@revision or a folder.")],
+    model_id: Annotated[str, typer.Argument(help="A Hub id, id@revision, a folder or an S3 id.")],
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
-    extension: Annotated[str, typer.Option(help="Only .safetensors is served.")] = ".safetensors",
+    extension: Annotated[
+        str, typer.Option(help=".safetensors or .bin; the first is preferred.")
+    ] = ".safetensors",
     auto_convert: Annotated[
-        bool | None, typer.Option(help="No effect: pickled base weights are never converted.")
+        bool | None, typer.Option(help="No effect: pickled base weights are read as they are.")
     ] = None,
     source: Annotated[Literal["hub", "local", "s3"], typer.Option(help="Where the model is.")] = "hub",
     adapter_id: Annotated[str | None, typer.Option(help="An adapter to download too.")] = None,
@@ -37,10 +39,12 @@ def download_weights(
             if logger_level.lower() not in LEVELS:
                 raise LaunchError(f"--logger-level must be one of {', '.join(LEVELS)}.")
             logger.setLevel(LEVELS[logger_level.lower()])
-        if extension != ".safetensors":
-            raise LaunchError(f"--extension {extension} is refused: base weights must be .safetensors files.")
+        if extension not in (".safetensors", ".bin"):
+            raise LaunchError(f"--extension {extension} is refused: base weights are .safetensors or .bin.")
+        if extension == ".bin":
+            logger.warning("--extension .bin has no effect. Pickles are fetched only if there is no other.")
         if auto_convert:
-            logger.warning("--auto-convert has no effect. Pickled base weights are never converted.")
+            logger.warning("--auto-convert has no effect. Pickled base weights are read as they are.")
         check_flags(Flags(source=source, adapter_source=adapter_source, embedding_dim=embedding_dim))
         adapters = [(adapter_source, adapter_id)] if adapter_id else []
         name = ModelName.parse(model_id, revision, source)

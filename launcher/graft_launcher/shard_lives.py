@@ -63,6 +63,7 @@ class ShardLives:
             watermark_delta=flags.watermark_delta,
             moe_kernel=flags.moe_kernel,
             graph_rows=0 if flags.eager else flags.compile_max_batch_size,
+            quantize=flags.quantize or "",
             graph_rank=flags.compile_max_rank,
         )
         if plan.kv_blocks and (descriptions[0].device_type == "cuda" or flags.kernels == "triton"):

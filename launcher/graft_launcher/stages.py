@@ -18,6 +18,9 @@ class RankShare:
         group = model.heads // model.kv_heads
         return self.heads[-1] // group - self.heads[0] // group + 1
 
+    def of_layers(self, model: Description) -> float:
+        return len(self.heads) / model.heads * len(self.layers) / model.layers
+
     def of_weights(self, model: Description) -> float:
         """The first stage has the embedding and the last the head, even where those are tied."""
         of_stage = len(self.heads) / model.heads

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from graft_launcher.plan import ServingPlan
+from graft_launcher.plan import ServingPlan, weight_types
 from graft_launcher.sizes import format_bytes
 from graft_launcher.store.model import ModelFiles
 from graft_proto.shard_pb2 import Description, ShardState
@@ -26,7 +26,7 @@ def summary_lines(
     shards = _count(len(states), "shard")
     limits = plan.limits
     rows = {
-        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {loaded.plan.dtype})",
+        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {weight_types(description, loaded.plan.dtype)})",
         "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
         "Memory": ", ".join(memory),
         "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",

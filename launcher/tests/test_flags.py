@@ -92,7 +92,6 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
 @pytest.mark.parametrize(
     "line",
     [
-        "--quantize awq",
         "--embedding-dim 256",
         "--ngrok",
         "--source s3",

@@ -184,3 +184,11 @@ def test_ranks_that_disagree_are_both_named(version, digest):
     first = ShardState(version="0.1.0", plan_digest="aaaa", plan=Plan(dtype="float32"))
     with pytest.raises(LaunchError, match=f"shard 0 .*0.1.0.*aaaa.*shard 2 .*{version}.*{digest}"):
         check_agreement([first, first, ShardState(version=version, plan_digest=digest)])
+
+
+def test_packed_weights_and_an_fp8_cache_let_a_large_model_fit():
+    with pytest.raises(LaunchError, match="--quantize eetq"):
+        plan(EIGHT_BILLION)
+    packed = {"quantization": "awq", "packed_parameters": 7 * 10**9, "packed_bytes": 4 * 10**9}
+    budget = plan(EIGHT_BILLION | packed | {"fp8_cache": True}, shards=2).budget
+    assert (budget.weight_bytes, budget.kv_bytes_per_token) == (3 * 10**9, 2 * 32 * 4 * 128)

@@ -51,6 +51,8 @@ GRAFT_INLINE void add_lines(Vec (&sums)[Rows][Vecs], const float* x, size_t stri
       }
     }
     if constexpr (Rows > 2) {
+      // There are no registers to spare for the values of several inputs.
+      if constexpr (Codec::kStep > 1) asm("" : "+m"(values));
       GRAFT_UNROLL
       for (int i = 0; i < Codec::kStep; ++i) {
         add_outer_product(
@@ -84,14 +86,14 @@ __attribute__((noinline)) void multiply_coded_tile(const PanelProduct& job, cons
       ahead.advance<Strips>();
       add_lines<Codec>(sums, x, stride, next + 4 * column, coding);
     }
+    // Keeps the totals in memory, for the same reason.
+    asm("" : "+m"(totals));
     for_each_sum(sums, [&](Vec sum, int r, int v) __attribute__((always_inline)) {
       if constexpr (Codec::kHasZeros) {
         sum = fma(splat(-group_sums[r * stride + group]), load(zeros + v * kLanes), sum);
       }
       totals[r][v] = fma(load(scales + v * kLanes), sum, totals[r][v]);
     });
-    // Keeps the totals in memory, for the same reason.
-    asm("" : "+m"(totals));
   }
   lookahead = ahead;
   finish_tile(totals, job, matrix.panel_outputs(panel), row, column);
