@@ -17,7 +17,7 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
 
-.PHONY: install run test soak lint format proto docs lock tools
+.PHONY: install run test test-nodes soak lint format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -32,6 +32,9 @@ test: install $(VENV)/published-client.stamp
 # Clippy uses the release profile to reuse the macros and build scripts that `install` compiled.
 soak: install
 	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/test_soak.py
+
+test-nodes: install
+	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/test_nodes.py
 
 lint: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check

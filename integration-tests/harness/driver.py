@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from graft_launcher.plan import head_bounds
+from graft_launcher.stages import head_bounds
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
+from graft_server.ranks import Meeting
 from graft_server.sampling.settings import Sampling
 from graft_server.shard import Plan, Shard
 from graft_server.step import LAST_SAMPLED, NO_ADAPTER, NewRequest, Step, StepRow
@@ -57,7 +58,9 @@ class Driver:
             max_total_tokens=2048,
             **options,
         )
-        self.shard = Shard(plan, model, torch.device("cpu"), rank, rendezvous)
+        self.shard = Shard(
+            plan, model, torch.device("cpu"), rank, Meeting(rendezvous, ranks_on_node=2 if rendezvous else 1)
+        )
         # For tensors this small, torch's threads only get in each other's way.
         torch.set_num_threads(1)
         self._handles = itertools.count(1)

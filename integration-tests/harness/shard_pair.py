@@ -24,7 +24,7 @@ def shard_pair():
                     )
                     for rank, pool in enumerate((first, second))
                 ]
-                return [rank.result(timeout=120) for rank in ranks][0]  # noqa: RUF015
+                return [rank.result(timeout=120) for rank in ranks][-1]
 
         try:
             yield generate
@@ -36,11 +36,13 @@ def shard_pair():
 
 
 def _generate(model, requests, **options):
-    driver = Driver(model, shards=2, **options)
+    # A first stage learns sampled tokens only from the router.
+    staged = "layer_bounds" in options
+    driver = Driver(model, shards=1 if staged else 2, **options)
     try:
         batch = [
             Generation(prompt, driver.install(adapter) if adapter else 0) for prompt, adapter in requests
         ]
-        return driver.generate(batch, chunk=32)
+        return driver.generate(batch, chunk=32, **{"new_tokens": 1} if staged else {})
     finally:
         distributed.destroy_process_group()

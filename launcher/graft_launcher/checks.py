@@ -42,8 +42,6 @@ def flag_notices(flags: Flags) -> list[str]:
         )
     if flags.speculation_max_batch_size != Flags.speculation_max_batch_size and not flags.speculative_tokens:
         notices.append("--speculation-max-batch-size has no effect. It needs --speculative-tokens.")
-    if flags.speculative_tokens:
-        notices.append("--speculative-tokens has no effect yet.")
     return notices + _node_notices(flags)
 
 
@@ -106,8 +104,6 @@ def _given(flags: Flags, group: Group) -> dict[str, str]:
 
 
 def _refuse_unserved(flags: Flags) -> None:
-    if flags.pipeline_stages or (flags.nnodes > 1 and len(flags.node_secret or "") >= SHORTEST_SECRET):
-        raise LaunchError("--nnodes and --pipeline-stages are not served yet.")
     for name, reason in _given(flags, Group.REFUSED).items():
         raise LaunchError(f"{name} is refused. {reason}")
     if flags.source == "s3":

@@ -55,6 +55,7 @@ def router_arguments(
         "max-input-length": plan.limits.input,
         "max-total-tokens": plan.limits.total,
         "prefix-caching": flags.prefix_caching,
+        "speculative-tokens": flags.speculative_tokens,
         "speculation-max-batch-size": flags.speculation_max_batch_size,
         "max-token-gap-s": flags.max_token_gap_s,
         "validation-workers": flags.validation_workers,

@@ -1,20 +1,56 @@
 """This rank's place among the others, and the collectives between them."""
 
 import os
+import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor, distributed
 
 from graft_server.kernels.interface import Batch, Op
 
+# Ranks meet after loading, which takes some nodes much longer than others.
+MEETING_TIME = timedelta(hours=1)
+
 
 @dataclass(frozen=True)
+class Meeting:
+    """How a rank finds the others. The protocol's `LoadRequest` documents the fields."""
+
+    rendezvous: str = ""
+    interface: str = ""
+    ranks_on_node: int = 1
+
+
+@dataclass
 class Ranks:
+    """A stage's ranks split each of its layers, and all but `connect` and the hand-overs stay among them."""
+
     rank: int
     # Rank r has query heads [head_bounds[r], head_bounds[r + 1]).
     head_bounds: tuple[int, ...]
+    stage: int = 0
+    # Stage s has layers [layer_bounds[s], layer_bounds[s + 1]). May be empty if there is one stage.
+    layer_bounds: tuple[int, ...] = ()
+    _group: distributed.ProcessGroup | None = field(default=None, init=False)
+
+    @property
+    def stages(self) -> int:
+        return max(1, len(self.layer_bounds) - 1)
+
+    @property
+    def in_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def in_last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def layers(self, total: int) -> range:
+        return range(*self.layer_bounds[self.stage : self.stage + 2] or (total,))
 
     @property
     def count(self) -> int:
@@ -32,13 +68,28 @@ class Ranks:
     def share(self, size: int) -> range:
         return self.shares(size)[self.rank]
 
-    def connect(self, rendezvous: str, device: torch.device) -> None:
-        if self.count == 1:
+    def connect(self, meeting: Meeting, device: torch.device) -> None:
+        rank, size = self._rank_in(self.stage), self.stages * self.count
+        if size == 1:
             return
         # Left alone, gloo listens on whatever address the host's name resolves to.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault(
+            "GLOO_SOCKET_IFNAME", meeting.interface or ("lo0" if sys.platform == "darwin" else "lo")
+        )
+        if meeting.interface:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")
         backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, init_method=rendezvous, rank=self.rank, world_size=self.count)
+        store = _open_store(meeting.rendezvous, rank, size)
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+        if self.stages > 1 and self.count > 1:
+            self._group, _ = distributed.new_subgroups(self.count)
+
+    def take_over(self, states: Tensor) -> None:
+        """From the stage before. Every rank of a stage has all of the states, so each has one partner."""
+        distributed.recv(states, self._rank_in(self.stage - 1))
+
+    def hand_over(self, states: Tensor) -> None:
+        distributed.send(states, self._rank_in(self.stage + 1))
 
     def sum(self, buffer: Tensor) -> list[Op]:
         """Replaces each rank's part of a sum with the whole."""
@@ -48,7 +99,7 @@ class Ranks:
         def run(batch: Batch) -> None:
             own = buffer[: batch.tokens]
             if own.is_cuda:
-                distributed.all_reduce(own)
+                distributed.all_reduce(own, group=self._group)
                 return
             # gloo's own reduction picks its order by the buffer's size, and so by the batch.
             first, *others = self._gather(own)
@@ -72,5 +123,25 @@ class Ranks:
 
     def _gather(self, own: Tensor) -> list[Tensor]:
         parts = [torch.empty_like(own) for _ in range(self.count)]
-        distributed.all_gather(parts, own)
+        distributed.all_gather(parts, own, group=self._group)
         return parts
+
+    def _rank_in(self, stage: int) -> int:
+        return stage * self.count + self.rank
+
+
+def _open_store(rendezvous: str, rank: int, size: int) -> distributed.Store:
+    if rendezvous.startswith("file://"):
+        store = distributed.FileStore(rendezvous.removeprefix("file://"), size)
+        store.set_timeout(MEETING_TIME)
+        return store
+    url = urlsplit(rendezvous)
+    assert url.hostname and url.port
+    listener = None
+    if rank == 0:
+        # Left alone, the store listens on every interface.
+        family = socket.AF_INET6 if ":" in url.hostname else socket.AF_INET
+        listener = socket.create_server((url.hostname, url.port), family=family).detach()
+    return distributed.TCPStore(
+        url.hostname, url.port, size, rank == 0, MEETING_TIME, master_listen_fd=listener
+    )

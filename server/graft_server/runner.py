@@ -153,14 +153,16 @@ class Runner:
             request = self._requests[row.request]
             batch += request.advance(row)
             batch_end += len(row.tokens)
-            targets = [*row.score_targets, *[None] * row.samples]
+            targets = [*row.score_targets, *[None] * (row.samples + row.drafts)]
             for from_end, target in enumerate(targets, -len(targets)):
                 adapter = request.adapter if len(request.tokens) + from_end >= request.adapter_start else None
-                position = Position(
-                    request.sampling, request.tokens, request.prompt_length, target, row.allowed
-                )
+                # Each is sampled just as in a step of its own, so guesses change no result.
+                before = request.tokens[: from_end + 1] if row.drafts and from_end < -1 else request.tokens
+                position = Position(request.sampling, before, request.prompt_length, target, row.allowed)
                 wanted.append(Wanted(batch_end + from_end, adapter, position, request, result))
         model.forward(batch)
+        if not model.has_head:
+            return StartedStep(results)
         # Penalties need the last step's tokens. By now the device has this step to go on with.
         self._learn_tokens()
         self._last = started = StartedStep(results)

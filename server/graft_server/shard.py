@@ -20,7 +20,7 @@ from graft_server.layers.vocabulary import settle_tying
 from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
-from graft_server.ranks import Ranks
+from graft_server.ranks import Meeting, Ranks
 from graft_server.runner import Runner
 from graft_server.sampling.settings import Watermark
 from graft_server.step import NewRequest, Step, StepRow
@@ -47,6 +47,7 @@ class Plan:
     graph_rows: int = 0
     graph_rank: int = 0
     quantize: str = ""
+    layer_bounds: tuple[int, ...] = ()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -62,11 +63,13 @@ def new_model(config: ModelConfig, ranks: Ranks) -> Decoder | Encoder:
 
 class Shard:
     def __init__(
-        self, plan: Plan, folder: Path, device: torch.device, rank: int = 0, rendezvous: str = ""
+        self, plan: Plan, folder: Path, device: torch.device, rank: int = 0, meeting: Meeting | None = None
     ) -> None:
         config = read_config(folder, plan.quantize)
-        ranks = Ranks(rank, plan.head_bounds)
-        self.threads = thread_count(ranks.count)
+        stage, place = divmod(rank, len(plan.head_bounds) - 1)
+        ranks, meeting = Ranks(place, plan.head_bounds, stage, plan.layer_bounds), meeting or Meeting()
+        self.has_results = ranks.in_last_stage and place == 0
+        self.threads = thread_count(meeting.ranks_on_node)
         use_device(device)
         choice = choose_kernels(
             plan.kernels, device, getattr(torch, plan.dtype), self.threads, plan.moe_kernel
@@ -81,24 +84,34 @@ class Shard:
         self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = [*choice.notices, *config.quantization.notices]
-        self.steps_in_flight = 2 if choice.kernels.runs_ahead else 1
+        self.runs_ahead = choice.kernels.runs_ahead
+        self.steps_in_flight = max(ranks.stages, 2 if self.runs_ahead else 1)
 
         self._kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
         self._model = model = new_model(config, ranks)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
+        unread = [self.spec.names.unused]
         if isinstance(model, Decoder):
+            unread += model.tensors_elsewhere()
             model.load(binder, config.ropes, plan.max_total_tokens, plan.kv_blocks)
         else:
             model.load(binder)
-        checkpoint.require_all_read(harmless=self.spec.names.unused)
+        checkpoint.require_all_read(harmless="|".join(unread))
         self.weight_bytes, self._caches = binder.weight_bytes, binder.caches
         self.runner = Runner(model, choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
-        ranks.connect(rendezvous, device)
+        ranks.connect(meeting, device)
 
     @property
     def plan_digest(self) -> str:
-        return hashlib.sha256(repr((self.plan, self._config)).encode()).hexdigest()
+        # Nodes may have different processors.
+        plan = replace(self.plan, kernels=self.plan.kernels.partition("-")[0])
+        return hashlib.sha256(repr((plan, self._config)).encode()).hexdigest()
+
+    @property
+    def window(self) -> int:
+        """The longest of all layers, on any stage. Zero if one of them sees the whole sequence."""
+        return max(filter(None, self.spec.windows), default=0) if all(self.spec.windows) else 0
 
     @property
     def kv_bytes(self) -> int:

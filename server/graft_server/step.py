@@ -30,6 +30,8 @@ class StepRow:
     # The tokens that follow the scored positions.
     score_targets: Sequence[int] = ()
     allowed: bytes | None = None
+    # How many of the last tokens are guesses.
+    drafts: int = 0
 
 
 @dataclass(slots=True)
@@ -44,7 +46,7 @@ class Step:
 
 @dataclass(slots=True)
 class RowResult:
-    # The scored positions, then the sampled one.
+    # The scored positions, then the sampled ones.
     outcomes: list[Outcome] = field(default_factory=list)
     # An encoder's output.
     values: list[float] | None = None

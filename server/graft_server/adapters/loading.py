@@ -38,6 +38,8 @@ def own_share(changes: Changes, base: BaseModel) -> AdapterTensors:
     updates: dict[int, list[Update | None]] = {}
     for parameter, change in changes.matrices.items():
         placements = layout.placements[parameter]
+        if placements[0].projection.site in layout.elsewhere:
+            continue
         own: Iterable[Update] = (matrix_update(change, each, base.checkpoint) for each in placements)
         if placements[0].spelling.expert is not None:
             own = stacked_updates(change, placements)
@@ -54,7 +56,11 @@ def own_share(changes: Changes, base: BaseModel) -> AdapterTensors:
     for table, table_update in ((layout.embedding, embedding_update), (layout.head, head_update)):
         if table and table_update:
             updates[table.site] = [table_update]
-    return AdapterTensors(updates, embedding_rows, head_rows)
+    return AdapterTensors(
+        {site: slices for site, slices in updates.items() if site not in layout.elsewhere},
+        None if layout.embedding.site in layout.elsewhere else embedding_rows,
+        None if layout.head and layout.head.site in layout.elsewhere else head_rows,
+    )
 
 
 def _norm_update(module: Module, place: NormPlace, base: BaseModel) -> Update:

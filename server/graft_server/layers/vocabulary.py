@@ -64,14 +64,13 @@ class Head:
         self._tied = spec.tied_head
         self._ranks = ranks
 
-    def load(self, binder: Binder, embedding: Embedding) -> tuple[Weight, Weight]:
-        """The embedding's table and the head's weight, which are one where they are tied."""
-        if self._tied:
-            # A lookup ignores the bias.
-            bias = binder.checkpoint.bias(self._projection.slices[0]) if self._projection.biased else None
-            shared = embedding.load(binder, bias, self._projection.site)
-            return shared, shared
-        return embedding.load(binder), binder.weight(self._projection)
+    def load(self, binder: Binder, embedding: Embedding) -> Weight:
+        """If it is tied, it serves as the embedding's table too."""
+        if not self._tied:
+            return binder.weight(self._projection)
+        # A lookup ignores the bias.
+        bias = binder.checkpoint.bias(self._projection.slices[0]) if self._projection.biased else None
+        return embedding.load(binder, bias, self._projection.site)
 
     def bind(self, binder: Binder, weight: Weight, x: Tensor, logits: Tensor) -> list[Op]:
         if self._ranks.count == 1:

@@ -1,5 +1,6 @@
 """The one decoder."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.kernels.interface import BLOCK_TOKENS, Row
+from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
 from graft_server.kernels.staging import upload
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
@@ -22,16 +23,40 @@ LOGIT_TILE = 96
 
 
 class Decoder:
+    """Every stage of a pipeline lays out the whole model, by which adapters are read, and loads its part."""
+
     def __init__(self, spec: Spec, ranks: Ranks) -> None:
         self.spec = spec
         self._embedding = Embedding(spec, ranks)
         self.layout = layout = Layout(self._embedding.table)
-        self._blocks = [Block(spec, layer, ranks, layout) for layer in range(spec.layers)]
+        self._blocks: dict[int, Block] = {}
+        for layer in range(spec.layers):
+            first_site, block = layout.site_count, Block(spec, layer, ranks, layout)
+            if layer in ranks.layers(spec.layers):
+                self._blocks[layer] = block
+            else:
+                layout.elsewhere.update(range(first_site, layout.site_count))
         # The head is linear, so its scale can ride on the last norm.
         self._last_norm = layout.add_norm(
             spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,), scale=spec.logit_scale
         )
         self._head = Head(spec, ranks, layout)
+        self._ranks = ranks
+        self.has_head = ranks.in_last_stage
+        for table, is_own in ((layout.embedding, ranks.in_first_stage), (layout.head, self.has_head)):
+            if table and not is_own:
+                layout.elsewhere.add(table.site)
+
+    def tensors_elsewhere(self) -> list[str]:
+        """Patterns for the names of the tensors that only other stages read."""
+        names, others = self.spec.names, set(range(self.spec.layers)) - set(self._blocks)
+        prefixes = [prefix for layer in others for prefix in names.in_layer(layer, "")]
+        if not self._ranks.in_first_stage:
+            tables = filter(None, (names.embedding, names.position_embedding))
+            prefixes += [f"{module}." for table in tables for module in names.in_body(table)]
+        if not self.has_head:
+            prefixes.append(f"{names.head}.")
+        return [f"^{re.escape(prefix)}" for prefix in prefixes]
 
     def load(self, binder: Binder, ropes: Sequence[Rope], longest: int, kv_blocks: int) -> None:
         """`ropes` has one for each layer, or is empty if positions are learned."""
@@ -39,30 +64,35 @@ class Decoder:
         residual, normed, delta = (
             binder.buffer(name, spec.hidden_size) for name in ("residual", "normed", "delta")
         )
-        table, head_weight = self._head.load(binder, self._embedding)
-        ops = self._embedding.bind(binder, table, residual)
-        pending = None
-        if spec.names.position_embedding:
-            ops.append(bind_positions(binder, spec, pending := delta))
+        head_weight = self._head.load(binder, self._embedding) if self.has_head else None
+        ops, pending = [], None
+        if self._ranks.in_first_stage:
+            table = head_weight if spec.tied_head and self.has_head else self._embedding.load(binder)
+            ops += self._embedding.bind(binder, table, residual)
+            if spec.names.position_embedding:
+                ops.append(bind_positions(binder, spec, pending := delta))
         angles: dict[Rope, Tensor] = {}
         for rope in dict.fromkeys(ropes):
             angles[rope] = binder.buffer(f"angles {len(angles)}", 2 * len(rope.frequencies))
             ops.append(kernels.turn(rope.table(longest).to(kernels.device), rope.amplitude, angles[rope]))
-        for layer, block in enumerate(self._blocks):
+        for layer, block in self._blocks.items():
             cache = block.attention.new_cache(binder, kv_blocks)
             ops += block.bind(
                 binder, residual, pending, angles[ropes[layer]] if ropes else None, cache, delta
             )
             pending = delta
-            if layer == 0:
+            if layer == min(self._blocks):
                 self._first_layer = kernels.sequence(list(ops))
+        # Earlier stages need only its addition, which completes the residual that they hand over.
         ops.append(
             kernels.norm(residual, delta, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
         )
 
         self._kernels = kernels
         self._body = kernels.sequence(ops)
-        self._states = normed
+        self._residual, self._states = residual, normed
+        if not self.has_head:
+            return
         self._chosen = binder.buffer("chosen states", spec.hidden_size, rows=LOGIT_TILE)
         self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
         self._project = kernels.sequence(self._head.bind(binder, head_weight, self._chosen, self._logits))
@@ -72,16 +102,23 @@ class Decoder:
         self._body = self._kernels.record(self._body, most_rows, most_rank)
 
     def forward(self, rows: Sequence[Row]) -> None:
-        self._body(self._kernels.new_batch(rows))
+        self._run(self._body, rows)
+
+    def _run(self, layers: Op, rows: Sequence[Row]) -> None:
+        """Hand-overs stay outside a recording, so that each stage may pad its batch as it likes."""
+        batch, tokens = self._kernels.new_batch(rows), sum(len(row.tokens) for row in rows)
+        if not self._ranks.in_first_stage:
+            self._ranks.take_over(self._residual[:tokens])
+        layers(batch)
+        if not self.has_head:
+            self._ranks.hand_over(self._residual[:tokens])
 
     def rehearse(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
         blocks = [0] * -(-context // BLOCK_TOKENS)
         lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
-        self._first_layer(
-            self._kernels.new_batch([Row([0] * each, context - each, blocks, None) for each in lengths])
-        )
-        positions = min(tokens, LOGIT_TILE)
+        self._run(self._first_layer, [Row([0] * each, context - each, blocks, None) for each in lengths])
+        positions = min(tokens, LOGIT_TILE) if self.has_head else 0
         list(self.logits([0] * positions, [None] * positions))
 
     def logits(self, tokens: Sequence[int], adapters: Sequence[ResidentAdapter | None]) -> Iterator[Tensor]:

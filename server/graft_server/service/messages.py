@@ -16,7 +16,11 @@ from graft_server.step import NewRequest, RowResult, Step, StepRow
 
 
 def read_plan(message: pb.Plan) -> Plan:
-    return Plan(**_values(message, Plan, head_bounds=tuple(message.head_bounds)))
+    return Plan(
+        **_values(
+            message, Plan, head_bounds=tuple(message.head_bounds), layer_bounds=tuple(message.layer_bounds)
+        )
+    )
 
 
 def read_adapter_files(message: pb.PrepareAdapterRequest) -> Path | Merge:
@@ -61,6 +65,8 @@ def read_step(message: pb.Step) -> Step:
             message.requests, zip(*columns, strict=True), strict=True
         )
     ]
+    for row, drafts in zip(rows, message.draft_counts, strict=True):
+        row.drafts = drafts
     for mask in message.masks:
         rows[mask.row].allowed = mask.allowed
     added = [

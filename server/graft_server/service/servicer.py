@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,10 @@ from graft_server.kernels.choice import read_traits
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
+from graft_server.ranks import Meeting
 from graft_server.runner import StartedStep
 from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_adapter, write_reply
+from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import made_ahead
 from graft_server.shard import Shard, dtype_name
 from graft_server.text.export import export_tokenizer
@@ -42,6 +45,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         self._wanted_device = device
         self._loaded: Shard | None = None
         self._tokenizers: OwnTokenizers | None = None
+        self._mirror: Mirror | None = None
         self._epoch = 0
         self._warm = False
         self._stepping = threading.Lock()
@@ -83,6 +87,9 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             step_bytes_per_token=step_bytes_per_token(spec),
             step_fixed_bytes=step_fixed_bytes(spec),
             adapter_parameters=spec.adapter_parameters,
+            layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
+            // spec.layers,
+            table_parameters=spec.vocab_size * spec.hidden_size,
             lacks_bfloat16=read_traits(device).lacks_bfloat16,
         )
 
@@ -98,7 +105,10 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         self._epoch = request.epoch
         if request.rank == 0:
             self._tokenizers = OwnTokenizers(Path(request.model_folder), Path(request.tokenizer_folder))
-        self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, request.rendezvous)
+        if request.mirror_socket:
+            self._mirror = Mirror(request.mirror_socket)
+        meeting = Meeting(request.rendezvous, request.interface, request.ranks_on_node)
+        self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, meeting)
         return self._state()
 
     def Measure(self, request: pb.MeasureRequest, context: object) -> pb.Measurement:
@@ -123,6 +133,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
     def PrepareAdapter(self, request: pb.PrepareAdapterRequest, context: object) -> pb.PreparedAdapter:
         files = read_adapter_files(request)
+        if self._mirror:
+            files = self._mirror.own_copy(files)
         return write_adapter(self._shard.prepare_adapter(request.handle, files, self._tokenizers))
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
@@ -135,9 +147,9 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
                 finally:
                     runner.forget()
 
-        for step, started in made_ahead(start_steps) if self._shard.steps_in_flight > 1 else start_steps():
+        for step, started in made_ahead(start_steps) if self._shard.runs_ahead else start_steps():
             results = started.results()
-            yield write_reply(step, results if self._rank == 0 else ())
+            yield write_reply(step, results if self._shard.has_results else ())
 
     def _state(self) -> pb.ShardState:
         shard = self._shard
@@ -158,6 +170,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             notices=shard.notices,
             labels=shard.spec.labels,
             epoch=self._epoch,
+            window=shard.window,
         )
 
 

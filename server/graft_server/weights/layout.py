@@ -1,9 +1,8 @@
 """Where a rank's weights lie in a model's parameters. Checkpoints and adapters are read by it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import count
 
 EMBEDDING_SITE = 0
 
@@ -86,10 +85,12 @@ class Layout:
     head: Projection | None = None
     placements: dict[str, list[Placement]] = field(default_factory=dict)
     norms: dict[str, NormPlace] = field(default_factory=dict)
-    _sites: Iterator[int] = field(default_factory=lambda: count(EMBEDDING_SITE + 1))
+    site_count: int = EMBEDDING_SITE + 1
+    # Sites whose weights another stage of the pipeline has.
+    elsewhere: set[int] = field(default_factory=set)
 
     def add(self, *slices: Slice, biased: bool = False) -> Projection:
-        projection = Projection(next(self._sites), slices, biased)
+        projection = Projection(self._new_site(), slices, biased)
         for position, each in enumerate(slices):
             for spelling in each.spellings:
                 placement = Placement(projection, position, spelling)
@@ -99,9 +100,13 @@ class Layout:
     def add_norm(
         self, modules: Iterable[str], shape: tuple[int, ...], own: range | None = None, scale: float = 1
     ) -> NormPlace:
-        place = NormPlace(next(self._sites), tuple(modules), shape, own or range(math.prod(shape)), scale)
+        place = NormPlace(self._new_site(), tuple(modules), shape, own or range(math.prod(shape)), scale)
         self.norms |= dict.fromkeys(place.modules, place)
         return place
+
+    def _new_site(self) -> int:
+        self.site_count += 1
+        return self.site_count - 1
 
 
 def matrix(

@@ -1,0 +1,25 @@
+import pytest
+
+from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.step import NewRequest, Step, StepRow
+from harness.checkpoints import write_adapter
+from harness.driver import ALL_KERNELS, Driver, random_tokens
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+def test_no_kernel_reads_a_block_that_has_left_the_window(tiny, tmp_path, kernels):
+    """The router gives such blocks to other requests, which may fill them with anything."""
+    driver, prompt = Driver(tiny("mistral"), kernels), random_tokens(120)
+    run, window = driver.shard.runner.run, driver.shard.window
+    broken = driver.install(write_adapter(tmp_path, tiny("mistral"), spread=1e34))
+
+    def outcomes(spoil):
+        run(Step([StepRow(1, 0, prompt[:84], range(8))], [NewRequest(1, prompt_length=len(prompt))]))
+        freed = range((84 + 1 - window) // BLOCK_TOKENS)
+        if spoil:
+            row = StepRow(2, 0, prompt[: len(freed) * BLOCK_TOKENS], freed, samples=True)
+            assert run(Step([row], [NewRequest(2, broken)]))[0].failure
+        rows = [StepRow(1, 84, prompt[84:85], samples=True), StepRow(1, 85, prompt[85:], samples=True)]
+        return [run(Step([row]))[0].outcomes for row in rows]
+
+    assert (window, outcomes(spoil=False)) == (21, outcomes(spoil=True))
