@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from graft_server.kernels.interface import Batch, Op
 
@@ -130,9 +131,9 @@ class Ranks:
         return stage * self.count + self.rank
 
 
-def _open_store(rendezvous: str, rank: int, size: int) -> distributed.Store:
+def _open_store(rendezvous: str, rank: int, size: int) -> Store:
     if rendezvous.startswith("file://"):
-        store = distributed.FileStore(rendezvous.removeprefix("file://"), size)
+        store = FileStore(rendezvous.removeprefix("file://"), size)
         store.set_timeout(MEETING_TIME)
         return store
     url = urlsplit(rendezvous)
@@ -142,6 +143,4 @@ def _open_store(rendezvous: str, rank: int, size: int) -> distributed.Store:
         # Left alone, the store listens on every interface.
         family = socket.AF_INET6 if ":" in url.hostname else socket.AF_INET
         listener = socket.create_server((url.hostname, url.port), family=family).detach()
-    return distributed.TCPStore(
-        url.hostname, url.port, size, rank == 0, MEETING_TIME, master_listen_fd=listener
-    )
+    return TCPStore(url.hostname, url.port, size, rank == 0, MEETING_TIME, master_listen_fd=listener)
