@@ -75,7 +75,7 @@ def launch(model, *flags, env=None, prefix=()):
     """Start `graft` without waiting for it. Later flags override the harness's own."""
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder) / "log"
-        command = [*prefix, GRAFT, "--model-id", model, "--hostname", "127.0.0.1", "--port", "0"]
+        command = [*prefix, GRAFT, "--model-id", model, "--hostname", "127.0.0.1", "--port", "0", "--device", "cpu"]
         command += ["--adapter-cache", Path(folder) / "adapters", *flags]
         environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
         with log_file.open("ab") as log:

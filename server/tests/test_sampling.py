@@ -10,6 +10,7 @@ from graft_server.kernels.choice import choose_kernels
 from graft_server.sampling.sampler import Position, Sampler
 from graft_server.sampling.settings import Sampling, Watermark
 from harness.driver import ALL_KERNELS
+from harness.gpu import DEVICE, ON_GPU, TRITON
 
 VOCABULARY = 1203
 TOKENS = [5, 9, 5, 700, 5, 9, 31]
@@ -17,14 +18,21 @@ PROMPT_LENGTH = 4
 LOGITS = 3 * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(params=ALL_KERNELS, scope="module")
+@pytest.fixture(params=[*ALL_KERNELS, *TRITON], scope="module")
 def sampler(request):
-    return Sampler(choose_kernels(request.param, torch.device("cpu"), torch.float32, 2).kernels, Watermark())
+    device = DEVICE if request.param == "triton" else torch.device("cpu")
+    on_device = Sampler(choose_kernels(request.param, device, torch.float32, 2).kernels, Watermark())
+
+    def sample(logits, positions):
+        return on_device(logits.to(device), positions)
+
+    sample.device, sample.is_slow = device, request.param == "triton" and not ON_GPU
+    return sample
 
 
 def distribution(sampler, logits=LOGITS, allowed=None, **controls):
     """The log-probabilities after the controls, taken between neighbours with other settings."""
-    neighbour = Position(Sampling(draw=True, temperature=0.3, top_k=2, repetition_penalty=3), [1, 2], 1)
+    neighbour = Position(Sampling(draw=True, temperature=0.3, min_p=0.5, repetition_penalty=3), [1, 2], 1)
     position = Position(Sampling(alternatives=VOCABULARY, **controls), TOKENS, PROMPT_LENGTH, allowed=allowed)
     outcome = sampler(logits.repeat(3, 1), [neighbour, position, neighbour])[1]
     assert (outcome.token, outcome.logprob) in outcome.alternatives
@@ -74,6 +82,8 @@ def processed(*processors):
     ],
 )
 def test_control_matches_transformers(sampler, controls, processors):
+    if "watermark" in controls and sampler.device.type == "cuda":
+        pytest.skip("As in transformers, a GPU draws another green list than a CPU")
     torch.testing.assert_close(distribution(sampler, draw=True, **controls), processed(*processors))
 
 
@@ -110,6 +120,8 @@ def test_extreme_controls_still_give_a_distribution(sampler, controls):
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_distribution(sampler, varied):
+    if sampler.is_slow:
+        pytest.skip("Too many rows for Triton's interpreter, whose picks are compared with the reference's")
     draws = 3000
     positions = [
         Position(

@@ -41,7 +41,10 @@ def choose_kernels(
     def build(name: str) -> Kernels:
         if name.startswith("cpu-"):
             return CpuKernels(name.removeprefix("cpu-"), dtype, threads)
-        raise ImportError(name)
+        from graft_server.kernels.triton.backend import TritonKernels
+        from graft_server.kernels.triton.tiles import Tiles
+
+        return TritonKernels(device, Tiles(dtype, traits.shared_memory, traits.interpreted), moe_kernel)
 
     for name in suited.names:
         if name == "reference":

@@ -10,11 +10,10 @@ import sys
 import tempfile
 import threading
 import weakref
+from collections import deque
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-from cachetools import LRUCache
 
 from graft_server.errors import RefusalError
 from graft_server.text.files import read_object
@@ -60,7 +59,7 @@ class OwnTokenizers:
         self._lock = threading.Lock()
         # An export stays on disk while an adapter refers to it, or while it is among the recent ones.
         self._alive: weakref.WeakValueDictionary[str, Export] = weakref.WeakValueDictionary()
-        self._recent: LRUCache[str, Export] = LRUCache(KEPT_UNUSED)
+        self._recent: deque[Export] = deque(maxlen=KEPT_UNUSED)
         self._building = threading.Lock()
 
     def of(self, folder: Path) -> Export:
@@ -75,7 +74,8 @@ class OwnTokenizers:
         with self._building:
             export = self._find(key) or self._build(files)
             with self._lock:
-                self._alive[key] = self._recent[key] = export
+                self._alive[key] = export
+                self._recent.append(export)
         return export
 
     @cached_property
@@ -84,7 +84,7 @@ class OwnTokenizers:
 
     def _find(self, key: str) -> Export | None:
         with self._lock:
-            return self._recent.get(key) or self._alive.get(key)
+            return self._alive.get(key)
 
     def _files(self, folder: Path) -> dict[str, bytes]:
         """The base's stand in for what the adapter lacks, but vocabularies are never mixed."""

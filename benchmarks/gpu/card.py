@@ -1,0 +1,46 @@
+"""The device's limits, and how long work takes on it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+def seconds(job: Callable[[], object], device: torch.device) -> float:
+    """The median of a graph's replays, with the L2 cache cleared between them."""
+    start = time.perf_counter()
+    job()
+    if device.type != "cuda":
+        return time.perf_counter() - start
+    from triton.testing import do_bench
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        job()
+    return float(do_bench(graph.replay, return_mode="median")) / 1e3
+
+
+@dataclass(frozen=True)
+class Card:
+    device: torch.device
+    dtype: torch.dtype
+    bytes_per_second: float
+    flop_per_second: float
+
+    def share(self, elapsed: float, moved_bytes: float, flop: float) -> str:
+        """Of whichever limit the job comes nearer to."""
+        memory, arithmetic = moved_bytes / self.bytes_per_second, flop / self.flop_per_second
+        return f"{max(memory, arithmetic) / elapsed:.0%} of {'bandwidth' if memory > arithmetic else 'arithmetic'}"
+
+
+def measure_card(device: torch.device, dtype: torch.dtype) -> Card:
+    """Bandwidth is the card's nominal one, and arithmetic is torch's rate on a large product."""
+    side = 8192 if device.type == "cuda" else 64
+    square = torch.randn(side, side, dtype=dtype, device=device)
+    flop_per_second = 2 * side**3 / seconds(lambda: square @ square.T, device)
+    if device.type != "cuda":
+        return Card(device, dtype, square.nbytes / seconds(square.sum, device), flop_per_second)
+    gpu = torch.cuda.get_device_properties(device)
+    # The clock is in kHz, and memory moves on both of its edges.
+    return Card(device, dtype, 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8, flop_per_second)

@@ -1,0 +1,49 @@
+"""The whole server on the Triton back end, under Triton's interpreter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.checkpoints import every_projection, write_adapter, write_model
+from harness.expected import assert_details_agree, reference_model
+from harness.server import serve
+
+pytest.importorskip("triton")
+FLAGS = ("--kernels", "triton", "--dtype", "float32", "--compile", "--compile-max-batch-size", 4)
+INTERPRETED = {"TRITON_INTERPRET": "1"}
+PROMPT = "The harbour pilot climbed the ladder, shook the rain from her coat, and said FG #1"
+
+
+def details(server, prompt, adapter=None, new_tokens=3):
+    named = {"adapter_id": str(adapter), "adapter_source": "local"} if adapter else {}
+    settings = {"max_new_tokens": new_tokens, "ignore_eos_token": True, "decoder_input_details": True}
+    return server.generate(prompt, **settings, **named)["details"]
+
+
+@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+def test_mixed_adapters(tmp_path, family):
+    model = write_model(tmp_path / "model", family)
+    adapters = [
+        None,
+        write_adapter(tmp_path / "all", model, **every_projection(family)),
+        write_adapter(tmp_path / "wide", model, r=20, target_modules=["k_proj"]),
+    ]
+    with serve(model, *FLAGS, "--max-total-tokens", 128, env=INTERPRETED) as server:
+        info = server.get("/info").json()
+        # The pool was sized after a measurement with one block.
+        assert (info["kernels"], info["notices"], info["max_batch_total_tokens"]) == ("triton", [], 128 * 1024)
+        with ThreadPoolExecutor(len(adapters)) as pool:
+            replies = list(pool.map(lambda adapter: details(server, PROMPT, adapter), adapters))
+    for adapter, reply in zip(adapters, replies, strict=True):
+        assert_details_agree(reference_model(model, adapter), reply)
+
+
+def test_a_long_prompt_after_a_short_one_on_four_shards_of_mixtral(tmp_path):
+    model = write_model(tmp_path / "model", "mixtral")
+    adapter = write_adapter(tmp_path / "all", model, **every_projection("mixtral"))
+    limits = ("--max-total-tokens", 1792, "--max-batch-prefill-tokens", 65536, "--max-step-tokens", 1792)
+    with serve(model, *FLAGS, *limits, "--num-shard", 4, env=INTERPRETED) as server:
+        short, long = details(server, "Hello", adapter, 2), details(server, (PROMPT * 30)[:1730], None, 2)
+    assert len(long["prefill"]) == 1731
+    assert_details_agree(reference_model(model, adapter), short)
+    assert_details_agree(reference_model(model), long)

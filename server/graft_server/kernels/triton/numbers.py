@@ -1,0 +1,30 @@
+"""Number formats inside kernels. FP8 is done with integers, so that it needs no FP8 hardware."""
+
+import torch
+import triton
+import triton.language as tl
+
+LARGEST_FP8 = tl.constexpr(448.0)
+
+
+def triton_type(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+@triton.jit
+def from_fp8(codes: tl.tensor) -> tl.tensor:
+    """An e4m3 byte is the top of a float16 that is 256 times smaller, subnormals included."""
+    bits = codes.to(tl.uint16)
+    return (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    """Rounds to the nearest, ties to even, and saturates."""
+    size = tl.minimum(tl.abs(x), LARGEST_FP8)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+    # The last place of 2^14 is worth 2^-9, as is a subnormal's, so the sum does the rounding.
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF
+    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return (sign | tl.where(size < 0.015625, subnormal, normal)).to(tl.uint8)

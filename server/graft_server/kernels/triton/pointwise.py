@@ -1,0 +1,173 @@
+"""The kernels that work on each token alone: embedding, norm and activation."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from graft_server.kernels.interface import Activation, Norm
+from graft_server.kernels.triton.adapter import (
+    GAINS,
+    MAP,
+    MAP_LENGTH,
+    OWN_ROWS,
+    RANK,
+    SCALE,
+    A,
+    B,
+    entry_of,
+    tensor_at,
+)
+from graft_server.kernels.triton.batch import ADAPTER, ID, POSITION, SITES, TOKEN_WORDS, StepBatch
+from graft_server.kernels.triton.tiles import Tiles
+
+
+class Added(NamedTuple):
+    delta: Tensor
+    scale: float
+
+
+def embed(table: Tensor, out: Tensor, first: int, scale: float, site: int | None, batch: StepBatch) -> None:
+    grid, shape = batch.device.tiles.pointwise(*out.shape)
+    key = (POSITION.value, -1) if site is None else (ID.value, site)
+    _embed[grid](table, len(table), first, batch.tables.tokens, *key, float(scale), out, *out.shape, **shape)
+
+
+def normalize(x: Tensor, added: Added | None, norm: Norm, out: Tensor, width: int, batch: StepBatch) -> None:
+    """Each run of `width` columns is normalized apart. The norm's weight covers one run, or all."""
+    runs, columns = x.shape[1] // width, triton.next_power_of_2(width)
+    tiles = batch.device.tiles
+    columns = columns if tiles.elastic else max(256, columns)
+    rows = min(tiles.rows(1, len(x) * runs), 2**20 // columns)
+    delta = (added.delta, float(added.scale), 1) if added else (x, 0.0, 0)
+    bias = (norm.weight, 0) if norm.bias is None else (norm.bias, 1)
+    _normalize[(triton.cdiv(len(x) * runs, rows),)](
+        *(x, *delta, out, x.stride(0), len(x), runs, width, batch.tables.tokens),
+        *(norm.weight, len(norm.weight), *bias, float(norm.epsilon), int(norm.centered), norm.site, rows, columns),
+        num_warps=min(16, max(2, columns // 512)),
+    )
+
+
+def activate(x: Tensor, activation: Activation, out: Tensor, tiles: Tiles) -> None:
+    grid, shape = tiles.pointwise(*out.shape)
+    _activate[grid](x, x.stride(0), int(x.shape != out.shape), out, *out.shape, activation, **shape)
+
+
+@triton.jit(do_not_specialize=["entries", "first", "key", "site", "count"])
+def _embed(
+    table: tl.tensor,
+    entries: tl.tensor,
+    first: tl.tensor,
+    tokens: tl.tensor,
+    key: tl.tensor,
+    site: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    record, is_token = tokens + token * TOKEN_WORDS, token < count
+    wanted = tl.load(record + key, is_token, other=0)
+    line = wanted - first
+    is_held = is_token & (line >= 0) & (line < entries)
+    y = tl.load(table + line * width + column, is_held & (column < width), other=0.0).to(tl.float32)
+
+    address, sites = tl.load(record + ADAPTER, is_token, other=0), tl.load(record + SITES, is_token, other=0)
+    entry, has_entry = entry_of(address, site, 0), is_held & (site >= 0) & (site < sites)
+    rank = tl.load(entry + RANK, has_entry, other=0)
+    a = tensor_at(address, tl.load(entry + A, has_entry, other=0), table.dtype.element_ty) + line * rank
+    b = tensor_at(address, tl.load(entry + B, has_entry, other=0), table.dtype.element_ty) + column
+    update_scale = tl.load(entry + SCALE, has_entry, other=0).to(tl.float32, bitcast=True)
+    for index in range(tl.max(rank)):
+        factor = tl.load(a + index, index < rank, other=0.0).to(tl.float32) * update_scale
+        y += factor * tl.load(b + index * width, (index < rank) & (column < width), other=0.0).to(tl.float32)
+    gains_at = tl.load(entry + GAINS, has_entry, other=0)
+    gains, has_gain = tensor_at(address, gains_at, tl.float32) + column, (gains_at > 0) & (column < width)
+    y = y * tl.load(gains, has_gain, other=1.0) + tl.load(gains + width, has_gain, other=0.0)
+
+    header, has_header = address.to(tl.pointer_type(tl.int32)), (site >= 0) & (sites > 0)
+    is_mapped = wanted < tl.load(header + MAP_LENGTH, has_header, other=0)
+    row_map = tensor_at(address, tl.load(header + MAP, is_mapped, other=0), tl.int32)
+    own_row = tl.load(row_map + wanted, is_mapped, other=-1).to(tl.int64)
+    own_rows = tensor_at(address, tl.load(header + OWN_ROWS, is_mapped, other=0), table.dtype.element_ty)
+    own = tl.load(own_rows + own_row * width + column, (own_row >= 0) & (column < width), other=0.0)
+    y = tl.where(own_row >= 0, own.to(tl.float32), y)
+    tl.store(out + token * width + column, y * scale, is_token & (column < width))
+
+
+@triton.jit(do_not_specialize=["has_delta", "count", "runs", "has_bias", "centered", "site"])
+def _normalize(
+    x: tl.tensor,
+    delta: tl.tensor,
+    delta_scale: tl.tensor,
+    has_delta: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+    count: tl.tensor,
+    runs: tl.tensor,
+    width: tl.tensor,
+    tokens: tl.tensor,
+    weight: tl.tensor,
+    weight_length: tl.tensor,
+    bias: tl.tensor,
+    has_bias: tl.tensor,
+    epsilon: tl.tensor,
+    centered: tl.tensor,
+    site: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, start, column = row // runs, row % runs * width, tl.arange(0, COLUMNS)[None, :]
+    place, inside = token * stride + start + column, (token < count) & (column < width)
+    y = tl.load(x + place, inside, other=0.0)
+    y += delta_scale * tl.load(delta + place, inside & (has_delta != 0), other=0.0)
+    tl.store(x + place, y, inside & (has_delta != 0))
+    if centered != 0:
+        y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + epsilon)
+
+    record = tokens + token * TOKEN_WORDS
+    address = tl.load(record + ADAPTER, token < count, other=0)
+    has_entry = site < tl.load(record + SITES, token < count, other=0)
+    gains_at = tl.load(entry_of(address, site, 0) + GAINS, has_entry, other=0)
+    index = tl.where(weight_length > width, start, 0) + column
+    gains, is_own = tensor_at(address, gains_at, tl.float32) + index, gains_at > 0
+    gain = tl.load(weight + index, inside & ~is_own, other=0.0) + tl.load(gains, inside & is_own, other=0.0)
+    shift = tl.load(bias + index, inside & ~is_own & (has_bias != 0), other=0.0)
+    shift += tl.load(gains + weight_length, inside & is_own, other=0.0)
+    tl.store(out + place, y * gain + shift, inside)
+
+
+@triton.jit(do_not_specialize=["gated", "count"])
+def _activate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gated: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (token < count) & (column < width)
+    y = tl.load(x + token * x_stride + column, inside, other=0.0)
+    if ACTIVATION == "silu":
+        y /= 1 + tl.exp(-y)
+    elif ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        y /= 1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y))
+    else:
+        tl.static_assert(ACTIVATION == "relu")
+        y = tl.where(y < 0, 0.0, y)
+    y *= tl.load(x + token * x_stride + width + column, inside & (gated != 0), other=1.0)
+    tl.store(out + token * width + column, y, inside)

@@ -1,0 +1,141 @@
+"""A projection's matrices on the device, alone or stacked as experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from graft_server.errors import RefusalError
+from graft_server.kernels.quantized import CODE_VALUES, Quantized
+from graft_server.kernels.triton.tiles import MOST_EXPERTS
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """What one launch multiplies by. `Quantized` explains the fields, which here lead with the expert."""
+
+    # "dense", or the kind of its codes.
+    kind: str
+    values: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None
+    code_values: Tensor | None = None
+    group_size: int = 0
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def columns(self) -> int:
+        return self.values.shape[2] if self.scales is None else self.scales.shape[2] * self.group_size
+
+
+@dataclass(frozen=True)
+class DeviceWeight:
+    # Side by side. There are several only where slices are quantized in different ways.
+    parts: list[Matrices]
+    # float32 [experts, outputs].
+    bias: Tensor | None
+    widths: list[int]
+    # Of the first expert; the others' follow.
+    site: int
+    experts: int = 1
+
+    @property
+    def sites(self) -> int:
+        """With a bit for each."""
+        return ((1 << self.experts) - 1) << self.site
+
+    @property
+    def nbytes(self) -> int:
+        tensors = (each for part in self.parts for each in (part.values, part.scales, part.zeros, part.order))
+        return sum(each.nbytes for each in tensors if each is not None)
+
+
+def pack(
+    slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int, dtype: torch.dtype, device: torch.device
+) -> DeviceWeight:
+    def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
+        present = [each.to(device) for each in tensors if each is not None]
+        return torch.cat(present)[None] if present else None
+
+    parts = []
+    for _, run in groupby(slices, key=_layout):
+        alike = list(run)
+        quantized = [each for each in alike if isinstance(each, Quantized)]
+        values = joined([each.codes if isinstance(each, Quantized) else each.to(dtype) for each in alike])
+        assert values is not None
+        if not quantized:
+            parts.append(Matrices("dense", values))
+            continue
+        first = quantized[0]
+        scales, zeros = joined([each.scales for each in quantized]), joined([each.zeros for each in quantized])
+        table = CODE_VALUES[first.kind].to(device)
+        parts.append(Matrices(first.kind, values, scales, zeros, joined([first.order]), table, first.group_size))
+    return DeviceWeight(parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), site)
+
+
+def stack(experts: Sequence[DeviceWeight]) -> DeviceWeight:
+    first = experts[0]
+    if len(experts) > MOST_EXPERTS:
+        raise RefusalError(f"The triton back end takes {MOST_EXPERTS} experts. Use --kernels reference.")
+    assert [each.site for each in experts] == list(range(first.site, first.site + len(experts)))
+    if any(len(each.parts) != len(first.parts) for each in experts):
+        experts = [replace(each, parts=_by_slice(each)) for each in experts]
+    parts = [_stack(alike) for alike in zip(*(each.parts for each in experts), strict=True)]
+    biases = [each.bias for each in experts if each.bias is not None]
+    return DeviceWeight(parts, torch.cat(biases) if biases else None, first.widths, first.site, len(experts))
+
+
+def _layout(matrix: Tensor | Quantized) -> object:
+    if isinstance(matrix, Tensor):
+        return None
+    return matrix.kind, matrix.columns, matrix.group_size, matrix.order is None or matrix.order.tolist()
+
+
+def _by_slice(weight: DeviceWeight) -> list[Matrices]:
+    """Splits a pair of slices that could be joined in this expert and not in another."""
+    if len(weight.parts) > 1:
+        return weight.parts
+    (whole,) = weight.parts
+    pieces = (
+        [None] * len(weight.widths) if each is None else torch.split(each, weight.widths, 1)
+        for each in (whole.scales, whole.zeros)
+    )
+    return [
+        replace(whole, values=values, scales=scales, zeros=zeros)
+        for values, scales, zeros in zip(torch.split(whole.values, weight.widths, 1), *pieces, strict=True)
+    ]
+
+
+def _stack(experts: Sequence[Matrices]) -> Matrices:
+    first = experts[0]
+    if any((each.kind, each.group_size) != (first.kind, first.group_size) for each in experts):
+        raise RefusalError("A layer's experts are quantized in different ways. Use --kernels reference.")
+
+    def stacked(tensors: Sequence[Tensor | None], filler: int = 0) -> Tensor | None:
+        """With activation order, each expert may have its own amount of padding."""
+        present = [each for each in tensors if each is not None]
+        width = max((each.shape[-1] for each in present), default=0)
+        padded = [pad(each, (0, width - each.shape[-1]), value=filler) for each in present]
+        return torch.cat(padded) if padded else None
+
+    orders = [each.order for each in experts]
+    if any(order is not None for order in orders):
+        device = first.values.device
+        in_order = (torch.arange(each.columns, dtype=torch.int32, device=device)[None] for each in experts)
+        orders = [plain if order is None else order for order, plain in zip(orders, in_order, strict=True)]
+    values = stacked([each.values for each in experts])
+    assert values is not None
+    return replace(
+        first,
+        values=values,
+        scales=stacked([each.scales for each in experts]),
+        zeros=stacked([each.zeros for each in experts]),
+        order=stacked(orders, filler=2**31 - 1),
+    )

@@ -1,0 +1,32 @@
+"""What must hold on machines that are not this one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+# What Graft installs, and torch, transformers and peft do not.
+NOT_ON_A_BARE_MACHINE = ["grpc", "google.protobuf", "pydantic", "cachetools", "boto3", "tenacity", "hypothesis", "lorax"]
+
+
+def test_kernels_compile_for_every_target_and_fit_its_shared_memory(tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_kernels.py")
+    turns = os.environ.get("COMPILE_TURNS", "6")
+    subprocess.run([sys.executable, script, "--turns", turns], env=environment, check=True, timeout=1800)
+
+
+def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
+    program = f"""
+import runpy, sys, pytest
+sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))
+assert pytest.main(["--collect-only", "-q", "-p", "no:hypothesispytest", "server/tests/gpu", "server/tests/test_sampling.py"]) == 0
+from graft_server.kernels import choice
+choice.find_disagreement = lambda *_: None
+sys.argv[1:] = ["--tiny"]
+runpy.run_module("benchmarks.gpu", run_name="__main__")
+"""
+    ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert ended.returncode == 0, ended.stdout[-3000:] + ended.stderr[-3000:]
+    assert "| decoding 2 rows, 2 adapters |" in ended.stdout

@@ -1,0 +1,275 @@
+"""Each Triton kernel against the reference, on ragged and boundary shapes."""
+
+from itertools import cycle
+
+import pytest
+import torch
+
+from graft_server.kernels.interface import AdapterTensors, Heads, Narrowing, Norm, Row, TokenRows, Update
+from graft_server.kernels.quantized import BITS, Quantized
+from graft_server.kernels.reference import ReferenceKernels
+from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
+
+pytestmark = pytest.mark.usefixtures("guarded_memory")
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+
+
+def in_turn(names, *cases):
+    """A GPU runs each case in every type. The interpreter is slow, so there the types take turns."""
+    pairs = zip(cycle(DTYPES), cases) if not ON_GPU else ((each, case) for each in DTYPES for case in cases)
+    return pytest.mark.parametrize(["dtype", *names.split()], [(dtype, *case) for dtype, case in pairs], ids=str)
+
+
+def assert_same(dtype, compute, moe_kernel="grouped"):
+    """`compute(kernels, put)` gets the same random numbers for both back ends; `put` moves to the device."""
+    results = []
+    for kernels in (triton_kernels(dtype, moe_kernel), ReferenceKernels(torch.device("cpu"), torch.float32)):
+        torch.manual_seed(0)
+        results.append(compute(kernels, lambda tensor, device=kernels.device: tensor.to(device)))
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance, check_device=False, equal_nan=True)
+
+
+def exact(*shape):
+    """Numbers that every type holds exactly, so that rounding cannot hide a fault."""
+    return torch.randint(-31, 32, shape) / 128
+
+
+def quantized(kind, outputs, inputs, group, ordered=False):
+    if kind == "dense":
+        return exact(outputs, inputs)
+    groups = -(-inputs // group) + ordered * int(torch.randint(2, ()))
+    codes = torch.randint(256, (outputs, groups * group * BITS[kind] // 8), dtype=torch.uint8)
+    # Not NaN.
+    codes = codes & 0xFE if kind == "fp8" else codes
+    zeros = torch.randint(2 ** BITS[kind], (outputs, groups), dtype=torch.uint8) if "int" in kind else None
+    scales = torch.rand(outputs, groups) / {"int4": 32, "int8": 512, "fp8": 512}.get(kind, 4)
+    return Quantized(kind, codes, scales, zeros, inputs, torch.randperm(groups * group).int() if ordered else None)
+
+
+def install(kernels, *tensors):
+    return kernels.upload_adapter(kernels.pack_adapter(AdapterTensors(*tensors)))
+
+
+def mixed_batch(kernels, lengths, adapters):
+    choices = cycle([*(install(kernels, each) for each in adapters), None])
+    return kernels.new_batch([Row([0] * n, 0, [], each) for n, each in zip(lengths, choices, strict=False)])
+
+
+@in_turn(
+    "inputs widths lengths rank",
+    (1, [1], [1], 1),
+    (257, [33, 256, 1], [1, 1, 1, 1, 1], 16),
+    (2100, [31], [16], 17),
+    (64, [257, 40], [17, 2, 1, 3, 16], 70),
+    (129, [5, 6, 7], [3, 2], 0),
+)
+def test_linear(dtype, inputs, widths, lengths, rank):
+    def compute(kernels, put):
+        weight = kernels.pack_weight([exact(width, inputs) for width in widths], exact(sum(widths)), site=3)
+        plain = [Update(exact(rank, inputs), exact(width, rank), 1.5) for width in widths]
+        gained = Update(exact(3, inputs), exact(widths[-1], 3), -2, exact(widths[-1]), exact(widths[-1]))
+        adapters = [{3: plain}, {3: [*[None] * (len(widths) - 1), gained]}, {1: plain}]
+        # The spare row must stay as it is.
+        out = put(torch.full((sum(lengths) + 1, sum(widths)), 7.0))
+        kernels.linear(put(exact(len(out), inputs)), weight, out)(mixed_batch(kernels, lengths, adapters))
+        return out
+
+    assert_same(dtype, compute)
+
+
+@in_turn(
+    "kinds inputs group ordered tokens",
+    (["int4", "int4"], 300, 32, False, 3),
+    (["int4", "int8"], 200, 96, True, 17),
+    (["int8"], 33, 64, False, 129),
+    (["fp8", "dense", "fp8"], 260, 288, False, 16),
+    (["nf4"], 128, 64, False, 65),
+    (["fp4"], 95, 32, True, 1),
+)
+def test_quantized_linear(dtype, kinds, inputs, group, ordered, tokens):
+    def compute(kernels, put):
+        slices = [quantized(kind, 35, inputs, group, ordered) for kind in kinds]
+        weight = kernels.pack_weight(slices, exact(35 * len(kinds)), site=1)
+        out = put(torch.zeros(tokens, 35 * len(kinds)))
+        batch = mixed_batch(kernels, [1, tokens - 1], [{1: [Update(exact(2, inputs), exact(35, 2), 2)]}])
+        kernels.linear(put(exact(tokens, inputs)), weight, out)(batch)
+        return out
+
+    assert_same(dtype, compute)
+
+
+@pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
+@in_turn(
+    "hidden inner count top_k lengths lopsided normalized",
+    (1, 1, 1, 1, [1], False, True),
+    (40, 65, 5, 2, [1, 2, 1, 5], False, False),
+    (130, 17, 3, 3, [18, 1], False, True),
+    (16, 16, 4, 1, [2, 1, 126], True, True),
+)
+def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsided, normalized):
+    if moe_kernel == "stk" and ON_GPU and dtype == torch.float32:
+        pytest.skip("stk is refused in float32")
+
+    def compute(kernels, put):
+        gate_up = [kernels.pack_weight([exact(inner, hidden), exact(inner, hidden)], None, e) for e in range(count)]
+        down = [kernels.pack_weight([exact(hidden, inner)], None, count + e) for e in range(count)]
+        ups = {e: [None, Update(exact(2, hidden), exact(inner, 2), 2)] for e in range(0, count, 2)}
+        downs = {count + e: [Update(exact(5, inner), exact(hidden, 5), 2)] for e in range(count)}
+        scores = put(torch.randn(sum(lengths), count) + 50 * lopsided * torch.arange(count))
+        x, out = put(2 * exact(sum(lengths), hidden)), put(torch.empty(sum(lengths), hidden))
+        batch = mixed_batch(kernels, lengths, [ups, downs])
+        kernels.experts(x, scores, top_k, gate_up, down, "silu", out, normalized)(batch)
+        return 8 * out
+
+    assert_same(dtype, compute, moe_kernel)
+
+
+@in_turn("kind ordered", ("int4", True), ("fp8", False))
+def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
+    def compute(kernels, put):
+        ups = [kernels.pack_weight([quantized(kind, 20, 50, 32, ordered) for _ in "gu"], None, e) for e in range(3)]
+        downs = [kernels.pack_weight([quantized(kind, 50, 20, 32, ordered)], None, 3 + e) for e in range(3)]
+        x, scores, out = exact(6, 50), torch.randn(6, 3), put(torch.empty(6, 50))
+        x[2], scores[2] = torch.nan, torch.nan
+        kernels.experts(put(x), put(scores), 2, ups, downs, "gelu", out)(mixed_batch(kernels, [6], []))
+        return 8 * out
+
+    assert_same(dtype, compute)
+
+
+@in_turn(
+    "size bounds settings fp8 starts_and_lengths",
+    (64, (0, 1), {}, False, [(0, 1), (15, 2), (16, 1), (290, 1)]),
+    (128, (0, 4, 8), {"window": 45}, False, [(255, 1), (60, 33)]),
+    (20, (0, 1, 19), {"soft_cap": 2.0, "window": 1}, False, [(3, 9), (17, 1)]),
+    (256, (0, 2), {"soft_cap": 5.0}, True, [(130, 1), (0, 40)]),
+    (80, (0, 3), {"window": 150}, True, [(300, 1), (140, 23)]),
+    (96, (0, 1, 2), {"causal": False}, False, [(0, 130), (0, 1)]),
+)
+def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
+    def compute(kernels, put):
+        kv_heads, blocks = len(bounds) - 1, iter(torch.randperm(60).tolist())
+        cache, width = kernels.new_cache(60, kv_heads, size, fp8), (bounds[-1] + 2 * kv_heads) * size
+        # Whatever an earlier request left in a block must not show.
+        for part in (cache.keys, cache.values):
+            part.view(torch.uint8).fill_(0xFF)
+        rows = []
+        for start, length in starts_and_lengths:
+            rows.append(Row([0] * length, start, [next(blocks) for _ in range(0, start + length, 16)], None))
+            for part in (cache.keys, cache.values):
+                slots = torch.tensor([rows[-1].blocks[at // 16] * 16 + at % 16 for at in range(start)]).long()
+                earlier = (8 * exact(start, kv_heads, size)).to(part.dtype)
+                part.view(torch.uint8)[slots] = put(earlier.view(torch.uint8))
+        batch = kernels.new_batch(rows)
+        qkv, out = put(8 * exact(batch.tokens, width)), put(torch.zeros(batch.tokens + 1, bounds[-1] * size))
+        kernels.rotate_and_cache(qkv, None, cache)(batch)
+        kernels.attention(qkv, cache, Heads(bounds, size**-0.5, **settings), out)(batch)
+        return out
+
+    assert_same(dtype, compute)
+
+
+@in_turn("size pairs interleaved", (64, 32, False), (20, 4, False), (80, 40, True), (256, 3, True))
+def test_rotation(dtype, size, pairs, interleaved):
+    def compute(kernels, put):
+        cache, angles = kernels.new_cache(3, 2, size), put(torch.empty(5, 2 * pairs))
+        cache.keys.zero_(), cache.values.zero_()
+        qkv = put(torch.randn(5, 7 * size))
+        batch = kernels.new_batch([Row([0] * 3, 14, [2, 0], None, 4), Row([0], 2, [1], None, 9)])
+        kernels.turn(put(torch.rand(16, pairs)), 1.2, angles)(batch)
+        kernels.rotate_and_cache(qkv, angles, cache, interleaved)(batch)
+        return qkv[:, : 3 * size], cache.keys.float(), cache.values.float()
+
+    assert_same(dtype, compute)
+
+
+def test_the_fp8_cache_rounds_as_torch_does():
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (codes[1:] + codes[:-1]) / 2
+    sizes = torch.cat([codes, ties, ties * 1.001, ties * 0.999, torch.tensor([465, 1e9, torch.inf, 1e-9] * 2)])
+    values = torch.cat([sizes, -sizes])[:1024].view(4, 256)
+    kernels = triton_kernels(torch.float16)
+    cache = kernels.new_cache(1, 1, 256, fp8=True)
+    write = kernels.rotate_and_cache(values.repeat(1, 3).to(DEVICE), None, cache)
+    write(kernels.new_batch([Row([0] * 4, 0, [0], None)]))
+    assert torch.equal(cache.values[:4, 0].cpu().float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+@in_turn(
+    "width flag activation",
+    (1, False, "silu"),
+    (1025, True, "gelu"),
+    (72, False, "gelu_tanh"),
+    (256, True, "relu"),
+)
+def test_pointwise(dtype, width, flag, activation):
+    def compute(kernels, put):
+        lookup = Update(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
+        own_norm = Update(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
+        rows = TokenRows(list(range(0, 90, 3)), exact(30, width))
+        adapter = install(kernels, {1: [lookup], 2: [own_norm]}, rows, rows)
+        batch = kernels.new_batch([Row([9, 79], 8, [], None), Row([3, 8, 10, 12, 78, 98], 0, [], adapter)])
+        residual, embedded, normed, activated = put(torch.randn(4, 8, width))
+        table = kernels.pack_weight([exact(70, width)], None, 0)
+        norm = Norm(torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, site=2)
+        x = put(torch.randn(8, width * (2 - flag)) * torch.logspace(-2, 2, 8)[:, None])
+        ops = [
+            kernels.embed(table, embedded, first=9, scale=3, site=None if activation == "relu" else 1),
+            kernels.norm(residual, embedded, 0.5, norm, normed),
+            kernels.activate(x, activation, activated),
+            kernels.add(embedded, x if flag else None, activated),
+        ]
+        kernels.sequence(ops)(batch)
+        logits = put(torch.zeros(8, 99))
+        kernels.overwrite_logits(put(exact(8, width)), adapter, logits)
+        return residual, embedded, normed, activated, logits
+
+    assert_same(dtype, compute)
+
+
+@in_turn("length centered", (20, False), (60, True))
+def test_head_norms(dtype, length, centered):
+    def compute(kernels, put):
+        own = Update(exact(0, length), exact(length, 0), 1, exact(length), exact(length))
+        x, norm = put(torch.randn(4, 107)), Norm(torch.randn(length), None, 1e-3, centered, site=5)
+        kernels.norm_heads(x, range(20, 80), 20, norm)(mixed_batch(kernels, [1, 2], [{5: [own]}]))
+        return x
+
+    assert_same(dtype, compute)
+
+
+@pytest.mark.parametrize("width", [1, 4096, 8201])
+def test_sampling(width):
+    def compute(kernels, put):
+        logits = put(torch.randn(5, width))
+        kernels.keep_allowed(logits, {1: b"\x05" * 700, 4: b"\x01"})
+        kernels.narrow(logits, [Narrowing(0, 0.7, 900, 0.5, 0), Narrowing(3, 0, 0, 0, 0.1)])
+        return logits.log_softmax(1), torch.tensor(kernels.pick(logits, [0.8, 0.99, -1, 0, 0.5])())[:, 0]
+
+    assert_same(torch.float32, compute)
+
+
+def test_offsets_past_two_to_the_31():
+    """The memory is reserved, and only its ends are touched."""
+    blocks, size = 2**31 // (16 * 64) + 2, 64
+
+    def compute(kernels, put):
+        is_far = kernels.name == "triton"
+        cache = kernels.new_cache(blocks if is_far else 2, 1, size, fp8=True)
+        stride = 2**30 + 16 if is_far else 3 * size
+        qkv = torch.empty_strided((3, 3 * size), (stride, 1), device=kernels.device)
+        x, out = put(exact(3, 40)), put(torch.zeros(3, size))
+        adapter = install(kernels, {1: [Update(exact(2, 40), exact(3 * size, 2), 2)]})
+        table = [blocks - 1, blocks - 2] if is_far else [1, 0]
+        batch = kernels.new_batch([Row([0, 0], 0, table[:1], None), Row([0], 0, table[1:], adapter)])
+        ops = [
+            kernels.linear(x, kernels.pack_weight([exact(3 * size, 40)], None, 1), qkv),
+            kernels.norm_heads(qkv, range(size), size, Norm(exact(size), None, 1e-3, False, site=0)),
+            kernels.rotate_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, Heads((0, 1), 1), out),
+        ]
+        kernels.sequence(ops)(batch)
+        return qkv.contiguous(), out
+
+    assert_same(torch.float32, compute)

@@ -1,0 +1,151 @@
+"""Whole models on the Triton back end, graphs included, against transformers with PEFT."""
+
+import pytest
+import torch
+
+from graft_server.kernels import choice
+from graft_server.sampling.settings import Sampling
+from graft_server.step import LAST_SAMPLED, NewRequest, Step, StepRow
+from harness.adapter_kinds import PROJECTIONS, VOCABULARY
+from harness.checkpoints import DECODERS, every_projection, write_adapter
+from harness.driver import Driver, Generation, random_tokens
+from harness.expected import reference_model
+from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU
+
+# Between them, these use every kernel.
+FAMILIES = list(DECODERS) if ON_GPU else ["qwen2_moe", "gemma2", "cohere"]
+GRAPHS = {"graph_rows": 4, "graph_rank": 16}
+
+
+@pytest.fixture(autouse=True)
+def one_trial_is_enough(monkeypatch):
+    """The interpreter takes seconds for it, and test_triton_choice.py runs it."""
+    if not ON_GPU:
+        monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
+
+
+def triton_driver(model, dtype="float32", device=DEVICE, **options):
+    driver = Driver(model, "triton", dtype, device=device, **GRAPHS | options)
+    driver.shard.record_graphs()
+    return driver
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_mixed_batch_agrees_with_peft(tiny, tmp_path, family):
+    model, driver = tiny(family), triton_driver(tiny(family))
+    adapter = write_adapter(tmp_path, model, r=5, **every_projection(family))
+    # Three rows, so that the graph has padding.
+    batch = [Generation(random_tokens(n), each) for n, each in ((45, driver.install(adapter)), (1, 0), (17, 0))]
+    adapted, *plain = driver.generate(batch, new_tokens=3, chunk=30)
+    adapted.assert_agrees(reference_model(model, adapter))
+    for generation in plain:
+        generation.assert_agrees(reference_model(model))
+
+
+def test_adapters_of_every_form(tiny, tmp_path):
+    kinds = [PROJECTIONS["DoRA"], VOCABULARY["saved norms"], VOCABULARY["grown with table DoRA"]]
+    if ON_GPU:
+        kinds = [kind for name, kind in (PROJECTIONS | VOCABULARY).items() if name not in ("activated", "shrunk")]
+    model, driver = tiny("llama"), triton_driver(tiny("llama"), graph_rows=32)
+    adapters = [write_adapter(tmp_path / str(index), model, **kind) for index, kind in enumerate(kinds)]
+    batch = driver.generate([Generation(random_tokens(9), driver.install(each)) for each in adapters], new_tokens=2)
+    for generation, adapter, kind in zip(batch, adapters, kinds, strict=True):
+        generation.assert_agrees(reference_model(model, adapter, kind.get("vocab_size")))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("moe_kernel", MOE_KERNELS if ON_GPU else MOE_KERNELS[-1:])
+def test_sixteen_bit_experts_stay_near_float32(tiny, tmp_path, dtype, moe_kernel):
+    model = tiny("mixtral")
+    driver = triton_driver(model, str(dtype).removeprefix("torch."), moe_kernel=moe_kernel)
+    adapter = write_adapter(tmp_path, model, **every_projection("mixtral"))
+    (generation,) = driver.generate([Generation(random_tokens(6), driver.install(adapter))], new_tokens=2)
+    generation.assert_agrees(reference_model(model, adapter), tolerance=0.05 if dtype == torch.float16 else 0.5)
+
+
+def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch):
+    """Once the graphs are recorded, nothing but their tables can tell them of a step."""
+    model, context = tiny("mistral"), 32767
+    driver = triton_driver(model, blocks=2048, max_total_tokens=context + 1)
+    plain = Driver(model, "reference", device=DEVICE, blocks=2048, max_total_tokens=context + 1)
+    monkeypatch.setattr(driver.shard._model._body, "_op", None)
+    for seed in (1, 2):
+        adapter, outcomes = write_adapter(tmp_path / str(seed), model, seed=seed, r=7 * seed), []
+        for each in (driver, plain):
+            torch.manual_seed(0)
+            for cache in each.shard._caches:
+                cache.keys.normal_(), cache.values.normal_()
+            added = NewRequest(0, each.install(adapter), cached_tokens=[5] * context)
+            (result,) = each.shard.runner.run(Step([StepRow(0, context, [9], range(2048), True)], [added]))
+            outcomes += result.outcomes
+        assert outcomes[0].token == outcomes[1].token
+        assert outcomes[0].logprob == pytest.approx(outcomes[1].logprob, abs=1e-3)
+
+
+CONTROLS = Sampling(
+    draw=True, seed=3, temperature=1.5, top_k=50, top_p=0.9, min_p=1e-4, typical_p=0.9,
+    repetition_penalty=4, frequency_penalty=0.5, logit_bias={7: 1.0},
+)  # fmt: skip
+
+
+def steps_of_two_requests(adapter):
+    added = [NewRequest(0, adapter, CONTROLS, 3), NewRequest(1, prompt_length=2)]
+    yield Step([StepRow(0, 0, [5, 6, 7], [0], True), StepRow(1, 0, [8, 9], [1], True)], added)
+    for done in range(2):
+        # In another order than they were sampled in.
+        second = StepRow(1, 2 + done, [LAST_SAMPLED], samples=True, allowed=b"\xfe" * 20)
+        yield Step([second, StepRow(0, 3 + done, [LAST_SAMPLED], samples=True)])
+
+
+def test_steps_that_run_ahead_give_the_same_tokens(tiny, tmp_path):
+    adapter, tokens = write_adapter(tmp_path, tiny("llama")), []
+    for driver in (triton_driver(tiny("llama")), Driver(tiny("llama"), "reference")):
+        started = list(map(driver.shard.runner.start, steps_of_two_requests(driver.install(adapter))))
+        tokens.append([row.outcomes[0].token for step in started for row in step.results()])
+    assert tokens[0] == tokens[1]
+
+
+@pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
+def test_a_step_reads_nothing_from_the_device_but_its_picks(tiny, tmp_path, monkeypatch, moe_kernel):
+    """Tensors on the `meta` device have no values, so any read of one fails."""
+    from triton.runtime.jit import KernelInterface
+
+    from graft_server.kernels.triton import backend
+
+    events = []
+    monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
+    monkeypatch.setattr(choice, "read_traits", lambda _: choice.Traits((9, 0), 2**18))
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
+    monkeypatch.setattr(backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0]] * len(picks))
+    driver = triton_driver(tiny("mixtral"), "float16", torch.device("meta"), moe_kernel=moe_kernel)
+    adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
+    for index, step in enumerate(steps_of_two_requests(adapter)):
+        events.clear()
+        driver.shard.runner.start(step)
+        # The one read is of the step before, once this step's layers are launched.
+        assert events.count("read") == min(index, 1)
+        assert "read" not in events[:20]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_a_step_never_waits_for_the_whole_gpu(tiny, tmp_path):
+    driver = triton_driver(tiny("mixtral"), "bfloat16")
+    adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
+    try:
+        # The first round compiles.
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            started = list(map(driver.shard.runner.start, steps_of_two_requests(adapter)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(row.outcomes) for row in started[-1].results()] == [1, 1]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+def test_two_gpus_over_nccl(tiny, on_two_shards, tmp_path, family):
+    adapters = [None, write_adapter(tmp_path, tiny(family), **every_projection(family))]
+    requests = [(random_tokens(45), adapter) for adapter in adapters]
+    generations = on_two_shards(tiny(family), requests, kernels="triton", on_gpus=True, **GRAPHS)
+    for generation, adapter in zip(generations, adapters, strict=True):
+        generation.assert_agrees(reference_model(tiny(family), adapter))
