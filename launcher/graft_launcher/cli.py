@@ -10,6 +10,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from graft_launcher.bench.command import app as bench_app
 from graft_launcher.bug_report import bug_report
 from graft_launcher.checks import check_flags, check_port, flag_notices, listen_address, shard_count
 from graft_launcher.downloads import download_ahead
@@ -49,6 +50,8 @@ def build_command() -> GroupedCommand:
         Each flag can also be set in the environment: --model-id as MODEL_ID, and so on.
 
         To try adapters without starting a server, see: graft check --help
+
+        To measure a running server, see: graft bench --help
         """
         return Flags(**values)
 
@@ -67,6 +70,8 @@ def build_command() -> GroupedCommand:
 def main() -> None:
     if sys.argv[1:2] == ["check"]:  # It needs torch, which the launcher never imports.
         os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_server", *sys.argv[1:]])
+    if sys.argv[1:2] == ["bench"]:
+        bench_app(sys.argv[2:], prog_name="graft bench")
     try:
         flags = build_command().main(prog_name="graft", standalone_mode=False)
     except typer.TyperException as error:

@@ -1,0 +1,1 @@
+"""`graft bench`: puts a load on any running server, and reports its speed."""
