@@ -116,7 +116,7 @@ def test_a_step_reads_nothing_from_the_device_but_its_picks(tiny, tmp_path, monk
     monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
     monkeypatch.setattr(choice, "read_traits", lambda _: choice.Traits((9, 0), 2**18))
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
-    monkeypatch.setattr(backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0]] * len(picks))
+    monkeypatch.setattr(backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0, 0]] * len(picks))
     driver = triton_driver(tiny("mixtral"), "float16", torch.device("meta"), moe_kernel=moe_kernel)
     adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
     for index, step in enumerate(steps_of_two_requests(adapter)):

@@ -161,7 +161,7 @@ class TritonKernels:
         if keep_at is not None:
             self._shared.picked = torch.cat([self._shared.picked[:keep_at], picks[:, 0].long()])
         values = download(picks)
-        return lambda: [(int(token), logit, normalizer) for token, logit, normalizer in values()]
+        return lambda: [(int(token), logit, top + rest) for token, logit, top, rest in values()]
 
     def _products(self, gate_up: DeviceWeight, down: DeviceWeight, most_pairs: int) -> Products:
         if self._moe_kernel == "grouped":

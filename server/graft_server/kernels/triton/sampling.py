@@ -36,8 +36,8 @@ def narrow(logits: Tensor, rows: Sequence[Narrowing]) -> None:
 
 
 def pick(logits: Tensor, quantiles: Tensor) -> Tensor:
-    """For each row its token, which float32 holds exactly, that token's logit, and the log-sum-exp."""
-    picks = logits.new_empty(len(quantiles), 3)
+    """For each row: its token, that token's logit, and the two terms of the log-sum-exp."""
+    picks = logits.new_empty(len(quantiles), 4)
     _pick[(len(quantiles),)](logits, logits.stride(0), logits.shape[1], quantiles, picks, num_warps=WARPS)
     return picks
 
@@ -137,6 +137,8 @@ def _pick(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, quantiles: tl.
 
     is_sound = (total == total) & (token < width)
     token = tl.where(is_sound, token, 0)
-    tl.store(picks + index * 3, token.to(tl.float32))
-    tl.store(picks + index * 3 + 1, tl.load(row + token))
-    tl.store(picks + index * 3 + 2, tl.where(is_sound, top + tl.log(total), float("nan")))
+    tl.store(picks + index * 4, token.to(tl.float32))
+    tl.store(picks + index * 4 + 1, tl.load(row + token))
+    # Apart, since in float32 a large top would swallow the rest.
+    tl.store(picks + index * 4 + 2, top)
+    tl.store(picks + index * 4 + 3, tl.where(is_sound, tl.log(total), float("nan")))
