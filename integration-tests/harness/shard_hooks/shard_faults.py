@@ -1,9 +1,8 @@
-"""On PYTHONPATH, this makes real shards fail on the cue of files in the folder FAULTS."""
+"""Makes real shards fail on the cue of files in the folder FAULTS."""
 
 import json
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +16,10 @@ def strike(fault):
         raise {"device error": RuntimeError("an illegal memory access"), "no memory": MemoryError()}[fault]
 
 
-def install(cues, rank):
+def install(command):
+    if "FAULTS" not in os.environ:
+        return
+    cues, rank = Path(os.environ["FAULTS"]), next(word for word in command if word.startswith("--rank="))[7:]
     if (cues / "no start").exists():
         os._exit(7)
     from graft_server.runner import Runner
@@ -39,9 +41,3 @@ def install(cues, rank):
         return start(self, step)
 
     Runner.start = faulty_start
-
-
-if "graft_server" in sys.orig_argv:
-    install(
-        Path(os.environ["FAULTS"]), next(word for word in sys.orig_argv if word.startswith("--rank="))[7:]
-    )
