@@ -5,6 +5,8 @@ VENV ?= .venv
 PORT ?= 3000
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
+PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
+FROM_CHECKOUT := PYTHONPATH=server:$$PYTHONPATH $(PYTHON)
 COMPILE_LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header
 
 CPP_SOURCES := $(wildcard server/csrc/*.cpp server/csrc/*.h)
@@ -17,7 +19,7 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
 
-.PHONY: install run test test-nodes soak lint format proto docs lock tools
+.PHONY: install run test test-nodes test-targets test-gpu bench-gpu soak lint format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -27,15 +29,26 @@ run: install
 
 test: install $(VENV)/published-client.stamp
 	cd router && cargo test --release --locked
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-# Clippy uses the release profile to reuse the macros and build scripts that `install` compiled.
 soak: install
 	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/test_soak.py
 
 test-nodes: install
 	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/test_nodes.py
 
+test-targets: install
+	COMPILE_TURNS=1 $(BIN)/python -m pytest -s server/tests/gpu/test_portability.py -k compile
+
+# These two need no installation, and so no network and no Rust.
+test-gpu:
+	@$(FROM_CHECKOUT) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This needs a GPU.")'
+	$(FROM_CHECKOUT) -m pytest server/tests/gpu server/tests/test_sampling.py -k triton
+
+bench-gpu:
+	$(FROM_CHECKOUT) -m benchmarks.gpu
+
+# Clippy uses the release profile to reuse the macros and build scripts that `install` compiled.
 lint: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

@@ -48,7 +48,7 @@ def server(folder, model):
         "--adapter-names",
         folder / "names.json",
     ]
-    with serve(model, *flags, env={"ADMIN_KEY": "opensesame"}) as server:
+    with serve(model, *flags, env={"ADMIN_KEY": "opensesame"}, cold=True) as server:
         yield server
         assert "opensesame" not in server.log()
 

@@ -59,7 +59,7 @@ def only_error(log):
 
 
 def test_sigterm_lets_running_requests_finish(model):
-    with serve(model) as server:
+    with serve(model, cold=True) as server:
         parts = Parts(server)
         stream = hold_a_stream(server, parts)
         server.process.terminate()
@@ -73,7 +73,7 @@ def test_sigterm_lets_running_requests_finish(model):
 
 
 def test_a_second_ctrl_c_does_not_wait_for_requests(model):
-    with serve(model) as server:
+    with serve(model, cold=True) as server:
         parts = Parts(server)
         with hold_a_stream(server, parts):
             server.process.send_signal(signal.SIGINT)
@@ -87,7 +87,7 @@ def test_sharded_servers_share_a_machine_and_leave_nothing_when_killed(model, tm
     too_long_for_sockets = tmp_path / ("x" * 100)
     too_long_for_sockets.mkdir()
     with (
-        launch(model, "--num-shard", 2) as first,
+        launch(model, "--num-shard", 2, cold=True) as first,
         launch(model, "--num-shard", 2, env={"TMPDIR": too_long_for_sockets}) as second,
     ):
         first.wait_until_ready()

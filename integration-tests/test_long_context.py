@@ -30,7 +30,7 @@ def server(model):
     lorax_flags = f"--compile --max-input-length {CONTEXT - 1} --max-total-tokens {CONTEXT}"
     lorax_flags += " --max-batch-prefill-tokens 60000 --speculative-tokens 4 --speculation-max-batch-size 1"
     own_flags = f"--max-batch-total-tokens {CONTEXT} --max-token-gap-s 1 --default-adapter-source local"
-    with serve(model, *lorax_flags.split(), *own_flags.split()) as server:
+    with serve(model, *lorax_flags.split(), *own_flags.split(), cold=True) as server:
         yield server
 
 

@@ -87,7 +87,9 @@ class Cluster:
     def start(self, rank, *flags, model="model", secret=SECRET):
         disk = self.hosts.disk(rank)
         flags = [*self._flags, "--node-rank", rank, "--adapter-cache", disk / "cache", *flags]
-        started = launch(disk / model, *flags, env={"NODE_SECRET": secret}, prefix=self.hosts.prefix(rank))
+        started = launch(
+            disk / model, *flags, env={"NODE_SECRET": secret}, prefix=self.hosts.prefix(rank), cold=True
+        )
         return self._stack.enter_context(started)
 
     def refusal(self, rank, *flags, **options):

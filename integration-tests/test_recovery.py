@@ -1,10 +1,8 @@
 """Processes die, freeze and fail, and clients get what they would have got anyway."""
 
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -27,12 +25,7 @@ def folder(tmp_path_factory):
 
 
 def faulty(folder, cues, *flags):
-    paths = [
-        str(Path(__file__).parent / "harness/faulty_shard"),
-        *filter(None, [os.environ.get("PYTHONPATH")]),
-    ]
-    env = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS": cues}
-    return serve(folder / "model", "--default-adapter-source", "local", *flags, env=env)
+    return serve(folder / "model", "--default-adapter-source", "local", *flags, env={"FAULTS": cues})
 
 
 @pytest.fixture(scope="module", params=[1, 2])

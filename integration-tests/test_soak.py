@@ -128,7 +128,7 @@ def test_every_valid_request_gets_its_quiet_answer_and_nothing_leaks(tmp_path):
     versions = [write_adapter(tmp_path / str(seed), model, seed=seed) for seed in range(VERSIONS)]
     flags = ["--default-adapter-source", "local", "--max-active-adapters", 4, "--admin-key", "soak"]
     flags += ["--max-total-tokens", 512, "--max-batch-total-tokens", 1024, "--max-step-tokens", 64]
-    with serve(model, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+    with serve(model, *flags, cold=True) as server, ThreadPoolExecutor(CLIENTS) as pool:
         traffic, generator = Traffic(server, tmp_path, versions), random.Random(0)
         before = holdings(server)
         clients = pool.map(traffic.keep_sending, range(CLIENTS))

@@ -31,7 +31,11 @@ def test_mixed_adapters(tmp_path, family):
     with serve(model, *FLAGS, "--max-total-tokens", 128, env=INTERPRETED) as server:
         info = server.get("/info").json()
         # The pool was sized after a measurement with one block.
-        assert (info["kernels"], info["notices"], info["max_batch_total_tokens"]) == ("triton", [], 128 * 1024)
+        assert (info["kernels"], info["notices"], info["max_batch_total_tokens"]) == (
+            "triton",
+            [],
+            128 * 1024,
+        )
         with ThreadPoolExecutor(len(adapters)) as pool:
             replies = list(pool.map(lambda adapter: details(server, PROMPT, adapter), adapters))
     for adapter, reply in zip(adapters, replies, strict=True):

@@ -27,13 +27,17 @@ def model_config(family: str, **changes: int) -> ModelConfig:
         return read_config(Path(folder))
 
 
-def print_kernels(card: Card, kernels: Kernels, config: ModelConfig, sizes: list[tuple[int, int, int]]) -> None:
+def print_kernels(
+    card: Card, kernels: Kernels, config: ModelConfig, sizes: list[tuple[int, int, int]]
+) -> None:
     print("\n| Kernel | Rows x tokens, context | Graft, µs | torch, µs | Graft's share |\n|-|-|-|-|-|")
     for rows, length, context in sizes:
         for job in KernelJobs(card, kernels, config.spec, rows, length, context):
             ours, torchs = seconds(job.ours, card.device), seconds(job.torchs, card.device)
             share = card.share(ours, job.moved_bytes, job.flop)
-            print(f"| {job.name} | {rows} x {length}, {context} | {ours * 1e6:.0f} | {torchs * 1e6:.0f} | {share} |")
+            print(
+                f"| {job.name} | {rows} x {length}, {context} | {ours * 1e6:.0f} | {torchs * 1e6:.0f} | {share} |"
+            )
 
 
 def print_steps(card: Card, title: str, steps: Steps, batches: list[int]) -> None:
@@ -49,15 +53,21 @@ def print_steps(card: Card, title: str, steps: Steps, batches: list[int]) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--context", type=int, default=1024, help="tokens of a prompt, and before each decoded one")
+    parser.add_argument(
+        "--context", type=int, default=1024, help="tokens of a prompt, and before each decoded one"
+    )
     options, device = parser.parse_args(), pick_device(0)
     if device.type != "cuda" and not options.tiny:
         sys.exit("This benchmark needs an NVIDIA GPU.")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
     card, kernels = measure_card(device, dtype), choose_kernels("triton", device, dtype, 1).kernels
-    print(f"{device_name(device)}: {card.bytes_per_second / 1e9:.0f} GB/s, {card.flop_per_second / 1e12:.0f} TFLOP/s")
+    print(
+        f"{device_name(device)}: {card.bytes_per_second / 1e9:.0f} GB/s, {card.flop_per_second / 1e12:.0f} TFLOP/s"
+    )
 
-    changes, batches, context, steps = (TINY, [2], 8, 2) if options.tiny else ({}, [1, 32, 128], options.context, 64)
+    changes, batches, context, steps = (
+        (TINY, [2], 8, 2) if options.tiny else ({}, [1, 32, 128], options.context, 64)
+    )
     mixtral = model_config("mixtral", **{"num_hidden_layers": 4} | changes)
     sizes = [(rows, 1, context) for rows in batches]
     print_kernels(card, kernels, mixtral, sizes if options.tiny else [*sizes, (1, 4096, 4096)])

@@ -30,7 +30,9 @@ class Job:
 class KernelJobs:
     """For a step of `rows` requests with `length` new tokens each, which end at `context`."""
 
-    def __init__(self, card: Card, kernels: Kernels, spec: Spec, rows: int, length: int, context: int) -> None:
+    def __init__(
+        self, card: Card, kernels: Kernels, spec: Spec, rows: int, length: int, context: int
+    ) -> None:
         self._card, self._kernels, self._spec = card, kernels, spec
         self._tokens, self._length, self._context = rows * length, length, context
         each = -(-context // BLOCK_TOKENS)
@@ -56,7 +58,9 @@ class KernelJobs:
         updates = [Update(torch.randn(RANK, inputs), torch.randn(width, RANK), 1) for width in widths]
         on_host = kernels.pack_adapter(AdapterTensors({1: updates}))
         adapters = [kernels.upload_adapter(on_host) for _ in range(count)]
-        mixed = kernels.new_batch([row._replace(adapter=adapters[i % count]) for i, row in enumerate(self._rows)])
+        mixed = kernels.new_batch(
+            [row._replace(adapter=adapters[i % count]) for i, row in enumerate(self._rows)]
+        )
         ranks = RANK * len(widths)
         a, b = self._random(count, inputs, ranks), self._random(count, RANK, outputs)
 
@@ -79,7 +83,9 @@ class KernelJobs:
         keys, values = self._random(2, rows, spec.kv_heads, self._context, size)
         dense = partial(functional.scaled_dot_product_attention, is_causal=self._length > 1, enable_gqa=True)
         flop = 4 * queries.numel() * (self._context - self._length / 2)
-        yield Job("attention", partial(op, self._batch), lambda: dense(queries, keys, values), 2 * keys.nbytes, flop)
+        yield Job(
+            "attention", partial(op, self._batch), lambda: dense(queries, keys, values), 2 * keys.nbytes, flop
+        )
 
         def rotated() -> Tensor:
             first, second = qkv.view(self._tokens, -1, size).chunk(2, dim=-1)
@@ -95,7 +101,9 @@ class KernelJobs:
         weight = residual[0].clone()
         norm = kernels.norm(residual, delta, 1, Norm(weight, None, 1e-5, centered=False, site=0), normed)
         plain = partial(functional.rms_norm, normalized_shape=[len(weight)], weight=weight)
-        yield Job("add and norm", partial(norm, self._batch), lambda: plain(residual.add_(delta)), 4 * delta.nbytes)
+        yield Job(
+            "add and norm", partial(norm, self._batch), lambda: plain(residual.add_(delta)), 4 * delta.nbytes
+        )
 
         both, out = self._buffer(2 * spec.inner_size), self._buffer(spec.inner_size)
         op, (gate, up) = kernels.activate(both, "silu", out), both.chunk(2, dim=1)

@@ -2,6 +2,7 @@
 
 import time
 from itertools import count
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -23,10 +24,12 @@ RANK = 16
 
 
 class RandomCheckpoint:
+    quantization = SimpleNamespace(fp8_cache=False)
+
     def __init__(self, card: Card) -> None:
         self._card = card
 
-    def matrix(self, part: Slice) -> Tensor:
+    def packed(self, part: Slice) -> Tensor:
         shape, card = (len(part.rows), len(part.columns)), self._card
         return torch.randn(shape, dtype=card.dtype, device=card.device).mul_(shape[1] ** -0.5)
 
@@ -73,16 +76,24 @@ class Steps:
             NewRequest(row, handles[row % adapters] if adapters else 0, cached_tokens=[1] * self._context)
             for row in range(rows)
         ]
-        first = [StepRow(r, self._context, [r + 1], range(r * each, (r + 1) * each), True) for r in range(rows)]
+        first = [
+            StepRow(r, self._context, [r + 1], range(r * each, (r + 1) * each), True) for r in range(rows)
+        ]
         runner.run(Step(first, added, installed_adapters=handles))
         start = time.perf_counter()
         for position in range(self._context + 1, self._context + self._steps):
-            last = runner.start(Step([StepRow(row, position, [LAST_SAMPLED], (), True) for row in range(rows)]))
+            last = runner.start(
+                Step([StepRow(row, position, [LAST_SAMPLED], (), True) for row in range(rows)])
+            )
         last.results()
         elapsed = (time.perf_counter() - start) / (self._steps - 1)
         runner.run(Step(evicted_adapters=handles))
         cached = rows * (self._context + self._steps / 2) * spec.layers * 2 * spec.kv_heads * spec.head_size
-        moved = self._weight_bytes(rows) + cached * self._card.dtype.itemsize + adapters * self._adapter.packed.nbytes
+        moved = (
+            self._weight_bytes(rows)
+            + cached * self._card.dtype.itemsize
+            + adapters * self._adapter.packed.nbytes
+        )
         return elapsed, moved, 2 * rows * self._body_parameters(spec.experts_per_token)
 
     def _body_parameters(self, experts: float) -> float:
@@ -94,7 +105,9 @@ class Steps:
         """With as many experts as tokens are expected to reach if they choose at random."""
         spec = self._spec
         reached = spec.experts and spec.experts * (1 - (1 - spec.experts_per_token / spec.experts) ** tokens)
-        return (self._body_parameters(reached) + spec.vocab_size * spec.hidden_size) * self._card.dtype.itemsize
+        return (
+            self._body_parameters(reached) + spec.vocab_size * spec.hidden_size
+        ) * self._card.dtype.itemsize
 
     def _random_adapter(self) -> ResidentAdapter:
         """On every projection but the head and the experts. Each installation is a copy of its own."""
@@ -108,4 +121,6 @@ class Steps:
             for projection in projections - {layout.head}
             if all(spelling.expert is None for spelling in projection.slices[0].spellings)
         }
-        return ResidentAdapter(self._kernels.pack_adapter(AdapterTensors(updates)), self._spec.vocab_size, False, [], [])
+        return ResidentAdapter(
+            self._kernels.pack_adapter(AdapterTensors(updates)), self._spec.vocab_size, False, [], []
+        )

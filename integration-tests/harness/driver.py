@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from graft_launcher.stages import head_bounds
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config
@@ -43,24 +42,24 @@ class Generation:
 
 class Driver:
     def __init__(
-        self, model, kernels="auto", dtype="float32", blocks=256, shards=1, rank=0, rendezvous="", **options
+        self,
+        model,
+        kernels="auto",
+        dtype="float32",
+        blocks=256,
+        shards=1,
+        rank=0,
+        rendezvous="",
+        device="cpu",
+        **options,
     ):
-        spec = read_config(model).spec
-        bounds = tuple(head_bounds(spec.heads, spec.kv_heads, shards))
-        plan = Plan(
-            str(model),
-            "",
-            dtype,
-            kernels,
-            bounds,
-            blocks,
-            max_step_tokens=2048,
-            max_total_tokens=2048,
-            **options,
-        )
-        self.shard = Shard(
-            plan, model, torch.device("cpu"), rank, Meeting(rendezvous, ranks_on_node=2 if rendezvous else 1)
-        )
+        heads = read_config(model).spec.heads
+        bounds = tuple(heads * each // shards for each in range(shards + 1))
+        limits = {"max_step_tokens": 2048, "max_total_tokens": 2048}
+        plan = Plan(str(model), "", dtype, kernels, bounds, blocks, **limits | options)
+        meeting = Meeting(rendezvous, ranks_on_node=2 if rendezvous else 1)
+        self.shard = Shard(plan, model, torch.device(device), rank, meeting)
+        self.shard.record_graphs()
         # For tensors this small, torch's threads only get in each other's way.
         torch.set_num_threads(1)
         self._handles = itertools.count(1)

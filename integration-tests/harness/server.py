@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import requests
 
+from harness.warm_shards import shard_hooks
+
 GRAFT = str(Path(sysconfig.get_path("scripts")) / "graft")
 # Deadlines only turn a hang into a failure, so they allow for a slow machine and a first download.
 START_SECONDS = 600
@@ -71,13 +73,28 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, prefix=()):
-    """Start `graft` without waiting for it. Later flags override the harness's own."""
+def launch(model, *flags, env=None, prefix=(), cold=False):
+    """Start `graft` without waiting for it. Later flags override the harness's own.
+
+    A test that signals or measures the shards' processes needs them `cold`: see warm_shards.py.
+    """
+    env = shard_hooks(cold) | (env or {})
     with tempfile.TemporaryDirectory() as folder:
         log_file = Path(folder) / "log"
-        command = [*prefix, GRAFT, "--model-id", model, "--hostname", "127.0.0.1", "--port", "0", "--device", "cpu"]
+        command = [
+            *prefix,
+            GRAFT,
+            "--model-id",
+            model,
+            "--hostname",
+            "127.0.0.1",
+            "--port",
+            "0",
+            "--device",
+            "cpu",
+        ]
         command += ["--adapter-cache", Path(folder) / "adapters", *flags]
-        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
+        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **env}
         with log_file.open("ab") as log:
             process = subprocess.Popen(
                 [str(part) for part in command],
@@ -97,8 +114,8 @@ def launch(model, *flags, env=None, prefix=()):
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None):
-    with launch(model, *flags, env=env) as server:
+def serve(model, *flags, **options):
+    with launch(model, *flags, **options) as server:
         server.wait_until_ready()
         yield server
 

@@ -35,10 +35,11 @@ def shard_pair():
                     process.kill()
 
 
-def _generate(model, requests, **options):
+def _generate(model, requests, on_gpus=False, **options):
     # A first stage learns sampled tokens only from the router.
     staged = "layer_bounds" in options
-    driver = Driver(model, shards=1 if staged else 2, **options)
+    device = f"cuda:{options['rank']}" if on_gpus else "cpu"
+    driver = Driver(model, shards=1 if staged else 2, device=device, **options)
     try:
         batch = [
             Generation(prompt, driver.install(adapter) if adapter else 0) for prompt, adapter in requests

@@ -23,7 +23,7 @@ IMPORTED = [
     "graft_server.service.servicer",
     "transformers.models.llama.configuration_llama",
     "transformers.models.auto.tokenization_auto",
-    __name__,
+    "pytest",
 ]
 
 

@@ -101,6 +101,8 @@ class Shard:
         self.weight_bytes, self._caches = binder.weight_bytes, binder.caches
         self.runner = Runner(model, choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
         ranks.connect(meeting, device)
+        # What loading left in the allocator would count toward the measured peak.
+        torch.cuda.empty_cache()
 
     @property
     def plan_digest(self) -> str:
@@ -127,18 +129,21 @@ class Shard:
             cache.resize(kv_blocks)
         self.plan = replace(self.plan, kv_blocks=kv_blocks)
 
-    def warm_up(self) -> None:
-        """Rehearses the limits, then takes a short prompt through every kernel and collective."""
-        self.rehearse()
+    def record_graphs(self) -> None:
         if isinstance(self._model, Decoder) and self.plan.graph_rows:
             self._model.record(min(self.plan.graph_rows, self.plan.max_step_tokens), self.plan.graph_rank)
-        length = min(
+
+    def warm_up(self) -> None:
+        """Rehearses the limits, then takes short prompts through every kernel and collective, and a graph."""
+        self.rehearse()
+        self.record_graphs()
+        longest = min(
             BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
         )
-        row = StepRow(0, 0, list(range(length)), new_blocks=[0], samples=True)
-        (result,) = self.runner.run(Step([row], [NewRequest(0, prompt_length=length)]))
+        rows = [StepRow(0, 0, list(range(length)), new_blocks=[0], samples=True) for length in (longest, 1)]
+        results = [self.runner.run(Step([row], [NewRequest(0)]))[0] for row in rows]
         self.runner.forget()
-        if result.failure:
+        if any(result.failure for result in results):
             raise RefusalError(
                 f"The model's output is not finite in {self.plan.dtype}. "
                 "Check its weights, or use a wider --dtype."

@@ -44,6 +44,8 @@ class Target:
             return Event(True, details and (details["prompt_tokens"], details["generated_tokens"]))
         if self.api == "llamacpp":
             is_last = event["stop"]
-            return Event(not is_last, (event["tokens_evaluated"], event["tokens_predicted"]) if is_last else None)
+            return Event(
+                not is_last, (event["tokens_evaluated"], event["tokens_predicted"]) if is_last else None
+            )
         usage = event.get("usage")
         return Event(bool(event["choices"]), usage and (usage["prompt_tokens"], usage["completion_tokens"]))

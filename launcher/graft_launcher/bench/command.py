@@ -29,26 +29,32 @@ def bench(
         Literal["mixed", "base", "single", "prefill"] | None,
         typer.Option(help="Default: mixed if adapters are given, else base."),
     ] = None,
-    api: Annotated[Api, typer.Option(help="Graft speaks the first two; vLLM and SGLang the second.")] = "lorax",
+    api: Annotated[
+        Api, typer.Option(help="Graft speaks the first two; vLLM and SGLang the second.")
+    ] = "lorax",
     model: Annotated[str, typer.Option(help="The base model's name, for the openai API.")] = "",
     adapter: Annotated[
         list[str] | None, typer.Option(help="An adapter's id; for llama.cpp, its number. Repeat the flag.")
     ] = None,
     adapters_in: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="A folder of local adapters, for Graft or LoRAX.")
+        Path | None,
+        typer.Option(exists=True, file_okay=False, help="A folder of local adapters, for Graft or LoRAX."),
     ] = None,
     adapter_source: Annotated[str | None, typer.Option(help="Default: the server's.")] = None,
     spread: Annotated[
         Spread, typer.Option(help="How requests choose: in turn, or by Zipf's law over all the adapters.")
     ] = "uniform",
     rate: Annotated[
-        float, typer.Option(min=0, help="Requests a second, at random times, in place of a number of clients.")
+        float,
+        typer.Option(min=0, help="Requests a second, at random times, in place of a number of clients."),
     ] = 0,
     requests: Count = None,
     clients: Count = None,
     prompt_tokens: Count = None,
     new_tokens: Count = None,
-    warm_up: Annotated[bool, typer.Option(help="First ask once for each adapter, so that it is loaded.")] = True,
+    warm_up: Annotated[
+        bool, typer.Option(help="First ask once for each adapter, so that it is loaded.")
+    ] = True,
     json_output: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Load a server, and report its throughput and its times to the first token and for each later one.
@@ -60,15 +66,24 @@ def bench(
         adapters += sorted(str(each.parent.resolve()) for each in adapters_in.glob("*/adapter_config.json"))
     name = workload or ("mixed" if adapters or adapters_in else "base")
     if WORKLOADS[name].adapters and not adapters:
-        sys.exit(f"The {name} workload needs adapters: give --adapter, or --adapters-in with their parent folder.")
+        sys.exit(
+            f"The {name} workload needs adapters: give --adapter, or --adapters-in with their parent folder."
+        )
     if api == "llamacpp" and not all(each.isdecimal() for each in adapters):
         sys.exit("llama.cpp knows adapters by number: give --adapter 0 --adapter 1 and so on.")
     if rate and clients:
         sys.exit("--rate and --clients contradict each other: drop one.")
-    given = {"requests": requests, "clients": clients, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+    given = {
+        "requests": requests,
+        "clients": clients,
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
+    }
     load = replace(WORKLOADS[name], **{field: value for field, value in given.items() if value})
     if load.adapters:
-        load = replace(load, adapters=len(adapters) if spread == "zipf" else min(load.adapters, len(adapters)))
+        load = replace(
+            load, adapters=len(adapters) if spread == "zipf" else min(load.adapters, len(adapters))
+        )
     target = Target(url, api, model, adapter_source or ("local" if adapters_in else None))
     planned = plan_requests(load, adapters, spread, rate)
 
@@ -76,7 +91,12 @@ def bench(
         first = [Request(new_prompt(4), 2, each) for each in dict.fromkeys(each.adapter for each in planned)]
         _exit_on_failures(_run("Warming up", target, first, load.clients))
     summary = _run(name, target, planned, load.clients)
-    settings = {"workload": name, **asdict(load), "clients": None if rate else load.clients, "rate": rate or None}
+    settings = {
+        "workload": name,
+        **asdict(load),
+        "clients": None if rate else load.clients,
+        "rate": rate or None,
+    }
     if json_output:
         print(json.dumps(settings | {"spread": spread} | summary))
     else:
@@ -86,9 +106,13 @@ def bench(
 
 def _run(title: str, target: Target, requests: list[Request], clients: int) -> dict[str, Any]:
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal) as bar:
+    with Progress(
+        console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task(title, total=len(requests))
-        return run_load(target, requests, clients, os.environ.get("API_KEY"), lambda: bar.advance(task)).summary()
+        return run_load(
+            target, requests, clients, os.environ.get("API_KEY"), lambda: bar.advance(task)
+        ).summary()
 
 
 def _print_table(summary: dict[str, Any]) -> None:
@@ -105,4 +129,6 @@ def _print_table(summary: dict[str, Any]) -> None:
 
 def _exit_on_failures(summary: dict[str, Any]) -> None:
     if failures := summary["failures"]:
-        sys.exit("\n".join(f"{count} failed. {printable(cause)}" for cause, count in list(failures.items())[:5]))
+        sys.exit(
+            "\n".join(f"{count} failed. {printable(cause)}" for cause, count in list(failures.items())[:5])
+        )

@@ -46,7 +46,9 @@ def run_load(
     return asyncio.run(run())
 
 
-async def _try_stream(http: httpx2.AsyncClient, target: Target, request: Request, start: float) -> Timing | Failure:
+async def _try_stream(
+    http: httpx2.AsyncClient, target: Target, request: Request, start: float
+) -> Timing | Failure:
     try:
         return await _stream(http, target, request, start)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -55,7 +57,9 @@ async def _try_stream(http: httpx2.AsyncClient, target: Target, request: Request
         return Failure(f"The reply is not of the {target.api} API. Choose another --api.")
 
 
-async def _stream(http: httpx2.AsyncClient, target: Target, request: Request, start: float) -> Timing | Failure:
+async def _stream(
+    http: httpx2.AsyncClient, target: Target, request: Request, start: float
+) -> Timing | Failure:
     url, body = target.call(request)
     times, counts = [], None
     async with http.stream("POST", url, json=body) as response:
@@ -73,7 +77,9 @@ async def _stream(http: httpx2.AsyncClient, target: Target, request: Request, st
             times += [time.perf_counter() - start] * event.has_token
             counts = event.counts or counts
     if not counts or counts[1] != request.new_tokens:
-        return Failure(f"Asked for {request.new_tokens} tokens, and got {counts[1] if counts else 'no count'}.")
+        return Failure(
+            f"Asked for {request.new_tokens} tokens, and got {counts[1] if counts else 'no count'}."
+        )
     # A server may hold back a token that is part of a character, and so send no event for it.
     times = times or [time.perf_counter() - start]
     return Timing(*counts, times[0], times[-1])

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import AdapterTensors, Heads, Kernels, Narrowing, Norm, Row, Update, Weight
+from graft_server.kernels.interface import (
+    AdapterTensors,
+    Heads,
+    Kernels,
+    Narrowing,
+    Norm,
+    Row,
+    Update,
+    Weight,
+)
 from graft_server.kernels.quantized import BITS, GROUP_UNIT, Kind, Quantized
 from graft_server.kernels.reference import ReferenceKernels
 
@@ -40,12 +49,18 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
 
     def experts(slices: int, first_site: int) -> list[Weight]:
         sites = range(first_site, first_site + EXPERTS)
-        return [kernels.pack_weight([matrix(WIDTH, WIDTH) for _ in range(slices)], None, site) for site in sites]
+        return [
+            kernels.pack_weight([matrix(WIDTH, WIDTH) for _ in range(slices)], None, site) for site in sites
+        ]
 
     update = Update(matrix(5, WIDTH), matrix(WIDTH, 5), scale=2)
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [update, None]})))
     # A row of one token takes the decoding kernels.
-    rows = [Row(list(range(20)), 0, [2, 0], adapter), Row(list(range(7)), 0, [1], None), Row([7], 7, [1], None)]
+    rows = [
+        Row(list(range(20)), 0, [2, 0], adapter),
+        Row(list(range(7)), 0, [1], None),
+        Row([7], 7, [1], None),
+    ]
     wide, square = experts(2, first_site=1), experts(1, first_site=1 + EXPERTS)
     x, qkv, norm = buffer(WIDTH), buffer(2 * WIDTH), Norm(random(WIDTH), None, 1e-5, centered=False, site=0)
     heads = Heads((0, 1, 4), scale=0.2, window=18, soft_cap=5)
@@ -66,9 +81,14 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
     ]
     for name, angles in (("FP8 attention", None), ("attention", buffer(HEAD_SIZE))):
         cache = kernels.new_cache(3, 2, HEAD_SIZE, fp8=angles is None)
-        ops += [kernels.rotate_and_cache(qkv, angles, cache), kernels.attention(qkv, cache, heads, result(name))]
+        ops += [
+            kernels.rotate_and_cache(qkv, angles, cache),
+            kernels.attention(qkv, cache, heads, result(name)),
+        ]
     kernels.sequence(ops)(kernels.new_batch(rows))
-    kernels.linear(x, wide[0], result("decoding linear", 2 * WIDTH))(kernels.new_batch([Row([0], 0, [], adapter)]))
+    kernels.linear(x, wide[0], result("decoding linear", 2 * WIDTH))(
+        kernels.new_batch([Row([0], 0, [], adapter)])
+    )
 
     logits = buffer(WIDTH)
     kernels.keep_allowed(logits, {1: bytes([0b1010, 1])})

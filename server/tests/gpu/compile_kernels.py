@@ -48,7 +48,9 @@ def weight(kernels, kind="dense", ordered=False, site=1, slices=1):
     zeros = buffer(8, torch.uint8, WIDTH) if "int" in kind else None
     order = torch.arange(WIDTH, dtype=torch.int32) if ordered else None
     codes = buffer(WIDTH * BITS[kind] // 8, torch.uint8, WIDTH)
-    return kernels.pack_weight([Quantized(kind, codes, buffer(8, rows=WIDTH), zeros, WIDTH, order)] * slices, None, site)
+    return kernels.pack_weight(
+        [Quantized(kind, codes, buffer(8, rows=WIDTH), zeros, WIDTH, order)] * slices, None, site
+    )
 
 
 def run_every_job(kernels):
@@ -59,7 +61,9 @@ def run_every_job(kernels):
     ops = [kernels.embed(weight(kernels), out, first=0, scale=1, site=1)]
     ops += [kernels.activate(x, activation, out) for activation in get_args(Activation)]
     for width in (2**power for power in range(8, 15)):
-        ops.append(kernels.norm(buffer(width), None, 1, Norm(torch.ones(width), None, 1, False, 0), buffer(width)))
+        ops.append(
+            kernels.norm(buffer(width), None, 1, Norm(torch.ones(width), None, 1, False, 0), buffer(width))
+        )
     for size, fp8 in product((64, 128, 256), (False, True)):
         cache, qkv = kernels.new_cache(1, 1, size, fp8), buffer(6 * size)
         ops.append(kernels.rotate_and_cache(qkv, buffer(size), cache))
@@ -82,7 +86,10 @@ def configurations(capability):
     def note(kernel, *arguments, grid, warmup, **options):
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
         constants = {each.name for each in kernel.params if each.is_constexpr} | options.keys()
-        parts = [str(value) if name in constants else str(getattr(value, "dtype", "")) for name, value in given.items()]
+        parts = [
+            str(value) if name in constants else str(getattr(value, "dtype", ""))
+            for name, value in given.items()
+        ]
         name = f"{kernel.__name__}({' '.join(filter(None, parts))})".replace("torch.", "")
         launches.setdefault(name, (kernel, arguments, options))
 
@@ -106,13 +113,18 @@ def compile_for(capability, turn, turns):
         compiled, most = compiled + 1, max(most, shared)
         if shared > SHARED_MEMORY[capability] * 1024:
             faults.append(f"{name} needs {shared // 1024} KiB of shared memory on sm_{capability}")
-    print(f"sm_{capability}: {compiled} of {len(launches)} configurations, at most {most // 1024} KiB", flush=True)
+    print(
+        f"sm_{capability}: {compiled} of {len(launches)} configurations, at most {most // 1024} KiB",
+        flush=True,
+    )
     return faults
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=1, help="let the targets share the configurations in turns")
+    parser.add_argument(
+        "--turns", type=int, default=1, help="let the targets share the configurations in turns"
+    )
     turns, targets = parser.parse_args().turns, list(SHARED_MEMORY)
     with ProcessPoolExecutor(min(len(targets), os.cpu_count()), get_context("fork")) as pool:
         found = pool.map(compile_for, targets, range(len(targets)), [turns] * len(targets))

@@ -7,7 +7,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 # What Graft installs, and torch, transformers and peft do not.
-NOT_ON_A_BARE_MACHINE = ["grpc", "google.protobuf", "pydantic", "cachetools", "boto3", "tenacity", "hypothesis", "lorax"]
+NOT_ON_A_BARE_MACHINE = [
+    "grpc",
+    "google.protobuf",
+    "pydantic",
+    "cachetools",
+    "boto3",
+    "tenacity",
+    "hypothesis",
+    "lorax",
+]
 
 
 def test_kernels_compile_for_every_target_and_fit_its_shared_memory(tmp_path):
@@ -27,6 +36,8 @@ choice.find_disagreement = lambda *_: None
 sys.argv[1:] = ["--tiny"]
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
-    ended = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=900)
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=900
+    )
     assert ended.returncode == 0, ended.stdout[-3000:] + ended.stderr[-3000:]
     assert "| decoding 2 rows, 2 adapters |" in ended.stdout

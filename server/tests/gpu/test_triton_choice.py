@@ -36,7 +36,9 @@ def test_real_gpus(card, capability, shared_kib, names, for_bfloat16):
     assert candidates("reference", traits, torch.float16) == Candidates(REFERENCE, torch.float16, [])
 
 
-@pytest.mark.parametrize("traits", [Traits((7, 5), 2**16), Traits((9, 0), 2**16), Traits(cpu_variants=("avx2",))])
+@pytest.mark.parametrize(
+    "traits", [Traits((7, 5), 2**16), Traits((9, 0), 2**16), Traits(cpu_variants=("avx2",))]
+)
 def test_triton_is_refused_where_it_cannot_run(traits):
     with pytest.raises(RefusalError, match=r"--kernels triton cannot run.*reference"):
         candidates("triton", traits, torch.float16)
@@ -67,7 +69,10 @@ def test_a_kernel_that_does_not_compile_falls_back_with_its_cause(monkeypatch):
         (Survey(False), None),
         (Survey(True, ((8, 9),), torch_targets=CUDA_13), None),
         (Survey(True, ((12, 1),), torch_targets=CUDA_13), None),
-        (Survey(True, driver=(12, 4), torch_cuda="13.0"), "up to CUDA 12.4 and torch needs 13.0. Install torch's CUDA 12"),
+        (
+            Survey(True, driver=(12, 4), torch_cuda="13.0"),
+            "up to CUDA 12.4 and torch needs 13.0. Install torch's CUDA 12",
+        ),
         (Survey(True, driver=(11, 8), torch_cuda="12.8"), "Update the driver"),
         (Survey(True, driver=(13, 0)), "built without CUDA. Install torch's CUDA 13"),
         (Survey(True, torch_cuda="13.0"), "libcuda does not load"),

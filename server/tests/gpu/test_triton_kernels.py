@@ -17,7 +17,9 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 def in_turn(names, *cases):
     """A GPU runs each case in every type. The interpreter is slow, so there the types take turns."""
     pairs = zip(cycle(DTYPES), cases) if not ON_GPU else ((each, case) for each in DTYPES for case in cases)
-    return pytest.mark.parametrize(["dtype", *names.split()], [(dtype, *case) for dtype, case in pairs], ids=str)
+    return pytest.mark.parametrize(
+        ["dtype", *names.split()], [(dtype, *case) for dtype, case in pairs], ids=str
+    )
 
 
 def assert_same(dtype, compute, moe_kernel="grouped"):
@@ -44,7 +46,9 @@ def quantized(kind, outputs, inputs, group, ordered=False):
     codes = codes & 0xFE if kind == "fp8" else codes
     zeros = torch.randint(2 ** BITS[kind], (outputs, groups), dtype=torch.uint8) if "int" in kind else None
     scales = torch.rand(outputs, groups) / {"int4": 32, "int8": 512, "fp8": 512}.get(kind, 4)
-    return Quantized(kind, codes, scales, zeros, inputs, torch.randperm(groups * group).int() if ordered else None)
+    return Quantized(
+        kind, codes, scales, zeros, inputs, torch.randperm(groups * group).int() if ordered else None
+    )
 
 
 def install(kernels, *tensors):
@@ -112,7 +116,9 @@ def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsid
         pytest.skip("stk is refused in float32")
 
     def compute(kernels, put):
-        gate_up = [kernels.pack_weight([exact(inner, hidden), exact(inner, hidden)], None, e) for e in range(count)]
+        gate_up = [
+            kernels.pack_weight([exact(inner, hidden), exact(inner, hidden)], None, e) for e in range(count)
+        ]
         down = [kernels.pack_weight([exact(hidden, inner)], None, count + e) for e in range(count)]
         ups = {e: [None, Update(exact(2, hidden), exact(inner, 2), 2)] for e in range(0, count, 2)}
         downs = {count + e: [Update(exact(5, inner), exact(hidden, 5), 2)] for e in range(count)}
@@ -128,7 +134,10 @@ def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsid
 @in_turn("kind ordered", ("int4", True), ("fp8", False))
 def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
     def compute(kernels, put):
-        ups = [kernels.pack_weight([quantized(kind, 20, 50, 32, ordered) for _ in "gu"], None, e) for e in range(3)]
+        ups = [
+            kernels.pack_weight([quantized(kind, 20, 50, 32, ordered) for _ in "gu"], None, e)
+            for e in range(3)
+        ]
         downs = [kernels.pack_weight([quantized(kind, 50, 20, 32, ordered)], None, 3 + e) for e in range(3)]
         x, scores, out = exact(6, 50), torch.randn(6, 3), put(torch.empty(6, 50))
         x[2], scores[2] = torch.nan, torch.nan
@@ -187,13 +196,17 @@ def test_rotation(dtype, size, pairs, interleaved):
 def test_the_fp8_cache_rounds_as_torch_does():
     codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     ties = (codes[1:] + codes[:-1]) / 2
-    sizes = torch.cat([codes, ties, ties * 1.001, ties * 0.999, torch.tensor([465, 1e9, torch.inf, 1e-9] * 2)])
+    sizes = torch.cat(
+        [codes, ties, ties * 1.001, ties * 0.999, torch.tensor([465, 1e9, torch.inf, 1e-9] * 2)]
+    )
     values = torch.cat([sizes, -sizes])[:1024].view(4, 256)
     kernels = triton_kernels(torch.float16)
     cache = kernels.new_cache(1, 1, 256, fp8=True)
     write = kernels.rotate_and_cache(values.repeat(1, 3).to(DEVICE), None, cache)
     write(kernels.new_batch([Row([0] * 4, 0, [0], None)]))
-    assert torch.equal(cache.values[:4, 0].cpu().float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+    assert torch.equal(
+        cache.values[:4, 0].cpu().float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    )
 
 
 @in_turn(

@@ -25,9 +25,7 @@ def one_trial_is_enough(monkeypatch):
 
 
 def triton_driver(model, dtype="float32", device=DEVICE, **options):
-    driver = Driver(model, "triton", dtype, device=device, **GRAPHS | options)
-    driver.shard.record_graphs()
-    return driver
+    return Driver(model, "triton", dtype, device=device, **GRAPHS | options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -35,7 +33,9 @@ def test_a_mixed_batch_agrees_with_peft(tiny, tmp_path, family):
     model, driver = tiny(family), triton_driver(tiny(family))
     adapter = write_adapter(tmp_path, model, r=5, **every_projection(family))
     # Three rows, so that the graph has padding.
-    batch = [Generation(random_tokens(n), each) for n, each in ((45, driver.install(adapter)), (1, 0), (17, 0))]
+    batch = [
+        Generation(random_tokens(n), each) for n, each in ((45, driver.install(adapter)), (1, 0), (17, 0))
+    ]
     adapted, *plain = driver.generate(batch, new_tokens=3, chunk=30)
     adapted.assert_agrees(reference_model(model, adapter))
     for generation in plain:
@@ -45,10 +45,14 @@ def test_a_mixed_batch_agrees_with_peft(tiny, tmp_path, family):
 def test_adapters_of_every_form(tiny, tmp_path):
     kinds = [PROJECTIONS["DoRA"], VOCABULARY["saved norms"], VOCABULARY["grown with table DoRA"]]
     if ON_GPU:
-        kinds = [kind for name, kind in (PROJECTIONS | VOCABULARY).items() if name not in ("activated", "shrunk")]
+        kinds = [
+            kind for name, kind in (PROJECTIONS | VOCABULARY).items() if name not in ("activated", "shrunk")
+        ]
     model, driver = tiny("llama"), triton_driver(tiny("llama"), graph_rows=32)
     adapters = [write_adapter(tmp_path / str(index), model, **kind) for index, kind in enumerate(kinds)]
-    batch = driver.generate([Generation(random_tokens(9), driver.install(each)) for each in adapters], new_tokens=2)
+    batch = driver.generate(
+        [Generation(random_tokens(9), driver.install(each)) for each in adapters], new_tokens=2
+    )
     for generation, adapter, kind in zip(batch, adapters, kinds, strict=True):
         generation.assert_agrees(reference_model(model, adapter, kind.get("vocab_size")))
 
@@ -60,7 +64,9 @@ def test_sixteen_bit_experts_stay_near_float32(tiny, tmp_path, dtype, moe_kernel
     driver = triton_driver(model, str(dtype).removeprefix("torch."), moe_kernel=moe_kernel)
     adapter = write_adapter(tmp_path, model, **every_projection("mixtral"))
     (generation,) = driver.generate([Generation(random_tokens(6), driver.install(adapter))], new_tokens=2)
-    generation.assert_agrees(reference_model(model, adapter), tolerance=0.05 if dtype == torch.float16 else 0.5)
+    generation.assert_agrees(
+        reference_model(model, adapter), tolerance=0.05 if dtype == torch.float16 else 0.5
+    )
 
 
 def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch):
@@ -116,7 +122,9 @@ def test_a_step_reads_nothing_from_the_device_but_its_picks(tiny, tmp_path, monk
     monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
     monkeypatch.setattr(choice, "read_traits", lambda _: choice.Traits((9, 0), 2**18))
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
-    monkeypatch.setattr(backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0, 0]] * len(picks))
+    monkeypatch.setattr(
+        backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0, 0]] * len(picks)
+    )
     driver = triton_driver(tiny("mixtral"), "float16", torch.device("meta"), moe_kernel=moe_kernel)
     adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
     for index, step in enumerate(steps_of_two_requests(adapter)):

@@ -41,7 +41,9 @@ class TritonKernels:
         if device.type == "cpu":
             mend_interpreter()
 
-    def pack_weight(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> DeviceWeight:
+    def pack_weight(
+        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int
+    ) -> DeviceWeight:
         return pack(slices, bias, site, self._tiles.dtype, self.device)
 
     def pack_adapter(self, tensors: AdapterTensors) -> FlatAdapter:
@@ -52,7 +54,9 @@ class TritonKernels:
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
         if head_size > 256:
-            raise RefusalError("The triton back end takes heads of up to 256 features. Use --kernels reference.")
+            raise RefusalError(
+                "The triton back end takes heads of up to 256 features. Use --kernels reference."
+            )
         return ReferenceKernels(self.device, self._tiles.dtype).new_cache(blocks, kv_heads, head_size, fp8)
 
     def new_batch(self, rows: Sequence[Row]) -> StepBatch:
@@ -71,7 +75,9 @@ class TritonKernels:
 
     def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
         norm, added = self._on_device(norm), None if delta is None else pointwise.Added(delta, delta_scale)
-        return lambda batch: pointwise.normalize(_used(residual, batch), added, norm, out, out.shape[1], batch)
+        return lambda batch: pointwise.normalize(
+            _used(residual, batch), added, norm, out, out.shape[1], batch
+        )
 
     def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
         norm, heads = self._on_device(norm), x[:, columns.start : columns.stop]
@@ -103,7 +109,9 @@ class TritonKernels:
         def run(batch: StepBatch) -> None:
             tokens = batch.tables.tokens
             positions = tokens[:, POSITION.value]
-            last = torch.maximum(tokens[:, PROMPT_LENGTH.value] - 1, positions).clamp(max=len(frequencies) - 1)
+            last = torch.maximum(tokens[:, PROMPT_LENGTH.value] - 1, positions).clamp(
+                max=len(frequencies) - 1
+            )
             turns = positions[:, None] * frequencies[last]
             torch.mul(torch.cat([turns.cos(), turns.sin()], dim=1), amplitude, out=_used(out, batch))
 

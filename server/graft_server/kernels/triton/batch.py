@@ -82,7 +82,9 @@ class StepBatch:
         device = self.device.device
         whole = torch.empty(len(words), dtype=torch.int64, device=device) if into is None else into
         whole.copy_(pinned(torch.from_numpy(words), device), non_blocking=True)
-        views = (whole[at : at + each.size].view(each.shape) for at, each in zip(starts, sections, strict=False))
+        views = (
+            whole[at : at + each.size].view(each.shape) for at, each in zip(starts, sections, strict=False)
+        )
         tables = Tables(whole, *views)
         self._fetch_picked(sections[0][:, ID.value], tables.tokens[:, ID.value])
         return tables

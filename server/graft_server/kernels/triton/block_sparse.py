@@ -24,7 +24,9 @@ class BlockSparse:
             raise RefusalError(f"stk does not multiply quantized experts. {WAY_OUT}")
         up_values, down_values = _whole_blocks(gate_up.parts[0].values), _whole_blocks(down.parts[0].values)
         if up_values.is_cuda and up_values.dtype == torch.float32:
-            raise RefusalError("stk rounds float32 to 19 bits. Use a 16-bit --dtype, or --moe-kernel grouped.")
+            raise RefusalError(
+                "stk rounds float32 to 19 bits. Use a 16-bit --dtype, or --moe-kernel grouped."
+            )
         most_rows = _most_blocks(most_pairs, gate_up.experts) * BLOCK
         if max(up_values.numel(), most_rows * max(up_values.shape[1:])) >= 2**31:
             raise RefusalError(f"These experts are too large for stk's 32-bit offsets. {WAY_OUT}")

@@ -35,7 +35,9 @@ class Grouped:
 
 
 class Experts:
-    def __init__(self, gate_up: DeviceWeight, down: DeviceWeight, products: Products, activation: Activation) -> None:
+    def __init__(
+        self, gate_up: DeviceWeight, down: DeviceWeight, products: Products, activation: Activation
+    ) -> None:
         # `products` may hold the matrices in a layout of its own, and updates need none.
         self._gate_up, self._down = replace(gate_up, parts=[]), replace(down, parts=[])
         self._products = products

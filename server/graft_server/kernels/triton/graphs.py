@@ -70,5 +70,7 @@ class _Recorder:
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 run()
         except RuntimeError as error:
-            raise RefusalError(f"A CUDA graph cannot be captured ({first_line(error)}). Use --eager.") from None
+            raise RefusalError(
+                f"A CUDA graph cannot be captured ({first_line(error)}). Use --eager."
+            ) from None
         return graph.replay

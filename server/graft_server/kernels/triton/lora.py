@@ -30,7 +30,9 @@ MOST_SPLITS = tl.constexpr(8)
 WANTED_PROGRAMS = 1024
 
 
-def add_updates(x: Tensor, weight: DeviceWeight, out: Tensor, batch: StepBatch, routing: Routing | None) -> None:
+def add_updates(
+    x: Tensor, weight: DeviceWeight, out: Tensor, batch: StepBatch, routing: Routing | None
+) -> None:
     if not batch.sites & weight.sites:
         return
     groups, tiles, slices = batch.tables.groups, batch.device.tiles, len(weight.widths)
@@ -55,7 +57,12 @@ def add_updates(x: Tensor, weight: DeviceWeight, out: Tensor, batch: StepBatch, 
 
 @triton.jit
 def _find_work(
-    groups: tl.tensor, pairs: tl.tensor, experts: tl.tensor, first_site: tl.tensor, part: tl.tensor, ROWS: tl.constexpr
+    groups: tl.tensor,
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    first_site: tl.tensor,
+    part: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The adapter's address, its entry, whether there is work, and the rows of `out`, padded with -1."""
     expert = tl.program_id(0) % tl.maximum(experts, 1)

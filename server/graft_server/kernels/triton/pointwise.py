@@ -44,7 +44,16 @@ def normalize(x: Tensor, added: Added | None, norm: Norm, out: Tensor, width: in
     bias = (norm.weight, 0) if norm.bias is None else (norm.bias, 1)
     _normalize[(triton.cdiv(len(x) * runs, rows),)](
         *(x, *delta, out, x.stride(0), len(x), runs, width, batch.tables.tokens),
-        *(norm.weight, len(norm.weight), *bias, float(norm.epsilon), int(norm.centered), norm.site, rows, columns),
+        *(
+            norm.weight,
+            len(norm.weight),
+            *bias,
+            float(norm.epsilon),
+            int(norm.centered),
+            norm.site,
+            rows,
+            columns,
+        ),
         num_warps=min(16, max(2, columns // 512)),
     )
 

@@ -162,7 +162,9 @@ def _product(
             )  # fmt: skip
         total = tl.dot(left.to(TYPE), tl.trans(right.to(TYPE)), total, input_precision="ieee")
 
-    total += tl.load(bias + wide_expert * bias_stride + output, has_output & (bias_stride >= 0), other=0.0)[None, :]
+    total += tl.load(bias + wide_expert * bias_stride + output, has_output & (bias_stride >= 0), other=0.0)[
+        None, :
+    ]
     tl.store(out + row * out_stride + output[None, :], total, has_row & has_output[None, :])
 
 

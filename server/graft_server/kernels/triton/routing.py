@@ -87,7 +87,12 @@ def _choose(
 
 @triton.jit(do_not_specialize=["count", "experts"])
 def _sort(
-    pairs: tl.tensor, members: tl.tensor, counts: tl.tensor, count: tl.tensor, experts: tl.tensor, ROWS: tl.constexpr
+    pairs: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    count: tl.tensor,
+    experts: tl.tensor,
+    ROWS: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0).to(tl.int64)
     found = 0

@@ -43,7 +43,9 @@ def pick(logits: Tensor, quantiles: Tensor) -> Tensor:
 
 
 @triton.jit
-def _keep_allowed(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, rows: tl.tensor, bits: tl.tensor) -> None:
+def _keep_allowed(
+    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, rows: tl.tensor, bits: tl.tensor
+) -> None:
     index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIDE + tl.arange(0, STRIDE)
     byte = tl.load(bits + index * ((width + 7) // 8) + token // 8, token < width, other=0).to(tl.int32)
     is_barred = (token < width) & (((byte >> (token % 8)) & 1) == 0)
@@ -113,7 +115,9 @@ def _narrow(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.te
 
 
 @triton.jit
-def _pick(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, quantiles: tl.tensor, picks: tl.tensor) -> None:
+def _pick(
+    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, quantiles: tl.tensor, picks: tl.tensor
+) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, quantile = logits + index * stride, tl.load(quantiles + index)
     top = _highest(row, width)

@@ -58,7 +58,11 @@ class DeviceWeight:
 
 
 def pack(
-    slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int, dtype: torch.dtype, device: torch.device
+    slices: Sequence[Tensor | Quantized],
+    bias: Tensor | None,
+    site: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> DeviceWeight:
     def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
         present = [each.to(device) for each in tensors if each is not None]
@@ -74,9 +78,14 @@ def pack(
             parts.append(Matrices("dense", values))
             continue
         first = quantized[0]
-        scales, zeros = joined([each.scales for each in quantized]), joined([each.zeros for each in quantized])
+        scales, zeros = (
+            joined([each.scales for each in quantized]),
+            joined([each.zeros for each in quantized]),
+        )
         table = CODE_VALUES[first.kind].to(device)
-        parts.append(Matrices(first.kind, values, scales, zeros, joined([first.order]), table, first.group_size))
+        parts.append(
+            Matrices(first.kind, values, scales, zeros, joined([first.order]), table, first.group_size)
+        )
     return DeviceWeight(parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), site)
 
 
