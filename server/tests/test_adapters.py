@@ -67,6 +67,8 @@ def test_torchtunes_files_equal_their_peft_export(tiny, tmp_path, dora):
     torch.save(tensors, tmp_path / "adapter_model.pt")
     (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}')
     assert_serves(tiny("mistral"), tmp_path, reference_model(tiny("mistral"), export))
+    with pytest.raises(RefusalError, match="Use its PEFT export"):
+        Driver(tiny("qwen3")).install(tmp_path)
 
 
 def test_mlxs_files_equal_the_merged_weights(tiny, tmp_path):

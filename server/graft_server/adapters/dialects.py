@@ -35,6 +35,11 @@ def as_peft(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tenso
     if "peft_type" not in stated and "lora_parameters" in stated:
         return _from_mlx(stated, tensors, spec)
     if tensors and all(map(TORCHTUNE_KEY.fullmatch, tensors)):
+        if not spec.torchtune_interleaves:
+            raise RefusalError(
+                "torchtune's own files are served for Llama and Mistral only, since the order of their rows "
+                "depends on the family. Use its PEFT export."
+            )
         converted = dict(_from_torchtune(key, tensor, spec) for key, tensor in tensors.items())
         return {"peft_type": "LORA"} | stated | _stated_by(converted), converted, []
     return stated, tensors, []

@@ -45,7 +45,8 @@ def biased_modules(changes: Changes) -> list[str]:
     modules = {
         name: change.tensors for name, change in (changes.matrices | low_rank_changes(changes)).items()
     }
-    return [name for name, module in (modules | changes.norms).items() if module.keys() & {"bias", "b_bias"}]
+    biased = [name for name, each in (modules | changes.norms).items() if each.keys() & {"bias", "b_bias"}]
+    return biased + ["head"] * (changes.head.bias is not None)
 
 
 def rank_of(change: MatrixChange) -> int:

@@ -104,6 +104,8 @@ class Spec:
     # The share of a head's features that RoPE turns, and whether it pairs neighbours rather than halves.
     rope_share: float = 1
     rope_interleaved: bool = False
+    # Whether torchtune is known to pair neighbours instead. For Qwen it does not.
+    torchtune_interleaves: bool = False
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     tied_head: bool = False

@@ -1,9 +1,11 @@
 """The tensors in a model's files: safetensors or torch's pickles, whole or sharded."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +22,7 @@ RENAMED = {
     "language_model.lm_head": "lm_head",
 }
 BELONGING = "Check that config.json belongs to these weights."
+MOST_BYTES_A_HANDLE = 128 * 2**20
 
 
 class TensorFiles:
@@ -33,8 +36,9 @@ class TensorFiles:
         if not names:
             raise RefusalError("The model has no weights. Save it with transformers' save_pretrained.")
         self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._safetensors = _Safetensors()
         for name in names:
-            listing = _safetensors if name.endswith(".safetensors") else _pickled
+            listing = self._safetensors.listing if name.endswith(".safetensors") else _pickled
             self._readers |= {_modern_name(key): reader for key, reader in listing(folder / name)}
         self._unread = set(self._readers)
 
@@ -63,6 +67,7 @@ class TensorFiles:
 
     def require_all_read(self, harmless: str) -> None:
         """A tensor that nothing read is a part of the model that would be left out in silence."""
+        self._safetensors.close()
         unused = sorted(name for name in self._unread if not re.search(harmless, name))
         if unused:
             raise RefusalError(
@@ -75,18 +80,37 @@ def lacking(name: str) -> RefusalError:
     return RefusalError(f"The checkpoint lacks {name}. {BELONGING}")
 
 
-def _safetensors(file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-    def read(key: str) -> Tensor:
-        # Opened anew, so that the file is mapped only while a tensor from it lives.
-        with safe_open(file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(key)
-        return tensor
+class _Safetensors:
+    """Keeps the last file open, since a header with thousands of experts is slow to read.
 
-    try:
-        with safe_open(file, "pt") as tensors:
-            return ((key, partial(read, key)) for key in tensors.offset_keys())
-    except (OSError, SafetensorError) as error:
-        raise RefusalError(f"{file} cannot be read ({first_line(error)}). Download it again.") from error
+    What was read through a handle stays resident while it lives, so it is replaced now and then.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._file: Path | None = None
+        self._handle: Any = None
+        self._bytes_read = 0
+
+    def listing(self, file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+        try:
+            with safe_open(file, "pt") as tensors:
+                return ((key, partial(self._read, file, key)) for key in tensors.offset_keys())
+        except (OSError, SafetensorError) as error:
+            raise RefusalError(f"{file} cannot be read ({first_line(error)}). Download it again.") from error
+
+    def close(self) -> None:
+        self._file = self._handle = None
+
+    def _read(self, file: Path, key: str) -> Tensor:
+        with self._lock:
+            if file != self._file:
+                self._file, self._handle, self._bytes_read = file, safe_open(file, "pt"), 0
+            tensor: Tensor = self._handle.get_tensor(key)
+            self._bytes_read += tensor.nbytes
+            if self._bytes_read > MOST_BYTES_A_HANDLE:
+                self.close()
+            return tensor
 
 
 def _pickled(file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:

@@ -19,16 +19,16 @@ def unbiased_llama(config: Any) -> Spec:
 
 def llama(config: Any) -> Spec:
     spec = with_attention_bias(unbiased_llama(config), config)
-    return replace(spec, mlp_bias=getattr(config, "mlp_bias", False))
+    return replace(spec, mlp_bias=getattr(config, "mlp_bias", False), torchtune_interleaves=True)
 
 
 def mistral(config: Any) -> Spec:
-    return replace(unbiased_llama(config), windows=window_everywhere(config))
+    return replace(unbiased_llama(config), windows=window_everywhere(config), torchtune_interleaves=True)
 
 
 def ministral(config: Any) -> Spec:
     """What transformers makes of a Mistral whose config has `layer_types`."""
-    return replace(unbiased_llama(config), windows=windows_by_layer_type(config))
+    return replace(mistral(config), windows=windows_by_layer_type(config))
 
 
 def mixtral(config: Any) -> Spec:

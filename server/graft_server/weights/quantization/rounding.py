@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -54,6 +55,15 @@ class Rounding:
         if self.kind == "fp8":
             scales = largest / LARGEST_FP8
             return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, None
-        values, codes = CODE_VALUES[self.kind].sort()
-        nearest = torch.bucketize(groups * (1 / largest), (values[1:] + values[:-1]) / 2, out_int32=True)
-        return codes.to(torch.uint8).index_select(0, nearest.flatten()).view(groups.shape), largest, None
+        return _nearest(groups * (1 / largest), CODE_VALUES[self.kind]), largest, None
+
+
+def _nearest(weights: Tensor, values: Tensor) -> Tensor:
+    """Steps from code to code past each midpoint. In numpy that is several times faster than a search."""
+    ordered, codes = values.sort()
+    nearest = np.full(weights.shape, int(codes[0]), np.uint8)
+    for midpoint, step in zip(
+        ((ordered[1:] + ordered[:-1]) / 2).numpy(), codes.diff().to(torch.uint8).numpy(), strict=True
+    ):
+        nearest += (weights.numpy() > midpoint).view(np.uint8) * step
+    return torch.from_numpy(nearest)

@@ -1,0 +1,99 @@
+"""Each packed layout beside 16-bit weights: its perplexity, its memory, and the speed of one stream."""
+
+import math
+import statistics
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import typer
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from graft_server.device import pick_device
+from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.models.config import read_config
+from graft_server.shard import Plan, Shard
+from graft_server.step import NewRequest, Step, StepRow
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The first is the baseline. Every other value of --quantize, and every checkpoint, has one of these layouts.
+FORMATS = ("", "eetq", "fp8", "fp8-kv", "hqq-4bit", "bitsandbytes-nf4", "bitsandbytes-fp4")
+WINDOW_TOKENS = 512
+PROMPT_TOKENS, NEW_TOKENS = 48, 8
+BLOCKS = range(WINDOW_TOKENS // BLOCK_TOKENS)
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def perplexity(model_id: str = MODEL, text: Path | None = None, windows: int = 4) -> None:
+    """On windows spread evenly over a text: by default, the language reference that comes with Python."""
+    folder = _folder(model_id)
+    words = text.read_text() if text else "\n".join(topics.values())
+    tokens = AutoTokenizer.from_pretrained(folder).encode(words, verbose=False)
+    starts = [(len(tokens) - WINDOW_TOKENS) * index // windows for index in range(windows)]
+    print("| `--quantize` | Perplexity |\n|-|-|")
+    for name in FORMATS:
+        shard, logprobs = _load(folder, name), []
+        for window in (tokens[start : start + WINDOW_TOKENS] for start in starts):
+            row = StepRow(0, 0, window[:-1], list(BLOCKS), score_targets=window[1:])
+            (result,) = shard.runner.run(Step([row], [NewRequest(0, prompt_length=len(window))]))
+            logprobs += [outcome.logprob for outcome in result.outcomes]
+        print(f"| {name or 'none'} | {math.exp(-statistics.fmean(logprobs)):.2f} |", flush=True)
+
+
+@app.command()
+def speed(model_id: str = MODEL, rounds: int = 15) -> None:
+    """The formats take turns, and each ratio is the median over rounds, so a busy moment favours none."""
+    folder = _folder(model_id)
+    shards = {name: _load(folder, name) for name in FORMATS}
+    turns = [{name: _seconds(shard) for name, shard in shards.items()} for _ in range(rounds)]
+    plain_layers = 2 * shards[""].spec.projection_parameters
+    unquantized = shards[""].weight_bytes - plain_layers
+    print("| `--quantize` | Layers, MiB | Share | Tokens a second | Prompt | Decoding | Layers alone |")
+    print("|-|-|-|-|-|-|-|")
+    for name, shard in shards.items():
+        layers = shard.weight_bytes - unquantized
+        rate = 1 / statistics.median(turn[name][1] for turn in turns)
+        ratios = (statistics.median(turn[""][part] / turn[name][part] for turn in turns) for part in range(3))
+        cells = [name or "none", f"{layers / 2**20:.0f}", f"{layers / plain_layers:.1%}", f"{rate:.1f}"]
+        print(f"| {' | '.join([*cells, *(f'{ratio:.2f}' for ratio in ratios)])} |")
+
+
+def _seconds(shard: Shard) -> tuple[float, float, float]:
+    """For the prompt, for a token that is sampled, and for one that stops short of the head."""
+
+    def timed(row: StepRow, *added: NewRequest) -> float:
+        start = time.perf_counter()
+        shard.runner.run(Step([row], added))
+        # A step that samples nothing would otherwise not wait for a GPU.
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    prompt = timed(StepRow(0, 0, list(range(PROMPT_TOKENS)), list(BLOCKS)), NewRequest(0))
+    positions = range(PROMPT_TOKENS, PROMPT_TOKENS + 2 * NEW_TOKENS)
+    steps = [timed(StepRow(0, position, [position], samples=position % 2 == 0)) for position in positions]
+    return prompt, statistics.fmean(steps[::2]), statistics.fmean(steps[1::2])
+
+
+def _folder(model_id: str) -> Path:
+    if Path(model_id).is_dir():
+        return Path(model_id)
+    return Path(
+        snapshot_download(model_id, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns="*/*")
+    )
+
+
+def _load(folder: Path, quantize: str) -> Shard:
+    heads = (0, read_config(folder).spec.heads)
+    plan = Plan(
+        "", "", "bfloat16", "auto", heads, len(BLOCKS), WINDOW_TOKENS, WINDOW_TOKENS, quantize=quantize
+    )
+    return Shard(plan, folder, pick_device(0))
+
+
+if __name__ == "__main__":
+    app()
