@@ -106,8 +106,6 @@ def _given(flags: Flags, group: Group) -> dict[str, str]:
 def _refuse_unserved(flags: Flags) -> None:
     for name, reason in _given(flags, Group.REFUSED).items():
         raise LaunchError(f"{name} is refused. {reason}")
-    if flags.source == "s3":
-        raise LaunchError("--source s3 is not served yet: copy the base model to a folder, and use local.")
 
 
 def _check_adapter_flags(flags: Flags) -> None:

@@ -23,10 +23,11 @@ def summary_lines(
     if plan.host_adapter_bytes_per_rank:
         memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")
     size = f"{description.parameters / 1e6:,.1f}M parameters"
+    types = weight_types(description, loaded.plan.dtype)
     shards = _count(len(states), "shard")
     limits = plan.limits
     rows = {
-        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {weight_types(description, loaded.plan.dtype)})",
+        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {types})",
         "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
         "Memory": ", ".join(memory),
         "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",

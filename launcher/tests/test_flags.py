@@ -94,7 +94,6 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
     [
         "--embedding-dim 256",
         "--ngrok",
-        "--source s3",
         "--merge-adapter-weights --dynamic-adapters true",
         "--adapter-memory 1GiB --adapter-memory-fraction 0.1",
         "--adapter-root /no/such/folder",
