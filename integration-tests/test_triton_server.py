@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.checkpoints import every_projection, write_adapter, write_model
-from harness.expected import assert_details_agree, reference_model
+from harness.checkpoints import byte_tokenizer, every_projection, write_adapter, write_model
+from harness.expected import assert_details_agree, distributions, reference_model
 from harness.server import serve
 
 pytest.importorskip("triton")
@@ -45,9 +45,15 @@ def test_mixed_adapters(tmp_path, family):
 def test_a_long_prompt_after_a_short_one_on_four_shards_of_mixtral(tmp_path):
     model = write_model(tmp_path / "model", "mixtral")
     adapter = write_adapter(tmp_path / "all", model, **every_projection("mixtral"))
+    prompt = (PROMPT * 30)[:1730]
     limits = ("--max-total-tokens", 1792, "--max-batch-prefill-tokens", 65536, "--max-step-tokens", 1792)
     with serve(model, *FLAGS, *limits, "--num-shard", 4, env=INTERPRETED) as server:
-        short, long = details(server, "Hello", adapter, 2), details(server, (PROMPT * 30)[:1730], None, 2)
-    assert len(long["prefill"]) == 1731
+        short = details(server, "Hello", adapter, 2)
+        long = server.generate(prompt, max_new_tokens=2, details=True)["details"]
     assert_details_agree(reference_model(model, adapter), short)
-    assert_details_agree(reference_model(model), long)
+    # Scoring the prompt would take the interpreter minutes.
+    assert long["prompt_tokens"] == 1731
+    tokens = [token["id"] for token in long["tokens"]]
+    expected = distributions(reference_model(model), byte_tokenizer().encode(prompt) + tokens)[1730:-1].max(1)
+    assert tokens == expected.indices.tolist()
+    assert [token["logprob"] for token in long["tokens"]] == pytest.approx(expected.values.tolist(), abs=1e-3)

@@ -35,9 +35,8 @@ def print_kernels(
         for job in KernelJobs(card, kernels, config.spec, rows, length, context):
             ours, torchs = seconds(job.ours, card.device), seconds(job.torchs, card.device)
             share = card.share(ours, job.moved_bytes, job.flop)
-            print(
-                f"| {job.name} | {rows} x {length}, {context} | {ours * 1e6:.0f} | {torchs * 1e6:.0f} | {share} |"
-            )
+            times = f"{ours * 1e6:.0f} | {torchs * 1e6:.0f}"
+            print(f"| {job.name} | {rows} x {length}, {context} | {times} | {share} |")
 
 
 def print_steps(card: Card, title: str, steps: Steps, batches: list[int]) -> None:
@@ -61,9 +60,8 @@ def main() -> None:
         sys.exit("This benchmark needs an NVIDIA GPU.")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
     card, kernels = measure_card(device, dtype), choose_kernels("triton", device, dtype, 1).kernels
-    print(
-        f"{device_name(device)}: {card.bytes_per_second / 1e9:.0f} GB/s, {card.flop_per_second / 1e12:.0f} TFLOP/s"
-    )
+    limits = f"{card.bytes_per_second / 1e9:.0f} GB/s, {card.flop_per_second / 1e12:.0f} TFLOP/s"
+    print(f"{device_name(device)}: {limits}")
 
     changes, batches, context, steps = (
         (TINY, [2], 8, 2) if options.tiny else ({}, [1, 32, 128], options.context, 64)

@@ -31,7 +31,8 @@ class Card:
     def share(self, elapsed: float, moved_bytes: float, flop: float) -> str:
         """Of whichever limit the job comes nearer to."""
         memory, arithmetic = moved_bytes / self.bytes_per_second, flop / self.flop_per_second
-        return f"{max(memory, arithmetic) / elapsed:.0%} of {'bandwidth' if memory > arithmetic else 'arithmetic'}"
+        limit = "bandwidth" if memory > arithmetic else "arithmetic"
+        return f"{max(memory, arithmetic) / elapsed:.0%} of {limit}"
 
 
 def measure_card(device: torch.device, dtype: torch.dtype) -> Card:

@@ -26,9 +26,9 @@ class Target:
         """The URL and the body."""
         url = self.url.rstrip("/")
         if self.api == "lorax":
-            parameters = {"max_new_tokens": request.new_tokens, "ignore_eos_token": True, "details": True}
+            parameters: dict[str, Any] = {"max_new_tokens": request.new_tokens, "ignore_eos_token": True}
             named = {"adapter_id": request.adapter, "adapter_source": self.adapter_source}
-            parameters |= named if request.adapter else {}
+            parameters |= {"details": True} | (named if request.adapter else {})
             return f"{url}/generate_stream", {"inputs": request.prompt, "parameters": parameters}
         body = {"prompt": request.prompt, "temperature": 0, "ignore_eos": True, "stream": True}
         if self.api == "llamacpp":

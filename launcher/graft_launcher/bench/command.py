@@ -117,8 +117,8 @@ def _run(title: str, target: Target, requests: list[Request], clients: int) -> d
 
 def _print_table(summary: dict[str, Any]) -> None:
     print(
-        f"{summary['requests']} requests in {summary['seconds']:.1f} s: {summary['output_tokens_per_s']} output "
-        f"and {summary['prompt_tokens_per_s']} prompt tokens a second"
+        f"{summary['requests']} requests in {summary['seconds']:.1f} s: "
+        f"{summary['output_tokens_per_s']} output and {summary['prompt_tokens_per_s']} prompt tokens a second"
     )
     table = Table("ms", *(f"p{share}" for share in PERCENTILES), box=None)
     for label, key in (("To the first token", "first_token_ms"), ("For each later token", "per_token_ms")):

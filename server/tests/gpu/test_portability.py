@@ -30,7 +30,8 @@ def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
     program = f"""
 import runpy, sys, pytest
 sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))
-assert pytest.main(["--collect-only", "-q", "-p", "no:hypothesispytest", "server/tests/gpu", "server/tests/test_sampling.py"]) == 0
+tests = ["server/tests/gpu", "server/tests/test_sampling.py"]
+assert pytest.main(["--collect-only", "-q", "-p", "no:hypothesispytest", *tests]) == 0
 from graft_server.kernels import choice
 choice.find_disagreement = lambda *_: None
 sys.argv[1:] = ["--tiny"]

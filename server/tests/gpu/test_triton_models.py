@@ -12,8 +12,8 @@ from harness.driver import Driver, Generation, random_tokens
 from harness.expected import reference_model
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU
 
-# Between them, these use every kernel.
-FAMILIES = list(DECODERS) if ON_GPU else ["qwen2_moe", "gemma2", "cohere"]
+# Without a GPU, test_triton_server.py adds Mistral and Mixtral.
+FAMILIES = list(DECODERS) if ON_GPU else ["gemma2", "cohere"]
 GRAPHS = {"graph_rows": 4, "graph_rank": 16}
 
 

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter, which runs kernels without a GPU, behave as its compiler does."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,5 +17,7 @@ def mend_interpreter() -> None:
         return block
 
     interpreter_builder.create_splat = splat
+    # The compiler checks for overflow only when debugging, and it takes a sixth of the time.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     # Lanes that are masked off overflow and divide by zero, as they do on a GPU.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")

@@ -70,7 +70,7 @@ def _highest(row: tl.tensor, width: tl.tensor) -> tl.tensor:
 def _amount_within(
     row: tl.tensor, width: tl.tensor, top: tl.tensor, factor: tl.tensor, limit: tl.tensor, MASS: tl.constexpr
 ) -> tl.tensor:
-    """The mass or the number of tokens whose distance from the top, read as an integer, is at most `limit`."""
+    """The mass or count of tokens whose distance from the top, read as an integer, is at most `limit`."""
     amounts = tl.full((STRIDE,), 0.0, tl.float32)
     for first in range(0, width, STRIDE):
         token = first + tl.arange(0, STRIDE)
