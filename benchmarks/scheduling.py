@@ -1,5 +1,6 @@
 """Work that the scheduler saves, and how it keeps streams going."""
 
+import os
 import statistics
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import requests
 import typer
 
 from benchmarks.server import Server, serve
-from benchmarks.workloads import MODEL, write_adapters
+from benchmarks.workloads import MODEL, Workload, write_adapters
 from lorax import Client
 
 PASSAGE = (
@@ -121,6 +122,18 @@ def gaps(bound: float | None = None) -> None:
         between = [1000 * (later - earlier) for earlier, later in pairwise(times)]
         print(f"Median gap {statistics.median(between):.0f} ms, longest {max(between):.0f} ms")
         print(f"The prompt took {reading.result():.1f} s")
+        # Otherwise the server would finish it before it stops.
+        del stream
+
+
+@app.command()
+def stages() -> None:
+    """Whether a pipeline's stages overlap. Each has one thread, so only that can make two faster than one."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    load = Workload("stages", requests=16, clients=16, adapters=0, prompt_tokens=64, new_tokens=64)
+    for count in (1, 2):
+        with serve(MODEL, "--num-shard", count, "--pipeline-stages", count) as server:
+            print(f"{count}: {server.tokens_per_second(load, [None] * load.requests):.0f} tokens a second")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 /// Prompts must get on even where the decoding rows alone take longer than the bound.
 const FEWEST_TOKENS: usize = 8;
-/// The share of the bound that steps aim at, since their times vary.
-const AIM: f64 = 0.75;
+/// The share of the bound that steps aim at, since one may take much longer than its neighbours.
+const AIM: f64 = 0.5;
 
 pub struct Pace {
     aim: Duration,
