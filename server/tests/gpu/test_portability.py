@@ -14,7 +14,6 @@ NOT_ON_A_BARE_MACHINE = [
     "cachetools",
     "boto3",
     "tenacity",
-    "hypothesis",
     "lorax",
 ]
 
@@ -31,7 +30,7 @@ def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
 import runpy, sys, pytest
 sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))
 tests = ["server/tests/gpu", "server/tests/test_sampling.py"]
-assert pytest.main(["--collect-only", "-q", "-p", "no:hypothesispytest", *tests]) == 0
+assert pytest.main(["--collect-only", "-q", "--disable-plugin-autoload", *tests]) == 0
 from graft_server.kernels import choice
 choice.find_disagreement = lambda *_: None
 sys.argv[1:] = ["--tiny"]

@@ -48,6 +48,9 @@ class Tiles:
             return Tile(self.rows(FEWEST_ROWS, rows), 256, 128, 4, 1)
         if rows <= FEWEST_ROWS:
             return self._sized(FEWEST_ROWS, 32, 256, warps=4)
+        if self.dtype == torch.float32:
+            # Without tensor cores, a larger tile does not fit in registers.
+            return self._sized(32, 64, 64, warps=4)
         return self._sized(64, 64, 128, warps=4) if rows <= 128 else self._sized(128, 128, 64, warps=8)
 
     def shrink(self, rows: int) -> Tile:
