@@ -12,10 +12,11 @@ from pathlib import Path
 import typer
 
 from benchmarks.server import Server, serve
-from benchmarks.workloads import MODEL, RANK, WORKLOADS, write_adapters
+from benchmarks.workloads import MODEL, RANK, write_adapters
+from graft_launcher.bench.workloads import WORKLOADS
 from lorax import Client
 
-MIXED = WORKLOADS[0]
+MIXED = WORKLOADS["mixed"]
 
 
 def compare_traffic(server: Server, adapters: list[Path], requests: int, rounds: int) -> None:

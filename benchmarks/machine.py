@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from benchmarks.workloads import RANK, Workload
+from benchmarks.workloads import RANK
+from graft_launcher.bench.workloads import Workload
 from graft_server.models.spec import Spec
 
 

@@ -14,7 +14,8 @@ import requests
 import typer
 
 from benchmarks.server import Server, serve
-from benchmarks.workloads import MODEL, Workload, write_adapters
+from benchmarks.workloads import MODEL, write_adapters
+from graft_launcher.bench.workloads import Workload
 from lorax import Client
 
 PASSAGE = (
@@ -130,7 +131,7 @@ def gaps(bound: float | None = None) -> None:
 def stages() -> None:
     """Whether a pipeline's stages overlap. Each has one thread, so only that can make two faster than one."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    load = Workload("stages", requests=16, clients=16, adapters=0, prompt_tokens=64, new_tokens=64)
+    load = Workload(requests=16, clients=16, adapters=0, prompt_tokens=64, new_tokens=64)
     for count in (1, 2):
         with serve(MODEL, "--num-shard", count, "--pipeline-stages", count) as server:
             print(f"{count}: {server.tokens_per_second(load, [None] * load.requests):.0f} tokens a second")

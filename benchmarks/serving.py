@@ -10,14 +10,15 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.machine import measure_machine
 from benchmarks.server import serve
-from benchmarks.workloads import MODEL, WORKLOADS, write_adapters
+from benchmarks.workloads import MODEL, write_adapters
+from graft_launcher.bench.workloads import WORKLOADS
 from graft_server.models.config import read_config
 
 
 def main(model_id: str = MODEL, kernels: str = "auto", dtype: str = "bfloat16", runs: int = 3) -> None:
     spec = read_config(Path(hf_hub_download(model_id, "config.json")).parent).spec
     with tempfile.TemporaryDirectory() as folder:
-        adapters = write_adapters(model_id, Path(folder), max(each.adapters for each in WORKLOADS))
+        adapters = write_adapters(model_id, Path(folder), max(each.adapters for each in WORKLOADS.values()))
         machine = measure_machine()
         print(
             f"Machine: {machine.bytes_per_second / 1e9:.0f} GB/s, {machine.flop_per_second / 1e9:.0f} GFLOP/s"
@@ -26,7 +27,7 @@ def main(model_id: str = MODEL, kernels: str = "auto", dtype: str = "bfloat16", 
             model_id, "--kernels", kernels, "--dtype", dtype, "--adapter-cache", f"{folder}/cache"
         ) as server:
             print("| Workload | Tokens a second | float32 limit | Share |\n|-|-|-|-|")
-            for workload in WORKLOADS:
+            for name, workload in WORKLOADS.items():
                 asked = [
                     adapters[i % workload.adapters] if workload.adapters else None
                     for i in range(workload.requests)
@@ -35,7 +36,7 @@ def main(model_id: str = MODEL, kernels: str = "auto", dtype: str = "bfloat16", 
                 server.tokens_per_second(replace(workload, prompt_tokens=4, new_tokens=2), asked)
                 rate = statistics.median(server.tokens_per_second(workload, asked) for _ in range(runs))
                 limit = machine.limit(spec, workload)
-                print(f"| `{workload.name}` | {rate:.0f} | {limit:.0f} | {rate / limit:.0%} |")
+                print(f"| `{name}` | {rate:.0f} | {limit:.0f} | {rate / limit:.0%} |")
             print(f"\nResident in all processes: {server.resident_mebibytes()} MiB")
 
 

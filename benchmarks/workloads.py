@@ -1,7 +1,6 @@
-"""The loads that Graft is measured under, and the adapters that they name."""
+"""The model that Graft is measured with, and adapters for it."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,29 +9,6 @@ from transformers import AutoModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    requests: int
-    clients: int
-    adapters: int
-    prompt_tokens: int
-    new_tokens: int
-
-    @property
-    def counted_tokens(self) -> int:
-        """Of one request: what it writes, or what it reads if it writes only one."""
-        return self.prompt_tokens if self.new_tokens == 1 else self.new_tokens
-
-
-WORKLOADS = (
-    Workload("mixed", requests=32, clients=16, adapters=32, prompt_tokens=128, new_tokens=64),
-    Workload("base", requests=32, clients=16, adapters=0, prompt_tokens=128, new_tokens=64),
-    Workload("single", requests=2, clients=1, adapters=1, prompt_tokens=32, new_tokens=128),
-    Workload("prefill", requests=4, clients=1, adapters=4, prompt_tokens=1024, new_tokens=1),
-)
 
 
 def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:

@@ -1,5 +1,6 @@
 """`graft-server`, also installed as `lorax-server`. Commands import torch only if they need it."""
 
+import gc
 import logging
 import os
 import signal
@@ -36,7 +37,12 @@ def serve(
     # Ctrl-C reaches the whole process group, but the launcher drains the router first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Collecting while torch is imported finds nothing, and adds a tenth to the start.
+    gc.disable()
     from graft_server.service.servicer import start_server
+
+    gc.freeze()
+    gc.enable()
 
     server = start_server(uds_path, rank, device)
     if exit_with_stdin:

@@ -71,9 +71,8 @@ def test_sixteen_bit_experts_stay_near_float32(tiny, tmp_path, dtype, moe_kernel
 
 def test_an_encoder(tiny):
     inputs = [(random_tokens(19), 0), (random_tokens(1), 0)]
-    torch.testing.assert_close(
-        triton_driver(tiny("bert")).encode(inputs), Driver(tiny("bert"), "reference").encode(inputs), atol=1e-4, rtol=0
-    )
+    drivers = triton_driver(tiny("bert")), Driver(tiny("bert"), "reference")
+    torch.testing.assert_close(*(driver.encode(inputs) for driver in drivers), atol=1e-4, rtol=0)
 
 
 def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch):
