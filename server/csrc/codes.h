@@ -8,8 +8,8 @@
 
 namespace graft::GRAFT_VARIANT {
 
-// `table` has four bits that choose among sixteen values.
-enum class Code { int4, int8, fp8, table };
+// The last two have four bits that choose among sixteen values.
+enum class Code { int4, int8, fp8, table, rough_table };
 
 // A table's values are held as 16-bit multiples of its inverse, which is exact for FP4.
 constexpr float kTableUnit = 32640;
@@ -69,6 +69,9 @@ struct Float8Codec {
   }
 };
 
+// Two values share a lane. Unless exact, the lower is left under the upper, where it adds less than one
+// unit: far less than a 16-bit model rounds away, for a ninth fewer instructions.
+template <bool Exact>
 struct TableCodec {
   static constexpr int kBits = 4, kInputs = 8, kStep = 4;
   static constexpr bool kHasZeros = false;
@@ -83,8 +86,8 @@ struct TableCodec {
     const Bits codes = (first ? line >> 4 : line) & 0x0f0f0f0f;
     const Bits low = look_up(coding.low_bytes, codes), high = look_up(coding.high_bytes, codes);
     const Bits front = zip_front(low, high), back = zip_back(low, high);
-    return {to_float(front << 16), to_float(front & 0xffff0000), to_float(back << 16),
-            to_float(back & 0xffff0000)};
+    constexpr uint32_t upper = Exact ? 0xffff0000 : 0xffffffff;
+    return {to_float(front << 16), to_float(front & upper), to_float(back << 16), to_float(back & upper)};
   }
 };
 
@@ -94,7 +97,8 @@ GRAFT_INLINE void with_codec(Code code, Body&& body) {
   if (code == Code::int4) return body.template operator()<IntegerCodec<4>>();
   if (code == Code::int8) return body.template operator()<IntegerCodec<8>>();
   if (code == Code::fp8) return body.template operator()<Float8Codec>();
-  body.template operator()<TableCodec>();
+  if (code == Code::table) return body.template operator()<TableCodec<true>>();
+  body.template operator()<TableCodec<false>>();
 }
 
 }  // namespace graft::GRAFT_VARIANT

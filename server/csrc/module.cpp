@@ -67,7 +67,7 @@ struct Coded {
                 : int(order.size()) == columns && *std::min_element(order.begin(), order.end()) >= 0,
             "the order does not fit the codes");
     coding->groups = groups, coding->group = columns / groups, coding->order = std::move(order);
-    if (code != Code::table) return;
+    if (code != Code::table && code != Code::rough_table) return;
     require(values.size() == 16, "a table has sixteen values");
     uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
     for (size_t i = 0; i < sizeof(Bits); ++i) {
@@ -156,7 +156,8 @@ void bind_data(nb::module_& module) {
       .value("int4", Code::int4)
       .value("int8", Code::int8)
       .value("fp8", Code::fp8)
-      .value("table", Code::table);
+      .value("table", Code::table)
+      .value("rough_table", Code::rough_table);
   nb::class_<Coded>(module, "Coded")
       .def(nb::init<Code, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int, std::vector<int>,
                     Numbers>());

@@ -15,7 +15,9 @@ from harness.driver import CPU_KERNELS
 pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
 
 
-@pytest.mark.parametrize("kind", BITS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*((kind, torch.float32) for kind in BITS), ("nf4", torch.float16)]
+)
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.integers(1, 150),
@@ -24,7 +26,9 @@ pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
     st.integers(1, 15),
     st.booleans(),
 )
-def test_any_cut_of_a_matrix_multiplies_as_its_values_do(name, kind, outputs, inputs, size, rows, shuffled):
+def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
+    name, kind, dtype, outputs, inputs, size, rows, shuffled
+):
     torch.manual_seed(0)
     groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // size
     usable = CODE_VALUES[kind].isfinite().nonzero().flatten()
@@ -39,13 +43,15 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(name, kind, outputs, in
     )
     assert torch.equal(share.dense(), values[:, columns])
 
-    kernels = CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=2)
+    kernels = CpuKernels(name.removeprefix("cpu-"), dtype, threads=2)
     x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
-    weight = kernels.pack_weight([share.dense(), share], bias, 0)
+    weight = kernels.pack_weight([torch.zeros(outputs, share.inputs), share], bias, 0)
     kernels.linear(x, weight, out)(kernels.new_batch([Row([0] * rows, 0, [], None)]))
     # NF4's values are held in 16 bits.
-    tolerance = 1e-3 if kind == "nf4" else 1e-4
-    torch.testing.assert_close(out, (x @ share.dense().T).repeat(1, 2) + bias, atol=tolerance, rtol=0)
+    tolerance = 3e-3 if kind == "nf4" else 1e-4
+    torch.testing.assert_close(
+        out, torch.nn.functional.pad(x @ share.dense().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
+    )
 
 
 def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):

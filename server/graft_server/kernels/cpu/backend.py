@@ -163,7 +163,8 @@ class CpuKernels:
             # The kernels widen 16 bits exactly, so float32 need not double a 16-bit checkpoint.
             is_exact = self._dtype == torch.float32 and matrix.itemsize == 2
             return (matrix if is_exact else matrix.to(self._dtype)).contiguous()
-        code = self._native.Code["table" if matrix.kind in ("nf4", "fp4") else matrix.kind]
+        table = "table" if self._dtype == torch.float32 else "rough_table"
+        code = self._native.Code[table if matrix.kind in ("nf4", "fp4") else matrix.kind]
         tensors = (
             each if each is None else each.contiguous()
             for each in (matrix.codes, matrix.scales, matrix.zeros)
