@@ -71,7 +71,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
         return torch.stack(fields, dim=-1).flatten(1)[:, :count]
     starts, octets = torch.arange(count) * bits, pad(octets, (0, 1)).short()
     pairs = octets[:, starts // 8] | octets[:, starts // 8 + 1] << 8
-    return (pairs >> (starts % 8).short() & (2**bits - 1)).to(torch.uint8)
+    return (pairs >> (starts % 8).short()).bitwise_and(2**bits - 1).to(torch.uint8)
 
 
 def _run_size(kind: Kind, counts: Tensor) -> int:

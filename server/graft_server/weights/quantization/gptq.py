@@ -94,7 +94,7 @@ class Awq:
 
         def fields(name: str, rows: int) -> torch.Tensor:
             words = stored.read(stored.sibling(name), torch.int32, [rows, outputs // 8])
-            return unpack(words, 4, outputs).T.unflatten(0, (-1, 8))[:, AWQ_FIELDS].flatten(0, 1)
+            return unpack(words, 4, outputs).T.reshape(-1, 8, rows)[:, AWQ_FIELDS].flatten(0, 1)
 
         scales = stored.read(stored.sibling("scales"), shape=[count, outputs])
         return Coded("int4", fields("qweight", inputs), scales.T, fields("qzeros", count), groups)

@@ -113,6 +113,6 @@ def _zeros(stored: Stored, bits: int, grid: torch.Size) -> Tensor:
         return torch.zeros(grid)
     zeros = stored.read(name)
     if zeros.dtype == torch.int32 and zeros.shape == (-(-grid[0] * bits // 32), grid[1]):
-        return unpack(zeros.T, bits, grid[0]).T.float() - 2 ** (bits - 1)
+        return unpack(zeros.T, bits, grid[0]).T.float().sub(2 ** (bits - 1))
     stored.require(zeros.numel() == grid.numel(), name)
     return zeros.float().reshape(grid)
