@@ -1,10 +1,13 @@
 import asyncio
+import json
 
 import pytest
 
+from graft_launcher.flags import Flags
 from graft_launcher.nodes.gate import WORD_BYTES, WrongSecretError, closing_after, dial, open_gate
 from graft_launcher.nodes.session import Session, exit_to, open_entrance
-from graft_launcher.nodes.view import disagreement
+from graft_launcher.nodes.view import disagreement, own_view
+from graft_proto.shard_pb2 import Description
 
 HOST, SECRET = "127.0.0.1", "sixteen characters"
 
@@ -102,3 +105,17 @@ def test_both_views_are_named_and_a_flag_may_be_left_to_node_0():
     assert refusal.startswith(
         "it has version 0.2.0, revision bbb, but node 0 has version 0.1.0, revision aaa."
     )
+
+
+def test_a_folders_revision_is_that_of_the_files_that_are_loaded(tmp_path):
+    def revision():
+        return own_view(Flags(model_id="m"), 1, Description(), tmp_path, None)["revision"]
+
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"a": "part.bin"}}))
+    (tmp_path / "part.bin").write_text("one")
+    first = revision()
+    (tmp_path / "consolidated.safetensors").write_text("a copy that only some nodes have")
+    assert revision() == first
+    (tmp_path / "part.bin").write_text("two")
+    assert revision() != first

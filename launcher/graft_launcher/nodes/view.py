@@ -7,9 +7,9 @@ from pathlib import Path
 
 from graft_launcher.flags import Flags
 from graft_launcher.plan import served_dtype
+from graft_launcher.store.weight_files import weight_files
 from graft_proto.shard_pb2 import Description
 
-WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin")
 # Reading whole files would double the time of a start, and a fine-tune differs all over.
 SAMPLES, SAMPLE_BYTES = 256, 4096
 DIGITS = 12
@@ -48,7 +48,9 @@ def disagreement(first: Mapping[str, str], other: Mapping[str, str], rank: int) 
 
 def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
-    for file in sorted(file for pattern in WEIGHT_PATTERNS for file in folder.glob(pattern)):
+    names = {file.name for file in folder.iterdir()}
+    for name in sorted(names.intersection(weight_files(names, folder))):
+        file = folder / name
         size = file.stat().st_size
         digest.update(os.fsencode(f"{file.name}\0{size}\0"))
         with file.open("rb", buffering=0) as reader:
