@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.checkpoints import byte_tokenizer, write_adapter, write_model
+from harness.checkpoints import LENGTH_DEPENDENT, byte_tokenizer, write_adapter, write_model
 from harness.processes import find, is_ready
 from harness.replies import events, metric, stream
 from harness.server import serve, wait_until
@@ -113,6 +113,19 @@ def test_a_dead_router_is_replaced_on_the_same_port(server, folder):
         lambda: find(server, "graft-router") not in ([], [router]) and is_ready(server), "a new router", 120
     )
     assert server.generate(PROMPT, adapter_id=str(folder / "first"), **LONG) == expected
+
+
+def test_rope_that_depends_on_the_length_is_the_same_after_a_restart_and_a_preemption(tmp_path):
+    """A sequence that is computed again takes its prompt's frequencies, not those of its length by then."""
+    write_model(tmp_path / "model", **LENGTH_DEPENDENT["dynamic"])
+    # One prompt is within the trained length and one past it. The pool holds only one whole answer.
+    prompts, flags = ["a" * 30, "b" * 50], "--max-total-tokens 160 --max-batch-total-tokens 160"
+    with faulty(tmp_path, tmp_path, *flags.split(), "--prefix-caching", "false") as server:
+        expected = [list(stream(server, each, **LONG)) for each in prompts]
+        arm(tmp_path, 0, "SIGKILL")
+        streams = [stream(server, each, **LONG) for each in prompts]
+        assert [list(each) for each in streams] == expected
+        assert metric(server, "graft_shard_restarts") == 1 and metric(server, "graft_preemptions") > 0
 
 
 @pytest.mark.parametrize("shards", [1, 2])
