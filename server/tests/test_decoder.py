@@ -125,6 +125,8 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
         ),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "quantized by aqlm is not served"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, {}, "'proportional'"),
+        ({"is_causal": False}, {}, "causal attention only"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, {}, "per_layer_config is not served"),
         ({"hidden_size": "wide"}, {}, "config.json cannot be read"),
         (
             {"intermediate_size": 100},

@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
+from graft_server.adapters.merging import Merge
 from graft_server.errors import RefusalError
 from harness.checkpoints import (
     DECODERS,
@@ -126,6 +128,25 @@ def test_a_gemma_3_adapter_fits_under_the_names_of_transformers_4(tiny, tmp_path
     save_file(renamed, old / "adapter_model.safetensors")
     assert_serves(tiny("gemma3"), tiny("gemma3"), old, adapter)
 
+    other = write_adapter(tmp_path / "other", tiny("gemma3"), seed=1, target_modules=["q_proj", "up_proj"])
+    driver = Driver(tiny("gemma3"))
+    merges = [driver.install(Merge([other, each], [1, 1], "ties", 0.5)) for each in (adapter, old)]
+    alike, mixed = driver.generate([Generation(random_tokens(20), each) for each in merges])
+    assert mixed.outcomes == alike.outcomes
+
+
+def test_stacked_and_separate_experts_are_not_pruned_as_if_they_were_unrelated(tiny, tmp_path):
+    model = tiny("qwen3_moe")
+    stacked = write_adapter(
+        tmp_path / "stacked", model, target_parameters=["experts.down_proj"], target_modules=[]
+    )
+    apart, module = tmp_path / "apart", "base_model.model.model.layers.0.mlp.experts.0.down_proj"
+    LoraConfig(r=4, target_modules=["down_proj"]).save_pretrained(apart)
+    tensors = {f"{module}.lora_A.weight": torch.ones(4, 45), f"{module}.lora_B.weight": torch.ones(72, 4)}
+    save_file(tensors, apart / "adapter_model.safetensors")
+    with pytest.raises(RefusalError, match="one adapter stacks and another holds apart"):
+        Driver(model).install(Merge([stacked, apart], [1, 1], "ties", 0.5))
+
 
 @pytest.mark.parametrize("files", [1, 3])
 def test_pickled_weights(tiny, tmp_path, files):
@@ -146,4 +167,15 @@ def test_a_pickle_of_more_than_tensors_is_refused(tiny, tmp_path):
     shutil.copy(tiny("gpt2") / "config.json", tmp_path)
     torch.save(torch.nn.Linear(2, 2), tmp_path / "pytorch_model.bin")
     with pytest.raises(RefusalError, match="holds more than tensors"):
+        Driver(tmp_path)
+
+
+def test_two_sets_of_weights_in_one_folder_are_not_mixed(tiny, tmp_path):
+    shutil.copy(tiny("llama") / "config.json", tmp_path)
+    shutil.copy(tiny("llama") / "model.safetensors", tmp_path / "first.safetensors")
+    norm = load_file(tmp_path / "first.safetensors")["model.norm.weight"]
+    save_file({"model.norm.weight": norm}, tmp_path / "second.safetensors")
+    assert_serves(tmp_path, like=tiny("llama"))
+    save_file({"model.norm.weight": norm + 1}, tmp_path / "third.safetensors")
+    with pytest.raises(RefusalError, match=r"different values of model\.norm\.weight"):
         Driver(tmp_path)

@@ -140,6 +140,7 @@ def restated(name, folder, **changes):
         ("compressed-int4", {"transform_config": {"config_groups": {}}}, "with transforms"),
         ("awq", {"group_size": 64}, r"scales \(torch.float16 \[2, 64\]\) does not fit"),
         ("fp8-block", {"weight_block_size": [128, 128]}, "weight_scale_inv .* does not fit"),
+        ("fp8-tensor", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "by ModelOpt as NVFP4"),
         ("awq", {"quant_method": "fp8"}, "lacks model.layers.0.self_attn.q_proj.weight"),
     ],
 )
@@ -159,3 +160,33 @@ def test_an_early_gptq_checkpoint_has_its_own_config_and_idle_biases(tmp_path):
         Driver(each).generate([Generation([5, 6])])[0] for each in (model, FIXTURES / "gptq-3bit")
     )
     assert early.outcomes == usual.outcomes
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"), [("gptq-4bit-act-order", "g_idx"), ("compressed-int4", "weight_zero_point")]
+)
+def test_a_tensor_that_the_config_promises_must_be_there(tmp_path, name, ending):
+    tensors = load_file(restated(name, tmp_path) / "model.safetensors")
+    del tensors[f"model.layers.0.self_attn.o_proj.{ending}"]
+    save_file(tensors, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    with pytest.raises(RefusalError, match=f"lacks .*o_proj.{ending}"):
+        Driver(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [("compressed-int8", "compression_config"), ("fp8-tensor", "modelopt"), ("fp8-tensor", "its own file")],
+)
+def test_other_places_where_quantizers_state_their_format(tmp_path, name, place):
+    config = json.loads((restated(name, tmp_path) / "config.json").read_text())
+    stated = config.pop("quantization_config")
+    if place == "compression_config":
+        config[place] = stated
+    elif place == "modelopt":
+        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    else:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    moved, usual = (Driver(each).generate([Generation([5, 6])])[0] for each in (tmp_path, FIXTURES / name))
+    assert moved.outcomes == usual.outcomes

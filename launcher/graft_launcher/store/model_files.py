@@ -21,6 +21,7 @@ SETTINGS_FILES = (
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
+    "hf_quant_config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )

@@ -38,11 +38,16 @@ def read_merge(merge: Merge, base: BaseModel) -> Changes:
         raise RefusalError(f"{merge.strategy} with a density of 0 keeps nothing. Give a density in (0, 1].")
     merged = Changes(base.spec.vocab_size)
     terms: dict[str, list[MatrixChange]] = {}
+    # Trainers spell one parameter in several ways. The first spelling stands for all.
+    spelled: dict[tuple[object, ...], str] = {}
     for number, (folder, weight) in enumerate(zip(merge.folders, merge.weights, strict=True), 1):
         changes = _read_plain(folder, base, f"Adapter {number} of the merge")
         merged.warnings += changes.warnings
+        matrices = {
+            spelled.setdefault(_identity(name, base), name): each for name, each in changes.matrices.items()
+        }
         for name, each in (
-            *changes.matrices.items(),
+            *matrices.items(),
             (EMBEDDING, changes.embedding.lora),
             (HEAD, changes.head.lora),
         ):
@@ -51,10 +56,20 @@ def read_merge(merge: Merge, base: BaseModel) -> Changes:
 
     # As in PEFT, one adapter alone is only weighted.
     is_sum = merge.strategy == "linear" or len(merge.folders) == 1
+    places = [place for name in spelled.values() for place in base.layout.places(name)]
+    if not is_sum and len(set(places)) < len(places):
+        raise RefusalError(
+            f"{merge.strategy} cannot merge experts that one adapter stacks and another holds apart. "
+            "Use linear."
+        )
     combined = {name: _sum(each) if is_sum else _pruned(name, each, merge) for name, each in terms.items()}
     merged.embedding.lora, merged.head.lora = combined.pop(EMBEDDING, None), combined.pop(HEAD, None)
     merged.matrices = combined
     return merged
+
+
+def _identity(parameter: str, base: BaseModel) -> tuple[object, ...]:
+    return base.layout.placements[parameter][0].spelling.shape, *base.layout.places(parameter)
 
 
 def _read_plain(folder: Path, base: BaseModel, which: str) -> Changes:

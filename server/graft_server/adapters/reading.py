@@ -84,11 +84,7 @@ def _invocation(config: LoraConfig, changes: Changes, base: BaseModel) -> list[i
 
 def _check_complete(changes: Changes, config: LoraConfig, layout: Layout) -> list[str]:
     """PEFT leaves a target without weights as it was initialised, which is usually as no update."""
-    changed = [
-        (placement.projection.site, placement.position)
-        for parameter in changes.matrices
-        for placement in layout.placements[parameter]
-    ]
+    changed = [place for parameter in changes.matrices for place in layout.places(parameter)]
     covered = set(changed)
     if len(covered) < len(changed):
         raise RefusalError("The file adapts a projection under two names. Save one adapter at a time.")

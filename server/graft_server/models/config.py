@@ -35,16 +35,31 @@ class ModelConfig:
 
 def read_config(folder: Path, quantize: str = "") -> ModelConfig:
     config = _parse(folder)
+    text = config.get_text_config()
+    if any(getattr(each, "is_heterogeneous", False) for each in (config, text)):
+        raise RefusalError(
+            "A config with per_layer_config is not served. Serve a model whose layers are alike."
+        )
     spec = FAMILIES[config.model_type](config)
+    # transformers follows this for every family, outside its modelling code.
+    if spec.task == "generate" and any(getattr(each, "is_causal", None) is False for each in (config, text)):
+        raise RefusalError(
+            "A decoder is served with causal attention only, and this config has is_causal: false. "
+            "To embed text, serve an encoder."
+        )
     for architecture in config.architectures or ():
         if not architecture.endswith(ARCHITECTURE_ENDINGS[spec.task]):
             raise RefusalError(
                 f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
                 "text or classify tokens."
             )
-    text = config.get_text_config()
     ropes, dtype = _ropes(text, spec), config.dtype or text.dtype
-    stated = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    stated = (
+        getattr(config, "quantization_config", None)
+        or getattr(text, "quantization_config", None)
+        # Where compressed-tensors wrote it at first.
+        or getattr(config, "compression_config", None)
+    )
     return ModelConfig(
         config.model_type,
         replace(spec, max_positions=max([spec.max_positions, *(rope.reach for rope in ropes)])),

@@ -39,7 +39,14 @@ class TensorFiles:
         self._safetensors = _Safetensors()
         for name in names:
             listing = self._safetensors.listing if name.endswith(".safetensors") else _pickled
-            self._readers |= {_modern_name(key): reader for key, reader in listing(folder / name)}
+            readers = {_modern_name(key): reader for key, reader in listing(folder / name)}
+            for key in sorted(readers.keys() & self._readers.keys()):
+                if not _same(readers[key](), self._readers[key]()):
+                    raise RefusalError(
+                        f"{name} and another file hold different values of {key}. "
+                        "Keep one set of weights in the folder."
+                    )
+            self._readers |= readers
         self._unread = set(self._readers)
 
     def __contains__(self, name: str) -> bool:
@@ -126,6 +133,10 @@ def _pickled(file: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
             f"{file} holds more than named tensors. Save it with transformers' save_pretrained."
         )
     return ((str(key), tensor.detach) for key, tensor in tensors.items())
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _modern_name(key: str) -> str:

@@ -104,6 +104,10 @@ class Layout:
         self.norms |= dict.fromkeys(place.modules, place)
         return place
 
+    def places(self, parameter: str) -> list[tuple[int, int]]:
+        """The site and position of each slice in it, which are the same under any of its names."""
+        return [(each.projection.site, each.position) for each in self.placements[parameter]]
+
     def _new_site(self) -> int:
         self.site_count += 1
         return self.site_count - 1

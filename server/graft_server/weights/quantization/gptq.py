@@ -21,6 +21,8 @@ class Gptq:
     group_size: int | None
     # The first version of the format stores each zero less one.
     lowered_zeros: bool
+    # Whether only g_idx can say which group an input is in.
+    scattered: bool
     name = "gptq"
 
     @classmethod
@@ -30,7 +32,9 @@ class Gptq:
             raise unserved("by GPTQ and repacked for a kernel such as Marlin")
         if stated["bits"] not in (2, 3, 4, 8):
             raise unserved(f"by GPTQ to {stated['bits']} bits")
-        return cls(stated["bits"], _group_size(stated.get("group_size", 128)), version == "gptq")
+        group_size = _group_size(stated.get("group_size", 128))
+        scattered = bool(group_size and stated.get("desc_act") and not stated.get("static_groups"))
+        return cls(stated["bits"], group_size, version == "gptq", scattered)
 
     @property
     def layout(self) -> tuple[Kind, int | None]:
@@ -48,7 +52,7 @@ class Gptq:
         )
         stored.require(bits > 0, stored.sibling("qweight"))
         groups = groups_of(self.group_size, inputs)
-        if stored.sibling("g_idx") in stored.files:
+        if self.scattered or stored.sibling("g_idx") in stored.files:
             groups = stored.read(stored.sibling("g_idx"), shape=[inputs])
             stored.require(int(groups.min()) >= 0, stored.sibling("g_idx"))
         count = int(groups.max()) + 1

@@ -23,6 +23,8 @@ class Scaled:
     # The rows and columns that share a scale, and the widths of packed integers, that the config names.
     blocks: tuple[tuple[int, int], ...]
     widths: tuple[int, ...] = ()
+    # Whether the config promises zero points for every matrix.
+    asymmetric: bool = False
 
     @classmethod
     def parse_fp8(cls, stated: dict[str, Any]) -> Self:
@@ -30,6 +32,14 @@ class Scaled:
         if stated.get("expert_dtype", "fp8") != "fp8":
             raise unserved(f"with experts in {stated['expert_dtype']}")
         return cls("fp8", ("fp8", block[1] if block else None), ((block[0], block[1]),) if block else ())
+
+    @classmethod
+    def parse_modelopt(cls, stated: dict[str, Any]) -> Self:
+        # Its own file nests what config.json states flat.
+        algorithm = stated.get("quantization", stated)["quant_algo"]
+        if algorithm != "FP8":
+            raise unserved(f"by ModelOpt as {algorithm}")
+        return cls.parse_fp8({})
 
     @classmethod
     def parse_compressed(cls, stated: dict[str, Any]) -> Self:
@@ -52,7 +62,10 @@ class Scaled:
             blocks += [(rows, columns)] * bool(columns)
             layouts.append((integer_kind(bits) if is_integer else "fp8", columns or None))
         widths = tuple(group["weights"]["num_bits"] for group in groups)
-        return cls("compressed-tensors", layouts[widths.index(max(widths))], tuple(blocks), widths)
+        asymmetric = not any(group["weights"].get("symmetric", True) for group in groups)
+        return cls(
+            "compressed-tensors", layouts[widths.index(max(widths))], tuple(blocks), widths, asymmetric
+        )
 
     def holds(self, stored: Stored) -> bool:
         return any(stored.name(ending) in stored.files for ending in SCALE_ENDINGS)
@@ -68,7 +81,7 @@ class Scaled:
             groups = ordered if ordered.min() >= 0 else groups
         kind, codes, bits = self._codes(stored)
         by_row = torch.arange(outputs) // rows
-        zeros = _zeros(stored, bits, scales.shape)
+        zeros = _zeros(stored, bits, scales.shape, required=self.asymmetric)
         if kind != "fp8":
             return Coded(kind, codes, scales[by_row], (zeros + 2 ** (bits - 1))[by_row], groups)
         if zeros.any() or (codes & 0x7F).max() == 0x7F:
@@ -106,10 +119,10 @@ class Scaled:
         return "fp8", weight.view(torch.uint8), 8
 
 
-def _zeros(stored: Stored, bits: int, grid: torch.Size) -> Tensor:
+def _zeros(stored: Stored, bits: int, grid: torch.Size, required: bool) -> Tensor:
     """Signed, as the format defines them."""
     name = stored.name("_zero_point")
-    if name not in stored.files:
+    if name not in stored.files and not required:
         return torch.zeros(grid)
     zeros = stored.read(name)
     if zeros.dtype == torch.int32 and zeros.shape == (-(-grid[0] * bits // 32), grid[1]):

@@ -20,11 +20,16 @@ FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "awq": Awq.parse,
     "fp8": Scaled.parse_fp8,
     "fbgemm_fp8": Scaled.parse_fp8,
+    "modelopt": Scaled.parse_modelopt,
     "compressed-tensors": Scaled.parse_compressed,
     "bitsandbytes": Bitsandbytes.parse,
 }
 # Where early quantizers wrote their settings, and whose they are.
-OWN_CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+OWN_CONFIG_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 ROUNDINGS = {
     "fp8": Rounding("fp8"),
     "fp8-kv": Rounding("fp8"),
