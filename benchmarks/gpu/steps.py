@@ -33,6 +33,8 @@ class RandomCheckpoint:
         shape, card = (len(part.rows), len(part.columns)), self._card
         return torch.randn(shape, dtype=card.dtype, device=card.device).mul_(shape[1] ** -0.5)
 
+    matrix = packed
+
     def parameter(self, modules: object, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.ones(shape)
 

@@ -1,5 +1,6 @@
 """Two ranks in two processes, which serve one model after another: starting them is what takes time."""
 
+import gc
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -46,4 +47,7 @@ def _generate(model, requests, on_gpus=False, **options):
         ]
         return driver.generate(batch, chunk=32, **{"new_tokens": 1} if staged else {})
     finally:
+        # NCCL waits for every graph that holds its collectives to be freed.
+        driver.shard = None
+        gc.collect()
         distributed.destroy_process_group()

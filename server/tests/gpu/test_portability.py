@@ -1,6 +1,7 @@
 """What must hold on machines that are not this one."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,9 +27,12 @@ def test_kernels_compile_for_every_target_and_fit_its_shared_memory(tmp_path):
 
 
 def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
+    folders = re.search(r"FROM_CHECKOUT := PYTHONPATH=(\S+):", (ROOT / "Makefile").read_text())[1].split(":")
+    # Here they are installed. There, only the Makefile's path finds them.
+    off_the_path = [each.name for each in ROOT.glob("*/graft_*") if each.parent.name not in folders]
     program = f"""
 import runpy, sys, pytest
-sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE}))
+sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE + off_the_path}))
 tests = ["server/tests/gpu", "server/tests/test_sampling.py"]
 assert pytest.main(["--collect-only", "-q", "--disable-plugin-autoload", *tests]) == 0
 from graft_server.kernels import choice
