@@ -1,11 +1,13 @@
 """The whole server on the Triton back end, under Triton's interpreter."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from harness.checkpoints import byte_tokenizer, every_projection, write_adapter, write_model
 from harness.expected import assert_details_agree, distributions, reference_model
+from harness.replies import metric
 from harness.server import serve
 
 pytest.importorskip("triton")
@@ -40,6 +42,16 @@ def test_mixed_adapters(tmp_path, family):
             replies = list(pool.map(lambda adapter: details(server, PROMPT, adapter), adapters))
     for adapter, reply in zip(adapters, replies, strict=True):
         assert_details_agree(reference_model(model, adapter), reply)
+
+
+def test_a_device_error_with_two_steps_in_flight_changes_no_token(tmp_path):
+    model = write_model(tmp_path / "model", "mistral")
+    adapter = write_adapter(tmp_path / "adapter", model)
+    with serve(model, *FLAGS, "--max-total-tokens", 32, env=INTERPRETED | {"FAULTS": tmp_path}) as server:
+        (tmp_path / "rank 0").write_text(json.dumps({"fault": "device error", "after": 6}))
+        reply = details(server, "Hello", adapter, 4)
+        assert metric(server, "graft_shard_restarts") == 1
+    assert_details_agree(reference_model(model, adapter), reply)
 
 
 def test_a_long_prompt_after_a_short_one_on_four_shards_of_mixtral(tmp_path):

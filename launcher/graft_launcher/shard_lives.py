@@ -28,6 +28,7 @@ class ShardLives:
         self.tokenizer_folder = folder / "tokenizer"
         self.epoch = 0
         self._flags = flags
+        self._measured_blocks = 0
         self._local = local
         self._folder = folder
         # For each rank, since nodes may have different processors.
@@ -71,7 +72,7 @@ class ShardLives:
         else:
             states = await self._load_and_warm_up()
         # A restart must not fall back to other kernels, or try again those that failed.
-        self._plan.kv_blocks, self._kernels = plan.kv_blocks, [state.plan.kernels for state in states]
+        self._kernels = [state.plan.kernels for state in states]
         for notice in dict.fromkeys(
             [*plan.notices, *(notice for state in states for notice in state.notices)]
         ):
@@ -115,12 +116,14 @@ class ShardLives:
             pairs = zip(descriptions, await shards.measure(), strict=True)
             peaks = [before.free_memory_bytes - after.free_memory_bytes for before, after in pairs]
             plan = make_plan(self._flags, descriptions, host_memory_bytes(), peaks)
+            self._measured_blocks = plan.kv_blocks
             return plan, await shards.warm_up(plan.kv_blocks)
 
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
         async with ShardGroup(self.sockets) as shards:
             await shards.load(await self._load_requests())
-            return await shards.warm_up()
+            # As at the first start, the pool comes last, since loading needs room to work in.
+            return await shards.warm_up(self._measured_blocks)
 
     async def _load_requests(self) -> list[shard_pb2.LoadRequest]:
         own = shard_pb2.LoadRequest(
