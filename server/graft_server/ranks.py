@@ -73,12 +73,10 @@ class Ranks:
         rank, size = self._rank_in(self.stage), self.stages * self.count
         if size == 1:
             return
-        # Left alone, gloo listens on whatever address the host's name resolves to.
-        os.environ.setdefault(
-            "GLOO_SOCKET_IFNAME", meeting.interface or ("lo0" if sys.platform == "darwin" else "lo")
-        )
-        if meeting.interface:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")
+        # Left alone, both listen on an address that other machines can reach.
+        interface = meeting.interface or ("lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         backend = "nccl" if device.type == "cuda" else "gloo"
         store = _open_store(meeting.rendezvous, rank, size)
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
