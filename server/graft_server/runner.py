@@ -10,6 +10,7 @@ import torch
 
 from graft_server.adapters.resident import ResidentAdapter
 from graft_server.kernels.interface import Kernels, Row
+from graft_server.kernels.staging import download
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.sampling.sampler import Outcome, Position, Sampler
@@ -66,20 +67,20 @@ class StartedStep:
 
     def __init__(self, results: list[RowResult]) -> None:
         self._results = results
-        self._unread: list[tuple[list[Wanted], Callable[[], list[Outcome]]]] = []
+        self._unread: list[tuple[list[RowResult], Callable[[], list[Outcome]]]] = []
         self._reading = threading.Lock()
 
-    def expect(self, wanted: list[Wanted], outcomes: Callable[[], list[Outcome]]) -> None:
-        self._unread.append((wanted, outcomes))
+    def expect(self, owners: list[RowResult], outcomes: Callable[[], list[Outcome]]) -> None:
+        self._unread.append((owners, outcomes))
 
     def results(self) -> list[RowResult]:
         """Waits for them. Any thread may ask, any number of times."""
         with self._reading:
-            for wanted, outcomes in self._unread:
-                for each, outcome in zip(wanted, outcomes(), strict=True):
-                    each.result.outcomes.append(outcome)
+            for owners, outcomes in self._unread:
+                for result, outcome in zip(owners, outcomes(), strict=True):
+                    result.outcomes.append(outcome)
                     if math.isnan(outcome.logprob):
-                        each.result.failure = NOT_FINITE
+                        result.failure = NOT_FINITE
             self._unread.clear()
         return self._results
 
@@ -92,9 +93,9 @@ class Runner:
         self._requests: dict[int, Request] = {}
         self._on_host: dict[int, ResidentAdapter] = {}
         self._installed: dict[int, ResidentAdapter] = {}
-        # The last step, and those of its positions whose tokens their requests have yet to learn.
+        # The last step, and the requests that have yet to learn their tokens from it.
         self._last = StartedStep([])
-        self._sampling: list[Wanted] = []
+        self._sampling: list[tuple[Request, RowResult]] = []
 
     def offer_adapter(self, handle: int, adapter: ResidentAdapter) -> None:
         """Keeps an adapter for a later step to install. Called off the step thread."""
@@ -120,7 +121,9 @@ class Runner:
 
     def _apply_changes(self, step: Step) -> None:
         for dropped in step.dropped_requests:
-            self._requests.pop(dropped, None)
+            if request := self._requests.pop(dropped, None):
+                # It may linger in `_sampling`, and the next adapter may need this one's memory.
+                request.adapter = None
         for handle in step.evicted_adapters:
             self._on_host.pop(handle, None)
         for handle in (*step.evicted_adapters, *step.offloaded_adapters):
@@ -167,6 +170,9 @@ class Runner:
         self._learn_tokens()
         self._last = started = StartedStep(results)
         self._sample(model, wanted, started)
+        if not wanted:
+            # The router times steps, and blames crashes, by their replies: one must not come early.
+            started.expect([], download(torch.empty(0, device=self._kernels.device)))
         if not self._kernels.runs_ahead:
             self._learn_tokens()
         return started
@@ -175,16 +181,17 @@ class Runner:
         first = 0
         for logits in model.logits([each.place for each in wanted], [each.adapter for each in wanted]):
             run = wanted[first : first + len(logits)]
-            started.expect(run, self._sampler.start(logits, [each.position for each in run], first))
+            outcomes = self._sampler.start(logits, [each.position for each in run], first)
+            started.expect([each.result for each in run], outcomes)
             first += len(run)
         for index, each in enumerate(wanted):
             if each.position.target is None:
                 each.request.last_sampled = ~index
-                self._sampling.append(each)
+                self._sampling.append((each.request, each.result))
 
     def _learn_tokens(self) -> None:
         if self._sampling:
             self._last.results()
-        for each in self._sampling:
-            each.request.learn_sampled(each.result.outcomes[-1].token)
+        for request, result in self._sampling:
+            request.learn_sampled(result.outcomes[-1].token)
         self._sampling = []

@@ -17,6 +17,11 @@ class BaseModel:
     layout: Layout
     checkpoint: Checkpoint
 
+    @property
+    def is_split(self) -> bool:
+        """Whether several ranks share each layer."""
+        return len(self.layout.embedding.slices[0].rows) < self.spec.vocab_size
+
     def table(self, of_head: bool) -> Tensor:
         """All rows of the embedding or the head, mapped from the checkpoint."""
         spec = self.spec

@@ -60,6 +60,7 @@ def own_share(changes: Changes, base: BaseModel) -> AdapterTensors:
         {site: slices for site, slices in updates.items() if site not in layout.elsewhere},
         None if layout.embedding.site in layout.elsewhere else embedding_rows,
         None if layout.head and layout.head.site in layout.elsewhere else head_rows,
+        uneven=base.is_split and any("weight" in each.tensors for each in changes.matrices.values()),
     )
 
 

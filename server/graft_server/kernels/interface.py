@@ -73,6 +73,8 @@ class AdapterTensors:
     updates: Mapping[int, Sequence[Update | None]]
     embedding: TokenRows | None = None
     head: TokenRows | None = None
+    # Set on all ranks if the LoRA ranks of their shares may differ.
+    uneven: bool = False
 
 
 @dataclass(frozen=True)

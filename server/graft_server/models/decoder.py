@@ -75,14 +75,16 @@ class Decoder:
         for rope in dict.fromkeys(ropes):
             angles[rope] = binder.buffer(f"angles {len(angles)}", 2 * len(rope.frequencies))
             ops.append(kernels.turn(rope.table(longest).to(kernels.device), rope.amplitude, angles[rope]))
+        # Experts take scratch memory that a dense layer does not.
+        rehearsed = min(filter(spec.expert_names, self._blocks), default=min(self._blocks))
         for layer, block in self._blocks.items():
             cache = block.attention.new_cache(binder, kv_blocks)
             ops += block.bind(
                 binder, residual, pending, angles[ropes[layer]] if ropes else None, cache, delta
             )
             pending = delta
-            if layer == min(self._blocks):
-                self._first_layer = kernels.sequence(list(ops))
+            if layer == rehearsed:
+                self._first_layers = kernels.sequence(list(ops))
         # Earlier stages need only its addition, which completes the residual that they hand over.
         ops.append(
             kernels.norm(residual, delta, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
@@ -114,10 +116,10 @@ class Decoder:
             self._ranks.hand_over(self._residual[:tokens])
 
     def rehearse(self, tokens: int, context: int) -> None:
-        """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
+        """Takes as much memory as the largest step can. Layers share their buffers, so the first do."""
         blocks = [0] * -(-context // BLOCK_TOKENS)
         lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
-        self._run(self._first_layer, [Row([0] * each, context - each, blocks, None) for each in lengths])
+        self._run(self._first_layers, [Row([0] * each, context - each, blocks, None) for each in lengths])
         positions = min(tokens, LOGIT_TILE) if self.has_head else 0
         list(self.logits([0] * positions, [None] * positions))
 

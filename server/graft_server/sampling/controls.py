@@ -45,5 +45,6 @@ def keep_typical(logits: Tensor, mass: float) -> None:
     probabilities = logprobs.exp()
     distances = (logprobs - (probabilities * logprobs).nansum()).abs()
     ordered, order = distances.sort()
-    short = (probabilities[order].cumsum(0)[:-1] < mass).sum(0, keepdim=True)
+    # A GPU's sums vary in their last bits, and every rank must keep the same tokens.
+    short = (probabilities[order].double().cumsum(0)[:-1] < mass).sum(0, keepdim=True)
     logits.masked_fill_(distances > ordered[short], -torch.inf)

@@ -1,9 +1,13 @@
 """Whole models on the Triton back end, graphs included, against transformers with PEFT."""
 
+import weakref
+
 import pytest
 import torch
 
 from graft_server.kernels import choice
+from graft_server.kernels.interface import Row
+from graft_server.ranks import Ranks
 from graft_server.sampling.settings import Sampling
 from graft_server.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
@@ -92,6 +96,29 @@ def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch
             outcomes += result.outcomes
         assert outcomes[0].token == outcomes[1].token
         assert outcomes[0].logprob == pytest.approx(outcomes[1].logprob, abs=1e-3)
+
+
+def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranks, "connect", lambda *_: None)
+    adapter = write_adapter(tmp_path, tiny("llama"), **PROJECTIONS["saved projections"])
+    shards = [triton_driver(tiny("llama"), shards=3, rank=rank, graph_rows=0).shard for rank in range(3)]
+    shares = [shard.prepare_adapter(1, adapter).packed for shard in shards]
+    ranks = [share.rank for share in shares]
+    assert min(ranks) < max(ranks)
+    for shard, share in zip(shards, shares, strict=True):
+        sizes, kernels = [], shard._kernels
+        graphs = kernels.record(lambda batch, sizes=sizes: sizes.append(batch.tokens), 4, min(ranks))
+        graphs(kernels.new_batch([Row([0], 0, [0], share)] * 3))
+        assert sizes[-1] == 3
+
+
+def test_an_adapter_gives_up_its_memory_before_the_next_takes_it(tiny, tmp_path):
+    driver = triton_driver(tiny("llama"))
+    runner, handle = driver.shard.runner, driver.install(write_adapter(tmp_path, tiny("llama")))
+    on_device = weakref.ref(runner._installed[handle].packed)
+    runner.start(Step([StepRow(0, 0, [5], [0], True)], [NewRequest(0, handle)]))
+    runner.start(Step(dropped_requests=[0], offloaded_adapters=[handle]))
+    assert on_device() is None
 
 
 CONTROLS = Sampling(

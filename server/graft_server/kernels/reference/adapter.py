@@ -20,12 +20,16 @@ class PlainAdapter:
             gain, shift = (None if each is None else move(each) for each in (update.gain, update.shift))
             return Update(move(update.a), move(update.b), update.scale, gain, shift)
 
+        embedding, head = (
+            each and TokenRows(each.ids, move(each.rows)) for each in (source.embedding, source.head)
+        )
         self.tensors = AdapterTensors(
             {
                 site: [each and move_update(each) for each in slices]
                 for site, slices in source.updates.items()
             },
-            *(each and TokenRows(each.ids, move(each.rows)) for each in (source.embedding, source.head)),
+            embedding,
+            head,
         )
 
 

@@ -15,8 +15,8 @@ def keep_allowed(logits: Tensor, allowed: bytes) -> None:
 
 
 def narrow(logits: Tensor, controls: Narrowing) -> None:
-    # Shifted first, so that a tiny temperature cannot overflow.
-    logits.sub_(logits.max()).div_(controls.temperature or 1)
+    # Shifted first, so that a tiny temperature cannot overflow. A GPU multiplies by its inverse.
+    logits.sub_(logits.max()).div_(max(controls.temperature or 1, 1e-30))
     if 0 < controls.top_k < len(logits):
         _drop_below(logits, logits.topk(controls.top_k).values[-1])
     if 0 < controls.top_p < 1:

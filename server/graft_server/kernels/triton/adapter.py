@@ -65,6 +65,7 @@ class FlatAdapter:
             source.head.rows.shape,
         )
         self.rank = int(entries[..., RANK.value].max())
+        self.uneven = source.uneven
         self.nbytes = parts.nbytes
         self.buffer = torch.empty(parts.nbytes, dtype=torch.uint8, pin_memory=pinned)
         for offset, tensor, stored_as in parts:

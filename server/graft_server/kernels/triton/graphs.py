@@ -43,7 +43,9 @@ class Graphs:
 
     def __call__(self, batch: StepBatch) -> None:
         decodes = batch.has_its_blocks and all(len(row.tokens) == 1 for row in batch.rows)
-        if not decodes or batch.tokens > self._sizes[-1] or batch.rank > self._most_rank:
+        # All ranks must choose alike, or their collectives would differ in size.
+        uneven = any(row.adapter and row.adapter.uneven for row in batch.rows)
+        if not decodes or uneven or batch.tokens > self._sizes[-1] or batch.rank > self._most_rank:
             self._op(batch)
             return
         size = next(size for size in self._sizes if size >= batch.tokens)
