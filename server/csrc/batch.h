@@ -65,6 +65,7 @@ struct Engine {
   Engine(int threads, bool bfloat16_inputs) : pool(threads), bfloat16_inputs(bfloat16_inputs) {}
 
   Pool pool;
+  Arena weights;
   // The model's type allows a product to round its input, where that is faster.
   const bool bfloat16_inputs;
   Scratch<BFloat16> rounded;

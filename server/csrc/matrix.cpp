@@ -101,10 +101,11 @@ void Matrix::read_row(int output, float* to) const {
   });
 }
 
-Linear::Linear(Pool& pool, const std::vector<Source>& sources, std::vector<float> bias, int site)
-    : bias(std::move(bias)), site(site), pages_(packed_bytes(sources)) {
+Linear::Linear(Pool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias,
+               int site)
+    : bias(std::move(bias)), site(site), bytes_(packed_bytes(sources)), memory_(arena.take(bytes_)) {
   if (sources.empty()) throw std::invalid_argument("a projection needs at least one slice");
-  std::byte* free = pages_.data();
+  std::byte* free = memory_.get();
   for (const Source& source : sources) {
     if (source.inputs != sources[0].inputs) throw std::invalid_argument("the slices' inputs differ");
     const Matrix& matrix = slices.emplace_back(place(source, free));

@@ -64,7 +64,7 @@ struct Matrix {
 // line up with those of its LoRA B.
 class Linear {
  public:
-  Linear(Pool& pool, const std::vector<Source>& sources, std::vector<float> bias, int site);
+  Linear(Pool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias, int site);
 
   std::vector<Matrix> slices;
   std::vector<float> bias;
@@ -72,10 +72,11 @@ class Linear {
   int site;
   int outputs = 0;
   int inputs() const { return slices[0].inputs; }
-  size_t bytes() const { return pages_.size(); }
+  size_t bytes() const { return bytes_; }
 
  private:
-  Pages pages_;
+  size_t bytes_;
+  std::shared_ptr<std::byte> memory_;
 };
 
 // One slice of a projection gains scale * B * (A x)[first_rank : first_rank + B.inputs], and then

@@ -183,7 +183,7 @@ void bind_data(nb::module_& module) {
              for (const auto& slice : slices) {
                sources.push_back(std::visit([](const auto& each) { return source_of(each); }, slice));
              }
-             new (self) Linear(engine.pool, sources, std::move(bias), site);
+             new (self) Linear(engine.pool, engine.weights, sources, std::move(bias), site);
            })
       .def_prop_ro("nbytes", &Linear::bytes);
 }

@@ -3,8 +3,10 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <new>
 
 namespace graft::GRAFT_VARIANT {
@@ -31,6 +33,25 @@ class Pages {
   static constexpr size_t kHuge = 2 << 20;
   size_t bytes_;
   void* mapping_;
+};
+
+// Lays weights end to end, so that those smaller than a huge page share one.
+class Arena {
+ public:
+  std::shared_ptr<std::byte> take(size_t bytes) {
+    if (!chunk_ || used_ + bytes > chunk_->size()) {
+      chunk_ = std::make_shared<Pages>(std::max(bytes, kChunk));
+      used_ = 0;
+    }
+    std::byte* const data = chunk_->data() + used_;
+    used_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    return {chunk_, data};
+  }
+
+ private:
+  static constexpr size_t kChunk = 256 << 20, kAlignment = 128;
+  std::shared_ptr<Pages> chunk_;
+  size_t used_ = 0;
 };
 
 }  // namespace graft::GRAFT_VARIANT
