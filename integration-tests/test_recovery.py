@@ -10,6 +10,7 @@ from harness.checkpoints import LENGTH_DEPENDENT, byte_tokenizer, write_adapter,
 from harness.processes import find, is_ready
 from harness.replies import events, metric, stream
 from harness.server import serve, wait_until
+from harness.shard_hooks.shard_faults import POISONED_RANK
 
 PROMPT = "Hello"
 LONG = {"max_new_tokens": 80, "ignore_eos_token": True}
@@ -87,6 +88,16 @@ def test_a_request_that_crashes_the_shards_is_refused_alone(server, folder):
     refused = server.post("/generate", {"inputs": "Die, shard", "parameters": LONG})
     (server.cues / "poison").unlink()
     assert (refused.status_code, "crashed or stalled the model" in refused.text) == (424, True)
+    assert [list(each) for each in streams] == expected
+
+
+def test_an_adapter_that_crashes_the_shards_is_refused_alone(server, folder, tmp_path):
+    bodies = [each | {"max_new_tokens": 400} for each in variety(folder / "first")]
+    expected = [list(stream(server, PROMPT, **each)) for each in bodies]
+    write_adapter(tmp_path, folder / "model", r=POISONED_RANK)
+    streams = [stream(server, PROMPT, **each) for each in bodies]
+    refused = server.post("/generate", {"inputs": PROMPT, "parameters": {"adapter_id": str(tmp_path)}})
+    assert (refused.status_code, "crashed each time that they read it" in refused.text) == (424, True)
     assert [list(each) for each in streams] == expected
 
 

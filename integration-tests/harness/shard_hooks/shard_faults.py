@@ -4,7 +4,11 @@ import json
 import os
 import signal
 import threading
+import time
 from pathlib import Path
+
+# Reading an adapter of this rank crashes the shard.
+POISONED_RANK = 13
 
 
 def strike(fault):
@@ -23,8 +27,9 @@ def install(command):
     if (cues / "no start").exists():
         os._exit(7)
     from graft_server.runner import Runner
+    from graft_server.shard import Shard
 
-    start = Runner.start
+    start, prepare = Runner.start, Shard.prepare_adapter
 
     def faulty_start(self, step):
         cue = cues / f"rank {rank}"
@@ -40,4 +45,12 @@ def install(command):
             strike("SIGSEGV")
         return start(self, step)
 
-    Runner.start = faulty_start
+    def faulty_prepare(self, handle, files, *rest):
+        if (cues / "poison").exists():
+            # Long enough for the poisoned request to crash the shard in the middle of the reading.
+            time.sleep(1)
+        if json.loads((files / "adapter_config.json").read_text())["r"] == POISONED_RANK:
+            strike("SIGSEGV")
+        return prepare(self, handle, files, *rest)
+
+    Runner.start, Shard.prepare_adapter = faulty_start, faulty_prepare

@@ -26,7 +26,7 @@ impl Scheduler {
         }
     }
 
-    /// A request that was present at two crashes has the shards to itself until it yields a token,
+    /// A request that was present at two crashes has the shards to itself for a few tokens,
     /// so that a third crash can only be its own. Returns whether this step is kept for one.
     pub(super) fn try_a_suspect(&mut self) -> bool {
         self.suspects
@@ -37,7 +37,10 @@ impl Scheduler {
         };
         if self.in_flight.is_empty() {
             if self.running.contains_key(&id) {
-                self.add_chunk(id);
+                self.add_decoding_rows(id, id);
+                if self.draft_rows.is_empty() {
+                    self.add_chunk(id);
+                }
             } else {
                 while !self.admit(id, 0) && !self.running.is_empty() {
                     self.preempt_youngest();

@@ -5,17 +5,17 @@ use super::Scheduler;
 impl Scheduler {
     /// A request that is short of a block first waits for its token in flight. Were it to preempt
     /// itself and lose that token, it could do so for ever.
-    pub(super) fn add_decoding_rows(&mut self) {
+    pub(super) fn add_decoding_rows(&mut self, mut next_id: RequestId, last_id: RequestId) {
         let running = self.running.len();
         // Each of a pipeline's steps takes its share of the rows, so that all stages have work at once.
         let most_rows = running.div_ceil(self.config.stages);
         let speculates = running <= self.config.speculation.max_batch_size;
         let most_drafts = if speculates { self.config.speculation.tokens } else { 0 };
         let mut spare_tokens = self.budget_left().saturating_sub(most_rows);
-        let mut next_id = 0;
         while self.budget_left() > 0
             && self.draft_rows.len() < most_rows
             && let Some((&id, sequence)) = self.running.range_mut(next_id..).next()
+            && id <= last_id
         {
             if sequence.unsent_tokens() == 1 && sequence.may_sample() {
                 let drafts = sequence.drafts_worth_trying(most_drafts).min(spare_tokens);

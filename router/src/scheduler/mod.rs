@@ -182,7 +182,7 @@ impl Scheduler {
         for id in present {
             let Some(sequence) = self.waiting.get_mut(&id) else { continue };
             culprits.extend(sequence.is_suspect().then_some(id));
-            sequence.crashes += 1;
+            sequence.note_crash();
             self.suspects.extend(sequence.is_suspect().then_some(id));
         }
         culprits
@@ -200,7 +200,7 @@ impl Scheduler {
         self.budget = self.config.max_step_tokens;
         let mut decoding_tokens = 0;
         if !self.try_a_suspect() {
-            self.add_decoding_rows();
+            self.add_decoding_rows(0, RequestId::MAX);
             decoding_tokens = self.draft.tokens.len();
             if let Some(pace) = &self.pace
                 && self.running.values().any(Sequence::has_begun_its_answer)

@@ -8,6 +8,8 @@ use crate::proto::{NewRequest, Step, TokenMask};
 
 /// Stands for a token that is still on the shard.
 const LAST_SAMPLED: i32 = -1;
+/// The first after a crash comes from a prompt step, so it says nothing about decoding.
+const SAMPLES_THAT_CLEAR: u32 = 3;
 
 /// What the scheduler remembers of a row until its reply.
 pub struct Row {
@@ -38,9 +40,9 @@ pub struct Sequence {
     pub mask: Option<Mask>,
     constrained: bool,
     in_pipeline: bool,
-    /// How often the shards were lost during one of its rows, since its last token.
-    pub crashes: u32,
-    /// Without one, it has no keys and shares nothing.
+    /// How often the shards were lost during one of its rows, since it last proved sound.
+    crashes: u32,
+    samples_since_crash: u32,
     root_key: Option<BlockKey>,
     keys: Vec<BlockKey>,
     drafter: Drafter,
@@ -80,6 +82,7 @@ impl Sequence {
             mask: request.first_mask.take(),
             root_key: root_key.filter(|_| !config.encoder).map(|key| blake3::keyed_hash(&key, &regime)),
             crashes: 0,
+            samples_since_crash: 0,
             keys: Vec::new(),
             drafter: Drafter::default(),
             placement: Placement::default(),
@@ -91,6 +94,10 @@ impl Sequence {
 
     pub fn adapter(&self) -> Option<AdapterHandle> {
         self.request.adapter.as_ref().map(|adapter| adapter.handle)
+    }
+
+    pub fn note_crash(&mut self) {
+        (self.crashes, self.samples_since_crash) = (self.crashes + 1, 0);
     }
 
     pub fn is_suspect(&self) -> bool {
@@ -303,7 +310,11 @@ impl Sequence {
             self.placement.sent_tokens += accepted;
             self.placement.samples_in_flight -= 1;
             self.placement.has_drafts_in_flight = false;
-            (self.mask, self.crashes) = (None, 0);
+            self.mask = None;
+            self.samples_since_crash += 1;
+            if self.samples_since_crash == SAMPLES_THAT_CLEAR {
+                self.crashes = 0;
+            }
         }
         events
     }

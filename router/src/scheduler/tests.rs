@@ -280,6 +280,25 @@ proptest! {
 }
 
 #[test]
+fn a_request_that_crashes_the_shards_only_when_it_decodes_is_refused_too() {
+    let mut world = World::new(CONFIG);
+    world.submit(request([1, 2], 10));
+    world.submit(request([3, 4], 10));
+    let mut crashes = 0;
+    while world.send() || world.receive() {
+        let is_poisoned = |step: Step| {
+            let is_new = step.added_requests.iter().any(|added| added.id == 1);
+            step.requests.contains(&1) && !is_new
+        };
+        if world.steps.pop().is_some_and(is_poisoned) {
+            world.crash();
+            crashes += 1;
+        }
+    }
+    assert_eq!((crashes, world.blamed), (3, vec![1]));
+}
+
+#[test]
 fn decoding_rows_come_before_a_long_prompts_chunks() {
     let mut world = World::new(CONFIG);
     world.submit(request([1, 2], 10));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use super::engine::{Command, Engine, Listener, Update};
 use super::link::{Link, LinkEvent};
@@ -42,6 +42,7 @@ pub struct Driver {
     /// Those that should be installed. After a restart, each is read again when a request needs it.
     adapters: HashSet<AdapterHandle>,
     restoring: HashSet<AdapterHandle>,
+    holds_on_steps: watch::Receiver<usize>,
 }
 
 impl Driver {
@@ -56,6 +57,7 @@ impl Driver {
         Self {
             scheduler,
             link: Link::open(&shards),
+            holds_on_steps: shards.quarantine.holds(),
             shards,
             timeouts,
             engine,
@@ -75,7 +77,8 @@ impl Driver {
     }
 
     pub async fn turn(&mut self) -> Result<()> {
-        let step_deadline = self.in_flight.front().and_then(|(sent, _)| sent.checked_add(self.timeouts.step));
+        let step_began = self.in_flight.front().map(|(sent, _)| self.last_reply.max(*sent));
+        let step_deadline = step_began.and_then(|began| began.checked_add(self.timeouts.step));
         let recovery_deadline = self.lost_at.and_then(|lost| lost.checked_add(self.timeouts.recovery));
         let mask_deadline = (!self.awaited_masks.is_empty()).then_some(self.mask_deadline);
         tokio::select! {
@@ -91,12 +94,14 @@ impl Driver {
             () = until(recovery_deadline) => self.give_up_waiting(),
             Some(command) = self.commands.recv() => self.obey(command),
             () = until(mask_deadline) => self.awaited_masks.clear(),
+            _ = self.holds_on_steps.changed() => {}
         }
         while let Ok(command) = self.commands.try_recv() {
             self.obey(command);
         }
         while self.link.is_open()
             && self.awaited_masks.is_empty()
+            && *self.holds_on_steps.borrow() == 0
             && let Some(step) = self.scheduler.next_step()
         {
             self.send_step(&step);

@@ -3,6 +3,7 @@
 mod driver;
 mod engine;
 mod link;
+mod quarantine;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use tonic::Status;
 use tonic::transport::Channel;
 
 pub use self::engine::{Engine, Submission, Update};
+use self::quarantine::Quarantine;
 use crate::launcher;
 use crate::options::Limits;
 use crate::proto::prepare_adapter_request::Files;
@@ -27,6 +29,7 @@ use crate::proto::{
 use crate::scheduler::AdapterHandle;
 
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
+/// The last time, nothing else is running.
 const READ_ATTEMPTS: usize = 3;
 /// A call can fail a moment before the driver hears that its shard is gone.
 const LOSS_NOTICE_TIME: Duration = Duration::from_secs(2);
@@ -61,6 +64,7 @@ pub struct Shards {
     condition: watch::Sender<Condition>,
     /// What each handle stands for, and the epoch in which the shards last read it.
     adapters: Mutex<HashMap<AdapterHandle, (Files, u64)>>,
+    quarantine: Quarantine,
 }
 
 impl Shards {
@@ -82,7 +86,14 @@ impl Shards {
         let state = states.swap_remove(0);
         let plan = state.plan.clone().context("shard 0 did not report its plan")?;
         let condition = watch::Sender::new(Condition { epoch: state.epoch, phase: Phase::Ready });
-        Ok(Self { ranks, state, plan, condition, adapters: Mutex::default() })
+        Ok(Self {
+            ranks,
+            state,
+            plan,
+            condition,
+            adapters: Mutex::default(),
+            quarantine: Quarantine::default(),
+        })
     }
 
     fn condition(&self) -> Condition {
@@ -167,7 +178,9 @@ impl Shards {
         files: &Files,
     ) -> Result<(PreparedAdapter, u64), Status> {
         let mut condition = self.condition.subscribe();
-        for _ in 0..READ_ATTEMPTS {
+        let mut alone = None;
+        for attempt in 1..=READ_ATTEMPTS {
+            let _turn = self.quarantine.turn(alone.is_some()).await;
             let _ = condition.wait_for(|now| now.phase != Phase::Recovering).await;
             let Condition { epoch, phase } = self.condition();
             if phase == Phase::Overdue {
@@ -177,6 +190,10 @@ impl Shards {
             }
             match self.read_on_all_ranks(handle, files).await {
                 Err(status) if is_broken_connection(&status) => {
+                    tracing::warn!(epoch, cause = status.message(), "the reading of an adapter was cut off");
+                    if attempt + 1 == READ_ATTEMPTS {
+                        alone = Some(self.quarantine.hold_steps());
+                    }
                     let lost = condition.wait_for(|now| !now.is_alive() || now.epoch > epoch);
                     let _ = tokio::time::timeout(LOSS_NOTICE_TIME, lost).await;
                 }
