@@ -5,6 +5,7 @@ import statistics
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Annotated
 
 import torch
 import typer
@@ -24,19 +25,26 @@ WINDOW_TOKENS = 512
 PROMPT_TOKENS, NEW_TOKENS = 48, 8
 BLOCKS = range(WINDOW_TOKENS // BLOCK_TOKENS)
 
+Checkpoints = Annotated[
+    list[Path] | None,
+    typer.Option("--checkpoint", help="Quantized copies of the model, in place of --quantize."),
+]
+
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
-def perplexity(model_id: str = MODEL, text: Path | None = None, windows: int = 4) -> None:
+def perplexity(
+    model_id: str = MODEL, text: Path | None = None, windows: int = 4, checkpoints: Checkpoints = None
+) -> None:
     """On windows spread evenly over a text: by default, the language reference that comes with Python."""
     folder = _folder(model_id)
     words = text.read_text() if text else "\n".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(folder).encode(words, verbose=False)
     starts = [(len(tokens) - WINDOW_TOKENS) * index // windows for index in range(windows)]
     print("| `--quantize` | Perplexity |\n|-|-|")
-    for name in FORMATS:
-        shard, logprobs = _load(folder, name), []
+    for name, source in _sources(folder, checkpoints).items():
+        shard, logprobs = _load(*source), []
         for window in (tokens[start : start + WINDOW_TOKENS] for start in starts):
             row = StepRow(0, 0, window[:-1], list(BLOCKS), score_targets=window[1:])
             (result,) = shard.runner.run(Step([row], [NewRequest(0, prompt_length=len(window))]))
@@ -45,10 +53,10 @@ def perplexity(model_id: str = MODEL, text: Path | None = None, windows: int = 4
 
 
 @app.command()
-def speed(model_id: str = MODEL, rounds: int = 15) -> None:
+def speed(model_id: str = MODEL, rounds: int = 15, checkpoints: Checkpoints = None) -> None:
     """The formats take turns, and each ratio is the median over rounds, so a busy moment favours none."""
     folder = _folder(model_id)
-    shards = {name: _load(folder, name) for name in FORMATS}
+    shards = {name: _load(*source) for name, source in _sources(folder, checkpoints).items()}
     turns = [{name: _seconds(shard) for name, shard in shards.items()} for _ in range(rounds)]
     plain_layers = 2 * shards[""].spec.projection_parameters
     unquantized = shards[""].weight_bytes - plain_layers
@@ -77,6 +85,13 @@ def _seconds(shard: Shard) -> tuple[float, float, float]:
     positions = range(PROMPT_TOKENS, PROMPT_TOKENS + 2 * NEW_TOKENS)
     steps = [timed(StepRow(0, position, [position], samples=position % 2 == 0)) for position in positions]
     return prompt, statistics.fmean(steps[::2]), statistics.fmean(steps[1::2])
+
+
+def _sources(folder: Path, checkpoints: list[Path] | None) -> dict[str, tuple[Path, str]]:
+    """By name, a folder and its --quantize."""
+    if checkpoints:
+        return {"": (folder, "")} | {each.name: (each, "") for each in checkpoints}
+    return {name: (folder, name) for name in FORMATS}
 
 
 def _folder(model_id: str) -> Path:

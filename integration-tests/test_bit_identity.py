@@ -16,7 +16,8 @@ TEXT = "Rain had washed out the lower road, so the post went round by the quarry
     [("mistral", "bfloat16", 1), ("mixtral", "float32", 1), ("mixtral", "bfloat16", 3)],
 )
 def test_batch_chunks_cache_and_preemption_change_nothing(tmp_path, family, dtype, shards):
-    model = write_model(tmp_path / "model", family)
+    # Under a shorter window, requests free their blocks too soon to be preempted.
+    model = write_model(tmp_path / "model", family, sliding_window=100 if family == "mistral" else None)
     adapters = [
         None,
         str(write_adapter(tmp_path / "all", model, **every_projection(family))),

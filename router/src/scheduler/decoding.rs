@@ -1,6 +1,6 @@
 //! The rows of requests that lack one token, which come first in every step.
 
-use super::Scheduler;
+use super::{RequestId, Scheduler};
 
 impl Scheduler {
     /// A request that is short of a block first waits for its token in flight. Were it to preempt
