@@ -63,7 +63,7 @@ def compare_cold(server: Server, adapters: list[Path]) -> None:
     print(f"| {size / 1e6:.0f} MB | {statistics.median(added) * 1e3:.0f} | {gap * 1e3:.0f} |")
 
 
-def main(count: int = 2000, requests: int = 128, rounds: int = 4) -> None:
+def main(count: int = 2000, requests: int = 128, rounds: int = 3) -> None:
     """The adapters take 10 MB each in the temporary folder."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

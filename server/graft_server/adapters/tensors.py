@@ -12,6 +12,8 @@ from torch import Tensor
 from graft_server.errors import RefusalError, first_line
 
 MOST_TENSORS = 200_000
+# Small tensors are copied sooner than mapped, but a copy of a large file would take its memory twice.
+MOST_COPIED_BYTES = 32 * 2**20
 
 Role: TypeAlias = Literal["a", "b", "b_bias", "magnitude", "tokens", "weight", "bias"]
 Module: TypeAlias = dict[Role, Tensor]
@@ -86,7 +88,8 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _read_safetensors(file: Path) -> dict[str, Tensor]:
-    with safe_open(file, "pt") as tensors:
+    is_small = file.stat().st_size <= MOST_COPIED_BYTES
+    with safe_open(file, "pt", backend="pread" if is_small else "mmap") as tensors:
         keys = tensors.offset_keys()
         _check_count(len(keys))
         # One by one, so that a step can take the GIL in between.
