@@ -73,7 +73,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, prefix=(), cold=False):
+def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False):
     """Start `graft` without waiting for it. Later flags override the harness's own.
 
     A test that signals or measures the shards' processes needs them `cold`: see warm_shards.py.
@@ -83,7 +83,7 @@ def launch(model, *flags, env=None, prefix=(), cold=False):
         log_file = Path(folder) / "log"
         command = [
             *prefix,
-            GRAFT,
+            program,
             "--model-id",
             model,
             "--hostname",
