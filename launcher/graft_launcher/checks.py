@@ -1,16 +1,28 @@
 """What can be decided from the flags alone, before anything is started or downloaded."""
 
+import contextlib
 import errno
 import ipaddress
+import re
 import socket
 from collections.abc import Mapping
+from urllib.parse import urlsplit
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags, Group, flag_name, help_of_group
 
 SHORTEST_SECRET = 16
+DEFAULT_OTLP_PORTS = {"http": 4317, "https": 443}
 # Beside those of the groups "Model" and "Across nodes".
-READ_ON_EVERY_NODE = ("json_output", "env", "adapter_cache", "adapter_disk", "adapter_timeout_s", "quantize")
+READ_ON_EVERY_NODE = (
+    "json_output",
+    "otlp_endpoint",
+    "env",
+    "adapter_cache",
+    "adapter_disk",
+    "adapter_timeout_s",
+    "quantize",
+)
 READ_ON_NODE_0 = ("kernels", "moe_kernel", "tokenizer_config_path")
 
 
@@ -19,6 +31,7 @@ def check_flags(flags: Flags) -> None:
     _refuse_contradictions(flags)
     _check_adapter_flags(flags)
     _check_node_flags(flags)
+    collector_url(flags)
     if flags.tokenizer_config_path and not flags.tokenizer_config_path.is_file():
         raise LaunchError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file.")
     if flags.weights_cache_override and not any(flags.weights_cache_override.glob("*.safetensors")):
@@ -68,6 +81,25 @@ def shard_count(flags: Flags, environment: Mapping[str, str]) -> int:
 def listen_address(flags: Flags) -> str:
     # Containers set HOSTNAME to their own name, which must not keep the server from listening.
     return flags.hostname if is_ip_address(flags.hostname) else "0.0.0.0"
+
+
+def collector_url(flags: Flags) -> str | None:
+    """With its scheme and port, since the Rust and Python exporters have different defaults for them."""
+    if not (given := flags.otlp_endpoint):
+        return None
+    with contextlib.suppress(ValueError):
+        url = urlsplit(given if "://" in given else f"http://{given}")
+        is_bare = (
+            re.fullmatch(r"[\w.:\[\]-]+", url.netloc, re.ASCII) and url.path in ("", "/") and not url.query
+        )
+        if url.scheme in ("http", "https") and url.hostname and is_bare:
+            host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+            return f"{url.scheme}://{host}:{url.port or DEFAULT_OTLP_PORTS[url.scheme]}"
+    # Without the value, which may hold a password.
+    raise LaunchError(
+        "--otlp-endpoint must be HOST:PORT, http://HOST:PORT or https://HOST:PORT, with no path: it takes "
+        "OTLP over gRPC, usually on port 4317. Credentials go in OTEL_EXPORTER_OTLP_HEADERS."
+    )
 
 
 def check_port(address: str, port: int) -> None:

@@ -43,7 +43,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
 
 
 async def _describe(flags: Flags, model: ModelFiles, folder: Path) -> Description:
-    children = Children()
+    children = Children(flags.json_output)
     shard = LocalShards(flags, 1, folder, children)
     try:
         await shard.start()

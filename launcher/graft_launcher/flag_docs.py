@@ -26,7 +26,9 @@ VARIABLES = {
     "`HF_ENDPOINT`": "Another address for the Hub.",
     "`AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_*`": "For the `s3` and `pbase` sources: see "
     "[adapter sources](adapter-sources.md).",
-    "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`.",
+    "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`. Most of the lines for "
+    "[requests](telemetry.md#logs) are at `info`.",
+    "`OTEL_*`": "Sampling, headers and names for [traces](telemetry.md#traces).",
     "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",
     "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` or `dynamic`, and a factor, in place of the model's own RoPE "
     "scaling. The context grows by that factor.",

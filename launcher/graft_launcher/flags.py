@@ -25,6 +25,7 @@ class Group(StrEnum):
     LIMITS = "Request limits"
     MEMORY = "Batching and memory"
     NODES = "Across nodes"
+    TELEMETRY = "Telemetry"
     CORS = "CORS"
     NO_EFFECT = "Accepted from LoRAX, with a notice and no effect"
     REFUSED = "Refused, since ignoring them would mislead"
@@ -40,7 +41,9 @@ class Group(StrEnum):
         )
 
 
-model, server, adapters, limits, memory, nodes, cors, no_effect, refused = (group.flag for group in Group)
+model, server, adapters, limits, memory, nodes, telemetry, cors, no_effect, refused = (
+    group.flag for group in Group
+)
 
 SIZE = {"parser": parse_size, "metavar": "SIZE"}
 
@@ -139,7 +142,6 @@ class Flags:
     recovery_timeout_s: Annotated[
         float, server("How long requests are held, and /health stays 200, while shards restart.", min=0)
     ] = 600
-    json_output: Annotated[bool, server("Write logs as JSON lines.", "--json-output")] = False
     validation_workers: Annotated[int, server("Threads that tokenize requests.", min=1)] = 2
     watermark_gamma: Annotated[
         float, server("The share of the vocabulary that a watermark favours.", min=0, max=1)
@@ -331,6 +333,23 @@ class Flags:
         ),
     ] = None
 
+    json_output: Annotated[bool, telemetry("Write logs as JSON lines.", "--json-output")] = False
+    log_prompts: Annotated[
+        bool,
+        telemetry("Add the prompt, the output and a refusal's message to a request's line.", "--log-prompts"),
+    ] = False
+    otlp_endpoint: Annotated[
+        str | None,
+        telemetry("Send traces to this collector, by OTLP over gRPC: HOST:4317, or https://HOST:4317."),
+    ] = None
+    adapter_metrics: Annotated[
+        int, telemetry("Give this many adapters series of their own in /metrics, under their ids.", min=0)
+    ] = 0
+    gateway_adapters: Annotated[
+        Literal["public", "all"],
+        telemetry("What vllm:lora_requests_info lists: the adapters in /v1/models, or callers' own too."),
+    ] = "public"
+
     cors_allow_origin: Annotated[list[str] | None, cors("An allowed origin. Default: any.")] = None
     cors_allow_method: Annotated[list[str] | None, cors("An allowed method. Default: GET and POST.")] = None
     cors_allow_header: Annotated[
@@ -359,7 +378,6 @@ class Flags:
     waiting_served_ratio: Annotated[float | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
     max_waiting_tokens: Annotated[int | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None
     shard_uds_path: Annotated[str | None, no_effect(PRIVATE_LINKS)] = None
-    otlp_endpoint: Annotated[str | None, no_effect("Traces are not exported yet.")] = None
     ngrok_authtoken: Annotated[str | None, no_effect(NO_TUNNEL)] = None
     ngrok_edge: Annotated[str | None, no_effect(NO_TUNNEL)] = None
 

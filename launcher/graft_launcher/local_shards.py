@@ -30,9 +30,8 @@ class LocalShards:
         self._fetched_folder: asyncio.Task[Path] | None = None
 
     async def start(self) -> None:
-        device, json_output = self._flags.device, self._flags.json_output
         self._running = [
-            await self._children.start(f"Shard {rank}", shard_command(socket, rank, device, json_output))
+            await self._children.start(f"Shard {rank}", shard_command(socket, rank, self._flags))
             for rank, socket in enumerate(self.sockets)
         ]
 

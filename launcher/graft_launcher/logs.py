@@ -1,4 +1,4 @@
-"""The launcher's and the store's log lines, as text or JSON."""
+"""The Python processes' log lines, as text or JSON."""
 
 import contextlib
 import json
@@ -22,22 +22,27 @@ LEVELS = {
     "warning": logging.WARNING,
     "error": logging.ERROR,
 }
+OWN_LOGGERS = ("graft_launcher", "graft_server")
 PREFIXES = {logging.WARNING: ("notice: ", "yellow"), logging.ERROR: ("error: ", "bold red")}
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class ConsoleHandler(logging.Handler):
-    def __init__(self, json_output: bool) -> None:
-        super().__init__()
+    def __init__(self, json_output: bool, level: int = logging.NOTSET) -> None:
+        super().__init__(level)
         self._json_output = json_output
         self._console = Console(stderr=True, soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         message = self.format(record)
         if self._json_output:
-            print(_json_line(record.levelname, record.name, message), file=sys.stderr, flush=True)
+            # The router's name for the level.
+            level = "WARN" if record.levelno == logging.WARNING else record.levelname
+            _write(_json_line(level, record.name, message))
             return
-        self._console.print(Text.assemble(PREFIXES.get(record.levelno, ""), printable(message)))
+        # Indented, so that text which a message quotes cannot pass for a line of its own.
+        lines = printable(message).replace("\n", "\n  ")
+        self._console.print(Text.assemble(PREFIXES.get(record.levelno, ""), lines))
 
 
 def printable(text: str) -> str:
@@ -48,9 +53,25 @@ def printable(text: str) -> str:
 def configure_logging(json_output: bool) -> None:
     # LOG_LEVEL may be a filter in the router's syntax, such as "warn,graft_router=debug".
     directives = os.environ.get("LOG_LEVEL", "").lower().split(",")
-    logger = logging.getLogger("graft_launcher")
-    logger.setLevel(next((LEVELS[name] for name in directives if name in LEVELS), logging.INFO))
-    logger.handlers = [ConsoleHandler(json_output)]
+    level = next((LEVELS[name] for name in directives if name in LEVELS), logging.INFO)
+    for name in OWN_LOGGERS:
+        logging.getLogger(name).setLevel(level)
+    handler = ConsoleHandler(json_output)
+    for name in (*OWN_LOGGERS, "huggingface_hub", "py.warnings"):
+        logging.getLogger(name).handlers = [handler]
+    logging.captureWarnings(True)
+    logging.lastResort = ConsoleHandler(json_output, logging.WARNING)
+    if json_output:
+        sys.excepthook = lambda *crash: logging.getLogger("graft_launcher").error("Crashed.", exc_info=crash)
+
+
+def relay_as_json(descriptor: int, source: str) -> None:
+    """Pass a child's log on. Native libraries and dying interpreters write plain text, which is wrapped."""
+    with os.fdopen(descriptor, errors="replace") as lines:
+        for line in filter(None, map(str.rstrip, lines)):
+            # If the log cannot be written, the child must still be able to write its own.
+            with contextlib.suppress(OSError):
+                _write(line if _is_json_line(line) else _json_line("WARN", source, line))
 
 
 @contextlib.contextmanager
@@ -65,7 +86,21 @@ def exit_on_failure() -> Iterator[None]:
 
 def announce(message: str, json_output: bool) -> None:
     """Write to stdout, whatever the log level, so that a script can wait for the line."""
-    print(_json_line("INFO", "graft_launcher", message) if json_output else message, flush=True)
+    line = _json_line("INFO", "graft_launcher", message) if json_output else message
+    print(line + "\n", end="", flush=True)
+
+
+def _write(line: str) -> None:
+    # In one piece, since other threads and processes write there too.
+    sys.stderr.write(line + "\n")
+    sys.stderr.flush()
+
+
+def _is_json_line(line: str) -> bool:
+    try:
+        return line.startswith('{"timestamp"') and "message" in json.loads(line)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _json_line(level: str, target: str, message: str) -> str:

@@ -7,15 +7,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from graft_launcher import tether
+from graft_launcher.logs import relay_as_json
 
 # A socket's whole path must fit in 104 bytes on macOS and 108 on Linux.
 MAX_TEMP_ROOT_BYTES = 64
 STOP_SECONDS = 5
+LAST_WORDS_SECONDS = 1
 
 
 @contextlib.contextmanager
@@ -30,10 +33,26 @@ def private_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
+@contextlib.contextmanager
+def _log_stream(name: str, is_relayed: bool) -> Iterator[tuple[int, threading.Thread | None]]:
+    """The descriptor that a child logs to, and the thread that reads it."""
+    if not is_relayed:
+        yield sys.stderr.fileno(), None
+        return
+    reading, writing = os.pipe()
+    relay = threading.Thread(target=relay_as_json, args=(reading, name), daemon=True)
+    relay.start()
+    try:
+        yield writing, relay
+    finally:
+        os.close(writing)
+
+
 @dataclass(frozen=True)
 class Child:
     name: str
     process: asyncio.subprocess.Process
+    relay: threading.Thread | None
 
     def send(self, number: signal.Signals) -> None:
         # Not Process.send_signal, which may reap the child behind the back of asyncio's watcher.
@@ -45,9 +64,15 @@ class Child:
         self.send(signal.SIGKILL)
         await self.process.wait()
 
+    async def last_words(self) -> None:
+        """Wait until what it wrote before it ended is in the log."""
+        if self.relay:
+            await asyncio.to_thread(self.relay.join, LAST_WORDS_SECONDS)
+
     async def ending(self) -> str:
         """Wait for the child to end, and say how it did."""
         status = await self.process.wait()
+        await self.last_words()
         if status >= 0:
             return f"{self.name} exited with status {status}; its own message is above."
         hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
@@ -55,7 +80,8 @@ class Child:
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, json_output: bool) -> None:
+        self._json_output = json_output
         self._children: list[Child] = []
 
     async def start(
@@ -67,15 +93,18 @@ class Children:
         reports: bool = False,
     ) -> Child:
         """Start a child. If it `reports`, its stdout is a pipe for the caller to read."""
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", tether.__file__, *command),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE if reports else sys.stderr,
-            env={**os.environ, **(environment or {})},
-            # Ctrl-C must reach the launcher alone, which stops the others in order.
-            start_new_session=True,
-        )
-        child = Child(name, process)
+        # The one child that reports is the router, whose many lines are JSON already.
+        with _log_stream(name, self._json_output and not reports) as (log, relay):
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", tether.__file__, *command),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if reports else log,
+                stderr=log,
+                env={**os.environ, **(environment or {})},
+                # Ctrl-C must reach the launcher alone, which stops the others in order.
+                start_new_session=True,
+            )
+        child = Child(name, process, relay)
         self._children = [*(each for each in self._children if each.process.returncode is None), child]
         return child
 
@@ -90,3 +119,4 @@ class Children:
         await asyncio.wait([ended], timeout=STOP_SECONDS)
         self.kill()
         await ended
+        await asyncio.gather(*(child.last_words() for child in self._children))

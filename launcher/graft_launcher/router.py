@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from graft_launcher.checks import listen_address
+from graft_launcher.checks import collector_url, listen_address
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
 from graft_launcher.plan import ServingPlan
@@ -73,6 +73,8 @@ def router_arguments(
         else None,
         "dynamic-adapters": flags.dynamic_adapters
         or ("false" if preloaded or flags.merge_adapter_weights else "true"),
+        "otlp-endpoint": collector_url(flags),
+        "adapter-metrics": flags.adapter_metrics or None,
         "cors-allow-origin": flags.cors_allow_origin,
         "cors-allow-method": flags.cors_allow_method,
         "cors-allow-header": flags.cors_allow_header,
@@ -90,7 +92,12 @@ def router_arguments(
         for value in (setting if isinstance(setting, list) else [setting])
         if value is not None
     ]
-    return [*arguments, "--json-output"] if flags.json_output else arguments
+    switches = {
+        "--json-output": flags.json_output,
+        "--log-prompts": flags.log_prompts,
+        "--gateway-lists-all-adapters": flags.gateway_adapters == "all",
+    }
+    return [*arguments, *filter(switches.get, switches)]
 
 
 def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:

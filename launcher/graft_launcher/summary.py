@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from graft_launcher.checks import collector_url
+from graft_launcher.flags import Flags
 from graft_launcher.plan import ServingPlan, weight_types
 from graft_launcher.sizes import format_bytes
 from graft_launcher.store.model import ModelFiles
@@ -35,6 +37,17 @@ def summary_lines(
     if len(plan.layer_bounds) > 2:
         spans = (f"{first}-{end - 1}" for first, end in pairwise(plan.layer_bounds))
         rows["Stages"] = f"layers {', '.join(spans)}, on {_count(len(plan.head_bounds) - 1, 'shard')} each"
+    return _aligned(rows)
+
+
+def address_lines(flags: Flags, address: str) -> list[str]:
+    rows = {"Pages": f"http://{address}/playground, /docs and /metrics"}
+    if collector := collector_url(flags):
+        rows["Traces"] = f"to {collector}"
+    return _aligned(rows)
+
+
+def _aligned(rows: dict[str, str]) -> list[str]:
     return [f"{label:<9}{text}" for label, text in rows.items()]
 
 

@@ -19,6 +19,7 @@ from graft_launcher.shard_lives import ShardLives
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
 from graft_launcher.store.settings import StoreSettings
+from graft_launcher.summary import address_lines
 from graft_launcher.waiting import first_of, in_background
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Supervisor:
     def __init__(self, flags: Flags, name: ModelName, shard_count: int, folder: Path) -> None:
         self._flags = flags
         self._name = name
-        self._children = Children()
+        self._children = Children(flags.json_output)
         self._router = Router(self._children)
         self._hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
         self._store_socket = folder / "store"
@@ -150,6 +151,7 @@ class Supervisor:
             flags, plan, model, shards.sockets, self._store_socket, shards.tokenizer_folder
         )
         await self._router.start(arguments, router_environment(flags, token), flags.port)
-        for line in summary:
+        assert self._router.address
+        for line in [*summary, *address_lines(flags, self._router.address)]:
             logger.info("%s", line)
         announce(f"Graft is ready at http://{self._router.address}", flags.json_output)

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 from graft_launcher import flag_docs
-from graft_launcher.checks import check_flags, flag_notices, listen_address, shard_count
+from graft_launcher.checks import check_flags, collector_url, flag_notices, listen_address, shard_count
 from graft_launcher.cli import build_command
 from graft_launcher.errors import LaunchError
 from graft_launcher.logs import ConsoleHandler
@@ -26,7 +26,7 @@ LORAX_WORKING_FLAGS = """
     --max-batch-total-tokens 65536 --validation-workers 4 --hostname ::1 -p 80 --huggingface-hub-cache /data
     --trust-remote-code --download-only --json-output --cors-allow-origin http://a.test
     --cors-allow-method GET --cors-allow-header x-a --cors-expose-header x-b --cors-allow-credentials true
-    --watermark-gamma 0.25 --watermark-delta 1 --predibase-api-token secret -e
+    --watermark-gamma 0.25 --watermark-delta 1 --predibase-api-token secret --otlp-endpoint a:4317 -e
 """
 LORAX_INTERNALS = [
     "--backend flashinfer",
@@ -41,7 +41,6 @@ LORAX_INTERNALS = [
     "--master-port 1",
     "--disable-custom-kernels",
     "--disable-sgmv",
-    "--otlp-endpoint secret",
     "--ngrok-authtoken secret",
     "--ngrok-edge secret",
 ]
@@ -94,6 +93,10 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
     [
         "--embedding-dim 256",
         "--ngrok",
+        "--otlp-endpoint http://a:4318/v1/traces",
+        "--otlp-endpoint https://user:secret@a",
+        "--otlp-endpoint a:port",
+        "--otlp-endpoint ftp://a",
         "--merge-adapter-weights --dynamic-adapters true",
         "--adapter-memory 1GiB --adapter-memory-fraction 0.1",
         "--adapter-root /no/such/folder",
@@ -218,11 +221,29 @@ def test_markup_and_escapes_in_a_message_stay_text(capsys):
     assert capsys.readouterr().err == "[/bold] :smile: \\x1b[2J\n"
 
 
+def test_text_that_a_message_quotes_cannot_start_a_line(capsys):
+    ConsoleHandler(json_output=False).emit(logging.makeLogRecord({"msg": "a\nerror: b\rc\u2028d"}))
+    assert capsys.readouterr().err.splitlines() == ["a", "  error: b\\rc\\u2028d"]
+
+
+@pytest.mark.parametrize(
+    ("given", "url"),
+    [
+        ("a:1", "http://a:1"),
+        ("a", "http://a:4317"),
+        ("HTTPS://a/", "https://a:443"),
+        ("[::1]:2", "http://[::1]:2"),
+    ],
+)
+def test_a_collectors_address_gets_a_scheme_and_a_port(given, url):
+    assert collector_url(parse(f"--otlp-endpoint {given}")) == url
+
+
 def test_the_flags_page_is_current():
     assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == flag_docs.render(), "Run `make docs`."
 
 
-def test_neither_the_launcher_nor_the_store_imports_torch_or_boto3():
+def test_neither_the_launcher_nor_the_store_imports_torch_boto3_or_tracing():
     code = "import sys, graft_launcher.cli, graft_launcher.store.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "transformers", "boto3", "botocore"} & set(modules)
+    assert not {"torch", "transformers", "boto3", "botocore", "opentelemetry"} & set(modules)

@@ -741,12 +741,15 @@ class NewRequest(_message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ADAPTER_START_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
     prompt_length: _builtins.int
     adapter_start: _builtins.int
     """Tokens before this position use the base model."""
+    traceparent: _builtins.str
+    """W3C's header, if the request is traced. Each rank then adds a span for the steps that it is in."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -762,10 +765,11 @@ class NewRequest(_message.Message):
         prompt_length: _builtins.int = ...,
         cached_tokens: _abc.Iterable[_builtins.int] | None = ...,
         adapter_start: _builtins.int = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,12 +25,12 @@ use crate::adapters::Adapters;
 use crate::inference::Inference;
 use crate::options::Options;
 use crate::shards::{Engine, Shards};
-use crate::telemetry::{Metrics, RequestLog};
+use crate::telemetry::{Collector, Logs, Metrics, Reporter, RequestLog};
 use crate::text::{TextModel, TextModels};
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    telemetry::start_logging(&options.log_level, options.json_output);
+    let _logs = Logs::start(&options.telemetry.log_level, options.telemetry.json_output);
     launcher::exit_with_launcher();
     match run(&options) {
         Ok(()) => ExitCode::SUCCESS,
@@ -50,21 +50,27 @@ fn run(options: &Options) -> Result<()> {
         .max_blocking_threads(inference::Workers::KINDS * options.validation_workers.get() + cores)
         .thread_stack_size(text::COMPILER_STACK_BYTES)
         .build()?;
-    let outcome = runtime.block_on(start(options));
+    let collector = Collector::connect(&options.telemetry)?;
+    let reporter = Reporter::new(&options.telemetry, collector.as_ref().map(Collector::tracer));
+    let outcome = runtime.block_on(start(options, reporter));
+    // This cancels the requests that are still open, which ends their spans.
     runtime.shutdown_background();
+    if let Some(collector) = collector {
+        collector.close();
+    }
     outcome
 }
 
-async fn start(options: &Options) -> Result<()> {
-    let metrics = Metrics::install(&options.limits)?;
+async fn start(options: &Options, reporter: Reporter) -> Result<()> {
     let request_log = RequestLog::new(options.request_logger_url.as_deref(), &options.model_id)?;
     let shards = Arc::new(Shards::connect(&options.shard_sockets).await?);
     shards.check_limits(&options.limits)?;
+    let metrics = Metrics::install(options, &shards)?;
     let text = TextModel::load(&options.tokenizer_folder, shards.state.vocab_size as usize)?;
     let texts = Arc::new(TextModels::new(text));
     let (engine, engine_failure) = Engine::start(&shards, options);
     let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone()).await?;
     let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log);
-    let routes = http::routes(options, &shards, inference, metrics)?;
+    let routes = http::routes(options, &shards, inference, metrics, reporter)?;
     http::serve(options, routes, engine_failure).await
 }

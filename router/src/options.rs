@@ -45,10 +45,6 @@ pub struct Options {
     /// Only reported by /info.
     #[arg(long, action = ArgAction::Set)]
     pub eager_prefill: bool,
-    #[arg(long)]
-    pub json_output: bool,
-    #[arg(long, env = "LOG_LEVEL", default_value = "warn")]
-    pub log_level: String,
     /// Gets a POST for each finished generation.
     #[arg(long, env = "REQUEST_LOGGER_URL", hide_env_values = true)]
     pub request_logger_url: Option<String>,
@@ -71,6 +67,8 @@ pub struct Options {
     pub speculation: Speculation,
     #[command(flatten)]
     pub cors: CorsOptions,
+    #[command(flatten)]
+    pub telemetry: TelemetryOptions,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -164,6 +162,31 @@ pub struct CorsOptions {
     pub cors_expose_header: Vec<String>,
     #[arg(long, action = ArgAction::Set, default_value_t = false)]
     pub cors_allow_credentials: bool,
+}
+
+#[derive(Args)]
+pub struct TelemetryOptions {
+    #[arg(long)]
+    pub json_output: bool,
+    #[arg(long, env = "LOG_LEVEL", default_value = "info")]
+    pub log_level: String,
+    /// Adds the prompt, the output and a refusal's message to each request's log line.
+    #[arg(long)]
+    pub log_prompts: bool,
+    /// How many adapters get series of their own.
+    #[arg(long, default_value_t = 0)]
+    pub adapter_metrics: usize,
+    /// Whether the gateway's gauge also lists adapters that callers loaded.
+    #[arg(long)]
+    pub gateway_lists_all_adapters: bool,
+    /// An http:// or https:// address that takes OTLP over gRPC.
+    #[arg(long)]
+    pub otlp_endpoint: Option<String>,
+    /// Trusted in place of the system's roots.
+    #[arg(long, env = "OTEL_EXPORTER_OTLP_CERTIFICATE")]
+    pub otlp_certificate: Option<String>,
+    #[arg(long, env = "OTEL_SERVICE_NAME")]
+    pub service_name: Option<String>,
 }
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {

@@ -1,7 +1,6 @@
 """`graft-server`, also installed as `lorax-server`. Commands import torch only if they need it."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -27,13 +26,12 @@ def serve(
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
+    otlp_endpoint: Annotated[str | None, typer.Option(help="Where to send spans.")] = None,
 ) -> None:
     """Run one shard. `graft` starts these itself, and tells each what to load."""
     if context.args or not uds_path:
         sys.exit("A shard takes --uds-path and no model flags. To serve a model, run: graft --model-id ID")
     configure_logging(json_output)
-    launcher_log, own_log = logging.getLogger("graft_launcher"), logging.getLogger("graft_server")
-    own_log.handlers, own_log.level = launcher_log.handlers, launcher_log.level
     # Ctrl-C reaches the whole process group, but the launcher drains the router first.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -44,7 +42,7 @@ def serve(
     gc.freeze()
     gc.enable()
 
-    server = start_server(uds_path, rank, device)
+    server = start_server(uds_path, rank, device, otlp_endpoint)
     if exit_with_stdin:
         sys.stdin.buffer.read()
         # A shard holds nothing worth saving, and an orderly exit would wait for a stuck step.

@@ -81,6 +81,16 @@ class StoreService(StoreServicer):
         return {str(file.relative_to(adapter.folder)): file for file in files}
 
 
+def _tracing_interceptors(endpoint: str | None) -> list[Any]:
+    if not endpoint:
+        return []
+    from opentelemetry.instrumentation.grpc import aio_server_interceptor
+
+    from graft_launcher.traces import is_traced, start_tracing
+
+    return [aio_server_interceptor(start_tracing(endpoint, "graft-store", {}), is_traced)]
+
+
 async def serve(settings: StoreSettings) -> None:
     try:
         cache = AdapterCache(settings.adapter_cache)
@@ -91,7 +101,7 @@ async def serve(settings: StoreSettings) -> None:
         ) from None
     disk = DiskTier(cache, settings.disk_bytes, settings.lease_seconds)
     threading.Thread(target=disk.keep, daemon=True).start()
-    server = grpc.aio.server()
+    server = grpc.aio.server(interceptors=_tracing_interceptors(settings.otlp_endpoint))
     upstream = settings.upstream_socket
     sources = Mirror(cache, upstream, settings.timeout_seconds) if upstream else Sources(cache, settings)
     add_StoreServicer_to_server(StoreService(sources, cache, disk), server)

@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from graft_launcher.checks import collector_url
 from graft_launcher.flags import Flags
 
 
@@ -26,6 +27,7 @@ class StoreSettings(SourceSettings, frozen=True):
     # How long a fetched adapter is safe from eviction. Servers that share a cache must agree on it.
     lease_seconds: float = 60
     json_output: bool = False
+    otlp_endpoint: str | None = None
     # Node 0's store, on any other node.
     upstream_socket: Path | None = None
 
@@ -50,6 +52,7 @@ class StoreSettings(SourceSettings, frozen=True):
             grace_seconds=flags.adapter_grace_s,
             timeout_seconds=flags.adapter_timeout_s,
             json_output=flags.json_output,
+            otlp_endpoint=collector_url(flags),
             upstream_socket=upstream_socket,
         )
 

@@ -1,6 +1,6 @@
 //! The task that carries out the residency's decisions.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
@@ -13,6 +13,7 @@ use super::residency::{Action, AdapterUse, Budget, Residency, Ticket};
 use crate::error::{ErrorKind, RequestError, Result};
 use crate::scheduler::AdapterHandle;
 use crate::shards::{Engine, Shards};
+use crate::telemetry::{Span, metrics};
 use crate::text::{OwnText, TextModels};
 
 pub struct Loader {
@@ -41,22 +42,17 @@ struct Claim {
     messages: mpsc::UnboundedSender<Message>,
 }
 
+/// A claim that is neither granted nor refused yet.
+struct Claimant {
+    digest: String,
+    span: Span,
+    answer: oneshot::Sender<Result<Arc<Loaded>>>,
+}
+
 enum Message {
-    Claim {
-        ticket: Ticket,
-        id: String,
-        files: Files,
-        permanent: bool,
-        answer: oneshot::Sender<Result<Arc<Loaded>>>,
-    },
-    Release {
-        ticket: Ticket,
-        digest: String,
-    },
-    Prepared {
-        digest: String,
-        loaded: Result<Loaded>,
-    },
+    Claim { ticket: Ticket, id: String, files: Files, permanent: bool, claimant: Claimant },
+    Release { ticket: Ticket, digest: String },
+    Prepared { digest: String, loaded: Result<Loaded> },
     Discard(String),
     Describe(oneshot::Sender<Vec<AdapterUse>>),
 }
@@ -73,7 +69,8 @@ impl Loader {
         let (messages, inbox) = mpsc::unbounded_channel();
         let task = Task {
             residency: Residency::new(budget),
-            answers: HashMap::new(),
+            claimants: BTreeMap::new(),
+            tiers: HashMap::new(),
             messages: messages.clone(),
             shards,
             engine,
@@ -85,16 +82,17 @@ impl Loader {
     }
 
     /// Waits until the adapter is installed. Dropping the future withdraws the claim.
-    pub async fn pin(&self, id: &str, files: Files, permanent: bool) -> Result<Pin> {
+    pub async fn pin(&self, id: &str, files: Files, permanent: bool, span: Span) -> Result<Pin> {
         let ticket = self.next_ticket.fetch_add(1, Ordering::Relaxed);
         let claim = Claim { ticket, digest: files.digest.clone(), messages: self.messages.clone() };
         let (answer, answered) = oneshot::channel();
+        let claimant = Claimant { digest: files.digest.clone(), span, answer };
         let _ = self.messages.send(Message::Claim {
             ticket,
             id: id.into(),
             files: files.clone(),
             permanent,
-            answer,
+            claimant,
         });
         let loaded =
             answered.await.map_err(|_| ErrorKind::Incomplete.because("the loader has stopped"))??;
@@ -114,7 +112,9 @@ impl Loader {
 
 struct Task {
     residency: Residency,
-    answers: HashMap<Ticket, oneshot::Sender<Result<Arc<Loaded>>>>,
+    claimants: BTreeMap<Ticket, Claimant>,
+    /// Where each adapter was last put, to count what leaves a tier.
+    tiers: HashMap<AdapterHandle, &'static str>,
     messages: mpsc::UnboundedSender<Message>,
     shards: Arc<Shards>,
     engine: Engine,
@@ -143,12 +143,15 @@ impl Task {
 
     fn take(&mut self, message: Message, now: Instant) {
         match message {
-            Message::Claim { ticket, id, files, permanent, answer } => {
-                self.answers.insert(ticket, answer);
+            Message::Claim { ticket, id, files, permanent, claimant } => {
+                let found = self.residency.tier_of(&files.digest).unwrap_or("nowhere");
+                metrics::count_adapter_lookup(found);
+                claimant.span.set("graft.adapter.found", Some(found));
+                self.claimants.insert(ticket, claimant);
                 self.residency.claim(ticket, id, files, permanent, now);
             }
             Message::Release { ticket, digest } => {
-                self.answers.remove(&ticket);
+                self.claimants.remove(&ticket);
                 self.residency.release(ticket, &digest, now);
             }
             Message::Prepared { digest, loaded } => {
@@ -166,14 +169,30 @@ impl Task {
             Action::Prepare(handle, files) => {
                 let (shards, texts, messages) =
                     (self.shards.clone(), self.texts.clone(), self.messages.clone());
+                // Requests share one reading. It shows in the trace of the first that has one.
+                let mut claimants = self.claimants.values().filter(|it| it.digest == files.digest);
+                let traced = claimants.find(|claimant| claimant.span.is_recorded());
+                let span = traced.map(|claimant| claimant.span.call("read adapter")).unwrap_or_default();
                 tokio::spawn(async move {
-                    let loaded = prepare(&shards, texts, handle, &files).await;
+                    let began = Instant::now();
+                    let loaded = prepare(&shards, texts, handle, &files, &span).await;
+                    metrics::observe_adapter_load(began.elapsed(), loaded.is_ok());
                     let _ = messages.send(Message::Prepared { digest: files.digest, loaded });
                 });
             }
-            Action::Install(handle) => self.engine.install_adapter(handle),
-            Action::Offload(handle) => self.engine.offload_adapter(handle),
+            Action::Install(handle) => {
+                self.tiers.insert(handle, "device");
+                self.engine.install_adapter(handle);
+            }
+            Action::Offload(handle) => {
+                self.tiers.insert(handle, "host");
+                metrics::count_adapter_eviction("device");
+                self.engine.offload_adapter(handle);
+            }
             Action::Evict(handle) => {
+                if let Some(tier) = self.tiers.remove(&handle) {
+                    metrics::count_adapter_eviction(tier);
+                }
                 self.loaded.remove(&handle);
                 self.engine.evict_adapter(handle);
             }
@@ -183,8 +202,8 @@ impl Task {
     }
 
     fn answer(&mut self, ticket: Ticket, outcome: Result<Arc<Loaded>>) {
-        if let Some(answer) = self.answers.remove(&ticket) {
-            let _ = answer.send(outcome);
+        if let Some(claimant) = self.claimants.remove(&ticket) {
+            let _ = claimant.answer.send(outcome);
         }
     }
 }
@@ -194,8 +213,9 @@ async fn prepare(
     texts: Arc<TextModels>,
     handle: AdapterHandle,
     files: &Files,
+    span: &Span,
 ) -> Result<Loaded> {
-    let prepared = shards.prepare_adapter(handle, &files.to_request()).await;
+    let prepared = shards.prepare_adapter(handle, &files.to_request(), span).await;
     let prepared = prepared.map_err(|status| adapter_failure(status, ErrorKind::Unservable))?;
     for warning in &prepared.warnings {
         tracing::warn!(digest = files.digest, ?warning, "adapter");

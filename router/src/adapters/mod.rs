@@ -6,8 +6,9 @@ mod names;
 mod residency;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,7 @@ use self::loader::{Loader, Pin, adapter_failure};
 use self::names::Names;
 pub use self::names::{Named, Version};
 pub use self::residency::{AdapterUse, Budget};
+use self::waiting::Waiting;
 use crate::error::{ErrorKind, RequestError, Result};
 use crate::options::AdapterOptions;
 use crate::proto::store_client::StoreClient;
@@ -28,6 +30,7 @@ use crate::proto::{
 };
 use crate::scheduler::InstalledAdapter;
 use crate::shards::{Engine, Shards};
+use crate::telemetry::{Span, metrics};
 use crate::text::{OwnText, TextModels};
 
 /// Well within the minute for which the store keeps whatever it has just handed out.
@@ -85,6 +88,7 @@ impl Lease {
 pub struct Adapters {
     pub budget: Budget,
     pub names: Names,
+    pub waiting: Waiting,
     store: StoreClient<Channel>,
     loader: Loader,
     default_source: String,
@@ -118,6 +122,7 @@ impl Adapters {
         let mut adapters = Self {
             budget,
             names: Names::default(),
+            waiting: Waiting::default(),
             store: StoreClient::new(unix_endpoint(&options.store_socket)?.connect_lazy()),
             loader: Loader::start(budget, shards, engine, texts),
             default_source: options.default_adapter_source.to_lowercase(),
@@ -130,8 +135,8 @@ impl Adapters {
             options.preloaded_adapter_ids.iter().map(|id| name(id, &options.preloaded_adapter_source));
         for name in adapters.fallback.clone().into_iter().chain(preloaded) {
             let version = Version { id: name.id.clone(), source: Some(name.source.clone()), digest: None };
-            let stored = adapters.fetch_for_operator(&name.id, version).await?;
-            let lease = adapters.pin(name, Files::single(stored), true).await?;
+            let stored = adapters.fetch_for_operator(&name.id, version, &Span::default()).await?;
+            let lease = adapters.pin(name, Files::single(stored), true, &Span::default()).await?;
             adapters.permanent.push(lease);
         }
         let adapters = Arc::new(adapters);
@@ -146,6 +151,19 @@ impl Adapters {
     pub fn public_ids(&self) -> BTreeSet<String> {
         let permanent = self.permanent.iter().map(|lease| lease.name.id.clone());
         permanent.chain(self.names.table().keys().cloned()).collect()
+    }
+
+    /// Those of [`Self::public_ids`] that stand for one of these adapters.
+    pub fn public_ids_of<'a>(&self, adapters: impl Iterator<Item = &'a AdapterUse>) -> BTreeSet<String> {
+        let digests: HashSet<&str> = adapters.map(|adapter| adapter.digest.as_str()).collect();
+        let names = self.names.table();
+        let named = names.iter().filter_map(|(name, named)| Some((name, named.served.as_deref()?)));
+        let permanent = self.permanent.iter().map(|lease| (&lease.name.id, lease.digest()));
+        named
+            .chain(permanent)
+            .filter(|(_, digest)| digests.contains(digest))
+            .map(|(id, _)| id.clone())
+            .collect()
     }
 
     pub async fn in_memory(&self) -> Vec<AdapterUse> {
@@ -185,25 +203,28 @@ impl Adapters {
         }
     }
 
-    pub async fn lease(&self, choice: AdapterChoice) -> Result<Option<Lease>> {
+    pub async fn lease(&self, choice: AdapterChoice, span: &Span) -> Result<Option<Lease>> {
         let Some(name) = self.name(&choice) else {
             return match choice.digest {
                 Some(_) => Err(ErrorKind::Validation.in_field("adapter_digest", "needs an adapter")),
                 None => Ok(None),
             };
         };
+        let (began, _waiter) = (Instant::now(), self.waiting.join(&name.id));
         let files = match &choice.merge {
             Some((ids, recipe)) => {
-                let parts = ids.iter().map(|id| self.fetch(self.name_of(id, &choice), None, &choice));
+                let parts = ids.iter().map(|id| self.fetch(self.name_of(id, &choice), None, &choice, span));
                 Files::merged(try_join_all(parts).await?, recipe.clone())
             }
-            None => Files::single(self.fetch(name.clone(), choice.digest.clone(), &choice).await?),
+            None => Files::single(self.fetch(name.clone(), choice.digest.clone(), &choice, span).await?),
         };
         if choice.digest.is_some_and(|digest| digest != files.digest) {
             let cause = format!("its digest is {}, not the `adapter_digest` asked for", files.digest);
             return Err(naming(&name.id, ErrorKind::MissingAdapter.because(cause)));
         }
-        self.pin(name, files, false).await.map(Some)
+        let lease = self.pin(name, files, false, span).await?;
+        metrics::observe_adapter_wait(began.elapsed());
+        Ok(Some(lease))
     }
 
     /// The store checks the caller's access every time, even if the adapter is resident.
@@ -212,12 +233,13 @@ impl Adapters {
         name: AdapterName,
         digest: Option<String>,
         caller: &AdapterChoice,
+        span: &Span,
     ) -> Result<StoredAdapter> {
         let named = self.names.table().get(&name.id).map(|named| named.version.clone());
         if let Some(version) = named {
             // A name that is pinned to a version opens no other to its callers.
             let digest = version.digest.clone().or(digest);
-            let stored = self.fetch_for_operator(&name.id, Version { digest, ..version }).await?;
+            let stored = self.fetch_for_operator(&name.id, Version { digest, ..version }, span).await?;
             if let Some(named) = self.names.table().get_mut(&name.id) {
                 named.served = Some(stored.digest.clone());
             }
@@ -232,39 +254,41 @@ impl Adapters {
         }
         let api_key = caller.api_key.clone().filter(|key| name.source != "hub" || key.starts_with("hf_"));
         let token = caller.token.clone().or(api_key);
-        self.ask_store(&name.id, AdapterLocation { source: name.source, id: name.id.clone(), token, digest })
-            .await
+        let location = AdapterLocation { source: name.source, id: name.id.clone(), token, digest };
+        self.ask_store(&name.id, location, span).await
     }
 
-    async fn fetch_for_operator(&self, name: &str, version: Version) -> Result<StoredAdapter> {
+    async fn fetch_for_operator(&self, name: &str, version: Version, span: &Span) -> Result<StoredAdapter> {
         let source = self.source_of(&version);
         let token = self.hub_token.clone().filter(|_| source == "hub");
-        self.ask_store(name, AdapterLocation { source, id: version.id, token, digest: version.digest }).await
+        let location = AdapterLocation { source, id: version.id, token, digest: version.digest };
+        self.ask_store(name, location, span).await
     }
 
-    async fn ask_store(&self, name: &str, location: AdapterLocation) -> Result<StoredAdapter> {
+    async fn ask_store(&self, name: &str, location: AdapterLocation, parent: &Span) -> Result<StoredAdapter> {
+        let span = parent.call("fetch adapter");
         let deadline = Instant::now() + STORE_RESTART_TIME;
-        let mut stored = self.store.clone().fetch_adapter(location.clone()).await;
+        let mut stored = self.store.clone().fetch_adapter(span.grpc_request(location.clone())).await;
         while stored.as_ref().is_err_and(is_broken_connection) && Instant::now() < deadline {
             tokio::time::sleep(STORE_RETRY_PERIOD).await;
-            stored = self.store.clone().fetch_adapter(location.clone()).await;
+            stored = self.store.clone().fetch_adapter(span.grpc_request(location.clone())).await;
         }
         stored
             .map(tonic::Response::into_inner)
             .map_err(|status| naming(name, adapter_failure(status, ErrorKind::MissingAdapter)))
     }
 
-    async fn pin(&self, name: AdapterName, files: Files, permanent: bool) -> Result<Lease> {
-        let pin =
-            self.loader.pin(&name.id, files, permanent).await.map_err(|error| naming(&name.id, error))?;
+    async fn pin(&self, name: AdapterName, files: Files, permanent: bool, parent: &Span) -> Result<Lease> {
+        let pin = self.loader.pin(&name.id, files, permanent, parent.child("install adapter")).await;
+        let pin = pin.map_err(|error| naming(&name.id, error))?;
         Ok(Lease { name, pin: Arc::new(pin) })
     }
 
     /// Loads a version without using it, and returns its digest.
-    async fn warm(&self, name: &str, version: &Version) -> Result<String> {
-        let files = Files::single(self.fetch_for_operator(name, version.clone()).await?);
+    async fn warm(&self, name: &str, version: &Version, span: &Span) -> Result<String> {
+        let files = Files::single(self.fetch_for_operator(name, version.clone(), span).await?);
         let name = AdapterName { id: name.into(), source: self.source_of(version) };
-        Ok(self.pin(name, files, false).await?.digest().into())
+        Ok(self.pin(name, files, false, span).await?.digest().into())
     }
 
     async fn hold_on_disk(self: Arc<Self>) {
@@ -276,6 +300,9 @@ impl Adapters {
             digests.extend(self.names.table().values().flat_map(versions).flatten());
             // Sent whether or not they changed, since the store may be a new one.
             let _ = self.store.clone().hold_adapters(HeldAdapters { digests }).await;
+            if let Ok(disk) = self.on_disk().await {
+                metrics::set_disk_tier(disk);
+            }
             tokio::time::sleep(HOLD_PERIOD).await;
         }
     }

@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 
 use super::Adapters;
 use crate::error::{ErrorKind, Result, invalid};
+use crate::telemetry::Span;
 
 const FILE_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// For versions in the file that did not load.
@@ -59,9 +60,15 @@ type Listing = BTreeMap<String, Version>;
 
 impl Adapters {
     /// The name switches only once the version has loaded, so a broken one never takes traffic.
-    pub async fn give_name(&self, name: String, version: Version, replace: bool) -> Result<String> {
+    pub async fn give_name(
+        &self,
+        name: String,
+        version: Version,
+        replace: bool,
+        span: &Span,
+    ) -> Result<String> {
         self.check_name_is_free(&name, replace)?;
-        let digest = self.warm(&name, &version).await?;
+        let digest = self.warm(&name, &version, span).await?;
         self.check_name_is_free(&name, replace)?;
         self.names.table().insert(name, Named { version, from_file: false, served: Some(digest.clone()) });
         Ok(digest)
@@ -129,7 +136,7 @@ impl Adapters {
         let turns = Semaphore::new(LOADS_AT_ONCE);
         let load = async |(name, version): (String, Version)| loop {
             let turn = turns.acquire().await;
-            match self.warm(&name, &version).await {
+            match self.warm(&name, &version, &Span::default()).await {
                 Ok(digest) => {
                     let named = Named { version, from_file: true, served: Some(digest) };
                     return drop(self.names.table().insert(name, named));

@@ -94,19 +94,17 @@ impl Adapter {
         matches!(self.stage, Stage::Resident | Stage::Draining)
     }
 
+    fn tier(&self) -> Option<&'static str> {
+        if self.is_resident() { Some("device") } else { self.on_host.then_some("host") }
+    }
+
     fn describe(&self, now: Instant) -> AdapterUse {
         let is_idle = self.users.is_empty() && self.waiters.is_empty();
         AdapterUse {
             id: self.id.clone(),
             digest: self.files.digest.clone(),
             parts: self.files.parts.iter().map(|part| part.digest.clone()).collect(),
-            place: if self.is_resident() {
-                "device"
-            } else if self.on_host {
-                "host"
-            } else {
-                "loading"
-            },
+            place: self.tier().unwrap_or("loading"),
             bytes: self.bytes,
             permanent: self.permanent,
             running: self.users.len(),
@@ -203,6 +201,11 @@ impl Residency {
         if unwanted && users.is_empty() && waiters.is_empty() {
             self.forget(digest);
         }
+    }
+
+    /// `device` or `host`.
+    pub fn tier_of(&self, digest: &str) -> Option<&'static str> {
+        self.adapters.get(digest)?.tier()
     }
 
     /// Most recently used first.

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -12,6 +12,7 @@ use super::body::JsonBody;
 use super::controls::{non_empty, short};
 use super::errors::{OpenAiError, OpenAiErrorBody};
 use super::keys::Operator;
+use super::reports::ItsReport;
 use crate::adapters::{AdapterUse, Named, Version};
 use crate::error::{Result, invalid};
 
@@ -82,6 +83,7 @@ pub(super) struct Loaded {
 pub(super) async fn load(
     _: Operator,
     State(app): AppState,
+    Extension(report): ItsReport,
     body: Result<JsonBody>,
 ) -> Result<Json<Loaded>, OpenAiError> {
     let request: LoadRequest = body?.parse()?;
@@ -96,7 +98,9 @@ pub(super) async fn load(
         digest: short("adapter_digest", request.adapter_digest)?,
     };
     let replace = request.load_inplace == Some(true);
-    let adapter_digest = app.inference.adapters.give_name(lora_name.clone(), version, replace).await?;
+    let adapters = &app.inference.adapters;
+    let adapter_digest = adapters.give_name(lora_name.clone(), version, replace, report.span()).await?;
+    report.note_digest(&adapter_digest);
     Ok(Json(Loaded { lora_name, adapter_digest }))
 }
 

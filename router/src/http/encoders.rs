@@ -1,5 +1,6 @@
 //! LoRAX's routes for embeddings and for classifying tokens.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
@@ -10,10 +11,12 @@ use super::body::JsonBody;
 use super::controls::{check_entries, non_empty};
 use super::errors::NativeErrorBody;
 use super::replies::{self, Headers};
+use super::reports::ItsReport;
 use super::{App, AppState};
 use crate::adapters::AdapterChoice;
 use crate::error::Result;
 use crate::inference::Input;
+use crate::telemetry::Report;
 use crate::text::Entity;
 
 pub const MAX_INPUTS: usize = 2048;
@@ -42,12 +45,16 @@ struct EmbedResponse {
     (status = 200, description = "The embedding", body = EmbedResponse),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Response> {
+pub(super) async fn embed(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
     let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
     let headers = headers(&app, &adapter, inputs.chars().count());
     let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
-    let mut encoded = app.inference.embed("inputs", inputs, adapter).await?;
+    let mut encoded = app.inference.embed("inputs", inputs, adapter, report).await?;
     let response = EmbedResponse { embeddings: encoded.results.remove(0) };
     Ok(replies::json(
         headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
@@ -61,10 +68,14 @@ pub(super) async fn embed(State(app): AppState, body: JsonBody) -> Result<Respon
     (status = 200, description = "The entities", body = Vec<Entity>),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn classify(State(app): AppState, body: JsonBody) -> Result<Response> {
+pub(super) async fn classify(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
     let batch = BatchRequest { inputs: vec![inputs], parameters };
-    let (headers, mut entities) = classify_all(&app, batch, body.into_bearer_token()).await?;
+    let (headers, mut entities) = classify_all(&app, batch, body.into_bearer_token(), report).await?;
     Ok(replies::json(headers, entities.remove(0)).await)
 }
 
@@ -73,8 +84,12 @@ pub(super) async fn classify(State(app): AppState, body: JsonBody) -> Result<Res
     (status = 200, description = "The entities of each text", body = Vec<Vec<Entity>>),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn classify_batch(State(app): AppState, body: JsonBody) -> Result<Response> {
-    let (headers, entities) = classify_all(&app, body.parse()?, body.into_bearer_token()).await?;
+pub(super) async fn classify_batch(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
+    let (headers, entities) = classify_all(&app, body.parse()?, body.into_bearer_token(), report).await?;
     Ok(replies::json(headers, entities).await)
 }
 
@@ -82,13 +97,14 @@ async fn classify_all(
     app: &App,
     batch: BatchRequest,
     api_key: Option<String>,
+    report: Report,
 ) -> Result<(Headers, Vec<Vec<Entity>>)> {
     check_entries("inputs", batch.inputs.len(), MAX_INPUTS)?;
     let inputs =
         batch.inputs.into_iter().map(|text| non_empty("inputs", text)).collect::<Result<Vec<_>>>()?;
     let adapter = batch.parameters.unwrap_or_default().into_choice(api_key)?;
     let headers = headers(app, &adapter, inputs.iter().map(|text| text.chars().count()).sum());
-    let encoded = app.inference.classify(inputs, adapter).await?;
+    let encoded = app.inference.classify(inputs, adapter, report).await?;
     Ok((
         headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
         encoded.results,

@@ -1,13 +1,12 @@
 //! A failure's status and shape, in each API.
 
-use axum::Json;
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::error::{ErrorKind, RequestError};
-use crate::telemetry::metrics;
 
 #[derive(Serialize, ToSchema)]
 pub struct NativeErrorBody {
@@ -63,23 +62,11 @@ fn openai_status(kind: ErrorKind) -> StatusCode {
     }
 }
 
-/// Messages may quote what a caller sent, so only the server's own failures are logged in full.
-fn record(error: &RequestError) {
-    metrics::count_failure(error.kind);
-    if matches!(error.kind, ErrorKind::Generation | ErrorKind::Incomplete) {
-        tracing::warn!(cause = ?error.message, "a request failed");
-    } else {
-        tracing::debug!(kind = ?error.kind, field = ?error.field, "a request was refused");
-    }
-}
-
 pub fn native_body(error: RequestError) -> NativeErrorBody {
-    record(&error);
     NativeErrorBody { error_type: native_status_and_type(error.kind).1, error: error.message }
 }
 
 pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
-    record(&error);
     let error_type = native_status_and_type(error.kind).1;
     let (r#type, code) = match error.kind {
         ErrorKind::MissingAdapter => ("invalid_request_error", "model_not_found"),
@@ -91,15 +78,20 @@ pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
     OpenAiErrorBody { error: details, error_type }
 }
 
-fn respond(status: StatusCode, body: impl Serialize) -> Response {
+/// The error goes along for the request's report.
+fn respond<Body: Serialize>(
+    status: StatusCode,
+    error: RequestError,
+    body: fn(RequestError) -> Body,
+) -> Response {
     let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
     let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-    (status, retry, challenge, Json(body)).into_response()
+    (status, retry, challenge, Extension(error.clone()), Json(body(error))).into_response()
 }
 
 impl IntoResponse for RequestError {
     fn into_response(self) -> Response {
-        respond(native_status_and_type(self.kind).0, native_body(self))
+        respond(native_status_and_type(self.kind).0, self, native_body)
     }
 }
 
@@ -111,7 +103,7 @@ impl From<RequestError> for OpenAiError {
 
 impl IntoResponse for OpenAiError {
     fn into_response(self) -> Response {
-        respond(openai_status(self.0.kind), openai_body(self.0))
+        respond(openai_status(self.0.kind), self.0, openai_body)
     }
 }
 

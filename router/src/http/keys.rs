@@ -1,4 +1,4 @@
-//! Who may call: the API key for all routes but the health checks, and the admin key for the operator's.
+//! Who may call: the API key for all but health checks and the playground, the admin key for admin routes.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 
 use super::errors::{OpenAiError, refuse};
-use super::{App, AppState};
+use super::{App, AppState, playground};
 use crate::error::ErrorKind;
 use crate::options::Options;
 
@@ -42,10 +42,11 @@ impl Keys {
 }
 
 pub(super) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
-    let is_health_check = [Method::GET, Method::HEAD].contains(request.method())
-        && HEALTH_CHECKS.contains(&request.uri().path());
+    let path = request.uri().path();
+    let is_open = [Method::GET, Method::HEAD].contains(request.method())
+        && (HEALTH_CHECKS.contains(&path) || playground::has_path(path));
     if !app.keys.guard_all_routes()
-        || is_health_check
+        || is_open
         || bearer_token(request.headers()).is_some_and(|token| app.keys.include(token))
     {
         return next.run(request).await;

@@ -1,4 +1,4 @@
-//! The HTTP routes: LoRAX's native API, OpenAI's, and the server's status.
+//! The HTTP routes: LoRAX's native API, OpenAI's, the server's status and the playground.
 
 mod adapter_fields;
 mod admin;
@@ -13,14 +13,15 @@ mod keys;
 mod mutations;
 mod native;
 mod openai;
+mod playground;
 mod replies;
+mod reports;
 mod response_format;
 mod status;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::Request;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::routing::{get, post};
 use utoipa::OpenApi;
@@ -33,12 +34,13 @@ use self::status::Info;
 use crate::inference::Inference;
 use crate::options::Options;
 use crate::shards::Shards;
-use crate::telemetry::{Metrics, metrics};
+use crate::telemetry::{Metrics, Reporter};
 
 struct App {
     inference: Inference,
     info: Info,
     metrics: Metrics,
+    gateway_lists_all_adapters: bool,
     started_at: u64,
     keys: Keys,
     bodies: BodyLimits,
@@ -80,10 +82,18 @@ pub fn routes(
     shards: &Shards,
     inference: Inference,
     metrics: Metrics,
+    reporter: Reporter,
 ) -> anyhow::Result<Router> {
     let info = Info::new(options, shards, &inference);
-    let (keys, bodies) = (Keys::new(options), BodyLimits::new(options.client_timeout));
-    let app = Arc::new(App { inference, info, metrics, started_at: openai::unix_time(), keys, bodies });
+    let app = Arc::new(App {
+        inference,
+        info,
+        metrics,
+        gateway_lists_all_adapters: options.telemetry.gateway_lists_all_adapters,
+        started_at: openai::unix_time(),
+        keys: Keys::new(options),
+        bodies: BodyLimits::new(options.client_timeout),
+    });
     let docs = SwaggerUi::new("/docs")
         .url("/api-doc/openapi.json", ApiDocument::openapi())
         .config(Config::default().validator_url("none"));
@@ -98,7 +108,7 @@ pub fn routes(
         .route("/v1/completions", post(openai::completions::complete))
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/embeddings", post(openai::embeddings::embed))
-        .route_layer(map_request(count_request));
+        .route_layer(map_request(reports::count));
     Ok(inference_routes
         .route("/tokenize", post(native::tokenize))
         .route("/v1/models", get(openai::models))
@@ -114,17 +124,12 @@ pub fn routes(
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
         .merge(docs)
+        .merge(playground::routes())
         .fallback(errors::no_such_route)
         .method_not_allowed_fallback(errors::wrong_method)
         .layer(from_fn_with_state(app.clone(), keys::guard))
-        // Outermost, since a browser's preflight carries no key.
+        // Outside the guard, since a browser's preflight carries no key.
         .layer(cors::layer(&options.cors, app.keys.guard_all_routes())?)
+        .layer(from_fn_with_state(Arc::new(reporter), reports::begin))
         .with_state(app))
-}
-
-async fn count_request(request: Request) -> Request {
-    if request.method() == axum::http::Method::POST {
-        metrics::count_request();
-    }
-    request
 }

@@ -14,6 +14,7 @@ use serde::Serialize;
 use crate::adapters::AdapterName;
 use crate::error::{RequestError, Result};
 use crate::inference::{Generation, Piece, Timings};
+use crate::telemetry::Report;
 
 pub const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
 
@@ -99,9 +100,14 @@ pub fn event_stream<ErrorBody: Serialize + 'static>(
     mut headers: Headers,
     events: impl Stream<Item = Result<Event>> + Send + 'static,
     error_body: fn(RequestError) -> ErrorBody,
+    report: Report,
 ) -> Response {
     headers.set_text("x-accel-buffering", "no");
-    let events =
-        events.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(|e| json_event(error_body(e)))));
+    report.note_stream();
+    let last_event = move |error: RequestError| {
+        report.note_error(error.clone());
+        json_event(error_body(error))
+    };
+    let events = events.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(&last_event)));
     (headers.0, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE_PERIOD))).into_response()
 }

@@ -7,13 +7,15 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::AppState;
 use super::errors::NativeErrorBody;
+use super::{App, AppState};
 use crate::error::{ErrorKind, Result};
 use crate::inference::Inference;
 use crate::options::Options;
 use crate::scheduler::{Event, Request};
 use crate::shards::{Phase, Shards};
+use crate::telemetry::Span;
+use crate::telemetry::metrics::{Snapshot, families};
 
 #[derive(Serialize, ToSchema)]
 pub struct Info {
@@ -124,8 +126,8 @@ pub(super) async fn ready(State(app): AppState) -> Result<()> {
 ))]
 pub(super) async fn startup(State(app): AppState) -> Response {
     let probe = Request { prompt: vec![0], max_new_tokens: 1, ..Request::default() };
-    let error = match app.inference.engine.submit(vec![(probe, None)]).next().await.map(|update| update.event)
-    {
+    let mut submission = app.inference.engine.submit(vec![(probe, None)], &Span::default());
+    let error = match submission.next().await.map(|update| update.event) {
         Some(Event::Failed(cause)) => ErrorKind::Generation.because(cause),
         Some(_) => return StatusCode::OK.into_response(),
         None => ErrorKind::Incomplete.because("a shard was lost"),
@@ -142,9 +144,36 @@ pub(super) async fn startup(State(app): AppState) -> Response {
 pub(super) async fn metrics(State(app): AppState, RawQuery(query): RawQuery, headers: HeaderMap) -> Response {
     let accepted = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or("");
     let asks_for_json = query.is_some_and(|query| query.split('&').any(|pair| pair == "format=json"));
+    let Ok(text) = app.metrics.scrape(snapshot(&app).await).await else {
+        return StatusCode::INTERNAL_SERVER_ERROR.into_response();
+    };
     if asks_for_json || accepted.contains("application/json") {
-        Json(app.metrics.as_families()).into_response()
+        Json(families(&text)).into_response()
     } else {
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.as_text()).into_response()
+        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response()
+    }
+}
+
+async fn snapshot(app: &App) -> Snapshot {
+    let Inference { adapters, engine, .. } = &app.inference;
+    let in_memory = adapters.in_memory().await;
+    let resident = || in_memory.iter().filter(|adapter| adapter.place == "device");
+    let (mut resident_ids, mut waiting) =
+        (adapters.public_ids_of(resident()), adapters.waiting.by_id().clone());
+    let waiting_for_adapter = waiting.values().sum();
+    if app.gateway_lists_all_adapters {
+        resident_ids.extend(resident().map(|adapter| adapter.id.clone()));
+    } else {
+        let public_ids = adapters.public_ids();
+        waiting.retain(|id, _| public_ids.contains(id));
+    }
+    Snapshot {
+        is_ready: engine.phase() == Phase::Ready,
+        load: engine.load(),
+        budget: adapters.budget,
+        waiting_for_adapter,
+        awaited_ids: waiting.into_keys().filter(|id| !resident_ids.contains(id)).collect(),
+        resident_ids,
+        adapters: in_memory,
     }
 }

@@ -8,7 +8,7 @@ use crate::adapters::Lease;
 use crate::error::{ErrorKind, Result};
 use crate::scheduler::{Event, Request};
 use crate::shards::{Engine, Submission, Update};
-use crate::telemetry::metrics;
+use crate::telemetry::{Report, Stage, Stopwatch, metrics};
 use crate::text::{Grammar, TextModel};
 
 #[derive(Clone, Copy, Default)]
@@ -51,6 +51,9 @@ pub struct Admission {
     pub admitted: Instant,
     pub lease: Option<Lease>,
     pub text: Arc<TextModel>,
+    pub report: Report,
+    /// Runs until the request is launched.
+    pub validating: Option<Stopwatch>,
     pub _places: Held,
 }
 
@@ -59,30 +62,37 @@ pub(super) struct Flight {
     pub submission: Submission,
     pub admission: Admission,
     pub timings: Timings,
-    started: Option<Instant>,
+    launched: Instant,
+    first_token_at: Option<Instant>,
+    landed: Option<Instant>,
     /// Received while the deadline was watched.
     first_event: Option<(usize, Event)>,
-    has_outcome: bool,
 }
 
 impl Flight {
     /// With a deadline, this waits for the first result, so that even a stream is refused by its status.
     pub async fn launch(
         engine: &Engine,
-        admission: Admission,
+        mut admission: Admission,
         mut requests: Vec<(Request, Option<Grammar>)>,
     ) -> Result<Self> {
         for (request, _) in &mut requests {
             request.adapter = admission.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
         }
         let timings = Timings { validation: admission.admitted.elapsed(), ..Timings::default() };
-        let (deadline, submission) = (admission.deadline, engine.submit(requests));
-        let mut flight =
-            Self { submission, admission, timings, started: None, first_event: None, has_outcome: false };
+        admission.validating = None;
+        let deadline = admission.deadline;
+        let mut flight = Self {
+            launched: Instant::now(),
+            submission: engine.submit(requests, admission.report.span()),
+            admission,
+            timings,
+            first_token_at: None,
+            landed: None,
+            first_event: None,
+        };
         if deadline.allowed.is_some() {
-            let first = deadline.wait_for("its first token", flight.next()).await;
-            flight.has_outcome = first.is_err();
-            flight.first_event = Some(first?);
+            flight.first_event = Some(deadline.wait_for("its first token", flight.next()).await?);
         }
         Ok(flight)
     }
@@ -92,38 +102,53 @@ impl Flight {
         if let Some(event) = self.first_event.take() {
             return Ok(event);
         }
-        let error = match self.submission.next().await {
+        match self.submission.next().await {
             Some(Update { event: Event::Failed(cause), .. }) => {
-                ErrorKind::Generation.because(format!("the model failed on this request: {cause}"))
+                Err(ErrorKind::Generation.because(format!("the model failed on this request: {cause}")))
             }
-            Some(Update { index, started, event }) => {
-                let arrived = self.admission.deadline.arrived;
-                let started = *self.started.get_or_insert(started);
-                self.timings.queue = (started - arrived).saturating_sub(self.timings.validation);
-                self.timings.inference = started.elapsed();
-                if self.timings.first_result.is_zero() && !matches!(event, Event::PromptScores(_)) {
-                    self.timings.first_result = arrived.elapsed();
-                }
-                return Ok((index, event));
+            Some(Update { index, event }) => {
+                self.note_times(&event);
+                Ok((index, event))
             }
             None => {
-                ErrorKind::Incomplete.because("a model shard was lost. Retry once the server is ready again")
+                Err(ErrorKind::Incomplete
+                    .because("a model shard was lost. Retry once the server is ready again"))
             }
-        };
-        self.has_outcome = true;
-        Err(error)
+        }
+    }
+
+    fn note_times(&mut self, event: &Event) {
+        let (arrived, now) = (self.admission.deadline.arrived, Instant::now());
+        let started = self.submission.start().map_or(now, |start| start.at);
+        self.timings.queue = (started - arrived).saturating_sub(self.timings.validation);
+        self.timings.inference = now - started;
+        if self.timings.first_result.is_zero() && !matches!(event, Event::PromptScores(_)) {
+            self.timings.first_result = now - arrived;
+        }
+        if self.first_token_at.is_none() && matches!(event, Event::Token { .. }) {
+            self.first_token_at = Some(now);
+            self.admission.report.note_first_token();
+        }
     }
 
     pub fn succeed(&mut self) {
-        self.has_outcome = true;
-        metrics::observe_success(&self.timings);
+        self.landed = Some(Instant::now());
+        self.admission.report.note_result();
+        metrics::observe_timings(&self.timings);
     }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        if !self.has_outcome {
-            metrics::count_dropped_request();
+        let (report, start) = (&self.admission.report, self.submission.start());
+        let end = self.landed.unwrap_or_else(Instant::now);
+        report.note_stage(Stage::Queue, self.launched, start.map_or(end, |start| start.at));
+        if let Some(start) = start {
+            report.note_cached_tokens(start.cached_tokens);
+            report.note_stage(Stage::Prefill, start.at, self.first_token_at.unwrap_or(end));
+        }
+        if let Some(first_token_at) = self.first_token_at {
+            report.note_stage(Stage::Decode, first_token_at, end);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::output::{Ending, Output, Piece, Token};
 use crate::adapters::{AdapterName, Lease};
 use crate::error::Result;
 use crate::scheduler::Event;
-use crate::telemetry::{RequestLog, metrics};
+use crate::telemetry::{Report, RequestLog, metrics};
 use crate::text::Vocabulary;
 
 pub struct Generation {
@@ -34,6 +34,7 @@ impl Generation {
                         is_end_token.then_some(Ending::EndToken).or(at_limit.then_some(Ending::Length));
                     let (token, text) = output.push(token, ending, &self.vocabulary);
                     let ending = output.ending;
+                    metrics::count_generated_token();
                     if ending.is_some() {
                         self.end(sequence);
                     }
@@ -70,12 +71,15 @@ impl Generation {
         self.flight.timings
     }
 
+    pub fn report(&self) -> &Report {
+        &self.flight.admission.report
+    }
+
     fn end(&mut self, sequence: usize) {
         self.flight.submission.cancel(sequence);
         self.unfinished -= 1;
-        let Output { prompt, token_count, text, .. } = &self.outputs[sequence];
-        let inference = self.flight.timings.inference;
-        metrics::observe_sequence(prompt.tokens.len(), prompt.max_new_tokens, *token_count, inference);
+        let output @ Output { prompt, token_count, text, .. } = &self.outputs[sequence];
+        metrics::observe_sequence(output, self.flight.timings.inference);
         if let Some(log) = &self.request_log {
             let adapter_id = self.adapter_name().map_or("", |name| &name.id);
             log.post(prompt.tokens.len() + token_count, adapter_id, &prompt.text, text);
@@ -83,5 +87,18 @@ impl Generation {
         if self.is_finished() {
             self.flight.succeed();
         }
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let Some(first) = self.outputs.first() else { return };
+        let finish = first.ending.map(|ending| match ending {
+            Ending::EndToken => "eos_token",
+            Ending::StopString => "stop_sequence",
+            Ending::Length => "length",
+        });
+        let tokens = self.outputs.iter().map(|output| output.token_count).sum();
+        self.report().note_output(tokens, &first.text, finish);
     }
 }

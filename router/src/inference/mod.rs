@@ -24,7 +24,7 @@ use crate::options::{Limits, Options};
 use crate::proto::{ShardState, Task};
 use crate::scheduler::{Event, Request};
 use crate::shards::Engine;
-use crate::telemetry::{RequestLog, metrics};
+use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
 use crate::text::{Entity, StopMatcher, TextModel, TextModels, find_entities};
 
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
@@ -90,11 +90,12 @@ impl Inference {
     pub async fn with_text<T: Send + 'static>(
         &self,
         adapter: AdapterChoice,
+        report: Report,
         bytes: usize,
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
-        let admission = if is_plain { None } else { Some(self.admit(self.task, 1, adapter).await?) };
+        let admission = if is_plain { None } else { Some(self.admit(self.task, 1, adapter, report).await?) };
         let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
         self.workers.read(bytes, move || work(&text)).await
     }
@@ -109,21 +110,21 @@ impl Inference {
         admission.deadline.wait_for("a tokenizer", self.workers.read(bytes, move || work(&text))).await
     }
 
-    pub async fn generate(&self, mut job: Job) -> Result<Generation> {
+    pub async fn generate(&self, mut job: Job, report: Report) -> Result<Generation> {
         let input_count = job.inputs.len();
-        let admission = self.admit_job(&mut job, input_count).await?;
+        let admission = self.admit_job(&mut job, input_count, report).await?;
         self.generate_admitted(job, admission).await
     }
 
     /// For a caller who needs the adapter's text model to write the job's inputs.
-    pub async fn admit_job(&self, job: &mut Job, input_count: usize) -> Result<Admission> {
+    pub async fn admit_job(&self, job: &mut Job, input_count: usize, report: Report) -> Result<Admission> {
         let sequence_count = input_count * job.copies;
         let (field, limit) = (job.fields.input, self.places.most_for_one_request());
         if sequence_count > limit {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
-        self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter)).await
+        self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await
     }
 
     pub async fn generate_admitted(&self, mut job: Job, admission: Admission) -> Result<Generation> {
@@ -132,6 +133,8 @@ impl Inference {
         let bytes = job.inputs.iter().map(Input::bytes).sum();
         let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
         let (prompts, mut job) = self.tokenize(&admission, bytes, read).await?;
+        admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
+        admission.report.note_prompt_tokens(prompts.iter().map(|prompt| prompt.tokens.len()).sum());
         let text = admission.text.clone();
         let sequences = match job.constraint.take() {
             None => job.plan(prompts, None, &text),
@@ -176,8 +179,12 @@ impl Inference {
         field: &'static str,
         inputs: Vec<Input>,
         adapter: AdapterChoice,
+        report: Report,
     ) -> Result<Encoded<Vec<f32>>> {
-        let admission = self.admit(Task::Embed, 1, adapter).await?;
+        let admission = self.admit(Task::Embed, 1, adapter, report).await?;
+        if let Some(Input::Text(text)) = inputs.first() {
+            admission.report.note_prompt(text);
+        }
         let (bytes, longest) = (inputs.iter().map(Input::bytes).sum(), self.limits.max_input_length);
         let tokenize = move |text: &TextModel| {
             inputs.into_iter().map(|input| Ok(input.tokenize(field, text, longest, None)?.0)).collect()
@@ -190,8 +197,10 @@ impl Inference {
         &self,
         inputs: Vec<String>,
         adapter: AdapterChoice,
+        report: Report,
     ) -> Result<Encoded<Vec<Entity>>> {
-        let admission = self.admit(Task::ClassifyTokens, 1, adapter).await?;
+        let admission = self.admit(Task::ClassifyTokens, 1, adapter, report).await?;
+        admission.report.note_prompt(inputs.first().map_or("", String::as_str));
         let (bytes, longest) = (inputs.iter().map(String::len).sum(), self.limits.max_input_length);
         let tokenize = move |text: &TextModel| {
             let read = |input: String| {
@@ -215,6 +224,7 @@ impl Inference {
     async fn encode(&self, prompts: Vec<Vec<u32>>, admission: Admission) -> Result<Encoded<Vec<f32>>> {
         metrics::observe_inputs(prompts.iter().map(Vec::len));
         let token_count = prompts.iter().map(Vec::len).sum();
+        admission.report.note_prompt_tokens(token_count);
         let mut results = vec![Vec::new(); prompts.len()];
         let requests = prompts.into_iter().map(|prompt| (Request { prompt, ..Request::default() }, None));
         let mut flight = Flight::launch(&self.engine, admission, requests.collect()).await?;
@@ -228,7 +238,13 @@ impl Inference {
         Ok(Encoded { results, token_count, timings: flight.timings, adapter_digest })
     }
 
-    async fn admit(&self, task: Task, places: usize, adapter: AdapterChoice) -> Result<Admission> {
+    async fn admit(
+        &self,
+        task: Task,
+        places: usize,
+        adapter: AdapterChoice,
+        report: Report,
+    ) -> Result<Admission> {
         let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
         if task != self.task {
             return Err(ErrorKind::Unservable.because(match self.task {
@@ -237,9 +253,18 @@ impl Inference {
                 Task::ClassifyTokens => "this model only classifies tokens. Use /classify or /classify_batch",
             }));
         }
-        let places = self.places.take(self.adapters.name(&adapter).map(|name| name.id), places)?;
-        let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter)).await?;
+        let name = self.adapters.name(&adapter);
+        report.note_work(task, name.clone());
+        let places = self.places.take(name.as_ref().map(|name| name.id.clone()), places)?;
+        let waiting = name.map(|_| report.time(Stage::Adapter));
+        let span = waiting.as_ref().map_or_else(Span::default, |waiting| waiting.span.clone());
+        let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter, &span)).await?;
         let text = deadline.wait_for("its adapter", self.text_model(lease.as_ref())).await?;
-        Ok(Admission { deadline, admitted: Instant::now(), lease, text, _places: places })
+        if let Some(lease) = &lease {
+            report.note_digest(lease.digest());
+        }
+        drop((waiting, span));
+        let validating = Some(report.time(Stage::Validation));
+        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, _places: places })
     }
 }

@@ -83,6 +83,7 @@ impl Scheduler {
             false => sequence.take_blocks(&mut self.pool, spare),
         };
         let Some(mut sequence) = fits.then(|| self.waiting.remove(&id)).flatten() else { return false };
+        self.totals.cache_lookup_tokens += (sequence.sent_tokens() + sequence.unsent_tokens()) as u64;
         self.totals.cache_hit_tokens += sequence.sent_tokens() as u64;
         sequence.introduce(&mut self.draft);
         if self.config.encoder {

@@ -65,9 +65,10 @@ impl RopeRegimes {
 }
 
 /// Since the start.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Totals {
     pub preemptions: u64,
+    pub cache_lookup_tokens: u64,
     pub cache_hit_tokens: u64,
     pub draft_tokens: u64,
     pub accepted_draft_tokens: u64,

@@ -241,6 +241,7 @@ impl Sequence {
             sampling: Some(self.request.sampling.clone()),
             prompt_length: self.request.prompt.len() as u32,
             cached_tokens: self.tokens[..self.placement.sent_tokens].to_vec(),
+            ..NewRequest::default()
         });
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tokio::sync::{Semaphore, mpsc, watch};
 
-use super::engine::{Command, Engine, Listener, Update};
+use super::engine::{Command, Engine, Listener, Load, Start, Update};
 use super::link::{Link, LinkEvent};
 use super::{Phase, Shards};
 use crate::launcher;
@@ -104,12 +104,17 @@ impl Driver {
             && *self.holds_on_steps.borrow() == 0
             && let Some(step) = self.scheduler.next_step()
         {
-            self.send_step(&step);
+            self.send_step(step);
         }
         // The shards are idle until the step is on the wire, so it goes before any text is made.
         tokio::task::yield_now().await;
         self.deliver_events();
-        metrics::observe_scheduler(&self.scheduler);
+        self.engine.load.send_replace(Load {
+            waiting: self.scheduler.waiting_count(),
+            running: self.scheduler.running_count(),
+            held_tokens: self.scheduler.held_tokens(),
+            totals: self.scheduler.totals,
+        });
         Ok(())
     }
 
@@ -162,15 +167,16 @@ impl Driver {
         self.undelivered.push((id, Event::Failed(cause)));
     }
 
-    fn send_step(&mut self, step: &Step) {
+    fn send_step(&mut self, mut step: Step) {
         let now = Instant::now();
-        for added in &step.added_requests {
-            if let Some(listener) = self.listeners.get_mut(&added.id) {
-                listener.started.get_or_insert(now);
+        for added in &mut step.added_requests {
+            if let Some(listener) = self.listeners.get(&added.id) {
+                listener.start.get_or_init(|| Start { at: now, cached_tokens: added.cached_tokens.len() });
+                added.traceparent = listener.traceparent.clone().unwrap_or_default();
             }
         }
-        self.in_flight.push_back((now, StepShape::of(step, self.shards.state.task())));
-        self.link.send(step);
+        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task())));
+        self.link.send(&step);
     }
 
     fn take_reply(&mut self, reply: StepReply) {
@@ -281,10 +287,14 @@ impl Driver {
 
     fn deliver_events(&mut self) {
         for (id, event) in self.undelivered.drain(..) {
-            let Some(Listener { index, updates, started, .. }) = self.listeners.get(&id) else { continue };
+            let Some(listener) = self.listeners.get_mut(&id) else { continue };
+            if matches!(event, Event::Token { .. })
+                && let Some(before) = listener.last_token_at.replace(self.last_reply)
+            {
+                metrics::observe_token_gap(self.last_reply - before);
+            }
             let is_last = event.is_last();
-            let _ =
-                updates.send(Update { index: *index, started: started.unwrap_or_else(Instant::now), event });
+            let _ = listener.updates.send(Update { index: listener.index, event });
             if is_last {
                 self.listeners.remove(&id);
             }

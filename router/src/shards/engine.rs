@@ -1,25 +1,48 @@
 //! How the rest of the router hands requests and adapters to the driver.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
 use super::driver::Driver;
 use super::{Phase, Shards};
 use crate::options::Options;
 use crate::proto::Task;
-use crate::scheduler::{AdapterHandle, Config, Event, Mask, Request, RequestId, RopeRegimes, Scheduler};
+use crate::scheduler::{
+    AdapterHandle, Config, Event, Mask, Request, RequestId, RopeRegimes, Scheduler, Totals,
+};
+use crate::telemetry::Span;
 use crate::text::Grammar;
+
+/// A request may have thousands of sequences, and each of these has a span on every rank.
+const MAX_TRACED_SEQUENCES: usize = 8;
 
 #[derive(Clone)]
 pub struct Engine {
     commands: mpsc::UnboundedSender<Command>,
     next_id: Arc<AtomicU64>,
     shards: Arc<Shards>,
+    pub(super) load: watch::Sender<Load>,
+}
+
+/// The scheduler's figures after its last turn.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub held_tokens: usize,
+    pub totals: Totals,
+}
+
+/// When the first row of a submission was sent, and what the prefix cache spared that sequence.
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub at: Instant,
+    pub cached_tokens: usize,
 }
 
 /// Requests that were submitted together. Dropping it cancels those that have not ended.
@@ -27,13 +50,12 @@ pub struct Submission {
     engine: Engine,
     ids: Range<RequestId>,
     updates: mpsc::UnboundedReceiver<Update>,
+    start: Arc<OnceLock<Start>>,
 }
 
 pub struct Update {
     /// Which of the submission's requests this is for.
     pub index: usize,
-    /// When its first row was sent.
-    pub started: Instant,
     pub event: Event,
 }
 
@@ -52,7 +74,9 @@ pub(super) struct Listener {
     pub index: usize,
     pub adapter: Option<AdapterHandle>,
     pub updates: mpsc::UnboundedSender<Update>,
-    pub started: Option<Instant>,
+    pub start: Arc<OnceLock<Start>>,
+    pub last_token_at: Option<Instant>,
+    pub traceparent: Option<String>,
     /// Away while a mask is being computed.
     pub grammar: Option<Box<Grammar>>,
 }
@@ -61,7 +85,8 @@ impl Engine {
     /// The task ends only with a failure that no restart of the shards can mend.
     pub fn start(shards: &Arc<Shards>, options: &Options) -> (Self, JoinHandle<anyhow::Error>) {
         let (sender, commands) = mpsc::unbounded_channel();
-        let engine = Self { commands: sender, next_id: Arc::new(AtomicU64::new(1)), shards: shards.clone() };
+        let (next_id, load) = (Arc::new(AtomicU64::new(1)), watch::Sender::default());
+        let engine = Self { commands: sender, next_id, shards: shards.clone(), load };
         let mut scheduler = Scheduler::new(Config {
             kv_blocks: shards.plan.kv_blocks,
             block_tokens: shards.state.block_tokens as usize,
@@ -94,19 +119,30 @@ impl Engine {
         if self.commands.is_closed() { Phase::Overdue } else { self.shards.condition().phase }
     }
 
-    pub fn submit(&self, requests: Vec<(Request, Option<Grammar>)>) -> Submission {
+    pub fn load(&self) -> Load {
+        *self.load.borrow()
+    }
+
+    pub fn submit(&self, requests: Vec<(Request, Option<Grammar>)>, span: &Span) -> Submission {
         let first = self.next_id.fetch_add(requests.len() as u64, Ordering::Relaxed);
         let ids = first..first + requests.len() as u64;
         let (sender, updates) = mpsc::unbounded_channel();
         let group = (requests.len() > 1).then_some(first);
+        let (start, traceparent) = (Arc::<OnceLock<Start>>::default(), span.traceparent());
         for (index, (mut request, grammar)) in requests.into_iter().enumerate() {
             request.group = group;
-            let grammar = grammar.map(Box::new);
-            let adapter = request.adapter.as_ref().map(|adapter| adapter.handle);
-            let listener = Listener { index, adapter, updates: sender.clone(), started: None, grammar };
+            let listener = Listener {
+                index,
+                adapter: request.adapter.as_ref().map(|adapter| adapter.handle),
+                updates: sender.clone(),
+                start: start.clone(),
+                last_token_at: None,
+                traceparent: traceparent.clone().filter(|_| index < MAX_TRACED_SEQUENCES),
+                grammar: grammar.map(Box::new),
+            };
             self.send(Command::Submit(first + index as u64, Box::new((request, listener))));
         }
-        Submission { engine: self.clone(), ids, updates }
+        Submission { engine: self.clone(), ids, updates, start }
     }
 
     pub fn install_adapter(&self, handle: AdapterHandle) {
@@ -131,6 +167,10 @@ impl Submission {
     /// `None` once all the requests have ended, or the shards are overdue.
     pub async fn next(&mut self) -> Option<Update> {
         self.updates.recv().await
+    }
+
+    pub fn start(&self) -> Option<Start> {
+        self.start.get().copied()
     }
 
     pub fn cancel(&self, index: usize) {

@@ -16,7 +16,7 @@ use tokio::sync::watch;
 use tonic::Status;
 use tonic::transport::Channel;
 
-pub use self::engine::{Engine, Submission, Update};
+pub use self::engine::{Engine, Load, Submission, Update};
 use self::quarantine::Quarantine;
 use crate::launcher;
 use crate::options::Limits;
@@ -27,6 +27,7 @@ use crate::proto::{
     unix_endpoint,
 };
 use crate::scheduler::AdapterHandle;
+use crate::telemetry::Span;
 
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
 /// The last time, nothing else is running.
@@ -140,15 +141,16 @@ impl Shards {
         &self,
         handle: AdapterHandle,
         files: &Files,
+        span: &Span,
     ) -> Result<PreparedAdapter, Status> {
-        let (prepared, epoch) = self.read_through_restarts(handle, files).await?;
+        let (prepared, epoch) = self.read_through_restarts(handle, files, span).await?;
         self.adapters().insert(handle, (files.clone(), epoch));
         Ok(prepared)
     }
 
     async fn prepare_again(&self, handle: AdapterHandle) -> Result<(), String> {
         let Some((files, _)) = self.adapters().get(&handle).cloned() else { return Ok(()) };
-        let read = self.read_through_restarts(handle, &files).await;
+        let read = self.read_through_restarts(handle, &files, &Span::default()).await;
         let (_, epoch) = read.map_err(|status| status.message().to_owned())?;
         self.adapters().entry(handle).and_modify(|entry| entry.1 = epoch);
         Ok(())
@@ -176,6 +178,7 @@ impl Shards {
         &self,
         handle: AdapterHandle,
         files: &Files,
+        span: &Span,
     ) -> Result<(PreparedAdapter, u64), Status> {
         let mut condition = self.condition.subscribe();
         let mut alone = None;
@@ -188,7 +191,7 @@ impl Shards {
                     "the model's shards are down. Retry once the server is ready",
                 ));
             }
-            match self.read_on_all_ranks(handle, files).await {
+            match self.read_on_all_ranks(handle, files, span).await {
                 Err(status) if is_broken_connection(&status) => {
                     tracing::warn!(epoch, cause = status.message(), "the reading of an adapter was cut off");
                     if attempt + 1 == READ_ATTEMPTS {
@@ -210,10 +213,11 @@ impl Shards {
         &self,
         handle: AdapterHandle,
         files: &Files,
+        span: &Span,
     ) -> Result<PreparedAdapter, Status> {
         let calls = self.ranks.iter().cloned().map(|mut client| async move {
             let request = PrepareAdapterRequest { handle, files: Some(files.clone()) };
-            client.prepare_adapter(request).await.map(tonic::Response::into_inner)
+            client.prepare_adapter(span.grpc_request(request)).await.map(tonic::Response::into_inner)
         });
         let prepared = join_all(calls).await.into_iter().collect::<Result<Vec<_>, _>>()?;
         let bytes = prepared.iter().map(|adapter| adapter.bytes).max().unwrap_or(0);

@@ -193,10 +193,15 @@ class StatusFromError(ExceptionToStatusInterceptor):
         context.abort(grpc.StatusCode.INTERNAL, f"{type(ex).__name__}: {first_line(ex)}")
 
 
-def start_server(socket: Path, rank: int, device: str) -> grpc.Server:
+def start_server(socket: Path, rank: int, device: str, otlp_endpoint: str | None) -> grpc.Server:
+    tracing = []
+    if otlp_endpoint:
+        from graft_server.service.traces import tracing_interceptors
+
+        tracing = tracing_interceptors(otlp_endpoint, rank)
     server = grpc.server(
         ThreadPoolExecutor(max_workers=32),
-        interceptors=[StatusFromError()],
+        interceptors=[*tracing, StatusFromError()],
         options=[("grpc.max_receive_message_length", -1)],
     )
     register: Callable[[ShardServicer, grpc.Server], None] = shard_pb2_grpc.add_ShardServicer_to_server

@@ -5,9 +5,9 @@ mod response;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::{FutureExt, TryFutureExt, future};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,13 +19,16 @@ use super::body::JsonBody;
 use super::controls::SamplingControls;
 use super::errors::{NativeErrorBody, native_body};
 use super::replies::{self, Headers};
+use super::reports::ItsReport;
 use super::{App, AppState};
 use crate::error::Result;
 use crate::inference::{Generation, Job};
+use crate::telemetry::Report;
 
 /// A request whose body has parsed.
 struct Call {
     app: Arc<App>,
+    report: Report,
     /// A stream reports a broken rule as an event, so the failure is kept for later.
     job: Result<Job>,
     reply: ReplyOptions,
@@ -35,7 +38,7 @@ struct Call {
 
 impl Call {
     /// If `stream` is unset, the body decides.
-    fn read(app: Arc<App>, body: JsonBody, stream: Option<bool>) -> Result<Self> {
+    fn read(app: Arc<App>, report: Report, body: JsonBody, stream: Option<bool>) -> Result<Self> {
         body.check_parameters::<AdapterFields>()?;
         body.check_parameters::<SamplingControls>()?;
         let request: GenerateRequest = body.parse()?;
@@ -51,11 +54,11 @@ impl Call {
             Ok(Job { adapter, ..parameters.into_job(request.inputs, stream, &app.inference.limits)? })
         });
         let headers = Headers::new(&app.info.model_id, name.as_ref(), characters);
-        Ok(Self { app, job, reply, headers, stream })
+        Ok(Self { app, report, job, reply, headers, stream })
     }
 
     async fn finish(self) -> Result<(Headers, GenerateResponse)> {
-        let mut generation = self.app.inference.generate(self.job?).await?;
+        let mut generation = self.app.inference.generate(self.job?, self.report).await?;
         let tokens = generation.finish().await?;
         let mut others: Vec<_> = generation.outputs.iter().zip(tokens).collect();
         others.sort_by(|(a, _), (b, _)| b.mean_logprob().total_cmp(&a.mean_logprob()));
@@ -70,8 +73,9 @@ impl Call {
     }
 
     async fn into_stream(self) -> Response {
-        let Self { app, job, reply, mut headers, .. } = self;
-        let mut starting = Box::pin(async move { app.inference.generate(job?).await });
+        let Self { app, report, job, reply, mut headers, .. } = self;
+        let for_the_job = report.clone();
+        let mut starting = Box::pin(async move { app.inference.generate(job?, for_the_job).await });
         // The headers wait for the adapter's digest, but not so long that the stream seems dead.
         let started = match tokio::time::timeout(replies::KEEP_ALIVE_PERIOD, &mut starting).await {
             Ok(started) => {
@@ -85,7 +89,7 @@ impl Call {
                 vec![replies::json_event(reply.event(generation, piece))]
             })
         });
-        replies::event_stream(headers, events.try_flatten_stream(), native_body)
+        replies::event_stream(headers, events.try_flatten_stream(), native_body, report)
     }
 }
 
@@ -94,8 +98,12 @@ impl Call {
     (status = 200, description = "The text", body = GenerateResponse),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn generate(State(app): AppState, body: JsonBody) -> Result<Response> {
-    let (headers, response) = Call::read(app, body, Some(false))?.finish().await?;
+pub(super) async fn generate(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
+    let (headers, response) = Call::read(app, report, body, Some(false))?.finish().await?;
     Ok(replies::json(headers, response).await)
 }
 
@@ -105,8 +113,12 @@ pub(super) async fn generate(State(app): AppState, body: JsonBody) -> Result<Res
         content_type = "text/event-stream"),
     (status = "4XX", description = "The body does not parse", body = NativeErrorBody),
 ))]
-pub(super) async fn generate_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
-    Ok(Call::read(app, body, Some(true))?.into_stream().await)
+pub(super) async fn generate_stream(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
+    Ok(Call::read(app, report, body, Some(true))?.into_stream().await)
 }
 
 /// Generate text, as a stream if `stream` is true
@@ -115,8 +127,12 @@ pub(super) async fn generate_stream(State(app): AppState, body: JsonBody) -> Res
         (Vec<GenerateResponse> = "application/json"), (StreamResponse = "text/event-stream"))),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn generate_or_stream(State(app): AppState, body: JsonBody) -> Result<Response> {
-    let call = Call::read(app, body, None)?;
+pub(super) async fn generate_or_stream(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
+    let call = Call::read(app, report, body, None)?;
     if call.stream {
         return Ok(call.into_stream().await);
     }
@@ -130,8 +146,8 @@ pub(super) async fn generate_or_stream(State(app): AppState, body: JsonBody) -> 
         (Vec<GenerateResponse> = "application/json"), (StreamResponse = "text/event-stream"))),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn invocations(app: AppState, body: JsonBody) -> Result<Response> {
-    generate_or_stream(app, body).await
+pub(super) async fn invocations(app: AppState, report: ItsReport, body: JsonBody) -> Result<Response> {
+    generate_or_stream(app, report, body).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -158,10 +174,14 @@ struct TokenSpan {
     (status = 200, description = "The tokens", body = Vec<TokenSpan>),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn tokenize(State(app): AppState, body: JsonBody) -> Result<Response> {
+pub(super) async fn tokenize(
+    State(app): AppState,
+    Extension(report): ItsReport,
+    body: JsonBody,
+) -> Result<Response> {
     let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
     let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
-    let response = app.inference.with_text(adapter, inputs.len(), move |model| {
+    let response = app.inference.with_text(adapter, report, inputs.len(), move |model| {
         let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
         let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
             .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });

@@ -1,5 +1,6 @@
 //! `/v1/chat/completions`.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
@@ -16,6 +17,7 @@ use crate::http::AppState;
 use crate::http::body::JsonBody;
 use crate::http::controls::count;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
+use crate::http::reports::ItsReport;
 use crate::inference::{FieldNames, Input, Job};
 use crate::text::{Constraint, Conversation};
 
@@ -50,6 +52,7 @@ struct ChatRequest {
 ))]
 pub(in crate::http) async fn chat(
     State(app): AppState,
+    Extension(report): ItsReport,
     body: Result<JsonBody>,
 ) -> Result<Response, OpenAiError> {
     let mut body = body?;
@@ -82,7 +85,7 @@ pub(in crate::http) async fn chat(
         )?
     };
     // The adapter comes first, since its template decides the form of tools and messages.
-    let admission = app.inference.admit_job(&mut job, 1).await?;
+    let admission = app.inference.admit_job(&mut job, 1, report).await?;
     let templates = &admission.text.templates;
     let rules = request.tools.into_rules(templates.source(true))?;
     let template = templates.source(rules.is_some());

@@ -1,5 +1,6 @@
 //! `/v1/completions`.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use indexmap::IndexMap;
@@ -14,6 +15,7 @@ use crate::http::AppState;
 use crate::http::body::JsonBody;
 use crate::http::controls::count;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
+use crate::http::reports::ItsReport;
 use crate::inference::{FieldNames, Job, Output, Piece};
 use crate::scheduler::ScoredToken;
 use crate::text::Vocabulary;
@@ -62,6 +64,7 @@ struct CompletionLogprobs {
 ))]
 pub(in crate::http) async fn complete(
     State(app): AppState,
+    Extension(report): ItsReport,
     body: Result<JsonBody>,
 ) -> Result<Response, OpenAiError> {
     let body = body?;
@@ -100,7 +103,8 @@ pub(in crate::http) async fn complete(
     };
     let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
-    Ok(envelope::run(&app, app.inference.generate(job).await?, delivery, selection, move || writer).await?)
+    Ok(envelope::run(&app, app.inference.generate(job, report).await?, delivery, selection, move || writer)
+        .await?)
 }
 
 #[derive(Clone, Copy)]

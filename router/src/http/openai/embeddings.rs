@@ -1,5 +1,6 @@
 //! `/v1/embeddings`.
 
+use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,6 +16,7 @@ use crate::http::controls::short;
 use crate::http::encoders::MAX_INPUTS;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::replies::{self, Headers};
+use crate::http::reports::ItsReport;
 use crate::http::{App, AppState};
 use crate::inference::Input;
 
@@ -81,6 +83,7 @@ struct EmbeddingUsage {
 )]
 pub(in crate::http) async fn embed(
     State(app): AppState,
+    Extension(report): ItsReport,
     body: Result<JsonBody>,
 ) -> Result<Response, OpenAiError> {
     let body = body?;
@@ -100,7 +103,7 @@ pub(in crate::http) async fn embed(
     let characters = |input: &Input| if let Input::Text(text) = input { text.chars().count() } else { 0 };
     let headers = Headers::new(&app.info.model_id, adapter.as_ref(), inputs.iter().map(characters).sum());
 
-    let encoded = app.inference.embed("input", inputs, choice).await?;
+    let encoded = app.inference.embed("input", inputs, choice, report).await?;
     let size = encoded.results[0].len();
     if request.dimensions.is_some_and(|dimensions| dimensions != size as i64) {
         return Err(invalid("dimensions", format!("must be this model's own, {size}")).into());

@@ -105,7 +105,8 @@ pub async fn run<Writer: ChoiceWriter>(
         Delivery::Stream { usage_chunk } => {
             let render =
                 move |generation: &Generation, piece| envelope.events(generation, piece, usage_chunk);
-            Ok(replies::event_stream(headers, replies::events(generation, render), openai_body))
+            let report = generation.report().clone();
+            Ok(replies::event_stream(headers, replies::events(generation, render), openai_body, report))
         }
     }
 }
