@@ -52,15 +52,25 @@ GRAFT_INLINE void with_cache_type(const Cache& cache, Body&& body) {
 }
 
 template <class T>
+constexpr bool kInPairs = kHasPairProduct && std::is_same_v<T, BFloat16>;
+// How many numbers one lane of a product takes in.
+template <class T>
+constexpr int kGroup = kInPairs<T> ? 2 : 1;
+
+template <class T>
 void cache_head(const Cache& cache, int block, int slot, int head, const float* key, const float* value) {
+  constexpr int group = kGroup<T>;
   const int size = cache.head_size;
-  T narrowed[kLargestHead];
+  T narrow_key[kLargestHead], narrow_value[kLargestHead];
   for (int i = 0; i < size; i += kLanes) {
-    store(narrowed + i, load(key + i, size - i));
-    store(cache.values<T>(block, head) + slot * cache.padded_size + i, load(value + i, size - i));
+    store(narrow_key + i, load(key + i, size - i));
+    store(narrow_value + i, load(value + i, size - i));
   }
-  T* keys = cache.keys<T>(block, head) + slot;
-  for (int i = 0; i < size; ++i) keys[i * kBlockTokens] = narrowed[i];
+  T* keys = cache.keys<T>(block, head) + slot * group;
+  for (int i = 0; i < size; i += group)
+    std::memcpy(keys + i * kBlockTokens, narrow_key + i, group * sizeof(T));
+  T* values = cache.values<T>(block, head) + slot / group * group * cache.padded_size + slot % group;
+  for (int i = 0; i < size; ++i) values[i * group] = narrow_value[i];
 }
 
 // One head of one token, which sees keys [first_key, end_key).
@@ -73,14 +83,30 @@ struct Query {
 // A running softmax for a few queries that read the same KV head, in the order of their tokens.
 template <class T, int Rows>
 class QueryTile {
+  using Factor = std::conditional_t<kInPairs<T>, BFloat16, float>;
+  static constexpr int kStep = kGroup<T>;
+
+  GRAFT_INLINE static auto factor_at(const Factor* from) {
+    return read<std::conditional_t<kInPairs<T>, uint32_t, float>>(from);
+  }
+  GRAFT_INLINE static auto lanes_at(const T* from) {
+    if constexpr (kInPairs<T>) {
+      return read<Bits>(from);
+    } else {
+      return load(from);
+    }
+  }
+
  public:
   QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale,
             float soft_cap)
       : cache_(cache), blocks_(blocks), head_(head), queries_(queries), soft_cap_(soft_cap) {
     if (soft_cap) scale /= soft_cap;
     for (int r = 0; r < Rows; ++r) {
-      for (int i = 0; i < cache.head_size; ++i) scaled_[i][r] = queries[r].features[i] * scale;
-      std::fill_n(weighted_[r], cache.padded_size, 0.0f);
+      for (int i = 0; i < cache.padded_size; i += kLanes) {
+        store(scaled_[r] + i, load(queries[r].features + i, cache.head_size - i) * scale);
+        store(weighted_[r] + i, Vec{});
+      }
       // Finite, so that a tile with no visible key changes nothing.
       highest_[r] = -3e38f;
       total_[r] = 0;
@@ -93,7 +119,7 @@ class QueryTile {
       const int begin = std::max(first_key, tile), end = std::min(end_key, tile + kKeyTile);
       const int first_block = begin / kBlockTokens, blocks = ceil_div(end, kBlockTokens) - first_block;
       for_each_tile<Rows>(blocks, [&]<int Blocks>(int block) { score<Blocks>(first_block + block); });
-      for (int r = 0; r < Rows; ++r) weigh(r, first_block * kBlockTokens, end);
+      weigh(first_block * kBlockTokens, end);
       for_each_tile<Rows>(cache_.padded_size / kStrip,
                           [&]<int Strips>(int strip) { add_values<Strips>(strip * kStrip, begin, end); });
     }
@@ -112,42 +138,55 @@ class QueryTile {
     const int size = cache_.head_size, to_values = kBlockTokens * cache_.padded_size;
     Vec sums[Rows][Blocks * kStripVecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
-    for (int i = 0; i < size; ++i) {
+    for (int i = 0; i < size; i += kStep) {
       GRAFT_UNROLL
-      for (int b = 0; b < Blocks; ++b) __builtin_prefetch(keys[b] + to_values + i * kBlockTokens, 0, 2);
+      for (int b = 0; b < Blocks; ++b) prefetch(keys[b] + to_values + i * kBlockTokens);
       add_outer_product(
-          sums, [&](int r) { return scaled_[i][r]; },
-          [&](int v) { return load(keys[v / kStripVecs] + i * kBlockTokens + v % kStripVecs * kLanes); });
+          sums, [&](int r) { return factor_at(scaled_[r] + i); },
+          [&](int v) {
+            return lanes_at(keys[v / kStripVecs] + i * kBlockTokens + v % kStripVecs * kLanes * kStep);
+          });
     }
     const int offset = first_block * kBlockTokens % kKeyTile;
     for_each_sum(sums, [&](Vec sum, int r, int v) { store(scores_[r] + offset + v * kLanes, sum); });
   }
 
-  // Turns a query's scores into weights. Hidden keys get exactly zero, whatever the cache held.
-  void weigh(int r, int begin, int end) {
+  // Hidden keys come to weigh exactly zero, whatever the cache held.
+  void cap_and_hide(int r, int begin, int end) {
     const Query& query = queries_[r];
-    float* const first = scores_[r] + begin % kKeyTile;
-    Vec highest = splat(highest_[r]);
     for (int key = begin; key < end; key += kLanes) {
-      Vec scores = load(first + (key - begin));
-      if (soft_cap_) store(first + (key - begin), scores = soft_cap_ * tanh(scores));
-      if (key < query.first_key || key + kLanes > query.end_key) {
-        scores = lane_numbers() < float(query.first_key - key) ? splat(-INFINITY) : scores;
-        scores = lane_numbers() < float(query.end_key - key) ? scores : splat(-INFINITY);
-        store(first + (key - begin), scores);
-      }
-      highest = max(scores, highest);
+      if (!soft_cap_ && key >= query.first_key && key + kLanes <= query.end_key) continue;
+      float* const place = scores_[r] + key % kKeyTile;
+      Vec scores = soft_cap_ ? soft_cap_ * tanh(load(place)) : load(place);
+      scores = lane_numbers() < float(query.first_key - key) ? splat(-INFINITY) : scores;
+      store(place, lane_numbers() < float(query.end_key - key) ? scores : splat(-INFINITY));
     }
-    const float new_highest = max(highest);
-    Vec total{};
-    for (float* scores = first; scores < first + (end - begin); scores += kLanes) {
-      const Vec weights = exp(load(scores) - new_highest);
-      store(scores, weights);
-      total += weights;
+  }
+
+  // Turns scores into weights. The queries go side by side, since each one's operations form a chain.
+  __attribute__((noinline)) void weigh(int begin, int end) {
+    if (soft_cap_ || begin < queries_[Rows - 1].first_key || round_up(end, kLanes) > queries_[0].end_key) {
+      for (int r = 0; r < Rows; ++r) cap_and_hide(r, begin, end);
     }
-    decay_[r] = exp(splat(highest_[r] - new_highest))[0];
-    highest_[r] = new_highest;
-    total_[r] = total_[r] * decay_[r] + sum(total);
+    const int first = begin % kKeyTile, last = first + end - begin;
+    Vec highest[Rows][1], totals[Rows][1] = {};
+    for_each_sum(highest, [&](Vec& own, int r, int) { own = splat(highest_[r]); });
+    for (int i = first; i < last; i += kLanes) {
+      for_each_sum(highest, [&](Vec& own, int r, int) { own = max(load(scores_[r] + i), own); });
+    }
+    for_each_sum(highest, [&](Vec& own, int, int) { own = splat(max(own)); });
+    for (int i = first; i < last; i += kLanes) {
+      for_each_sum(totals, [&](Vec& total, int r, int) __attribute__((always_inline)) {
+        const Vec weights = exp(load(scores_[r] + i) - highest[r][0]);
+        store(weights_[r] + i, weights);
+        total += weights;
+      });
+    }
+    for (int r = 0; r < Rows; ++r) {
+      decay_[r] = exp(highest_[r] - highest[r][0])[0];
+      highest_[r] = highest[r][0][0];
+      total_[r] = total_[r] * decay_[r] + sum(totals[r][0]);
+    }
   }
 
   template <int Strips>
@@ -156,17 +195,30 @@ class QueryTile {
     Vec sums[Rows][Strips * kStripVecs];
     for_each_sum(sums,
                  [&](Vec& sum, int r, int v) { sum = load(weighted_[r] + column + v * kLanes) * decay_[r]; });
-    for (int key = begin; key < end;) {
-      const int count = std::min(end - key, kBlockTokens - key % kBlockTokens);
-      const T* values =
-          cache_.values<T>(blocks_[key / kBlockTokens], head_) + key % kBlockTokens * stride + column;
-      const float* weights = scores_[0] + key % kKeyTile;
-      for (int i = 0; i < count; ++i, values += stride) {
+    const auto values_of = [&](int key) {
+      return cache_.values<T>(blocks_[key / kBlockTokens], head_) + key % kBlockTokens * stride +
+             column * kStep;
+    };
+    const int whole_end = end / kStep * kStep;
+    for (int key = begin / kStep * kStep; key < whole_end;) {
+      const int count = std::min(whole_end - key, kBlockTokens - key % kBlockTokens);
+      const T* values = values_of(key);
+      const Factor* weights = weights_[0] + key % kKeyTile;
+      for (int i = 0; i < count; i += kStep, values += kStep * stride) {
         add_outer_product(
-            sums, [&](int r) { return weights[r * kKeyTile + i]; },
-            [&](int v) { return load(values + v * kLanes); });
+            sums, [&](int r) { return factor_at(weights + r * kKeyTile + i); },
+            [&](int v) { return lanes_at(values + v * kLanes * kStep); });
       }
       key += count;
+    }
+    if constexpr (kInPairs<T>) {
+      // The other half of the last pair may be a NaN that an earlier request left.
+      if (whole_end < end) {
+        const T* values = values_of(whole_end);
+        add_outer_product(
+            sums, [&](int r) { return factor_at(weights_[r] + whole_end % kKeyTile); },
+            [&](int v) { return lanes_at(values + v * kLanes * kStep) & 0xffff; });
+      }
     }
     for_each_sum(sums, [&](Vec sum, int r, int v) { store(weighted_[r] + column + v * kLanes, sum); });
   }
@@ -176,7 +228,8 @@ class QueryTile {
   const int head_;
   const Query* queries_;
   const float soft_cap_;
-  alignas(64) float scaled_[kLargestHead][Rows], scores_[Rows][kKeyTile], weighted_[Rows][kLargestHead];
+  alignas(64) Factor scaled_[Rows][kLargestHead], weights_[Rows][kKeyTile];
+  alignas(64) float scores_[Rows][kKeyTile], weighted_[Rows][kLargestHead];
   float highest_[Rows], total_[Rows], decay_[Rows];
 };
 

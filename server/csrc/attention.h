@@ -8,7 +8,8 @@ namespace graft::GRAFT_VARIANT {
 constexpr int kBlockTokens = kStrip;
 
 // One layer's keys and values. For each block and head it holds the keys as [feature][token], so
-// that a vector spans tokens, then the values as [token][feature].
+// that a vector spans tokens, then the values as [token][feature]. Where the CPU multiplies pairs of
+// bfloat16, they are [feature / 2][token][2] and [token / 2][feature][2].
 class Cache {
  public:
   Cache(Type type, int blocks, int heads, int head_size)

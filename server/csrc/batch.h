@@ -68,7 +68,7 @@ struct Engine {
   Arena weights;
   // The model's type allows a product to round its input, where that is faster.
   const bool bfloat16_inputs;
-  Scratch<BFloat16> rounded;
+  Scratch<BFloat16> rounded, rounded_shrunk;
   Scratch<float> shrunk, staged, expert_rows, expert_gate_up, expert_activated;
 };
 

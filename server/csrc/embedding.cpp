@@ -29,7 +29,7 @@ void add_update(const Update<Matrix>& update, int entry, View out) {
   update.a.read_row(entry, shrunk.data());
   const Expansion<Matrix>& expansion = *update.slices[0];
   for (int panel = 0; panel < expansion.b.panels(); ++panel) {
-    expand({shrunk.data(), 1, update.a.inputs}, expansion, panel, out, panel * Matrix::kPanel);
+    expand({shrunk.data(), 1, update.a.inputs}, nullptr, expansion, panel, out, panel * Matrix::kPanel);
   }
 }
 

@@ -57,6 +57,7 @@ struct Matrix {
   std::byte* panel(int index) const { return data + index * kPanel * output_bytes(); }
   int panel_outputs(int index) const { return std::min(kPanel, outputs - index * kPanel); }
   int panel_width(int index) const { return round_up(panel_outputs(index), kStrip); }
+  size_t panel_bytes(int index) const { return panel_width(index) * output_bytes(); }
   void read_row(int output, float* to) const;
 };
 

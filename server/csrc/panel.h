@@ -1,13 +1,15 @@
 // The innermost product: some rows times one packed panel.
 #pragma once
 
+#include <span>
+
 #include "matrix.h"
 
 namespace graft::GRAFT_VARIANT {
 
 struct PanelProduct {
   const float* x;
-  // The same rows in bfloat16, padded to an even length, or null to use `x`.
+  // The same rows in bfloat16, padded to an even length and stride, or null to use `x`.
   const BFloat16* rounded;
   size_t x_stride;
   int rows;
@@ -16,6 +18,8 @@ struct PanelProduct {
   // Without a scale, out = product + bias. With one, out += scale * product.
   const float* bias = nullptr;
   std::optional<float> scale = {};
+  // Cache lines that are needed next, to fetch while this product keeps the core busy.
+  std::span<const std::byte* const> errands = {};
 };
 
 // Stands for bfloat16 weights that meet bfloat16 inputs.
@@ -25,11 +29,15 @@ struct Pairs {};
 struct Lookahead {
   const std::byte* next;
   size_t step;
+  std::span<const std::byte* const>::iterator errand, errands_end;
 
   template <int Lines>
   GRAFT_INLINE void advance() {
     GRAFT_UNROLL
-    for (int line = 0; line < Lines; ++line, next += step) __builtin_prefetch(next, 0, 2);
+    for (int line = 0; line < Lines; ++line, next += step) prefetch(next);
+  }
+  GRAFT_INLINE void run_errand() {
+    if (errand != errands_end) prefetch(*errand++);
   }
 };
 
@@ -71,14 +79,15 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matr
   for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
 
   if constexpr (std::is_same_v<T, Pairs>) {
-    const size_t padded = round_up(inputs, 2);
+    const size_t padded = round_up(stride, 2);
     const BFloat16* pairs = job.rounded + row * padded;
     const uint32_t* w = reinterpret_cast<const uint32_t*>(matrix.panel(panel)) + column;
-    for (size_t k = 0; k < padded; k += 2, w += width) {
+    for (const BFloat16* const end = pairs + inputs; pairs < end; pairs += 2, w += width) {
       ahead.advance<Strips>();
-      for_each_sum(sums, [&](Vec& sum, int r, int v) {
-        sum = pair_product(Bits{} + read<uint32_t>(pairs + r * padded + k), read<Bits>(w + v * kLanes), sum);
-      });
+      if constexpr (Rows > 1) ahead.run_errand();
+      add_outer_product(
+          sums, [&](int r) { return read<uint32_t>(pairs + r * padded); },
+          [&](int v) { return read<Bits>(w + v * kLanes); });
     }
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     const uint32_t* w = reinterpret_cast<const uint32_t*>(matrix.panel(panel)) + column;
@@ -109,7 +118,11 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matr
 template <class Body>
 GRAFT_INLINE void cover_panel(const PanelProduct& job, const Matrix& matrix, int panel, Body&& body) {
   const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
-  Lookahead lookahead{matrix.panel(panel) + width * matrix.output_bytes(), size_t(ceil_div(64, tiles))};
+  // A panel that is read once needs only a short lead, which wastes little at the end of a thread's share.
+  const bool read_once = tiles == 1 && widest_tile(job.rows) * kStrip >= width;
+  const size_t bytes = matrix.panel_bytes(panel), lead = read_once ? std::min<size_t>(bytes, 4096) : bytes;
+  Lookahead lookahead{matrix.panel(panel) + lead, size_t(ceil_div(kCacheLine, tiles)), job.errands.begin(),
+                      job.errands.end()};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: seven rows run faster as four and three than as six and one.
     const int rows = ceil_div(job.rows - row, tiles - tile);

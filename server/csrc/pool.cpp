@@ -9,6 +9,7 @@ namespace {
 
 // Long enough to bridge the serial parts of a step, short enough to leave an idle core alone.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
+constexpr int kIdleFetchBytes = 128 << 10;
 
 template <class Condition>
 bool spin_until(Condition met) {
@@ -75,7 +76,10 @@ void Pool::work(int thread) {
     job = job_;
     return (job % 2 == 1 && job != done) || stopping_;
   };
+  const std::byte *from = nullptr, *next = nullptr;
   while (!stopping_) {
+    if (const std::byte* upcoming = upcoming_; thread == 1 && upcoming != from) from = next = upcoming;
+    for (; from && next < from + kIdleFetchBytes && !called(); next += kCacheLine) prefetch(next);
     if (!spin_until(called)) {
       std::unique_lock lock(mutex_);
       ++sleeping_;

@@ -32,6 +32,9 @@ class Pool {
     });
   }
 
+  // Has the first worker start on the memory that a later job will read, while it waits for that job.
+  void fetch_when_idle(const std::byte* from) { upcoming_.store(from, std::memory_order_relaxed); }
+
  private:
   using Call = void (*)(const void*, int);
   struct alignas(128) Share {
@@ -49,6 +52,7 @@ class Pool {
   // Odd while a job is open to workers.
   alignas(128) std::atomic<unsigned> job_ = 0;
   alignas(128) std::atomic<int> working_ = 0;
+  std::atomic<const std::byte*> upcoming_ = nullptr;
   std::atomic<int> sleeping_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;

@@ -6,7 +6,9 @@ namespace graft::GRAFT_VARIANT {
 namespace {
 
 // Rows that meet each panel together: enough to pay for fetching it, few enough to stay in L2.
-constexpr int kBlockRows = 96;
+constexpr int kBlockRows = kHasPairProduct ? 192 : 96;
+// Fewer, since a shrink has few panels to share among the threads.
+constexpr int kShrinkRows = 48;
 
 struct SpanUpdate {
   int begin, end;
@@ -75,7 +77,7 @@ struct Schedule {
     require_fit(*update, weight);
     updates.push_back({span.begin, span.end, update});
     widest_rank = std::max(widest_rank, update->a.outputs);
-    for_each_block(span.begin, span.end, kBlockRows / 2, [&](int begin, int end) {
+    for_each_block(span.begin, span.end, kShrinkRows, [&](int begin, int end) {
       for (int panel = 0; panel < update->a.panels(); ++panel)
         shrinks.push_back({begin, end, &update->a, panel});
     });
@@ -100,6 +102,21 @@ struct Schedule {
   }
 };
 
+// As many as fit.
+std::span<const std::byte*> list_expansion_lines(const PanelTask& task, std::span<const std::byte*> lines) {
+  size_t count = 0;
+  for (const SpanUpdate& span : task.updates) {
+    const auto& expansion = span.update->slices[task.slice];
+    if (span.begin >= task.end || span.end <= task.begin || !expansion) continue;
+    const Matrix& b = expansion->b;
+    const std::byte* const first = b.panel(task.panel);
+    const size_t own = std::min(lines.size() - count, b.panel_bytes(task.panel) / kCacheLine);
+    for (size_t i = 0; i < own; ++i) lines[count + i] = first + i * kCacheLine;
+    count += own;
+  }
+  return lines.first(count);
+}
+
 const BFloat16* round_inputs(Engine& engine, int rows, View x) {
   const int padded = round_up(x.columns, 2);
   BFloat16* rounded = engine.rounded.take(size_t(rows) * padded);
@@ -113,9 +130,12 @@ const BFloat16* round_inputs(Engine& engine, int rows, View x) {
 
 }  // namespace
 
-void expand(View shrunk, const Expansion<Matrix>& expansion, int panel, View out, int column) {
+void expand(View shrunk, const BFloat16* rounded, const Expansion<Matrix>& expansion, int panel, View out,
+            int column) {
+  // The last pair of an odd rank would take in a number that is not this slice's.
+  const bool in_pairs = rounded && expansion.b.inputs % 2 == 0;
   const PanelProduct update{shrunk.data + expansion.first_rank,
-                            nullptr,
+                            in_pairs ? rounded + expansion.first_rank : nullptr,
                             size_t(shrunk.columns),
                             out.rows,
                             out.data + column,
@@ -145,9 +165,15 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
 
   const int ranks = round_up(schedule.widest_rank, kStrip);
   const View shrunk{engine.shrunk.take(size_t(rows) * ranks), rows, ranks};
+  BFloat16* const rounded_shrunk = rounded ? engine.rounded_shrunk.take(size_t(rows) * ranks) : nullptr;
   engine.pool.run(schedule.shrinks.size(), [&](int index) {
     const ShrinkTask& task = schedule.shrinks[index];
-    multiply_panel(product(task.begin, task.end, shrunk, task.panel * Matrix::kPanel), *task.a, task.panel);
+    const int first = task.panel * Matrix::kPanel, end = first + task.a->panel_width(task.panel);
+    multiply_panel(product(task.begin, task.end, shrunk, first), *task.a, task.panel);
+    for (int row = task.begin; rounded && row < task.end; ++row) {
+      for (int i = first; i < end; i += kLanes)
+        store(rounded_shrunk + size_t(row) * ranks + i, load(shrunk[row] + i));
+    }
   });
 
   float* const staged = engine.staged.take(schedule.staged_numbers);
@@ -156,9 +182,15 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
     stage_row(*task.matrix, x[task.row], staged + task.place);
   });
 
+  // Weights lie in the order of their use.
+  const Matrix& last = groups.back().weight->slices.back();
+  engine.pool.fetch_when_idle(last.data + last.bytes());
   engine.pool.run(schedule.panels.size(), [&](int index) {
     const PanelTask& task = schedule.panels[index];
     PanelProduct base = product(task.begin, task.end, out, task.column);
+    // Only a product in pairs is so quick that reading its adapters takes a large part of the time.
+    const std::byte* lines[1024];
+    if (rounded && base.rows > kTileRows / 2) base.errands = list_expansion_lines(task, lines);
     if (!task.weight->bias.empty()) base.bias = task.weight->bias.data() + task.column;
     if (const Matrix& matrix = task.weight->slices[task.slice]; matrix.coding) {
       base.x = staged + task.staged;
@@ -173,7 +205,8 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
       const int begin = std::max(span.begin, task.begin), end = std::min(span.end, task.end);
       const auto& expansion = span.update->slices[task.slice];
       if (begin >= end || !expansion) continue;
-      expand(shrunk.slice(begin, end), *expansion, task.panel, out.slice(begin, end), task.column);
+      expand(shrunk.slice(begin, end), rounded ? rounded_shrunk + size_t(begin) * ranks : nullptr, *expansion,
+             task.panel, out.slice(begin, end), task.column);
     }
   });
 }

@@ -17,8 +17,10 @@ struct Group {
 // out = x W^T + bias + scale * (x A^T) B^T, for groups that cover the first `rows` rows.
 void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out);
 
-// Applies one panel of an update to the columns of `out` from `column` on. `shrunk` holds A x.
-void expand(View shrunk, const Expansion<Matrix>& expansion, int panel, View out, int column);
+// Applies one panel of an update to the columns of `out` from `column` on. `shrunk` holds A x, and
+// `rounded`, unless it is null, the same in bfloat16.
+void expand(View shrunk, const BFloat16* rounded, const Expansion<Matrix>& expansion, int panel, View out,
+            int column);
 
 // Overwrites the logits of the tokens for which an adapter has head rows of its own.
 void overwrite_logits(Engine& engine, View x, const TokenRows<Matrix>& head, View logits);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -58,6 +59,7 @@ GRAFT_INLINE void write(void* to, From value) {
 }
 
 GRAFT_INLINE Vec splat(float x) { return x - Vec{}; }
+GRAFT_INLINE Bits splat(uint32_t pair) { return pair + Bits{}; }
 
 #if defined(__AVX512F__)
 GRAFT_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -75,6 +77,17 @@ GRAFT_INLINE Bits widen(Halves h) { return (Bits)vmovl_u16((uint16x4_t)h); }
 GRAFT_INLINE Vec from_float16(Halves h) { return vcvt_f32_f16((float16x4_t)h); }
 GRAFT_INLINE Halves to_float16(Vec v) { return (Halves)vcvt_f16_f32(v); }
 #endif
+
+// Left to choose, GCC writes the result over a factor, runs out of registers and spills the sums.
+GRAFT_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__)
+  Vec own = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
+#else
+  sum = fma(a, b, sum);
+#endif
+}
 
 // Each works on every run of 16 bytes apart: look_up takes the table's byte at each index, and a zip
 // interleaves the front or the back halves of two runs. The widenings read kLanes bytes.
@@ -124,16 +137,20 @@ GRAFT_INLINE std::array<Halves, 2> split(Shorts both) {
 // Reads the lanes as signed.
 GRAFT_INLINE Vec to_float(Bits integers) { return __builtin_convertvector((Ints)integers, Vec); }
 
+// The same for lanes that each hold two bfloat16: sum += a.even * b.even + a.odd * b.odd.
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairProduct = true;
-// sums + a.even * b.even + a.odd * b.odd, for lanes that each hold two bfloat16.
-GRAFT_INLINE Vec pair_product(Bits a, Bits b, Vec sums) {
-  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+GRAFT_INLINE void add_product(Vec& sum, Bits a, Bits b) {
+  sum = _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 #else
 constexpr bool kHasPairProduct = false;
-Vec pair_product(Bits a, Bits b, Vec sums);
+void add_product(Vec& sum, Bits a, Bits b);
 #endif
+
+constexpr int kCacheLine = 64;
+// Into the second level of the cache. Any address will do.
+GRAFT_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 GRAFT_INLINE void spin_pause() {
 #if defined(__aarch64__)
@@ -158,9 +175,13 @@ GRAFT_INLINE Vec load(const Float8* from) {
 GRAFT_INLINE void store(float* to, Vec v) { write(to, v); }
 GRAFT_INLINE void store(Float16* to, Vec v) { write(to, to_float16(v)); }
 GRAFT_INLINE void store(BFloat16* to, Vec v) {
+#if defined(__AVX512BF16__)
+  write(to, _mm512_cvtneps_pbh(v));
+#else
   const Bits bits = (Bits)v;
   const Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   write(to, __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7fc0, Halves));
+#endif
 }
 // Rounds to the nearest even, and saturates.
 GRAFT_INLINE void store(Float8* to, Vec v) {
@@ -197,23 +218,28 @@ GRAFT_INLINE Vec lane_numbers() {
 
 GRAFT_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
-template <class Combine>
-GRAFT_INLINE float reduce(Vec v, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, v);
-  GRAFT_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    GRAFT_UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+template <size_t Bytes>
+struct VectorOf {
+  typedef float Type __attribute__((vector_size(Bytes)));
+};
+
+// Folds a vector in halves.
+template <class V, class Combine>
+GRAFT_INLINE float reduce(V v, Combine combine) {
+  if constexpr (sizeof(V) == 2 * sizeof(float)) {
+    return combine(v[0], v[1]);
+  } else {
+    using Half = typename VectorOf<sizeof(V) / 2>::Type;
+    const auto* bytes = reinterpret_cast<const std::byte*>(&v);
+    return reduce(combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half))), combine);
   }
-  return lanes[0];
 }
 
 GRAFT_INLINE float sum(Vec v) {
-  return reduce(v, [](float a, float b) { return a + b; });
+  return reduce(v, [](auto a, auto b) { return a + b; });
 }
 GRAFT_INLINE float max(Vec v) {
-  return reduce(v, [](float a, float b) { return a > b ? a : b; });
+  return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // Exactly 0 below -87 and exactly 1 at 0, which masking relies on. NaN stays NaN.
@@ -223,11 +249,11 @@ GRAFT_INLINE Vec exp(Vec x) {
   const Vec shifted = fma(bounded, splat(1.44269504f), splat(12582912.0f));
   const Vec n = shifted - 12582912.0f;
   const Vec r = fma(n, splat(-1.42860682e-6f), fma(n, splat(-0.693145752f), bounded));
-  Vec series = splat(1.0f / 5040);
-  GRAFT_UNROLL
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, splat(term));
-  }
+  // Taylor's terms two at a time, which halves the chain of operations that wait for each other.
+  const auto terms = [&](float even, float odd) { return fma(r, splat(odd), splat(even)); };
+  const Vec square = r * r;
+  Vec series = fma(square, terms(1.0f / 720, 1.0f / 5040), terms(1.0f / 24, 1.0f / 120));
+  series = fma(square, fma(square, series, terms(0.5f, 1.0f / 6)), r) + 1.0f;
   return x < -87.0f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
 }
 

@@ -22,10 +22,12 @@ GRAFT_INLINE void with_constant(int count, Body&& body) {
   body.template operator()<Most>();
 }
 
+constexpr int widest_tile(int rows) { return std::clamp(kAccumulators / (rows * kStripVecs), 1, 4); }
+
 // Covers `strips` with tiles as wide as the registers allow: body.operator()<Strips>(first).
 template <int Rows, class Body>
 GRAFT_INLINE void for_each_tile(int strips, Body&& body) {
-  constexpr int widest = std::clamp(kAccumulators / (Rows * kStripVecs), 1, 4);
+  constexpr int widest = widest_tile(Rows);
   for (int first = 0; first < strips; first += widest) {
     with_constant<widest>(strips - first, [&]<int Strips>() { body.template operator()<Strips>(first); });
   }
@@ -35,14 +37,14 @@ GRAFT_INLINE void for_each_tile(int strips, Body&& body) {
 // shape, which is what makes a row's result independent of its batch.
 template <int Rows, int Vecs, class Left, class Right>
 GRAFT_INLINE void add_outer_product(Vec (&sums)[Rows][Vecs], Left left, Right right) {
-  Vec columns[Vecs];
+  decltype(right(0)) columns[Vecs];
   GRAFT_UNROLL
   for (int v = 0; v < Vecs; ++v) columns[v] = right(v);
   GRAFT_UNROLL
   for (int r = 0; r < Rows; ++r) {
-    const Vec factor = splat(left(r));
+    const auto factor = splat(left(r));
     GRAFT_UNROLL
-    for (int v = 0; v < Vecs; ++v) sums[r][v] = fma(factor, columns[v], sums[r][v]);
+    for (int v = 0; v < Vecs; ++v) add_product(sums[r][v], factor, columns[v]);
   }
 }
 

@@ -31,6 +31,11 @@ def assert_same(name, dtype, compute, tolerance=1e-4):
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
+def tolerance_of(name, dtype, if_rounding):
+    """A product of pairs rounds its inputs to bfloat16, even those that an earlier product made."""
+    return if_rounding if (name, dtype) == ("cpu-avx512bf16", torch.bfloat16) else 1e-4
+
+
 def exact(*shape):
     """Numbers that every type holds exactly, so that rounding cannot hide a fault."""
     return torch.randint(-31, 32, shape) / 128
@@ -59,7 +64,7 @@ def test_linear(name, dtype, adapter_dtype, inputs, widths, lengths, rank):
         kernels.linear(exact(len(out), inputs), weight, out)(batch)
         return out
 
-    assert_same(name, dtype, compute)
+    assert_same(name, dtype, compute, tolerance_of(name, dtype, 4e-3))
 
 
 @seeded
@@ -114,7 +119,7 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
         kernels.attention(qkv, cache, Heads(bounds, size**-0.5, window), out)(batch)
         return out
 
-    assert_same(name, dtype, compute)
+    assert_same(name, dtype, compute, tolerance_of(name, dtype, 1.5e-2))
 
 
 @seeded
