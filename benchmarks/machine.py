@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.workloads import RANK
 from graft_launcher.bench.workloads import Workload
+from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.models.spec import Spec
 
 
@@ -32,9 +33,11 @@ class Machine:
         return workload.counted_tokens / max(flop / self.flop_per_second, read / self.bytes_per_second)
 
 
-def measure_machine() -> Machine:
-    """torch's best rates on a 1 GiB sum and a float32 product."""
-    vector, square = torch.ones(2**28), torch.rand(1024, 1024)
+def measure_machine(bfloat16: bool) -> Machine:
+    """torch's best rates on a 1 GiB sum and a product, in bfloat16 where the CPU has instructions for it."""
+    native = "avx512bf16" in runnable_variants(torch.cpu.get_capabilities())
+    dtype = torch.bfloat16 if bfloat16 and native else torch.float32
+    vector, square = torch.ones(2**28), torch.rand(1024, 1024, dtype=dtype)
     return Machine(vector.nbytes / _shortest(vector.sum), 2 * 1024**3 / _shortest(lambda: square @ square.T))
 
 

@@ -37,6 +37,10 @@ class Server:
             sys.exit(f"Requests failed: {failures}")
         return len(requests) * workload.counted_tokens / results.seconds
 
+    def per_token_ms(self, prompt_tokens: int) -> float:
+        results = run_load(Target(self.url), [Request(new_prompt(prompt_tokens), 64, None)], 1)
+        return float(results.summary()["per_token_ms"]["p50"])
+
     def resident_mebibytes(self) -> int:
         processes = (self._launcher, *self._launcher.children(recursive=True))
         return sum(each.memory_info().rss for each in processes) // 2**20

@@ -4,11 +4,17 @@ import shutil
 from pathlib import Path
 
 import torch
+import typer
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from graft_launcher.bench.workloads import WORKLOADS, Workload
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16
+# The last is for larger models.
+NAMED = WORKLOADS | {"eight": Workload(requests=8, clients=8, adapters=8, prompt_tokens=128, new_tokens=64)}
+MOST_ADAPTERS = max(each.adapters for each in NAMED.values())
 
 
 def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:
@@ -29,3 +35,12 @@ def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) ->
         # The file ends with a weight, and a tiny one of its own makes this another adapter.
         (each / "adapter_model.safetensors").write_bytes(weights[:-2] + index.to_bytes(2, "little"))
     return folders
+
+
+def main(folder: Path, model_id: str = MODEL) -> None:
+    """Writes the adapters, for another server to load."""
+    write_adapters(model_id, folder, MOST_ADAPTERS)
+
+
+if __name__ == "__main__":
+    typer.run(main)
