@@ -88,7 +88,8 @@ def _tracing_interceptors(endpoint: str | None) -> list[Any]:
 
     from graft_launcher.traces import is_traced, start_tracing
 
-    return [aio_server_interceptor(start_tracing(endpoint, "graft-store", {}), is_traced)]
+    provider = start_tracing(endpoint, "graft-store", {})
+    return [aio_server_interceptor(provider, is_traced)]  # type: ignore[no-untyped-call]
 
 
 async def serve(settings: StoreSettings) -> None:

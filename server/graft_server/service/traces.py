@@ -18,7 +18,8 @@ from graft_proto import shard_pb2 as pb
 
 def tracing_interceptors(endpoint: str, rank: int) -> list[Any]:
     provider = start_tracing(endpoint, "graft-shard", {"graft.rank": rank})
-    return [server_interceptor(provider, is_traced), StepSpans(provider.get_tracer("graft"))]
+    calls = server_interceptor(provider, is_traced)  # type: ignore[no-untyped-call]
+    return [calls, StepSpans(provider.get_tracer("graft"))]
 
 
 class StepSpans(ServerInterceptor):
