@@ -5,6 +5,7 @@ import multiprocessing
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -348,6 +349,7 @@ def test_one_trace_runs_from_the_caller_through_the_store_and_every_shard(watche
     assert sorted((it["graft.rank"], it["graft.steps"], it["graft.computed_tokens"]) for it in steps) == [
         (rank, 3, len(PROMPT) + 3) for rank in (0, 1)
     ]
+    assert {it["host.name"] for it in steps} == {socket.gethostname()}
     assert not any(span.has_failed for span in trace)
     assert all(headers["tenant"] == "one" for headers in spans.headers)
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -31,6 +32,7 @@ def start_tracing(endpoint: str, service: str, attributes: dict[str, int]) -> Tr
     names = {
         "service.name": os.environ.get("OTEL_SERVICE_NAME") or service,
         "service.version": version("graft"),
+        "host.name": socket.gethostname(),
     }
     resource = Resource.create({**names, **attributes})
     provider = TracerProvider(ParentBased(root=ALWAYS_OFF), resource, shutdown_on_exit=False)
