@@ -19,7 +19,8 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
 
-.PHONY: install run test test-nodes test-targets test-gpu bench-gpu soak lint format proto docs lock tools
+.PHONY: install run test test-docker test-install test-nodes test-targets test-gpu soak
+.PHONY: bench bench-gpu lint format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -36,6 +37,21 @@ soak: install
 
 test-nodes: install
 	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/test_nodes.py
+
+# The base images are made here, so this needs no image registry.
+test-docker: install
+	scripts/make-base-images.sh
+	docker build --network host --tag graft-test --build-arg DOCKER_LABEL=test --build-arg TORCH_BACKEND \
+		--build-arg BASE_IMAGE=graft-test-debian --build-arg RUST_IMAGE=graft-test-rust .
+	GRAFT_IMAGE=graft-test HAPROXY_IMAGE=graft-test-haproxy \
+		$(BIN)/python -m pytest deploy/tests/test_image.py deploy/tests/test_compose.py
+
+test-install: install
+	$(BIN)/python -m pytest deploy/tests/test_install.py
+
+bench: install
+	$(BIN)/python -m benchmarks.serving graft build/bench/figures.json --sweeps
+	$(BIN)/python -m benchmarks.plots build/bench/figures.json
 
 test-targets: install
 	COMPILE_TURNS=1 $(BIN)/python -m pytest -s server/tests/gpu/test_portability.py -k compile
