@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -156,8 +157,9 @@ def test_every_query_of_the_dashboard_finds_series_in_prometheus(watched, tmp_pa
     queries += re.findall(r"label_values\((\w+),", json.dumps(dashboard))
     assert len(queries) > 30
     with prometheus(watched, tmp_path) as ask_prometheus:
-        wait_until(lambda: ask_prometheus("count_over_time(graft_ready[1m]) > 1"), "two scrapes")
-        assert [query for query in queries if not ask_prometheus(query)] == []
+        # A rate needs two scrapes, and one that comes late hides every series until the next.
+        for query in queries:
+            wait_until(partial(ask_prometheus, query), f"a series from {query}")
 
 
 def test_tokens_and_the_prefix_cache_are_counted(watched):
@@ -384,7 +386,8 @@ def test_a_collector_that_is_absent_refusing_or_stuck_harms_nothing(model, new_a
             assert exported("ok")
             server.process.terminate()
             assert server.process.wait(60) == 0
-        assert server.log().count("are dropped until") <= 4 and "Traceback" not in server.log()
+        # Three processes, and two outages.
+        assert server.log().count("are dropped until") <= 3 * 2 and "Traceback" not in server.log()
 
 
 def test_the_last_spans_are_sent_at_a_stop(model, new_adapter):

@@ -16,7 +16,8 @@ def prometheus(server, folder):
     """Yields a function from a query to its series. A query that does not parse fails the test."""
     job = {
         "job_name": "graft",
-        "scrape_interval": "200ms",
+        # Also a scrape's time limit.
+        "scrape_interval": "1s",
         "static_configs": [{"targets": [server.url.removeprefix("http://")]}],
     }
     (folder / "config.yml").write_text(json.dumps({"scrape_configs": [job]}))
