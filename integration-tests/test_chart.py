@@ -91,6 +91,10 @@ def test_the_launcher_takes_the_arguments_however_yaml_types_them(tmp_path):
     subprocess.run([GRAFT, *server["args"], "--download-only"], env=environment, check=True)
 
 
+def test_a_tag_of_digits_needs_no_quotes():
+    assert container(render({"deployment": {"image": {"tag": 20261225}}}))["image"] == "graft:20261225"
+
+
 def test_the_defaults_probe_drain_and_limit_disruptions():
     objects = render({})
     server, pod = container(objects), objects["Deployment"]["spec"]["template"]["spec"]

@@ -48,7 +48,8 @@ spec:
       {{- end }}
       containers:
         - name: lorax
-          image: {{ printf "%s:%v" $values.image.repository ($values.image.tag | default .Chart.AppVersion) | quote }}
+          {{- $tag := include "graft.text" ($values.image.tag | default .Chart.AppVersion) | trimAll "\"" }}
+          image: {{ printf "%s:%s" $values.image.repository $tag | quote }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
           args:
             {{- range $values.args }}
