@@ -1,4 +1,5 @@
-# Gives each replica a GPU: docker compose -f compose.yaml -f compose.gpu.yaml up
+# Gives each replica a GPU: export COMPOSE_FILE=compose.yaml:compose.gpu.yaml
+# With -f instead, restart-in-turn.sh would not know of this file.
 services:
   replica-1:
     deploy:
