@@ -21,7 +21,7 @@ from graft_launcher.bench.workloads import WORKLOADS, Workload, plan_requests
 from graft_server.models.config import read_config
 
 ADAPTER_COUNTS = (1, 4, 16)
-RATES = (0.3, 0.6, 1.2, 1.8, 2.4)
+RATES = (0.4, 0.8, 1.6, 2.4, 3.6)
 ARRIVAL_SECONDS = 20
 # Beyond this, a higher rate only shows a longer queue.
 SATURATED_MS = 10_000

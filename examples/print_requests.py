@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
+from urllib.parse import urlencode
 
 PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 ADAPTERS = Path(__file__).resolve().parent / "adapters"
@@ -26,8 +27,11 @@ def main() -> None:
         print(line, end="")
         if ready := re.search(r'ready at (http://[^\s"]+)', line):
             print(f"\nThe base model:\n{curl_line(ready[1], None)}")
-            for config in sorted(ADAPTERS.glob("*/adapter_config.json")):
-                print(f"\nThe {config.parent.name} adapter:\n{curl_line(ready[1], config.parent)}")
+            adapters = [config.parent for config in sorted(ADAPTERS.glob("*/adapter_config.json"))]
+            for adapter in adapters:
+                print(f"\nThe {adapter.name} adapter:\n{curl_line(ready[1], adapter)}")
+            columns = urlencode({"adapter": ["", *adapters]}, doseq=True, safe="/")
+            print(f"\nAll of them side by side:\n{ready[1]}/playground?{columns}")
             print("\nCtrl-C stops the server.", flush=True)
 
 
