@@ -1,5 +1,7 @@
 SHELL := /bin/bash
 export PATH := $(PATH):$(HOME)/.cargo/bin
+# The wheel's build sets these if they are unset. Cargo would see the change, and build all that depends on C again.
+export CC CXX
 
 VENV ?= .venv
 PORT ?= 3000
@@ -50,8 +52,8 @@ test-install: install
 	$(BIN)/python -m pytest deploy/tests/test_install.py
 
 bench: install
-	$(BIN)/python -m benchmarks.serving graft build/bench/figures.json --sweeps
-	$(BIN)/python -m benchmarks.plots build/bench/figures.json
+	$(BIN)/python -m benchmarks.serving graft build/bench/Graft.json --sweeps
+	$(BIN)/python -m benchmarks.plots build/bench
 
 test-targets: install
 	COMPILE_TURNS=1 $(BIN)/python -m pytest -s server/tests/gpu/test_portability.py -k compile

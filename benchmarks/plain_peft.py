@@ -36,14 +36,15 @@ def load(model_id: str, dtype: str, adapters: list[Path]) -> torch.nn.Module:
     base: torch.nn.Module = AutoModelForCausalLM.from_pretrained(model_id, dtype=dtype)
     if not adapters:
         return base
-    model = PeftModel.from_pretrained(base, adapters[0], adapters[0].name)
+    # Left alone, PEFT would widen the adapters to float32, which is slower.
+    model = PeftModel.from_pretrained(base, adapters[0], adapters[0].name, autocast_adapter_dtype=False)
     for each in adapters[1:]:
-        model.load_adapter(each, each.name)
+        model.load_adapter(each, each.name, autocast_adapter_dtype=False)
     return model.eval()
 
 
 def main(
-    file: Path, model_id: str = MODEL, dtype: str = "float32", workloads: Workloads = None, runs: int = 3
+    file: Path, model_id: str = MODEL, dtype: str = "bfloat16", workloads: Workloads = None, runs: int = 3
 ) -> None:
     chosen, rates = {name: NAMED[name] for name in workloads or WORKLOADS}, {}
     with tempfile.TemporaryDirectory() as folder:
@@ -53,7 +54,7 @@ def main(
             seconds(model, replace(workload, prompt_tokens=4, new_tokens=2))
             median = statistics.median(seconds(model, workload) for _ in range(runs))
             rates[name] = round(workload.requests * workload.counted_tokens / median, 1)
-    save({"workloads": rates}, file)
+    save({"workloads": rates}, model_id, file)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,10 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import typer
@@ -36,7 +37,8 @@ def overhead() -> None:
 
 
 def compare(server: Server, name: str, sizes: tuple[int, int], work: Callable[[int], object]) -> None:
-    """Memory is counted from before the smaller size, since the larger reuses what that one took."""
+    """Memory is counted from before the smaller size, since the larger may reuse what that one took."""
+    work(1)
     before, cells = server.resident_mebibytes(), []
     for size in sizes:
         start = time.perf_counter()
@@ -49,8 +51,8 @@ def send(server: Server, clients: int) -> None:
     server.tokens_per_second(Workload(clients, clients, 0, 32, 32), [None] * clients)
 
 
-def load(server: Server, adapters: list[Path], count: int) -> None:
-    for each in adapters[:count]:
+def load(server: Server, adapters: Iterator[Path], count: int) -> None:
+    for each in islice(adapters, count):
         server.generate(each, 1, 1)
 
 
@@ -68,20 +70,22 @@ def tenfold() -> None:
 
 @app.command()
 def idle(count: int = 300, runs: int = 5) -> None:
-    """Loads a tenth of the adapters and then all, and takes turns with a server that has only one."""
+    """Loads some adapters and then ten times as many, and takes turns with a server that has only one."""
     with tempfile.TemporaryDirectory() as folder:
-        adapters = write_adapters(MODEL, Path(folder), count)
+        adapters = write_adapters(MODEL, Path(folder), 1 + count // 10 + count)
         os.sync()
         flags = ("--adapter-cache", f"{folder}/cache", "--adapter-memory-fraction", 0.3)
         with serve(MODEL, *flags) as full, serve(MODEL, *flags) as empty:
-            compare(full, "Adapters loaded", (count // 10, count), partial(load, full, adapters))
+            compare(full, "Adapters loaded", (count // 10, count), partial(load, full, iter(adapters)))
             os.sync()
             turns = [
                 [server.tokens_per_second(WORKLOADS["single"], adapters[:1]) for server in (empty, full)]
                 for _ in range(runs)
             ]
     alone, beside = (statistics.median(rates) for rates in zip(*turns, strict=True))
-    print(f"One stream: {alone:.1f} tokens a second with one adapter loaded, {beside:.1f} with {count}")
+    print(
+        f"One stream: {alone:.1f} tokens a second with one adapter, {beside:.1f} with {len(adapters)}"
+    )
 
 
 if __name__ == "__main__":

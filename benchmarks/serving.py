@@ -72,12 +72,14 @@ class Subject:
         return figures
 
 
-def save(figures: dict[str, Any], file: Path) -> None:
+def save(figures: dict[str, Any], model_id: str, file: Path) -> None:
     """Adds to the file, since a peer may need other settings, and so another start, for each workload."""
     print(json.dumps(figures))
-    saved = json.loads(file.read_text()) if file.exists() else {}
+    saved = json.loads(file.read_text()) if file.exists() else {"model": model_id}
+    if saved["model"] != model_id:
+        sys.exit(f"{file} has figures for {saved['model']}. Name another file.")
     for part, values in figures.items():
-        saved[part] = saved.get(part, {}) | values if part == "workloads" else values
+        saved[part] = saved.get(part, {}) | values
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(saved, indent=1) + "\n")
 
@@ -109,7 +111,7 @@ def graft(
     # How many experts a step reads depends on the text.
     if not spec.experts:
         figures["limits"] = {name: round(machine.limit(spec, NAMED[name])) for name in figures["workloads"]}
-    save(figures, file)
+    save(figures, model_id, file)
 
 
 @app.command()
@@ -124,7 +126,7 @@ def peer(
 ) -> None:
     """Measures a running server that has the adapters of `benchmarks.workloads`, named 0, 1 and so on."""
     subject = Subject(Target(url, api, model_id), [str(index) for index in range(MOST_ADAPTERS)])
-    save(subject.measure(workloads, runs, sweeps), file)
+    save(subject.measure(workloads, runs, sweeps), model_id, file)
 
 
 if __name__ == "__main__":

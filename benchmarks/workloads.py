@@ -18,7 +18,7 @@ MOST_ADAPTERS = max(each.adapters for each in NAMED.values())
 
 
 def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:
-    """Random 16-bit adapters on every projection: they cost as much to serve as trained ones."""
+    """Random 16-bit adapters on every projection but experts: they cost as much to serve as trained ones."""
     base = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.bfloat16)
     model = get_peft_model(
         base, LoraConfig(r=rank, target_modules="all-linear"), autocast_adapter_dtype=False

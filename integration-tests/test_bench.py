@@ -3,13 +3,17 @@
 import json
 import socket
 import subprocess
+import threading
 from collections import Counter
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
+from graft_launcher.bench.apis import Target
+from graft_launcher.bench.load import run_load
 from graft_launcher.bench.results import Failure, Results, Timing
-from graft_launcher.bench.workloads import Workload, plan_requests
+from graft_launcher.bench.workloads import Request, Workload, plan_requests
 from harness.server import GRAFT, REQUEST_SECONDS
 
 ADAPTERS = Path(__file__).parents[1] / "examples" / "adapters"
@@ -32,7 +36,9 @@ def test_it_counts_what_the_server_made(smollm, flags):
 
 
 def test_the_table_and_the_failures(smollm):
-    assert "For each later token" in bench(smollm.url).stdout
+    assert "base: 3 clients, 0 adapters" in bench(smollm.url).stdout
+    assert "Raise --requests" in bench(smollm.url, "--clients", 4).stderr
+    assert "no server's address" in bench("http://127.0.0.1:99999").stderr
     missing = bench(smollm.url, "--adapter", "/no/such", "--adapter-source", "local")
     assert missing.returncode == 1 and "/no/such" in missing.stderr
     assert "Status 404" in bench(smollm.url, "--api", "llamacpp").stderr
@@ -41,12 +47,41 @@ def test_the_table_and_the_failures(smollm):
         assert "1 failed. ConnectError" in bench(f"http://127.0.0.1:{unused.getsockname()[1]}").stderr
 
 
+def test_llama_cpp_is_never_left_to_choose_the_adapters():
+    """The replies are those of llama.cpp f5e6915, cut to the fields that are read."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def reply(self, text):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def do_GET(self):
+            self.reply('[{"id": 0, "scale": 1.0}, {"id": 1, "scale": 1.0}]')
+
+        def do_POST(self):
+            asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["lora"])
+            last = {"stop": True, "tokens_evaluated": 1, "tokens_predicted": 2}
+            self.reply("".join(f"data: {json.dumps(each)}\n\n" for each in [*[{"stop": False}] * 2, last]))
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        target = Target(f"http://127.0.0.1:{server.server_port}", "llamacpp")
+        failures = [
+            run_load(target, [Request("a", 2, each)], 1).summary()["failures"] for each in (None, "1", "2")
+        ]
+        server.shutdown()
+    assert failures == [{}, {}, {"The server has no adapter 2. Start it with --lora.": 1}]
+    assert asked == [[{"id": 0, "scale": 0}], [{"id": 1, "scale": 1}]]
+
+
 def test_percentiles_leave_failures_out():
-    timings = [Timing(10, 3, index / 1000, index / 1000 + 0.5) for index in range(1, 101)]
+    timings = [Timing(10, 3, index / 1000, index / 1000 + 0.5, 0.4) for index in range(1, 101)]
     summary = Results(2, [*timings, Failure("no")]).summary()
     assert summary["first_token_ms"] == {"p50": 50, "p90": 90, "p99": 99}
     assert (summary["per_token_ms"]["p50"], summary["output_tokens_per_s"]) == (250, 150)
-    assert summary["failures"] == {"no": 1}
+    assert (summary["longest_gap_ms"]["p99"], summary["failures"]) == (400, {"no": 1})
 
 
 def test_arrivals_follow_the_rate_and_zipfs_law():

@@ -89,7 +89,7 @@ def test_experts(name, hidden, inner, count, top_k, lengths, lopsided):
 @seeded
 @given(
     DTYPES,
-    st.sampled_from([2, 20, 64, 80, 256]),
+    st.sampled_from([2, 7, 20, 64, 80, 256]),
     st.sampled_from([(0, 1), (0, 3, 6), (0, 1, 8, 10)]),
     st.sampled_from([None, 1, 16, 45, 256, 300]),
     st.lists(
@@ -103,7 +103,7 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
         qkv, out = torch.empty(1600, (bounds[-1] + 2 * kv_heads) * size), torch.zeros(120, bounds[-1] * size)
         # Turning would leave numbers that 16 bits do not hold.
         write = kernels.rotate_and_cache(
-            qkv, torch.randn(1600, size) if dtype == torch.float32 else None, cache
+            qkv, torch.randn(1600, size // 2 * 2) if dtype == torch.float32 else None, cache
         )
         rows = [(*each, table) for each, table in zip(starts_and_lengths, tables, strict=False)]
         # Whatever an earlier request left in a block must not show.

@@ -32,7 +32,8 @@ class Target:
             return f"{url}/generate_stream", {"inputs": request.prompt, "parameters": parameters}
         body = {"prompt": request.prompt, "temperature": 0, "ignore_eos": True, "stream": True}
         if self.api == "llamacpp":
-            adapters = [{"id": int(request.adapter), "scale": 1}] if request.adapter else []
+            # An empty list would apply every adapter that the server has loaded.
+            adapters = [{"id": int(request.adapter or 0), "scale": 1 if request.adapter else 0}]
             return f"{url}/completion", body | {"n_predict": request.new_tokens, "lora": adapters}
         body |= {"model": request.adapter or self.model, "max_tokens": request.new_tokens}
         body |= {"adapter_source": self.adapter_source} if self.adapter_source else {}

@@ -6,6 +6,7 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import typer
 from rich.console import Console
@@ -15,7 +16,7 @@ from rich.table import Table
 from graft_launcher.bench.apis import Api, Target
 from graft_launcher.bench.load import run_load
 from graft_launcher.bench.results import PERCENTILES
-from graft_launcher.bench.workloads import WORKLOADS, Request, Spread, new_prompt, plan_requests
+from graft_launcher.bench.workloads import WORKLOADS, Request, Spread, Workload, new_prompt, plan_requests
 from graft_launcher.logs import printable
 
 Count = Annotated[int | None, typer.Option(min=1, help="In place of the workload's.")]
@@ -42,7 +43,7 @@ def bench(
     ] = None,
     adapter_source: Annotated[str | None, typer.Option(help="Default: the server's.")] = None,
     spread: Annotated[
-        Spread, typer.Option(help="How requests choose: in turn, or by Zipf's law over all the adapters.")
+        Spread, typer.Option(help="How requests choose among the adapters: in turn, or by Zipf's law.")
     ] = "uniform",
     rate: Annotated[
         float,
@@ -73,17 +74,16 @@ def bench(
         sys.exit("llama.cpp knows adapters by number: give --adapter 0 --adapter 1 and so on.")
     if rate and clients:
         sys.exit("--rate and --clients contradict each other: drop one.")
-    given = {
-        "requests": requests,
-        "clients": clients,
-        "prompt_tokens": prompt_tokens,
-        "new_tokens": new_tokens,
-    }
-    load = replace(WORKLOADS[name], **{field: value for field, value in given.items() if value})
-    if load.adapters:
-        load = replace(
-            load, adapters=len(adapters) if spread == "zipf" else min(load.adapters, len(adapters))
-        )
+    _require_url(url)
+    load = _resize(
+        WORKLOADS[name],
+        requests=requests,
+        clients=clients,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+    )
+    if name == "mixed" or (load.adapters and spread == "zipf"):
+        load = replace(load, adapters=len(adapters))
     target = Target(url, api, model, adapter_source or ("local" if adapters_in else None))
     planned = plan_requests(load, adapters, spread, rate)
 
@@ -91,17 +91,36 @@ def bench(
         first = [Request(new_prompt(4), 2, each) for each in dict.fromkeys(each.adapter for each in planned)]
         _exit_on_failures(_run("Warming up", target, first, load.clients))
     summary = _run(name, target, planned, load.clients)
-    settings = {
+    settings = asdict(load) | {
         "workload": name,
-        **asdict(load),
+        "adapters": len({each.adapter for each in planned} - {None}),
         "clients": None if rate else load.clients,
         "rate": rate or None,
+        "spread": spread,
     }
     if json_output:
-        print(json.dumps(settings | {"spread": spread} | summary))
+        print(json.dumps(settings | summary))
     else:
-        _print_table(summary)
+        _print_table(settings | summary)
     _exit_on_failures(summary)
+
+
+def _require_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        sys.exit(f"{printable(url)} is no server's address. Give one such as http://127.0.0.1:3000.")
+
+
+def _resize(load: Workload, **sizes: int | None) -> Workload:
+    given = {field: value for field, value in sizes.items() if value}
+    if "clients" in given and given.setdefault("requests", 2 * given["clients"]) < given["clients"]:
+        sys.exit("Some clients would have no request. Raise --requests, or lower --clients.")
+    load = replace(load, **given)
+    return replace(load, clients=min(load.clients, load.requests))
 
 
 def _run(title: str, target: Target, requests: list[Request], clients: int) -> dict[str, Any]:
@@ -116,12 +135,19 @@ def _run(title: str, target: Target, requests: list[Request], clients: int) -> d
 
 
 def _print_table(summary: dict[str, Any]) -> None:
+    pace = f"{summary['rate']} requests a second" if summary["rate"] else f"{summary['clients']} clients"
+    print(f"{summary['workload']}: {pace}, {summary['adapters']} adapters")
     print(
         f"{summary['requests']} requests in {summary['seconds']:.1f} s: "
         f"{summary['output_tokens_per_s']} output and {summary['prompt_tokens_per_s']} prompt tokens a second"
     )
     table = Table("ms", *(f"p{share}" for share in PERCENTILES), box=None)
-    for label, key in (("To the first token", "first_token_ms"), ("For each later token", "per_token_ms")):
+    labels = {
+        "first_token_ms": "To the first token",
+        "per_token_ms": "For each later token, on average",
+        "longest_gap_ms": "A request's longest gap",
+    }
+    for key, label in labels.items():
         if summary[key]:
             table.add_row(label, *map(str, summary[key].values()))
     Console().print(table)

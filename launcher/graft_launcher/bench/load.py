@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import httpx2
 
@@ -28,6 +29,9 @@ def run_load(
         # A connection for each request: a server may close an idle one just as it is reused.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
         async with httpx2.AsyncClient(headers=headers, limits=limits, timeout=TIMEOUT_SECONDS) as http:
+            start = time.perf_counter()
+            if refusal := await _check_adapters(http, target, requests):
+                return Results(time.perf_counter() - start, [refusal] * len(requests))
             free_clients, start = asyncio.Semaphore(clients), time.perf_counter()
 
             async def send(request: Request) -> Timing | Failure:
@@ -44,6 +48,21 @@ def run_load(
             return Results(time.perf_counter() - start, outcomes)
 
     return asyncio.run(run())
+
+
+async def _check_adapters(
+    http: httpx2.AsyncClient, target: Target, requests: Sequence[Request]
+) -> Failure | None:
+    """llama.cpp answers with the base model for an adapter that it does not have."""
+    asked = {int(each.adapter) for each in requests if each.adapter} if target.api == "llamacpp" else None
+    if not asked:
+        return None
+    try:
+        listed = (await http.get(f"{target.url.rstrip('/')}/lora-adapters")).raise_for_status().json()
+        missing = asked - {each["id"] for each in listed}
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError) as error:
+        return Failure(f"The server did not list its adapters: {error}")
+    return Failure(f"The server has no adapter {min(missing)}. Start it with --lora.") if missing else None
 
 
 async def _try_stream(
@@ -82,4 +101,5 @@ async def _stream(
         )
     # A server may hold back a token that is part of a character, and so send no event for it.
     times = times or [time.perf_counter() - start]
-    return Timing(*counts, times[0], times[-1])
+    longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    return Timing(*counts, times[0], times[-1], longest_gap)

@@ -16,6 +16,7 @@ class Timing:
     # Seconds since the request was due.
     first_token: float
     last_token: float
+    longest_gap: float
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Results:
             "output_tokens_per_s": round(sum(each.new_tokens for each in done) / self.seconds, 1),
             "first_token_ms": _percentiles([each.first_token for each in done]),
             "per_token_ms": _percentiles(per_token),
+            "longest_gap_ms": _percentiles([each.longest_gap for each in done if each.new_tokens > 1]),
             "failures": dict(Counter(each.cause for each in self.outcomes if isinstance(each, Failure))),
         }
 
