@@ -136,6 +136,11 @@ def test_a_newcomer_gets_its_turn_while_every_resident_is_kept_busy(server, adap
         assert all(busy)
 
 
+def test_the_log_says_which_name_was_given_and_taken(server, adapters):
+    assert name(server, "logged", adapters[0]).ok and unname(server, "logged").ok
+    wait_until(lambda: server.log().count('lora_name="logged"') == 2, "both lines")
+
+
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer opensesam"}])
 def test_admin_routes_need_the_key(server, adapters, headers):
     body = {"lora_name": "x", "lora_path": str(adapters[0])}

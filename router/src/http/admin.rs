@@ -89,6 +89,7 @@ pub(super) async fn load(
     let request: LoadRequest = body?.parse()?;
     let required = |field, text| non_empty(field, short(field, Some(text))?.unwrap_or_default());
     let lora_name = required("lora_name", request.lora_name)?;
+    report.note_lora_name(&lora_name);
     if [app.info.model_id.as_str(), "__base_model__"].contains(&lora_name.as_str()) {
         return Err(invalid("lora_name", "must not be the base model's").into());
     }
@@ -117,9 +118,11 @@ pub(super) struct Unloaded {
 pub(super) async fn unload(
     _: Operator,
     State(app): AppState,
+    Extension(report): ItsReport,
     body: Result<JsonBody>,
 ) -> Result<Json<Unloaded>, OpenAiError> {
     let request: Unloaded = body?.parse()?;
+    report.note_lora_name(&request.lora_name);
     app.inference.adapters.take_name(&request.lora_name)?;
     Ok(Json(request))
 }

@@ -121,6 +121,7 @@ impl Record {
                     error = facts.error_name(),
                     field = error.and_then(|it| it.field.as_ref()).map(|it| clipped(it, MAX_NAME_BYTES)),
                     cause = cause.map(|error| clipped(&error.message, MAX_TEXT_BYTES)),
+                    lora_name = facts.lora_name.as_ref().map(|name| clipped(name, MAX_NAME_BYTES)),
                     adapter = facts.adapter_id(),
                     source = facts.adapter.as_ref().map(|name| clipped(&name.source, MAX_NAME_BYTES)),
                     digest = facts.digest,

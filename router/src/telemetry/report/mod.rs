@@ -70,6 +70,8 @@ struct Facts {
     error: Option<RequestError>,
     adapter: Option<AdapterName>,
     digest: Option<String>,
+    /// What an operator gave to an adapter or took away.
+    lora_name: Option<String>,
     prompt_tokens: Option<usize>,
     cached_tokens: Option<usize>,
     generated_tokens: Option<usize>,
@@ -145,6 +147,10 @@ impl Report {
     pub fn note_work(&self, task: Task, adapter: Option<AdapterName>) {
         let mut facts = self.facts();
         (facts.task, facts.adapter) = (Some(task), adapter);
+    }
+
+    pub fn note_lora_name(&self, name: &str) {
+        self.facts().lora_name = Some(name.into());
     }
 
     pub fn note_digest(&self, digest: &str) {
