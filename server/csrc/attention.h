@@ -1,6 +1,8 @@
 // Paged attention.
 #pragma once
 
+#include <random>
+
 #include "batch.h"
 
 namespace graft::GRAFT_VARIANT {
@@ -18,23 +20,29 @@ class Cache {
         heads(heads),
         head_size(head_size),
         padded_size(round_up(head_size, kStrip)),
-        pages_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type)) {}
+        bytes_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type)),
+        stagger_(bytes_ > 8 * Pages::kHuge ? std::random_device()() % (Pages::kHuge / 4096) * 4096 : 0),
+        pages_(stagger_ + bytes_) {}
 
   template <class T>
   T* keys(int block, int head) const {
-    return reinterpret_cast<T*>(pages_.data()) +
+    return reinterpret_cast<T*>(pages_.data() + stagger_) +
            (size_t(block) * heads + head) * 2 * kBlockTokens * padded_size;
   }
   template <class T>
   T* values(int block, int head) const {
     return keys<T>(block, head) + kBlockTokens * padded_size;
   }
-  size_t bytes() const { return pages_.size(); }
+  size_t bytes() const { return bytes_; }
 
   const Type type;
   const int blocks, heads, head_size, padded_size;
 
  private:
+  const size_t bytes_;
+  // Without it, every layer would reach a new huge page in the same step, and clearing them all would stall
+  // it.
+  const size_t stagger_;
   Pages pages_;
 };
 

@@ -13,6 +13,8 @@ namespace graft::GRAFT_VARIANT {
 
 class Pages {
  public:
+  static constexpr size_t kHuge = 2 << 20;
+
   explicit Pages(size_t bytes) : bytes_(bytes) {
     mapping_ = mmap(nullptr, bytes + kHuge, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (mapping_ == MAP_FAILED) throw std::bad_alloc();
@@ -30,7 +32,6 @@ class Pages {
   size_t size() const { return bytes_; }
 
  private:
-  static constexpr size_t kHuge = 2 << 20;
   size_t bytes_;
   void* mapping_;
 };

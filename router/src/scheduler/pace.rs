@@ -4,8 +4,8 @@ use std::time::Duration;
 
 /// Prompts must get on even where the decoding rows alone take longer than the bound.
 const FEWEST_TOKENS: usize = 8;
-/// The share of the bound that steps aim at, since one may take much longer than its neighbours.
-const AIM: f64 = 0.5;
+/// Steps aim this many times below the bound, since one may take much longer than its neighbours.
+const MARGIN: u32 = 3;
 
 pub struct Pace {
     aim: Duration,
@@ -14,7 +14,7 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(bound: Duration) -> Self {
-        Self { aim: bound.mul_f64(AIM), prompt_tokens: FEWEST_TOKENS }
+        Self { aim: bound / MARGIN, prompt_tokens: FEWEST_TOKENS }
     }
 
     /// All of a step's time is charged to its prompt tokens, so the allowance nears the aim from below.

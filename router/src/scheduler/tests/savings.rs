@@ -66,7 +66,7 @@ fn right_drafts_save_steps_unless_the_batch_is_too_large() {
 
 #[test]
 fn a_long_prompt_is_paced_only_while_a_stream_runs() {
-    let max_token_gap = Some(60 * TOKEN_TIME);
+    let max_token_gap = Some(90 * TOKEN_TIME);
     let mut world = World::new(Config { max_token_gap, max_step_tokens: 100, kv_blocks: 200, ..CONFIG });
     world.submit(request([1], 6));
     world.send();
