@@ -27,13 +27,18 @@ def overhead() -> None:
         os.environ["KERNEL_CLOCK_FILE"] = str(notes)
         os.environ["PYTHONPATH"] = str(Path(__file__).with_name("kernel_clock"))
         with serve(MODEL, "--adapter-cache", f"{folder}/cache") as server:
+            server.generate(adapter, 32, 256)
+            print_overhead("A whole answer", notes)
             server.tokens_per_second(replace(WORKLOADS["single"], new_tokens=256), [adapter])
-        # A step is two programs: the layers, and the head.
-        steps = 240
-        spans = [list(map(float, line.split())) for line in notes.read_text().splitlines()[-2 * steps - 1 :]]
+            print_overhead("Streamed to a client on the same cores", notes)
+
+
+def print_overhead(name: str, notes: Path, steps: int = 220) -> None:
+    # A step is two programs: the layers, and the head.
+    spans = [list(map(float, line.split())) for line in notes.read_text().splitlines()[-2 * steps - 1 :]]
     step = (spans[-1][0] - spans[0][0]) / steps
     outside = step - sum(end - start for start, end in spans[:-1]) / steps
-    print(f"A step takes {step * 1e3:.2f} ms, of which {outside * 1e3:.2f} ms ({outside / step:.1%}) outside")
+    print(f"{name}: {outside * 1e3:.2f} of a step's {step * 1e3:.2f} ms ({outside / step:.1%})")
 
 
 def compare(server: Server, name: str, sizes: tuple[int, int], work: Callable[[int], object]) -> None:
@@ -83,9 +88,7 @@ def idle(count: int = 300, runs: int = 5) -> None:
                 for _ in range(runs)
             ]
     alone, beside = (statistics.median(rates) for rates in zip(*turns, strict=True))
-    print(
-        f"One stream: {alone:.1f} tokens a second with one adapter, {beside:.1f} with {len(adapters)}"
-    )
+    print(f"One stream: {alone:.1f} tokens a second with one adapter, {beside:.1f} with {len(adapters)}")
 
 
 if __name__ == "__main__":

@@ -11,11 +11,16 @@ def clock_kernels(file: Path) -> None:
     from graft_server.kernels.interface import Batch
 
     run, notes = NativeOp.__call__, file.open("a", buffering=1)
+    lines: list[tuple[float, float]] = []
 
     def timed(self: NativeOp, batch: Batch) -> None:
         start = time.perf_counter()
         run(self, batch)
-        print(start, time.perf_counter(), file=notes)
+        lines.append((start, time.perf_counter()))
+        # Seldom, since the writing would count as the step's overhead.
+        if len(lines) == 32:
+            notes.write("".join(f"{begun} {ended}\n" for begun, ended in lines))
+            lines.clear()
 
     NativeOp.__call__ = timed  # type: ignore[method-assign]
 
