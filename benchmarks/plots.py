@@ -1,6 +1,7 @@
 """Draws the figures that `benchmarks.serving` saved: a line for each server's file in a folder."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,8 @@ def throughput(servers: Servers) -> Figure:
     }
     counts = sorted({count for line in lines.values() for count in line})
     for name, line in lines.items():
-        measured = [count for count in counts if line.get(count)]
-        draw(axes, servers, name, [counts.index(count) for count in measured], [line[c] for c in measured])
+        # A count that was not measured breaks the line.
+        draw(axes, servers, name, list(range(len(counts))), [line.get(each) or math.nan for each in counts])
     axes.set_xticks(range(len(counts)), [str(count or "none") for count in counts])
     axes.set(xlabel="Adapters that 16 clients ask for", ylabel="Output tokens a second", ylim=(0, None))
     figure.legend(loc="outside upper center", ncols=len(lines), frameon=False)
