@@ -1,8 +1,6 @@
 // Paged attention.
 #pragma once
 
-#include <random>
-
 #include "batch.h"
 
 namespace graft::GRAFT_VARIANT {
@@ -20,29 +18,24 @@ class Cache {
         heads(heads),
         head_size(head_size),
         padded_size(round_up(head_size, kStrip)),
-        bytes_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type)),
-        stagger_(bytes_ > 8 * Pages::kHuge ? std::random_device()() % (Pages::kHuge / 4096) * 4096 : 0),
-        pages_(stagger_ + bytes_) {}
+        // A new block would open a huge page in every layer at once, and clearing them would stall the step.
+        pages_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type), /*huge=*/false) {}
 
   template <class T>
   T* keys(int block, int head) const {
-    return reinterpret_cast<T*>(pages_.data() + stagger_) +
+    return reinterpret_cast<T*>(pages_.data()) +
            (size_t(block) * heads + head) * 2 * kBlockTokens * padded_size;
   }
   template <class T>
   T* values(int block, int head) const {
     return keys<T>(block, head) + kBlockTokens * padded_size;
   }
-  size_t bytes() const { return bytes_; }
+  size_t bytes() const { return pages_.size(); }
 
   const Type type;
   const int blocks, heads, head_size, padded_size;
 
  private:
-  const size_t bytes_;
-  // Without it, every layer would reach a new huge page in the same step, and clearing them all would stall
-  // it.
-  const size_t stagger_;
   Pages pages_;
 };
 

@@ -13,14 +13,12 @@ namespace graft::GRAFT_VARIANT {
 
 class Pages {
  public:
-  static constexpr size_t kHuge = 2 << 20;
-
-  explicit Pages(size_t bytes) : bytes_(bytes) {
+  explicit Pages(size_t bytes, [[maybe_unused]] bool huge = true) : bytes_(bytes) {
     mapping_ = mmap(nullptr, bytes + kHuge, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (mapping_ == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
     // Whole huge pages only, so that a small matrix does not occupy a large page.
-    if (bytes >= kHuge) madvise(data(), bytes / kHuge * kHuge, MADV_HUGEPAGE);
+    if (bytes >= kHuge) madvise(data(), bytes / kHuge * kHuge, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 #endif
   }
   Pages(const Pages&) = delete;
@@ -32,6 +30,7 @@ class Pages {
   size_t size() const { return bytes_; }
 
  private:
+  static constexpr size_t kHuge = 2 << 20;
   size_t bytes_;
   void* mapping_;
 };
