@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -50,13 +51,17 @@ class Server:
 def serve(model_id: str, *flags: object) -> Iterator[Server]:
     command = [sys.executable, "-m", "graft_launcher", "--model-id", model_id, "--hostname", "127.0.0.1"]
     start = time.perf_counter()
-    with subprocess.Popen(
-        [*command, "--port", "0", *map(str, flags)], stdout=subprocess.PIPE, text=True
-    ) as launcher:
+    command += ["--port", "0", *map(str, flags)]
+    # Requests are logged as usual, but their lines would bury the figures.
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as launcher,
+    ):
         try:
             ready = re.search(r"http://\S+", launcher.stdout.readline() if launcher.stdout else "")
             if not ready:
-                sys.exit("Graft did not start.")
+                log.seek(0)
+                sys.exit(f"Graft did not start:\n{log.read()}")
             print(f"Ready after {time.perf_counter() - start:.1f} s\n")
             yield Server(ready[0], psutil.Process(launcher.pid))
         finally:
