@@ -13,9 +13,9 @@ import typer
 from deploy.compose_project import DEPLOY, ComposeProject, compose_up
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.server import load_or_exit
 from benchmarks.workloads import MODEL, write_adapters
 from graft_launcher.bench.apis import Target
-from graft_launcher.bench.load import run_load
 from graft_launcher.bench.workloads import Request
 
 LOADS = "graft_adapter_loads_total"
@@ -44,8 +44,7 @@ def hit_rate(project: ComposeProject, adapters: list[int], clients: int) -> floa
     warm_up, counted = adapters[: len(adapters) // 5], adapters[len(adapters) // 5 :]
     for part in (warm_up, counted):
         requests = [Request("Once", NEW_TOKENS, f"adapters/{each}") for each in part]
-        if failures := run_load(target, requests, clients).summary()["failures"]:
-            sys.exit(f"Requests failed: {failures}")
+        load_or_exit(target, requests, clients)
         loads.append(project.total(LOADS))
     return 1 - (loads[1] - loads[0]) / len(counted)
 

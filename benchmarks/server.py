@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -15,6 +16,14 @@ from graft_launcher.bench.apis import Target
 from graft_launcher.bench.load import run_load
 from graft_launcher.bench.workloads import Request, Workload, new_prompt
 from lorax import Client
+
+
+def load_or_exit(target: Target, requests: Sequence[Request], clients: int) -> dict[str, Any]:
+    """The summary of a load. One with a failed request would be no figure."""
+    summary = run_load(target, requests, clients).summary()
+    if summary["failures"]:
+        sys.exit(f"Requests failed: {summary['failures']}")
+    return summary
 
 
 class Server:
@@ -33,14 +42,12 @@ class Server:
             Request(new_prompt(workload.prompt_tokens), workload.new_tokens, str(each) if each else None)
             for each in adapters
         ]
-        results = run_load(Target(self.url, adapter_source="local"), requests, workload.clients)
-        if failures := results.summary()["failures"]:
-            sys.exit(f"Requests failed: {failures}")
-        return len(requests) * workload.counted_tokens / results.seconds
+        summary = load_or_exit(Target(self.url, adapter_source="local"), requests, workload.clients)
+        return len(requests) * workload.counted_tokens / float(summary["seconds"])
 
     def per_token_ms(self, prompt_tokens: int) -> float:
-        results = run_load(Target(self.url), [Request(new_prompt(prompt_tokens), 64, None)], 1)
-        return float(results.summary()["per_token_ms"]["p50"])
+        summary = load_or_exit(Target(self.url), [Request(new_prompt(prompt_tokens), 64, None)], 1)
+        return float(summary["per_token_ms"]["p50"])
 
     def resident_mebibytes(self) -> int:
         processes = (self._launcher, *self._launcher.children(recursive=True))

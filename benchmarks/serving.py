@@ -13,10 +13,9 @@ import typer
 from huggingface_hub import hf_hub_download
 
 from benchmarks.machine import measure_machine
-from benchmarks.server import serve
+from benchmarks.server import load_or_exit, serve
 from benchmarks.workloads import MODEL, MOST_ADAPTERS, NAMED, write_adapters
 from graft_launcher.bench.apis import Api, Target
-from graft_launcher.bench.load import run_load
 from graft_launcher.bench.workloads import WORKLOADS, Workload, plan_requests
 from graft_server.models.config import read_config
 
@@ -40,10 +39,7 @@ class Subject:
 
     def load(self, workload: Workload, rate: float = 0) -> dict[str, Any]:
         requests = plan_requests(workload, self.adapters, rate=rate)
-        summary = run_load(self.target, requests, workload.clients).summary()
-        if summary["failures"]:
-            sys.exit(f"Requests failed: {summary['failures']}")
-        return summary
+        return load_or_exit(self.target, requests, workload.clients)
 
     def throughput(self, workload: Workload, runs: int) -> float:
         # Loads the adapters.
