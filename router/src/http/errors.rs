@@ -41,7 +41,7 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
         ErrorKind::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "bad_request"),
         ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
         ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
-        ErrorKind::Validation => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
+        ErrorKind::Validation | ErrorKind::ContextLength => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
         ErrorKind::Template => (StatusCode::UNPROCESSABLE_ENTITY, "template_error"),
         ErrorKind::MissingTemplateVariable => (StatusCode::UNPROCESSABLE_ENTITY, "missing_template_variable"),
         ErrorKind::Tool => (StatusCode::UNPROCESSABLE_ENTITY, "tool_error"),
@@ -49,6 +49,7 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
             (StatusCode::FAILED_DEPENDENCY, "generation")
         }
         ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
+        ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
         ErrorKind::Incomplete => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation"),
         ErrorKind::Unhealthy => (StatusCode::SERVICE_UNAVAILABLE, "healthcheck"),
     }
@@ -70,11 +71,19 @@ pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
     let error_type = native_status_and_type(error.kind).1;
     let (r#type, code) = match error.kind {
         ErrorKind::MissingAdapter => ("invalid_request_error", "model_not_found"),
+        ErrorKind::ContextLength => ("invalid_request_error", "context_length_exceeded"),
         ErrorKind::Overloaded => ("rate_limit_error", error_type),
-        ErrorKind::Generation | ErrorKind::Incomplete => ("server_error", error_type),
+        ErrorKind::Generation | ErrorKind::Incomplete | ErrorKind::Unavailable => {
+            ("server_error", error_type)
+        }
         _ => ("invalid_request_error", error_type),
     };
-    let details = OpenAiErrorDetails { message: error.message, r#type, param: error.field, code };
+    let message = match error.kind {
+        // LiteLLM and LangChain recognize the error by these words.
+        ErrorKind::ContextLength => format!("This model's maximum context length is exceeded: {error}"),
+        _ => error.message,
+    };
+    let details = OpenAiErrorDetails { message, r#type, param: error.field, code };
     OpenAiErrorBody { error: details, error_type }
 }
 
@@ -84,7 +93,9 @@ fn respond<Body: Serialize>(
     error: RequestError,
     body: fn(RequestError) -> Body,
 ) -> Response {
-    let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, "1")]);
+    let seconds = error.retry_after.map_or(1.0, |wait| wait.as_secs_f64().ceil());
+    let retry = matches!(error.kind, ErrorKind::Overloaded | ErrorKind::Unavailable)
+        .then(|| [(header::RETRY_AFTER, seconds.to_string())]);
     let challenge = (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
     (status, retry, challenge, Extension(error.clone()), Json(body(error))).into_response()
 }

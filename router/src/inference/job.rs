@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::adapters::AdapterChoice;
-use crate::error::{RequestError, Result, invalid};
+use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::options::Limits;
 use crate::proto::Sampling;
 use crate::scheduler::Request;
@@ -23,6 +23,21 @@ impl Input {
             Self::Tokens(tokens) => size_of_val(tokens.as_slice()),
             Self::Chat(conversation) => conversation.bytes(),
         }
+    }
+
+    /// Its checked tokens, as sentence-transformers makes them if the model has that library's files.
+    pub(super) fn tokenize_to_embed(
+        self,
+        field: &str,
+        model: &TextModel,
+        longest: usize,
+    ) -> Result<Vec<u32>> {
+        let (Self::Text(text), Some(settings)) = (&self, model.embedding_input()) else {
+            return Ok(self.tokenize(field, model, longest, None)?.0);
+        };
+        let text = settings.prefix.clone() + text;
+        let tokens = model.encode_truncated(&text, settings.max_tokens, settings.truncate_left)?;
+        check_tokens(field, &tokens, model, longest).map(|()| tokens)
     }
 
     /// Its checked tokens, or the last `kept` of them, and the text that they stand for.
@@ -154,7 +169,7 @@ impl Job {
                  but is {max_new_tokens}",
                 self.fields.input
             );
-            return Err(invalid(self.fields.max_new_tokens, complaint));
+            return Err(too_long(self.fields.max_new_tokens, complaint));
         }
         Ok(Prompt { text, tokens, max_new_tokens, output_stands_alone })
     }
@@ -163,22 +178,24 @@ impl Job {
 /// Refuses a text that is far too long without tokenizing all of it.
 pub(super) fn check_length(field: &str, text: &str, model: &TextModel, longest: usize) -> Result<()> {
     if model.surely_exceeds(text, longest)? {
-        return Err(invalid(field, format!("must have from 1 to {longest} tokens, but has more")));
+        return Err(too_long(field, format!("must have from 1 to {longest} tokens, but has more")));
     }
     Ok(())
 }
 
 pub(super) fn check_tokens(field: &str, tokens: &[u32], model: &TextModel, longest: usize) -> Result<()> {
     if !(1..=longest).contains(&tokens.len()) {
-        return Err(invalid(
-            field,
-            format!("must have from 1 to {longest} tokens, but has {}", tokens.len()),
-        ));
+        let complaint = format!("must have from 1 to {longest} tokens, but has {}", tokens.len());
+        return Err(if tokens.is_empty() { invalid(field, complaint) } else { too_long(field, complaint) });
     }
     match tokens.iter().find(|&&id| id as usize >= model.logit_count) {
         Some(&token) => Err(unknown_token(field, token, model)),
         None => Ok(()),
     }
+}
+
+fn too_long(field: &str, complaint: String) -> RequestError {
+    ErrorKind::ContextLength.in_field(field, complaint)
 }
 
 fn unknown_token(field: &str, token: u32, model: &TextModel) -> RequestError {

@@ -187,7 +187,7 @@ impl Inference {
         }
         let (bytes, longest) = (inputs.iter().map(Input::bytes).sum(), self.limits.max_input_length);
         let tokenize = move |text: &TextModel| {
-            inputs.into_iter().map(|input| Ok(input.tokenize(field, text, longest, None)?.0)).collect()
+            inputs.into_iter().map(|input| input.tokenize_to_embed(field, text, longest)).collect()
         };
         let prompts = self.tokenize(&admission, bytes, tokenize).await?;
         self.encode(prompts, admission).await

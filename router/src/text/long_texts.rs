@@ -1,6 +1,8 @@
 //! Texts with more tokens than are wanted, at a cost that follows the tokens wanted and not the text.
 
-use super::TextModel;
+use tokenizers::{Encoding, PostProcessor, TruncationDirection};
+
+use super::{TextModel, tokenizer_failure};
 use crate::error::Result;
 
 /// How many tokens beside a cut may differ from those of the whole text. WordPiece reads up to 100
@@ -24,6 +26,27 @@ impl TextModel {
             }
         }
         Ok(false)
+    }
+
+    /// At most `most` tokens, cut as the tokenizers library does it: the special ones all stay.
+    pub fn encode_truncated(&self, text: &str, most: usize, cut_left: bool) -> Result<Vec<u32>> {
+        let tokenizer = &self.lexicon.tokenizer;
+        let mut encoding = Encoding::default();
+        for bytes in windows(text, most).chain([text.len()]) {
+            let part = match cut_left {
+                true => &text[text.floor_char_boundary(text.len() - bytes)..],
+                false => &text[..text.floor_char_boundary(bytes)],
+            };
+            encoding = tokenizer.encode_fast(part, false).map_err(tokenizer_failure)?;
+            if encoding.len() > most + MARGIN {
+                break;
+            }
+        }
+        let special = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
+        let side = if cut_left { TruncationDirection::Left } else { TruncationDirection::Right };
+        encoding.truncate(most.saturating_sub(special), 0, side);
+        encoding.take_overflowing();
+        Ok(tokenizer.post_process(encoding, None, true).map_err(tokenizer_failure)?.get_ids().to_vec())
     }
 
     /// The text's last `kept` tokens.

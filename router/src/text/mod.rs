@@ -72,6 +72,16 @@ struct TextSettings {
     special_tokens: serde_json::Map<String, serde_json::Value>,
     #[serde(default)]
     chat_templates: BTreeMap<String, String>,
+    embedding_input: Option<EmbeddingInput>,
+}
+
+/// What sentence-transformers does to a text before the model sees it.
+#[derive(Clone, PartialEq, Deserialize)]
+pub struct EmbeddingInput {
+    pub prefix: String,
+    /// With the special tokens.
+    pub max_tokens: usize,
+    pub truncate_left: bool,
 }
 
 impl TextModel {
@@ -95,6 +105,10 @@ impl TextModel {
 
     pub fn end_tokens(&self) -> &[u32] {
         &self.settings.eos_token_ids
+    }
+
+    pub fn embedding_input(&self) -> Option<&EmbeddingInput> {
+        self.settings.embedding_input.as_ref()
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {

@@ -29,7 +29,9 @@ impl Outcome {
 impl Facts {
     fn outcome(&self) -> Outcome {
         match (self.error.as_ref().map(|error| error.kind), self.status) {
-            (Some(ErrorKind::Generation | ErrorKind::Incomplete), _) => Outcome::Failed,
+            (Some(ErrorKind::Generation | ErrorKind::Incomplete | ErrorKind::Unavailable), _) => {
+                Outcome::Failed
+            }
             (Some(_), _) => Outcome::Refused,
             (None, Some(status)) if status.is_server_error() => Outcome::Failed,
             (None, Some(status)) if status.is_client_error() => Outcome::Refused,
@@ -52,7 +54,7 @@ impl Facts {
             | ErrorKind::BodyTooLarge
             | ErrorKind::BodyTooSlow
             | ErrorKind::WrongContentType => "bad_request",
-            ErrorKind::Validation | ErrorKind::Tool => "validation",
+            ErrorKind::Validation | ErrorKind::ContextLength | ErrorKind::Tool => "validation",
             ErrorKind::Template | ErrorKind::MissingTemplateVariable => "template",
             ErrorKind::MissingAdapter => "download_adapter",
             ErrorKind::Unservable | ErrorKind::Generation if lacks_its_adapter => "load_adapter",
@@ -62,6 +64,7 @@ impl Facts {
                 Some(Task::Generate) | None => "generation",
             },
             ErrorKind::Overloaded => "overloaded",
+            ErrorKind::Unavailable => "unavailable",
             ErrorKind::Incomplete => "incomplete",
         })
     }
