@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from graft_server.adapters.resident import ResidentAdapter
+from graft_server.embedding.pooler import Pooler
 from graft_server.kernels.interface import Kernels, Row
 from graft_server.kernels.staging import download
 from graft_server.models.decoder import Decoder
@@ -21,6 +22,8 @@ NOT_FINITE = (
     "The model's output for this request is not finite. Check the adapter's weights and alpha; "
     "if the server runs in float16, use --dtype bfloat16."
 )
+# Finite, so that a grammar which leaves only such a token still has a distribution to draw from.
+SUPPRESSED = -1e4
 
 
 @dataclass(slots=True)
@@ -86,8 +89,18 @@ class StartedStep:
 
 
 class Runner:
-    def __init__(self, model: Decoder | Encoder, kernels: Kernels, watermark: Watermark) -> None:
+    def __init__(
+        self,
+        model: Decoder | Encoder,
+        kernels: Kernels,
+        watermark: Watermark,
+        pooler: Pooler | None = None,
+        suppressed_tokens: Sequence[int] = (),
+    ) -> None:
+        """The last two are the base model's. An adapter may have its own."""
         self._model = model
+        self._pooler = pooler
+        self._suppressed_tokens = suppressed_tokens
         self._kernels = kernels
         self._sampler = Sampler(kernels, watermark)
         self._requests: dict[int, Request] = {}
@@ -133,15 +146,25 @@ class Runner:
             self._installed[handle] = replace(on_host, packed=self._kernels.upload_adapter(on_host.packed))
         for new in step.added_requests:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
+            sampling = self._with_suppression(new.sampling, adapter)
             self._requests[new.id] = Request(
-                adapter, new.adapter_start, new.sampling, new.prompt_length, list(new.cached_tokens)
+                adapter, new.adapter_start, sampling, new.prompt_length, list(new.cached_tokens)
             )
 
+    def _with_suppression(self, sampling: Sampling, adapter: ResidentAdapter | None) -> Sampling:
+        own = adapter and adapter.suppressed_tokens
+        if not (tokens := self._suppressed_tokens if own is None else own):
+            return sampling
+        return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(tokens, SUPPRESSED)})
+
     def _encode(self, model: Encoder, rows: Sequence[StepRow]) -> list[RowResult]:
-        adapters = (self._requests[row.request].adapter for row in rows)
+        adapters = [self._requests[row.request].adapter for row in rows]
         outputs = model.encode(
             [(row.tokens, each and each.packed) for row, each in zip(rows, adapters, strict=True)]
         )
+        if self._pooler:
+            poolers = [(each and each.pooler) or self._pooler for each in adapters]
+            outputs = [pool(states) for pool, states in zip(poolers, outputs, strict=True)]
         return [
             RowResult(values=each.flatten().tolist(), failure=None if each.isfinite().all() else NOT_FINITE)
             for each in outputs

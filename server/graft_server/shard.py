@@ -10,7 +10,9 @@ from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loading import load_adapter
 from graft_server.adapters.merging import Merge
 from graft_server.adapters.resident import ResidentAdapter
+from graft_server.adapters.settings import with_own_settings
 from graft_server.device import thread_count, use_device
+from graft_server.embedding.pooler import Pooler, load_pooler
 from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_TOKENS
@@ -24,7 +26,6 @@ from graft_server.ranks import Meeting, Ranks
 from graft_server.runner import Runner
 from graft_server.sampling.settings import Watermark
 from graft_server.step import NewRequest, Step, StepRow
-from graft_server.text.own import read_own_text
 from graft_server.text.own_tokenizers import OwnTokenizers
 from graft_server.weights.checkpoint import Checkpoint
 
@@ -58,14 +59,24 @@ def new_model(config: ModelConfig, ranks: Ranks) -> Decoder | Encoder:
     """Its layout only: it has no weights until it is loaded."""
     if config.spec.task == "generate":
         return Decoder(config.spec, ranks)
-    return Encoder(config.spec, ranks, config.pooling)
+    return Encoder(config.spec, ranks)
 
 
 class Shard:
     def __init__(
-        self, plan: Plan, folder: Path, device: torch.device, rank: int = 0, meeting: Meeting | None = None
+        self,
+        plan: Plan,
+        folder: Path,
+        device: torch.device,
+        rank: int = 0,
+        meeting: Meeting | None = None,
+        tokenizer_folder: Path | None = None,
     ) -> None:
+        """The first rank gets the folder of the exported tokenizer."""
         config = read_config(folder, plan.quantize)
+        self._tokenizers = (
+            OwnTokenizers(folder, tokenizer_folder, config.tokenizer_purpose) if tokenizer_folder else None
+        )
         stage, place = divmod(rank, len(plan.head_bounds) - 1)
         ranks, meeting = Ranks(place, plan.head_bounds, stage, plan.layer_bounds), meeting or Meeting()
         self.has_results = ranks.in_last_stage and place == 0
@@ -99,10 +110,17 @@ class Shard:
             model.load(binder)
         checkpoint.require_all_read(harmless="|".join(unread))
         self.weight_bytes, self._caches = binder.weight_bytes, binder.caches
-        self.runner = Runner(model, choice.kernels, Watermark(plan.watermark_gamma, plan.watermark_delta))
+        watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
+        self.runner = Runner(model, choice.kernels, watermark, self._pooler(folder), config.suppressed_tokens)
         ranks.connect(meeting, device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()
+
+    def _pooler(self, folder: Path) -> Pooler | None:
+        if not self._config.embedding:
+            return Pooler() if self.spec.task == "embed" else None
+        prompt_tokens = self._tokenizers.base.settings["prompt_tokens"] if self._tokenizers else 0
+        return load_pooler(self._config.embedding, folder, self.spec.hidden_size, prompt_tokens)
 
     @property
     def plan_digest(self) -> str:
@@ -149,12 +167,9 @@ class Shard:
                 "Check its weights, or use a wider --dtype."
             )
 
-    def prepare_adapter(
-        self, handle: int, files: Path | Merge, tokenizers: OwnTokenizers | None = None
-    ) -> ResidentAdapter:
+    def prepare_adapter(self, handle: int, files: Path | Merge) -> ResidentAdapter:
         adapter = load_adapter(files, self.base, self._kernels)
-        if tokenizers:
-            folder = files.folders[0] if isinstance(files, Merge) else files
-            adapter = replace(adapter, text=read_own_text(folder, adapter.vocab_size, tokenizers))
+        folder = files.folders[0] if isinstance(files, Merge) else files
+        adapter = with_own_settings(adapter, folder, self.spec, self._tokenizers)
         self.runner.offer_adapter(handle, adapter)
         return adapter

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from graft_server.embedding.pooler import Pooler
 from graft_server.kernels.interface import Adapter
 from graft_server.text.own import OwnText
 
@@ -20,3 +21,10 @@ class ResidentAdapter:
     row_biases: Tensor | None = None
     # Only the rank that speaks for all has it.
     text: OwnText | None = None
+    # For these two, None stands for the base model's.
+    pooler: Pooler | None = None
+    suppressed_tokens: list[int] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.packed.nbytes) + (self.pooler.nbytes if self.pooler else 0)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from graft_server.errors import RefusalError, first_line
+from graft_server.files import refuse_lfs_pointer
 
 MOST_TENSORS = 200_000
 # Small tensors are copied sooner than mapped, but a copy of a large file would take its memory twice.
@@ -67,6 +68,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
             "The adapter has no adapter_model.safetensors. Save it with PEFT's save_pretrained."
         )
     file, pickled = files[0], files[0].suffix != ".safetensors"
+    refuse_lfs_pointer(file)
     try:
         tensors = (
             torch.load(file, map_location="cpu", weights_only=True) if pickled else _read_safetensors(file)

@@ -14,6 +14,7 @@ from graft_launcher.store.model import ModelFiles
 from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loading import load_adapter
 from graft_server.adapters.reading import read_adapter
+from graft_server.adapters.settings import with_own_settings
 from graft_server.check.description import describe_changes
 from graft_server.check.lorax import lorax_differences
 from graft_server.check.verdict import Verdict
@@ -25,7 +26,6 @@ from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
 from graft_server.shard import new_model
 from graft_server.text.export import export_tokenizer
-from graft_server.text.own import read_own_text
 from graft_server.text.own_tokenizers import OwnTokenizers
 from graft_server.weights.checkpoint import Checkpoint
 
@@ -51,8 +51,9 @@ class Trial:
         self._kernels = choose_kernels("auto", torch.device("cpu"), self._config.dtype, 1).kernels
         self._without_weights = self._base(self._config.spec, AbsentCheckpoint())
         self._exports = tempfile.TemporaryDirectory()
-        export_tokenizer(model.folder, Path(self._exports.name), None, trust_remote_code=False)
-        self._tokenizers = OwnTokenizers(model.folder, Path(self._exports.name))
+        exports, purpose = Path(self._exports.name), self._config.tokenizer_purpose
+        export_tokenizer(model.folder, exports, purpose)
+        self._tokenizers = OwnTokenizers(model.folder, exports, purpose)
 
     def judge(self, adapter_id: str, adapter: CachedAdapter) -> Verdict:
         try:
@@ -69,11 +70,14 @@ class Trial:
         # Only the weights show whether a head that the config ties really is tied.
         if base is self._without_weights and base.spec.tied_head and (changes.embedding or changes.head):
             raise WeightsNeededError
-        own_text = read_own_text(folder, changes.vocab_size, self._tokenizers).differences
+        loaded = with_own_settings(
+            load_adapter(folder, base, self._kernels), folder, base.spec, self._tokenizers
+        )
+        own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * bool(loaded.pooler)
         return Verdict(
             adapter_id,
             loads=True,
-            memory_bytes=load_adapter(folder, base, self._kernels).packed.nbytes,
+            memory_bytes=loaded.nbytes,
             changes=describe_changes(config, changes, base) + [f"its own {part}" for part in own_text],
             warnings=changes.warnings,
             differs_from_lorax=lorax_differences(folder, config, changes, base, own_text),

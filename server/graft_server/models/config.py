@@ -1,6 +1,7 @@
 """Reads a model's config through transformers, and refuses what cannot be served."""
 
 import json
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from graft_server.embedding.config import EmbeddingConfig, read_embedding_config
 from graft_server.errors import RefusalError, first_line
-from graft_server.layers.pooling import Pooling, read_pooling
+from graft_server.files import read_json
 from graft_server.layers.rope import Rope, read_ropes
 from graft_server.models.families import FAMILIES
 from graft_server.models.spec import Spec
+from graft_server.text.generation import read_suppressed_tokens
+from graft_server.text.purpose import Purpose
 from graft_server.weights.quantization.scheme import Scheme, read_scheme
 
 ARCHITECTURE_ENDINGS = {
@@ -29,8 +33,15 @@ class ModelConfig:
     dtype: torch.dtype
     # For each layer; empty if positions are learned.
     ropes: tuple[Rope, ...]
-    pooling: Pooling | None
+    # None unless sentence-transformers saved it.
+    embedding: EmbeddingConfig | None
     quantization: Scheme
+    suppressed_tokens: tuple[int, ...] = ()
+
+    @property
+    def tokenizer_purpose(self) -> Purpose:
+        spec, embedding = self.spec, self.embedding.input if self.embedding else None
+        return Purpose(spec.task == "generate", spec.vocab_size, spec.max_positions, embedding)
 
 
 def read_config(folder: Path, quantize: str = "") -> ModelConfig:
@@ -65,8 +76,9 @@ def read_config(folder: Path, quantize: str = "") -> ModelConfig:
         replace(spec, max_positions=max([spec.max_positions, *(rope.reach for rope in ropes)])),
         dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
         ropes,
-        read_pooling(folder) if spec.task == "embed" else None,
+        read_embedding_config(folder) if spec.task == "embed" else None,
         read_scheme(folder, stated, quantize),
+        tuple(read_suppressed_tokens(folder) or ()) if spec.task == "generate" else (),
     )
 
 
@@ -82,11 +94,13 @@ def _ropes(config: Any, spec: Spec) -> tuple[Rope, ...]:
 
 def _parse(folder: Path) -> Any:
     file = folder / "config.json"
+    stated, config = read_json(file), None
     try:
-        model_type = json.loads(file.read_text(encoding="utf-8")).get("model_type")
-        config = (
-            AutoConfig.from_pretrained(folder, trust_remote_code=False) if model_type in FAMILIES else None
-        )
+        if (model_type := stated.get("model_type")) in FAMILIES:
+            # transformers reads only a file, and only one without a byte-order mark.
+            with tempfile.TemporaryDirectory() as clean:
+                Path(clean, file.name).write_text(json.dumps(stated))
+                config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
     except Exception as error:  # transformers' validators raise classes of their own.
         raise RefusalError(f"{file} cannot be read: {first_line(error)}") from error
     if config is None:

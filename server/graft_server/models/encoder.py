@@ -8,7 +8,6 @@ from torch import Tensor
 from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Row
 from graft_server.layers.binder import Binder
 from graft_server.layers.block import Block
-from graft_server.layers.pooling import Pooling
 from graft_server.layers.vocabulary import Embedding, bind_positions
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
@@ -16,9 +15,8 @@ from graft_server.weights.layout import Layout, matrix
 
 
 class Encoder:
-    def __init__(self, spec: Spec, ranks: Ranks, pooling: Pooling | None) -> None:
+    def __init__(self, spec: Spec, ranks: Ranks) -> None:
         self.spec = spec
-        self._pooling = pooling
         self._embedding = Embedding(spec, ranks)
         self.layout = layout = Layout(self._embedding.table)
         self._first_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,))
@@ -53,12 +51,12 @@ class Encoder:
         self._first_layer(self._kernels.new_batch(_with_blocks(inputs)))
 
     def encode(self, inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Tensor]:
-        """For each input, its embedding or its tokens' class probabilities."""
+        """For each input, its tokens' class probabilities, or their states until the next call."""
         rows = _with_blocks(inputs)
         self._body(self._kernels.new_batch(rows))
         lengths = [len(row.tokens) for row in rows]
         outputs = torch.split(self._outputs[: sum(lengths)], lengths)
-        return [self._pooling(each) if self._pooling else each.softmax(dim=-1) for each in outputs]
+        return [each.softmax(dim=-1) if self._classifier else each for each in outputs]
 
 
 def _with_blocks(inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Row]:

@@ -32,7 +32,6 @@ from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import made_ahead
 from graft_server.shard import Shard, dtype_name
 from graft_server.text.export import export_tokenizer
-from graft_server.text.own_tokenizers import OwnTokenizers
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,6 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         self._rank = rank
         self._wanted_device = device
         self._loaded: Shard | None = None
-        self._tokenizers: OwnTokenizers | None = None
         self._mirror: Mirror | None = None
         self._epoch = 0
         self._warm = False
@@ -95,20 +93,21 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
     def ExportTokenizer(self, request: pb.ExportTokenizerRequest, context: object) -> pb.ExportTokenizerReply:
         override = Path(request.tokenizer_config_path) if request.tokenizer_config_path else None
-        export_tokenizer(
-            Path(request.model_folder), Path(request.output_folder), override, request.trust_remote_code
-        )
+        folder = Path(request.model_folder)
+        purpose = read_config(folder).tokenizer_purpose
+        export_tokenizer(folder, Path(request.output_folder), purpose, override, request.trust_remote_code)
         return pb.ExportTokenizerReply()
 
     def Load(self, request: pb.LoadRequest, context: object) -> pb.ShardState:
         plan, device = read_plan(request.plan), self._device
         self._epoch = request.epoch
-        if request.rank == 0:
-            self._tokenizers = OwnTokenizers(Path(request.model_folder), Path(request.tokenizer_folder))
+        tokenizer_folder = Path(request.tokenizer_folder) if request.rank == 0 else None
         if request.mirror_socket:
             self._mirror = Mirror(request.mirror_socket)
         meeting = Meeting(request.rendezvous, request.interface, request.ranks_on_node)
-        self._loaded = Shard(plan, Path(request.model_folder), device, request.rank, meeting)
+        self._loaded = Shard(
+            plan, Path(request.model_folder), device, request.rank, meeting, tokenizer_folder
+        )
         return self._state()
 
     def Measure(self, request: pb.MeasureRequest, context: object) -> pb.Measurement:
@@ -135,7 +134,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         files = read_adapter_files(request)
         if self._mirror:
             files = self._mirror.own_copy(files)
-        return write_adapter(self._shard.prepare_adapter(request.handle, files, self._tokenizers))
+        return write_adapter(self._shard.prepare_adapter(request.handle, files))
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
         def start_steps() -> Iterator[tuple[pb.Step, StartedStep]]:

@@ -1,51 +1,147 @@
-"""Writes a tokenizer out as transformers resolves it, so that the router reads one form only."""
+"""Writes a tokenizer out for the router: as transformers resolves it, less what only served training."""
 
 import json
+import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 
+from graft_server.embedding.config import InputConfig
 from graft_server.errors import RefusalError, first_line
-from graft_server.text.files import read_object, read_stop_ids, templates_by_name
+from graft_server.files import read_object
+from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
+from graft_server.text.framing import Frame, read_frame, set_frame
+from graft_server.text.generation import read_stop_ids, token_ids
+from graft_server.text.purpose import Purpose
+
+# Each makes transformers read a special token's name in a prompt as plain text.
+UNSERVED_SETTINGS = ("split_special_tokens", "sanitize_control_tokens")
+# How vocabularies spell a token that is no text.
+MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 def export_tokenizer(
-    folder: Path, output: Path, config_override: Path | None, trust_remote_code: bool
+    folder: Path,
+    output: Path,
+    purpose: Purpose,
+    config_override: Path | None = None,
+    trust_remote_code: bool = False,
 ) -> None:
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        backend = tokenizer.backend_tokenizer
-    except Exception as error:  # Each tokenizer format fails in its own way.
-        raise RefusalError(
-            f"The tokenizer in {folder} cannot be loaded ({first_line(error)}). Save a tokenizer.json there."
-        ) from error
-    # Given no files at all, transformers makes up a tokenizer of special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise RefusalError(f"{folder} has no tokenizer. Save a tokenizer.json there.")
-
-    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    templates = tokenizer.chat_template
-    if config_override:
-        override = read_object(config_override)
-        templates = override.get("chat_template", templates)
-        for name, token in override.items():
-            if name.endswith("_token") and isinstance(token, str | dict):
-                special[name] = token["content"] if isinstance(token, dict) else token
-
-    output.mkdir(parents=True, exist_ok=True)
+    tokenizer = _load(folder, purpose, trust_remote_code)
+    backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None
+
+    special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    # A tokenizer's own code may bring a template.
+    templates = read_templates(folder) or templates_by_name(tokenizer.chat_template)
+    override = read_object(config_override) if config_override else {}
+    if "chat_template" in override:
+        templates = templates_by_name(override["chat_template"])
+    for name, token in override.items():
+        if name.endswith("_token") and isinstance(token, str | dict):
+            special[name] = token["content"] if isinstance(token, dict) else token
+
+    added_tokens = tokenizer.get_added_vocab()
+    eos_id = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    stop_ids = _stop_ids(folder, added_tokens, eos_id, purpose) if purpose.generates else []
+    if purpose.generates:
+        _frame_as_prompt(tokenizer, stop_ids, read_object(folder / CONFIG) | override, purpose)
+    if purpose.embedding and purpose.embedding.do_lower_case:
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        )
+
+    output.mkdir(parents=True, exist_ok=True)
     backend.save(str(output / "tokenizer.json"), pretty=False)
     text = {
-        "eos_token_ids": _eos_token_ids(folder, tokenizer.eos_token_id),
+        "eos_token_ids": stop_ids,
         "special_tokens": special,
-        "chat_templates": templates_by_name(templates),
-        "added_tokens": tokenizer.get_added_vocab(),
+        "chat_templates": templates,
+        "embedding_input": purpose.embedding and _embedding_input(tokenizer, purpose.embedding, purpose),
+        # The rest is for the shards.
+        "added_tokens": added_tokens,
+        "adds_bos": tokenizer.bos_token_id in read_frame(backend).before,
+        "prompt_tokens": _prompt_tokens(tokenizer, purpose.embedding.prompt) if purpose.embedding else 0,
     }
     (output / "text.json").write_text(json.dumps(text), encoding="utf-8")
 
 
-def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:
-    stated = read_stop_ids(folder / "generation_config.json") or read_stop_ids(folder / "config.json")
-    return stated or ([] if tokenizers_own is None else [tokenizers_own])
+def _load(folder: Path, purpose: Purpose, trust_remote_code: bool) -> Any:
+    with tempfile.TemporaryDirectory() as staged:
+        stage_tokenizer(folder, Path(staged))
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(staged, trust_remote_code=trust_remote_code)
+            # Only fast tokenizers have it.
+            tokenizer.backend_tokenizer.get_vocab_size()
+        except Exception as error:  # Each tokenizer format fails in its own way.
+            cause = first_line(error).replace(staged, str(folder))
+            raise RefusalError(
+                f"The tokenizer in {folder} cannot be loaded ({cause}). Save a tokenizer.json there."
+            ) from error
+    # Given no files at all, transformers makes up a tokenizer of special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise RefusalError(f"{folder} has no tokenizer. Save a tokenizer.json there.")
+    for name in UNSERVED_SETTINGS:
+        if getattr(tokenizer, name, False):
+            raise RefusalError(f"{CONFIG} sets {name}, which is not served. Remove it there.")
+    if purpose.generates:
+        _restore_text_used_as_padding(tokenizer)
+    return tokenizer
+
+
+def _restore_text_used_as_padding(tokenizer: Any) -> None:
+    """A trainer may pad with text, such as "!". As a special token it would vanish from answers."""
+    pad, backend = tokenizer.pad_token, tokenizer.backend_tokenizer
+    roles = list(tokenizer.special_tokens_map.values())
+    if not pad or MARKER.fullmatch(pad) or roles.count(pad) > 1 or backend.model.token_to_id(pad) is None:
+        return
+    # The library cannot remove an added token.
+    state = json.loads(backend.to_str())
+    state["added_tokens"] = [each for each in state["added_tokens"] if each["content"] != pad]
+    backend.__setstate__(json.dumps(state).encode())
+
+
+def _stop_ids(folder: Path, added_tokens: dict[str, int], eos_id: int | None, purpose: Purpose) -> list[int]:
+    """Tuning often changes the tokenizer's EOS and leaves the configs as they were, so either stops."""
+    ends, stop_strings = read_stop_ids(folder, added_tokens)
+    config = read_object(folder / "config.json")
+    for stated in (config, config.get("text_config") or {}):
+        ends = ends or token_ids(stated, "eos_token_id", "config.json")
+    own = [eos_id] if eos_id is not None and eos_id < purpose.vocab_size else []
+    return list(dict.fromkeys(ends + stop_strings + own))
+
+
+def _frame_as_prompt(tokenizer: Any, stop_ids: list[int], config: dict[str, Any], purpose: Purpose) -> None:
+    """A training example ends in EOS, and a prompt must not."""
+    saved, bos = read_frame(tokenizer.backend_tokenizer), tokenizer.bos_token_id
+    after = [each for each in saved.after if each not in stop_ids and each != tokenizer.eos_token_id]
+    # transformers 5 overlooks this setting wherever there is a tokenizer.json.
+    adds_bos = config.get("add_bos_token")
+    if adds_bos is None:
+        # It also drops BOS when it is told to add EOS.
+        adds_bos = bos in saved.before or (after != saved.after and purpose.base_adds_bos)
+    before = saved.before
+    if bos is not None and bool(adds_bos) != (bos in before):
+        before = [bos, *before] if adds_bos else [each for each in before if each != bos]
+    if Frame(before, after) != saved:
+        set_frame(tokenizer.backend_tokenizer, Frame(before, after))
+
+
+def _embedding_input(tokenizer: Any, stated: InputConfig, purpose: Purpose) -> dict[str, Any]:
+    return {
+        "max_tokens": int(min(stated.max_seq_length or tokenizer.model_max_length, purpose.max_positions)),
+        "truncate_left": tokenizer.truncation_side == "left",
+        "prefix": stated.prompt,
+    }
+
+
+def _prompt_tokens(tokenizer: Any, prompt: str) -> int:
+    """As sentence-transformers counts them: with the token before the text, and without the one after."""
+    ids = tokenizer.backend_tokenizer.encode(prompt).ids if prompt else []
+    return len(ids) - (bool(ids) and ids[-1] in tokenizer.all_special_ids)

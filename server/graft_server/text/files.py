@@ -1,18 +1,47 @@
-"""The small text files of a model or an adapter."""
+"""A tokenizer's files and the chat templates beside them."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from graft_server.errors import RefusalError
-from graft_server.weights.json_files import read_json
+from graft_server.files import read_object, read_text, refuse_lfs_pointer
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+)
+COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
+CONFIG = "tokenizer_config.json"
+SETTINGS = ("config.json", CONFIG, "added_tokens.json", "special_tokens_map.json")
 
 
-def read_object(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    content = read_json(file) if file.exists() else {}
-    if not isinstance(content, dict):
-        raise RefusalError(f"{file.name} is no JSON object. Save it again.")
-    return content
+def is_spare(file: Path) -> bool:
+    """transformers prefers tokenizer.json to a SentencePiece model, so that may well be an LFS pointer."""
+    return file.suffix == ".model" and file.with_name("tokenizer.json").exists()
+
+
+def clean_bytes(file: Path) -> bytes:
+    """The file in the one encoding that transformers and tokenizers read."""
+    if file.name in SETTINGS:
+        return json.dumps(read_object(file)).encode()
+    if file.suffix != ".model":
+        return read_text(file).encode()
+    refuse_lfs_pointer(file)
+    return file.read_bytes()
+
+
+def stage_tokenizer(folder: Path, staged: Path) -> None:
+    """Other files are linked, since a model's own code may read any of them."""
+    for file in folder.iterdir():
+        if file.name in (*VOCABULARIES, *COMPANIONS, *SETTINGS) and not is_spare(file):
+            (staged / file.name).write_bytes(clean_bytes(file))
+        elif "chat_template" not in file.name:
+            (staged / file.name).symlink_to(file.absolute())
 
 
 def templates_by_name(stated: Any) -> dict[str, str]:
@@ -22,7 +51,8 @@ def templates_by_name(stated: Any) -> dict[str, str]:
     templates = {"default": stated} if isinstance(stated, str) else stated or {}
     if not isinstance(templates, dict) or not all(isinstance(each, str) for each in templates.values()):
         raise RefusalError("chat_template must be a template, or a list of {name, template}. Save it again.")
-    return templates
+    # transformers takes a file's byte-order mark for text, and saves it with the template.
+    return {name: template.removeprefix("\ufeff") for name, template in templates.items()}
 
 
 def read_templates(folder: Path) -> dict[str, str]:
@@ -30,23 +60,7 @@ def read_templates(folder: Path) -> dict[str, str]:
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
-    try:
-        if files:
-            return {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
-    except UnicodeDecodeError:
-        raise RefusalError("A chat template is not UTF-8. Save it again.") from None
-    stated = (
-        read_object(folder / name).get("chat_template")
-        for name in ("tokenizer_config.json", "chat_template.json")
-    )
+    if files:
+        return {name: read_text(file) for name, file in files.items()}
+    stated = (read_object(folder / name).get("chat_template") for name in (CONFIG, "chat_template.json"))
     return templates_by_name(next(filter(None, stated), None))
-
-
-def read_stop_ids(file: Path) -> list[int]:
-    stated = read_object(file).get("eos_token_id")
-    if stated is None:
-        return []
-    ids = stated if isinstance(stated, list) else [stated]
-    if not all(type(each) is int and 0 <= each < 2**32 for each in ids):
-        raise RefusalError(f"The eos_token_id in {file.name} must be a token id or a list of them.")
-    return ids

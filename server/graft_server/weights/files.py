@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from graft_launcher.errors import LaunchError
-from graft_launcher.store.weight_files import weight_files
+from graft_launcher.store.weight_files import INDEXES, weight_files
 from graft_server.errors import RefusalError, first_line
+from graft_server.files import refuse_lfs_pointer
 
 # Names that early BERT checkpoints and multimodal ones use, and today's.
 RENAMED = {
@@ -29,6 +30,8 @@ class TensorFiles:
     """Tensors are mapped from their files, so loading holds no second copy. Each is accounted for."""
 
     def __init__(self, folder: Path) -> None:
+        for index in INDEXES.values():
+            refuse_lfs_pointer(folder / index)
         try:
             names = weight_files([file.name for file in folder.iterdir()], folder)
         except LaunchError as error:
@@ -38,6 +41,7 @@ class TensorFiles:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._safetensors = _Safetensors()
         for name in names:
+            refuse_lfs_pointer(folder / name)
             listing = self._safetensors.listing if name.endswith(".safetensors") else _pickled
             readers = {_modern_name(key): reader for key, reader in listing(folder / name)}
             for key in sorted(readers.keys() & self._readers.keys()):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from graft_server.errors import RefusalError
+from graft_server.files import read_json
 from graft_server.kernels.quantized import GROUP_UNIT
-from graft_server.weights.json_files import read_json
 from graft_server.weights.quantization.bitsandbytes import USUAL_BLOCK, Bitsandbytes
 from graft_server.weights.quantization.coded import run_bytes
 from graft_server.weights.quantization.format import Format, unserved

@@ -1,0 +1,34 @@
+"""What an adapter's folder says about inference, beside its weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from graft_server.adapters.resident import ResidentAdapter
+from graft_server.embedding.config import MODULES, read_embedding_config
+from graft_server.embedding.pooler import load_pooler
+from graft_server.errors import RefusalError
+from graft_server.models.spec import Spec
+from graft_server.text.generation import read_suppressed_tokens
+from graft_server.text.own import read_own_text
+from graft_server.text.own_tokenizers import OwnTokenizers
+
+
+def with_own_settings(
+    adapter: ResidentAdapter, folder: Path, spec: Spec, tokenizers: OwnTokenizers | None
+) -> ResidentAdapter:
+    """Only the rank that speaks for all has the tokenizers."""
+    if spec.task != "embed" and (folder / MODULES).exists():
+        raise RefusalError(
+            f"Its {MODULES} makes it a sentence-transformers adapter, and this model does not embed. "
+            "Serve it on an encoder that does."
+        )
+    if spec.task == "generate":
+        adapter = replace(adapter, suppressed_tokens=read_suppressed_tokens(folder))
+    embedding = read_embedding_config(folder)
+    if tokenizers:
+        own_input = embedding.input if embedding else None
+        adapter = replace(adapter, text=read_own_text(folder, adapter.vocab_size, tokenizers, own_input))
+    if embedding:
+        prompt_tokens = adapter.text.prompt_tokens if adapter.text else 0
+        adapter = replace(adapter, pooler=load_pooler(embedding, folder, spec.hidden_size, prompt_tokens))
+    return adapter

@@ -1,0 +1,1 @@
+"""From an encoder's token states to one embedding, as sentence-transformers' files state it."""

@@ -1,0 +1,48 @@
+"""The special tokens that a tokenizer puts around a prompt."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tokenizers import Encoding, Tokenizer, processors
+
+
+class Frame(NamedTuple):
+    before: list[int]
+    after: list[int]
+
+
+def read_frame(backend: Tokenizer) -> Frame:
+    """By trial, since post-processors come in several kinds and may be nested."""
+    framed: Encoding = backend.post_process(_one_token())
+    text_at = framed.tokens.index("")
+    return Frame(framed.ids[:text_at], framed.ids[text_at + 1 :])
+
+
+def set_frame(backend: Tokenizer, frame: Frame) -> None:
+    def names(ids: Sequence[int]) -> list[str]:
+        return [f"token{each}" for each in ids]
+
+    ids = list(dict.fromkeys(frame.before + frame.after))
+    template = processors.TemplateProcessing(
+        single=[*names(frame.before), "$A", *names(frame.after)],
+        special_tokens=[
+            {"id": name, "ids": [each], "tokens": [backend.id_to_token(each)]}
+            for name, each in zip(names(ids), ids, strict=True)
+        ],
+    )
+    # ByteLevel adds no token, but decides the offsets.
+    old = json.loads(backend.post_processor.__getstate__()) if backend.post_processor else {}
+    kept = [
+        processors.ByteLevel(**{key: value for key, value in each.items() if key != "type"})
+        for each in old.get("processors", [old])
+        if each.get("type") == "ByteLevel"
+    ]
+    backend.post_processor = processors.Sequence([*kept, template]) if kept else template
+
+
+def _one_token() -> Encoding:
+    """A text of one token without a name, which no vocabulary need have."""
+    encoding = Encoding()
+    encoding.pad(1, pad_token="")
+    return encoding
