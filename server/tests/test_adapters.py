@@ -81,9 +81,15 @@ def test_mlxs_files_equal_the_merged_weights(tiny, tmp_path):
         tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b}
         merged.get_submodule(name).weight.data += 2.5 * (a @ b if "embed" in name else (a @ b).T)
     save_file(tensors, tmp_path / "adapters.safetensors")
-    config = {"num_layers": 1, "lora_parameters": {"rank": 3, "scale": 2.5, "dropout": 0.0}, "iters": 600}
+    config = {"num_layers": 1, "lora_parameters": {"rank": 3, "scale": 2.5, "alpha": 16}, "iters": 600}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     assert_serves(tiny("granite"), tmp_path, merged)
+
+    # Versions of this age disagree on whether alpha counts.
+    config["lora_layers"] = config.pop("num_layers")
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(RefusalError, match=r"Set lora_parameters\.scale"):
+        Driver(tiny("granite")).install(tmp_path)
 
 
 def test_unsloths_expert_order_equals_pefts(tiny, tmp_path):
@@ -151,6 +157,7 @@ def renamed(old, new):
     ("config", "tensors"),
     [
         ({"base_model_name_or_path": None, "fan_in_fan_out": None, "use_dora": None, "novel": 1}, dict),
+        ({"use_mora": False, "sine_config": None, "use_gradient_checkpointing": "unsloth"}, dict),
         ({}, renamed("base_model.model.", "")),
         ({}, renamed("base_model.model.", "base_model.model._orig_mod.")),
         ({}, renamed(".weight", ".mine.weight")),
@@ -167,6 +174,11 @@ def test_other_spellings_of_the_same_adapter(tiny, plain, tmp_path, config, tens
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_files(tiny, plain, tmp_path, dtype):
     rewritten(plain, tmp_path, tensors=lambda tensors: {key: each.to(dtype) for key, each in tensors.items()})
+    assert_serves(tiny("llama"), tmp_path, reference_model(tiny("llama"), tmp_path))
+
+
+def test_an_alpha_pattern_may_turn_some_modules_off(tiny, plain, tmp_path):
+    rewritten(plain, tmp_path, {"alpha_pattern": {"q_proj": 0}})
     assert_serves(tiny("llama"), tmp_path, reference_model(tiny("llama"), tmp_path))
 
 
@@ -216,6 +228,13 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
         ({"r": 8}, dict, r"has shape \[4, \d+\].*need \[8, "),
         ({"r": 0}, dict, "ranks must be 1 or more"),
         ({"lora_alpha": "16"}, dict, "lora_alpha holds '16'"),
+        ({"lora_alpha": 0}, dict, "lora_alpha is 0"),
+        ({"lora_alpha": 0, "alpha_pattern": {"q_proj": 8}}, dict, "lora_alpha is 0"),
+        ({"alpha_pattern": {".*": 0.0}}, dict, "alpha_pattern is 0"),
+        ({"lora_alpha": None}, dict, "lora_alpha is null"),
+        ({"use_mora": True}, dict, "sets use_mora, which is not known"),
+        ({"sine_config": {"frequency": 200}}, dict, "sets sine_config, which is not known"),
+        ({"lora_scaling": 4.0}, dict, "sets lora_scaling, which is not known"),
         ({"use_dora": True}, dict, "lacks its lora_magnitude_vector"),
         ({"target_modules": ["q_proj"]}, dict, "down_proj, but adapter_config.json does not target it"),
         ({"target_modules": "("}, dict, "The pattern '\\(' .* fails"),

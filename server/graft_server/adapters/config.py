@@ -1,13 +1,14 @@
 """Reads `adapter_config.json` as PEFT does, and refuses the kinds that are not served."""
 
-import json
 import math
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from graft_server.adapters.matching import Matcher, Targets
-from graft_server.errors import RefusalError, first_line
+from graft_server.errors import RefusalError
+from graft_server.files import read_json
 
 LARGEST_FILE_BYTES = 16 * 2**20
 
@@ -26,9 +27,11 @@ HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", 
 IGNORED_FIELDS = frozenset(
     """astra_config auto_mapping bias corda_config eva_config fan_in_fan_out
     inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights
-    monteclora_config qalora_group_size revision runtime_config task_type
-    velora_config""".split()  # noqa: SIM905
+    monteclora_config qalora_group_size quantization_config revision runtime_config task_type
+    use_cache use_gradient_checkpointing use_reentrant velora_config""".split()  # noqa: SIM905
 )
+# How PEFT and its forks name a field that turns on a variant of LoRA, or sets its scale.
+VARIANT_FIELD = re.compile(r"^(use|enable|apply)_|_config$|alpha|scal(e|ing)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -97,15 +100,9 @@ class LoraConfig:
 
 def read_config_file(folder: Path) -> dict[str, Any]:
     file = folder / "adapter_config.json"
-    try:
-        if file.stat().st_size > LARGEST_FILE_BYTES:
-            raise RefusalError(f"adapter_config.json is over {LARGEST_FILE_BYTES} bytes. Shorten its lists.")
-        # From bytes, so that a byte-order mark and UTF-16 are understood.
-        stated = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise RefusalError(
-            f"adapter_config.json is not valid JSON ({first_line(error)}). Save it again."
-        ) from error
+    if file.exists() and file.stat().st_size > LARGEST_FILE_BYTES:
+        raise RefusalError(f"adapter_config.json is over {LARGEST_FILE_BYTES} bytes. Shorten its lists.")
+    stated = read_json(file)
     if not isinstance(stated, dict):
         raise RefusalError(
             "adapter_config.json must hold a JSON object, as PEFT's save_pretrained writes it."
@@ -141,6 +138,13 @@ def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> Lo
         base_model=fields.take("base_model_name_or_path", str, ""),
         unknown_fields=[name for name, value in fields.left.items() if value and name not in IGNORED_FIELDS],
     )
+    for name in filter(VARIANT_FIELD.search, config.unknown_fields):
+        raise RefusalError(
+            f"adapter_config.json sets {name:.80}, which is not known and may change what the weights mean. "
+            "Merge the adapter with the library that trained it, or remove the field if it only served that."
+        )
+    if stated.get("lora_alpha", 8) is None:
+        raise RefusalError("In adapter_config.json, lora_alpha is null. Set it to the value of the training.")
     alphas = [config.alpha, *config.alpha_pattern.values()]
     if not all(1 <= rank < 2**31 for rank in (config.rank, *config.rank_pattern.values())) or not all(
         abs(alpha) < 1e30 for alpha in alphas

@@ -30,8 +30,7 @@ TORCHTUNE_TENSORS = {
 }
 
 
-def as_peft(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors, list[str]]:
-    """The config, the tensors and any warnings."""
+def as_peft(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors]:
     if "peft_type" not in stated and "lora_parameters" in stated:
         return _from_mlx(stated, tensors, spec)
     if tensors and all(map(TORCHTUNE_KEY.fullmatch, tensors)):
@@ -41,8 +40,8 @@ def as_peft(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tenso
                 "depends on the family. Use its PEFT export."
             )
         converted = dict(_from_torchtune(key, tensor, spec) for key, tensor in tensors.items())
-        return {"peft_type": "LORA"} | stated | _stated_by(converted), converted, []
-    return stated, tensors, []
+        return {"peft_type": "LORA"} | stated | _stated_by(converted), converted
+    return stated, tensors
 
 
 def _stated_by(tensors: Tensors) -> Stated:
@@ -50,7 +49,7 @@ def _stated_by(tensors: Tensors) -> Stated:
     return {"target_modules": ".*", "use_dora": any("magnitude" in key for key in tensors)}
 
 
-def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors, list[str]]:
+def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors]:
     settings = stated["lora_parameters"] if isinstance(stated["lora_parameters"], dict) else {}
     rank, scale = settings.get("rank"), settings.get("scale")
     if (
@@ -60,6 +59,12 @@ def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Ten
     ):
         raise RefusalError(
             "An MLX adapter must be LoRA or DoRA, with a rank and a scale in its lora_parameters."
+        )
+    # Versions that wrote num_layers all ignore alpha. Earlier ones differ, and their files are alike.
+    if "num_layers" not in stated and settings.get("alpha", rank) != rank:
+        raise RefusalError(
+            "This MLX adapter has an alpha, which mlx-lm 0.10 multiplied into the scale as alpha / rank and "
+            "0.14 ignored. Set lora_parameters.scale to the scale that its version used, and remove alpha."
         )
     converted = {}
     for key, tensor in tensors.items():
@@ -81,9 +86,7 @@ def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Ten
         "lora_alpha": scale * rank,
         "base_model_name_or_path": stated.get("model"),
     }
-    ignored = settings.get("alpha", rank) != rank
-    warnings = [f"As in today's MLX, the scale is {scale} and alpha is ignored."] * ignored
-    return config | _stated_by(converted), converted, warnings
+    return config | _stated_by(converted), converted
 
 
 def _from_torchtune(key: str, tensor: Tensor, spec: Spec) -> tuple[str, Tensor]:

@@ -15,7 +15,7 @@ from graft_server.weights.layout import Layout
 
 def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
     names, layout = base.spec.names, base.layout
-    stated, tensors, warnings = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
+    stated, tensors = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
     config = parse_config(stated, names.default_targets)
     modules = {
         name: each
@@ -39,8 +39,9 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
         elif name not in names.in_body(names.embedding) and not (layout.head and name == names.head):
             parameter, change = _read_matrix(name, module, config, layout)
             changes.matrices[parameter] = change
+    _refuse_zero_scale(changes, config)
     changes.invocation_tokens = _invocation(config, changes, base)
-    changes.warnings = warnings + _check_complete(changes, config, layout) + _remarks(config, base)
+    changes.warnings = _check_complete(changes, config, layout) + _remarks(config, base)
     return config, changes
 
 
@@ -68,6 +69,20 @@ def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) 
         )
     stack = stacks[depth]
     return stack, stacked_change(stack, module, layout.placements[stack][0].spelling.shape, config)
+
+
+def _refuse_zero_scale(changes: Changes, config: LoraConfig) -> None:
+    """No gradient reaches B at a scale of zero, so a trained B was trained at another."""
+    loras = [*changes.matrices.values(), changes.embedding.lora, changes.head.lora]
+    loras_with_b = [each for each in loras if each and "b" in each.tensors]
+    if not any(each.scale == 0 and each.tensors["b"].any() for each in loras_with_b):
+        return
+    # An alpha_pattern may turn some modules off on purpose.
+    if config.alpha == 0 or not any(each.scale for each in loras_with_b):
+        raise RefusalError(
+            f"{'alpha_pattern' if config.alpha else 'lora_alpha'} is 0 in adapter_config.json, which would "
+            "cancel the trained weights. Set it to the value of the training."
+        )
 
 
 def _invocation(config: LoraConfig, changes: Changes, base: BaseModel) -> list[int]:
