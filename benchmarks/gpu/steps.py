@@ -38,6 +38,9 @@ class RandomCheckpoint:
     def parameter(self, modules: object, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.ones(shape)
 
+    def cache_scales(self, keys: object, values: object, kv_heads: int) -> None:
+        return None
+
 
 class Steps:
     def __init__(

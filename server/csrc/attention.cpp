@@ -58,13 +58,17 @@ template <class T>
 constexpr int kGroup = kInPairs<T> ? 2 : 1;
 
 template <class T>
+constexpr bool kScaled = std::is_same_v<T, Float8>;
+
+template <class T>
 void cache_head(const Cache& cache, int block, int slot, int head, const float* key, const float* value) {
   constexpr int group = kGroup<T>;
   const int size = cache.head_size;
   T narrow_key[kLargestHead], narrow_value[kLargestHead];
   for (int i = 0; i < size; i += kLanes) {
-    store(narrow_key + i, load(key + i, size - i));
-    store(narrow_value + i, load(value + i, size - i));
+    const Vec keys = load(key + i, size - i), values = load(value + i, size - i);
+    store(narrow_key + i, kScaled<T> ? keys / cache.key_scales[head] : keys);
+    store(narrow_value + i, kScaled<T> ? values / cache.value_scales[head] : values);
   }
   T* keys = cache.keys<T>(block, head) + slot * group;
   for (int i = 0; i < size; i += group)
@@ -101,6 +105,7 @@ class QueryTile {
   QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale,
             float soft_cap)
       : cache_(cache), blocks_(blocks), head_(head), queries_(queries), soft_cap_(soft_cap) {
+    if constexpr (kScaled<T>) scale *= cache.key_scales[head];
     if (soft_cap) scale /= soft_cap;
     for (int r = 0; r < Rows; ++r) {
       for (int i = 0; i < cache.padded_size; i += kLanes) {
@@ -124,6 +129,7 @@ class QueryTile {
                           [&]<int Strips>(int strip) { add_values<Strips>(strip * kStrip, begin, end); });
     }
     for (int r = 0; r < Rows; ++r) {
+      if constexpr (kScaled<T>) total_[r] /= cache_.value_scales[head_];
       for (int i = 0; i < cache_.head_size; i += kLanes) {
         store(queries_[r].out + i, load(weighted_[r] + i) / total_[r], cache_.head_size - i);
       }

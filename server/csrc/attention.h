@@ -18,6 +18,8 @@ class Cache {
         heads(heads),
         head_size(head_size),
         padded_size(round_up(head_size, kStrip)),
+        key_scales(heads, 1),
+        value_scales(heads, 1),
         // A new block would open a huge page in every layer at once, and clearing them would stall the step.
         pages_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type), /*huge=*/false) {}
 
@@ -31,9 +33,16 @@ class Cache {
     return keys<T>(block, head) + kBlockTokens * padded_size;
   }
   size_t bytes() const { return pages_.size(); }
+  void set_scales(std::vector<float> of_keys, std::vector<float> of_values) {
+    require(type == Type::float8 && int(of_keys.size()) == heads && int(of_values.size()) == heads,
+            "only an FP8 cache has scales, one for each head");
+    key_scales = std::move(of_keys), value_scales = std::move(of_values);
+  }
 
   const Type type;
   const int blocks, heads, head_size, padded_size;
+  // For each head. FP8 holds a feature divided by its scale.
+  std::vector<float> key_scales, value_scales;
 
  private:
   Pages pages_;

@@ -3,61 +3,82 @@
 namespace graft::GRAFT_VARIANT {
 namespace {
 
+// Puts the next 32 bits of one output's codes into a line.
+template <class Codec>
+GRAFT_INLINE void pack_word(uint32_t word, uint8_t* line, int column) {
+  if constexpr (requires { Codec::place(0, 0); }) {
+    GRAFT_UNROLL
+    for (int i = 0; i < Codec::kInputs; ++i) {
+      const int place = column / kLanes * kLanes * 32 + Codec::place(column % kLanes, i);
+      line[place / 8] |= (word >> Codec::kBits * i & ((1 << Codec::kBits) - 1)) << place % 8;
+    }
+  } else {
+    write(line + 4 * column, word);
+  }
+}
+
 template <class Codec>
 void pack_output(const Source& source, int output, uint8_t* panel, int column, int width) {
   const Coding& coding = *source.coding;
   const uint8_t* codes =
       static_cast<const uint8_t*>(source.data) + size_t(output) * coding.columns() * Codec::kBits / 8;
-  int places[Codec::kInputs];
-  for (int i = 0; i < Codec::kInputs; ++i) {
-    places[i] = column / kLanes * kLanes * 32 + Codec::place(column % kLanes, i);
-  }
   for (int group = 0; group < coding.groups; ++group) {
     const size_t index = size_t(output) * coding.groups + group;
     write(panel + column * sizeof(float), source.scales[index] / Codec::kGain);
     panel += width * sizeof(float);
-    if constexpr (Codec::kHasZeros) {
-      panel[column] = source.zeros[index];
-      panel += width;
+    if constexpr (Codec::kZeroBytes) {
+      write(panel + column * Codec::kZeroBytes,
+            static_cast<const typename Codec::Zero*>(source.zeros)[index]);
+      panel += width * Codec::kZeroBytes;
     }
-    for (int line = 0; line < coding.group / Codec::kInputs; ++line, codes += 4, panel += 4 * width) {
-      const uint32_t word = read<uint32_t>(codes);
-      GRAFT_UNROLL
-      for (int i = 0; i < Codec::kInputs; ++i) {
-        panel[places[i] / 8] |= (word >> Codec::kBits * i & ((1 << Codec::kBits) - 1)) << places[i] % 8;
-      }
+    for (int line = 0; line < coding.group * Codec::kBits / 32; ++line, codes += 4, panel += 4 * width) {
+      pack_word<Codec>(read<uint32_t>(codes), panel, column);
     }
   }
 }
 
 // Every sum grows input by input, whichever way the loops are nested.
 template <class Codec, int Rows, int Vecs>
-GRAFT_INLINE void add_lines(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte* lines,
-                            const Coding& coding) {
+GRAFT_INLINE void add_inputs(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte*& lines,
+                             size_t line_stride, int first, const Coding& coding) {
+  // Makes the compiler load the lines again: keeping them would push sums out of registers.
+  asm("" : "+r"(lines));
+  std::array<Vec, Codec::kStep> values[Vecs];
   GRAFT_UNROLL
-  for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
-    // Makes the compiler load the lines again: keeping them would push sums out of registers.
-    asm("" : "+r"(lines));
-    std::array<Vec, Codec::kStep> values[Vecs];
-    GRAFT_UNROLL
-    for (int v = 0; v < Vecs; ++v) {
-      values[v] = Codec::widen(read<Bits>(lines + v * sizeof(Bits)), first, coding);
-      if constexpr (Rows <= 2) {
-        GRAFT_UNROLL
-        for (int i = 0; i < Codec::kStep * Rows; ++i) {
-          const int r = i % Rows, input = i / Rows;
-          sums[r][v] = fma(splat(x[r * stride + first + input]), values[v][input], sums[r][v]);
-        }
+  for (int v = 0; v < Vecs; ++v) {
+    values[v] = Codec::widen(lines + v * sizeof(Bits), line_stride, first, coding);
+    if constexpr (Rows <= 2) {
+      GRAFT_UNROLL
+      for (int i = 0; i < Codec::kStep * Rows; ++i) {
+        const int r = i % Rows, input = i / Rows;
+        sums[r][v] = fma(splat(x[r * stride + first + input]), values[v][input], sums[r][v]);
       }
     }
-    if constexpr (Rows > 2) {
-      // There are no registers to spare for the values of several inputs.
-      if constexpr (Codec::kStep > 1) asm("" : "+m"(values));
-      GRAFT_UNROLL
-      for (int i = 0; i < Codec::kStep; ++i) {
-        add_outer_product(
-            sums, [&](int r) { return x[r * stride + first + i]; }, [&](int v) { return values[v][i]; });
-      }
+  }
+  if constexpr (Rows > 2) {
+    // There are no registers to spare for the values of several inputs.
+    if constexpr (Codec::kStep > 1) asm("" : "+m"(values));
+    GRAFT_UNROLL
+    for (int i = 0; i < Codec::kStep; ++i) {
+      add_outer_product(
+          sums, [&](int r) { return x[r * stride + first + i]; }, [&](int v) { return values[v][i]; });
+    }
+  }
+}
+
+template <class Codec, int Rows, int Vecs>
+GRAFT_INLINE void add_lines(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte* lines,
+                            size_t line_stride, const Coding& coding) {
+  // Unrolling 16 or 32 inputs for every tile would add minutes to the build. One row gains most from it.
+  if constexpr (Codec::kInputs <= 8 || Rows == 1) {
+#pragma GCC unroll 32
+    for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
+      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, coding);
+    }
+  } else {
+#pragma GCC unroll 1
+    for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
+      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, coding);
     }
   }
 }
@@ -77,20 +98,22 @@ __attribute__((noinline)) void multiply_coded_tile(const PanelProduct& job, cons
 
   for (int group = 0; group < coding.groups; ++group) {
     const float* scales = reinterpret_cast<const float*>(next) + column;
-    const uint8_t* zeros = reinterpret_cast<const uint8_t*>(next) + width * sizeof(float) + column;
-    next += width * (sizeof(float) + Codec::kHasZeros);
-    ahead.advance<Strips + Codec::kHasZeros * Strips / 4>();
+    const std::byte* zeros = next + width * sizeof(float);
+    next += width * (sizeof(float) + Codec::kZeroBytes);
+    ahead.advance<Strips + Codec::kZeroBytes * Strips / 4>();
     Vec sums[Rows][Vecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
-    for (const float* const end = x + coding.group; x < end; x += Codec::kInputs, next += 4 * width) {
-      ahead.advance<Strips>();
-      add_lines<Codec>(sums, x, stride, next + 4 * column, coding);
+    for (const float* const end = x + coding.group; x < end;
+         x += Codec::kInputs, next += 4 * Codec::kLines * width) {
+      ahead.advance<Codec::kLines * Strips>();
+      add_lines<Codec>(sums, x, stride, next + 4 * column, 4 * width, coding);
     }
     // Keeps the totals in memory, for the same reason.
     asm("" : "+m"(totals));
     for_each_sum(sums, [&](Vec sum, int r, int v) __attribute__((always_inline)) {
-      if constexpr (Codec::kHasZeros) {
-        sum = fma(splat(-group_sums[r * stride + group]), load(zeros + v * kLanes), sum);
+      if constexpr (Codec::kZeroBytes) {
+        const Vec zero = load(reinterpret_cast<const typename Codec::Zero*>(zeros) + column + v * kLanes);
+        sum = fma(splat(-group_sums[r * stride + group]), zero, sum);
       }
       totals[r][v] = fma(load(scales + v * kLanes), sum, totals[r][v]);
     });
@@ -119,14 +142,15 @@ void stage_row(const Matrix& matrix, const float* x, float* staged) {
     staged[i] = coding.order[i] < matrix.inputs ? x[coding.order[i]] : 0;
   }
   with_codec(coding.code, [&]<class Codec>() {
-    if constexpr (Codec::kHasZeros) {
-      float shrink[kStrip];
-      for (int i = 0; i < kStrip; ++i) shrink[i] = 1 / Codec::boost(i % Codec::kInputs);
+    if constexpr (Codec::kZeroBytes) {
+      constexpr int period = std::max(kStrip, Codec::kInputs);
+      float shrink[period];
+      for (int i = 0; i < period; ++i) shrink[i] = 1 / Codec::boost(i % Codec::kInputs);
       for (int group = 0; group < coding.groups; ++group) {
         Vec total{};
         for (int i = group * coding.group; i < (group + 1) * coding.group; i += kLanes) {
           total += load(staged + i);
-          store(staged + i, load(staged + i) * load(shrink + i % kStrip));
+          store(staged + i, load(staged + i) * load(shrink + i % period));
         }
         staged[coding.columns() + group] = sum(total);
       }

@@ -8,8 +8,8 @@
 
 namespace graft::GRAFT_VARIANT {
 
-// The last two have four bits that choose among sixteen values.
-enum class Code { int4, int8, fp8, table, rough_table };
+// A table's four bits choose among sixteen values. HQQ's codes are integers whose zeros are floats.
+enum class Code { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2 };
 
 // A table's values are held as 16-bit multiples of its inverse, which is exact for FP4.
 constexpr float kTableUnit = 32640;
@@ -25,44 +25,57 @@ struct Coding {
   Bits low_bytes{}, high_bytes{};
 
   int columns() const { return groups * group; }
-  int bits() const { return code == Code::int8 || code == Code::fp8 ? 8 : 4; }
-  bool has_zeros() const { return code == Code::int4 || code == Code::int8; }
-  size_t output_bytes() const { return groups * (sizeof(float) + has_zeros() + group * bits() / 8); }
+  int bits() const;
+  // Of one zero, or none if the code has no zeros.
+  int zero_bytes() const;
+  size_t output_bytes() const { return groups * (sizeof(float) + zero_bytes() + group * bits() / 8); }
   // The numbers in a row of inputs once it is staged.
   int staged_width() const { return round_up(columns() + groups, kLanes); }
 };
 
-// One vector of bits, a line, holds kInputs consecutive inputs of kLanes outputs. Each codec has:
-//   place   the bit at which a code starts in its line;
+// A line is one vector of bits. kLines of them, `stride` bytes apart, hold kInputs consecutive inputs of
+// kLanes outputs. Each codec has:
+//   place   the bit at which a code starts in its line, unless a lane is one output's codes as they come;
 //   widen   the values of kStep inputs from `first` on, each too large by a factor;
 //   kGain   the part of that factor which is common to all, and is taken out of the scales;
 //   boost   the rest, which is taken out of the inputs when they are staged.
 
-template <int Width>
+template <int Width, class ZeroType>
 struct IntegerCodec {
-  static constexpr int kBits = Width, kInputs = 32 / Width, kStep = 1;
-  static constexpr bool kHasZeros = true;
+  using Zero = ZeroType;
+  static constexpr int kBits = Width, kLines = 32 % Width ? Width : 1, kInputs = 32 * kLines / Width,
+                       kStep = 1;
+  static constexpr int kZeroBytes = sizeof(Zero);
   static constexpr float kGain = 1;
 
-  static constexpr int place(int output, int input) { return 32 * output + Width * input; }
-  // A code is masked where it lies, which saves a shift. Only the last would be read as negative.
-  static constexpr float boost(int input) { return input == kInputs - 1 ? 1 : 1u << Width * input; }
-  static GRAFT_INLINE std::array<Vec, 1> widen(Bits line, int first, const Coding&) {
+  // A code is masked where it lies, which saves a shift. One that takes the top bit would be read as
+  // negative.
+  static constexpr float boost(int input) {
+    const int shift = Width * input % 32;
+    return shift + Width < 32 ? 1u << shift : 1;
+  }
+  static GRAFT_INLINE std::array<Vec, 1> widen(const std::byte* lines, size_t stride, int first,
+                                               const Coding&) {
     constexpr uint32_t mask = (1 << Width) - 1;
-    return {to_float(first == kInputs - 1 ? line >> (32 - Width) : line & mask << Width * first)};
+    const int shift = Width * first % 32;
+    lines += Width * first / 32 * stride;
+    const Bits line = read<Bits>(lines);
+    if (shift + Width < 32) return {to_float(line & mask << shift)};
+    if (shift + Width == 32) return {to_float(line >> shift)};
+    return {to_float((line >> shift | read<Bits>(lines + stride) << (32 - shift)) & mask)};
   }
 };
 
 struct Float8Codec {
-  static constexpr int kBits = 8, kInputs = 4, kStep = 2;
-  static constexpr bool kHasZeros = false;
+  static constexpr int kBits = 8, kLines = 1, kInputs = 4, kStep = 2, kZeroBytes = 0;
   static constexpr float kGain = 1 / kFloat8Factor;
 
   static constexpr int place(int output, int input) {
     return 16 * (input % 2 * kLanes + output) + 8 * (input / 2);
   }
   static constexpr float boost(int) { return 1; }
-  static GRAFT_INLINE std::array<Vec, 2> widen(Bits line, int first, const Coding&) {
+  static GRAFT_INLINE std::array<Vec, 2> widen(const std::byte* lines, size_t, int first, const Coding&) {
+    const Bits line = read<Bits>(lines);
     const Shorts high_bytes = first ? (Shorts)line : (Shorts)line << 8;
     const auto [low, high] = split(high_bytes >> 1 & kFloat8InFloat16);
     return {from_float16(low), from_float16(high)};
@@ -73,8 +86,7 @@ struct Float8Codec {
 // unit: far less than a 16-bit model rounds away, for a ninth fewer instructions.
 template <bool Exact>
 struct TableCodec {
-  static constexpr int kBits = 4, kInputs = 8, kStep = 4;
-  static constexpr bool kHasZeros = false;
+  static constexpr int kBits = 4, kLines = 1, kInputs = 8, kStep = 4, kZeroBytes = 0;
   static constexpr float kGain = kTableUnit * 65536;
 
   // Byte shuffles stay within 16 bytes, which hold four outputs.
@@ -82,7 +94,9 @@ struct TableCodec {
     return 8 * (output / 4 * 16 + input / 2 % 2 * 8 + output % 4 * 2 + input % 2) + input / 4 * 4;
   }
   static constexpr float boost(int) { return 1; }
-  static GRAFT_INLINE std::array<Vec, 4> widen(Bits line, int first, const Coding& coding) {
+  static GRAFT_INLINE std::array<Vec, 4> widen(const std::byte* lines, size_t, int first,
+                                               const Coding& coding) {
+    const Bits line = read<Bits>(lines);
     const Bits codes = (first ? line >> 4 : line) & 0x0f0f0f0f;
     const Bits low = look_up(coding.low_bytes, codes), high = look_up(coding.high_bytes, codes);
     const Bits front = zip_front(low, high), back = zip_back(low, high);
@@ -93,12 +107,23 @@ struct TableCodec {
 
 // Calls body.operator()<Codec>().
 template <class Body>
-GRAFT_INLINE void with_codec(Code code, Body&& body) {
-  if (code == Code::int4) return body.template operator()<IntegerCodec<4>>();
-  if (code == Code::int8) return body.template operator()<IntegerCodec<8>>();
+GRAFT_INLINE auto with_codec(Code code, Body&& body) {
+  if (code == Code::int4) return body.template operator()<IntegerCodec<4, uint8_t>>();
+  if (code == Code::int8) return body.template operator()<IntegerCodec<8, uint8_t>>();
   if (code == Code::fp8) return body.template operator()<Float8Codec>();
   if (code == Code::table) return body.template operator()<TableCodec<true>>();
-  body.template operator()<TableCodec<false>>();
+  if (code == Code::rough_table) return body.template operator()<TableCodec<false>>();
+  if (code == Code::hqq4) return body.template operator()<IntegerCodec<4, float>>();
+  if (code == Code::hqq3) return body.template operator()<IntegerCodec<3, float>>();
+  return body.template operator()<IntegerCodec<2, float>>();
+}
+
+inline int Coding::bits() const {
+  return with_codec(code, []<class Codec>() { return Codec::kBits; });
+}
+
+inline int Coding::zero_bytes() const {
+  return with_codec(code, []<class Codec>() { return Codec::kZeroBytes; });
 }
 
 }  // namespace graft::GRAFT_VARIANT

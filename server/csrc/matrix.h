@@ -34,7 +34,7 @@ struct Source {
   // If it is quantized: `data` holds codes and the type means nothing. Both are [outputs, groups].
   std::shared_ptr<const Coding> coding = {};
   const float* scales = nullptr;
-  const uint8_t* zeros = nullptr;
+  const void* zeros = nullptr;
 };
 
 // Panels of 64 outputs, the last one cut to whole strips. A panel is [input][output], or for

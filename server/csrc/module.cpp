@@ -49,6 +49,7 @@ using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 struct Coded {
   Table<uint8_t> codes;
   Table<float> scales;
+  // Floats come as their bytes.
   std::optional<Table<uint8_t>> zeros;
   int inputs;
   std::shared_ptr<Coding> coding = std::make_shared<Coding>();
@@ -59,8 +60,7 @@ struct Coded {
     coding->code = code;
     const int columns = codes.shape(1) * 8 / coding->bits(), groups = scales.shape(1);
     require(groups > 0 && columns % (32 * groups) == 0 && scales.shape(0) == codes.shape(0) &&
-                zeros.has_value() == coding->has_zeros() &&
-                (!zeros || (zeros->shape(0) == scales.shape(0) && zeros->shape(1) == scales.shape(1))),
+                (zeros ? zeros->size() : 0) == scales.size() * coding->zero_bytes(),
             "the scales and zeros do not fit the codes");
     require(order.empty()
                 ? inputs <= columns
@@ -157,7 +157,10 @@ void bind_data(nb::module_& module) {
       .value("int8", Code::int8)
       .value("fp8", Code::fp8)
       .value("table", Code::table)
-      .value("rough_table", Code::rough_table);
+      .value("rough_table", Code::rough_table)
+      .value("hqq4", Code::hqq4)
+      .value("hqq3", Code::hqq3)
+      .value("hqq2", Code::hqq2);
   nb::class_<Coded>(module, "Coded")
       .def(nb::init<Code, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int, std::vector<int>,
                     Numbers>());
@@ -170,6 +173,7 @@ void bind_data(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer").def(nb::init<decltype(Buffer::array)>(), nb::arg().noconvert());
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<Type, int, int, int>())
+      .def("set_scales", &Cache::set_scales)
       .def_prop_ro("nbytes", &Cache::bytes);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
   nb::class_<Batch>(module, "Batch")

@@ -10,13 +10,14 @@ from safetensors.torch import load_file, save_file
 from graft_server.errors import RefusalError
 from graft_server.models.config import read_config
 from graft_server.sampling.settings import Sampling
+from graft_server.weights.quantization.hqq import Hqq
 from graft_server.weights.quantization.rounding import Rounding
-from harness.checkpoints import every_projection, write_adapter
+from harness.checkpoints import every_projection, write_adapter, write_model
 from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens
 from harness.expected import reference_model
 from harness.quantized import FIXTURES, dequantized, digest, library_facts, probe, write_twin
 
-NAMES = sorted(folder.parent.name for folder in FIXTURES.glob("*/config.json"))
+NAMES = sorted(folder.parent.name for folder in FIXTURES.glob("*/dequantized.json"))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -50,15 +51,13 @@ def test_a_checkpoint_with_an_adapter_agrees_with_peft(tmp_path, on_two_shards, 
 
 @pytest.mark.parametrize(
     ("family", "quantize"),
-    [("llama", "eetq"), ("qwen2_moe", "bitsandbytes-nf4"), ("phi3", "hqq-4bit"), ("gemma2", "fp8")],
+    [("llama", "eetq"), ("qwen2_moe", "bitsandbytes-nf4"), ("phi3", "hqq-3bit"), ("gemma2", "fp8")],
 )
 def test_quantizing_at_load_is_the_same_on_any_shards(tiny, tmp_path, on_two_shards, family, quantize):
     assert_agrees_everywhere(tiny(family), tmp_path, on_two_shards, quantize)
 
 
-@pytest.mark.parametrize(
-    ("kind", "error"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.1), ("nf4", 0.1), ("fp4", 0.13)]
-)
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.01), ("fp8", 0.03), ("nf4", 0.1), ("fp4", 0.13)])
 def test_rounding_loses_no_more_than_its_format_must(kind, error):
     weights = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
     weights[0] = 0
@@ -72,6 +71,69 @@ def test_rounding_to_four_bits_is_that_of_bitsandbytes(kind):
     saved = load_file(FIXTURES / "bitsandbytes-rounding.safetensors")
     rounded = Rounding(kind, 64)(saved["weights"]).share(slice(None), slice(None)).dense()
     assert torch.equal(rounded, saved[kind])
+
+
+@pytest.mark.parametrize("bits", [4, 3, 2])
+@pytest.mark.parametrize("name", ["small", "outliers"])
+def test_hqq_gives_the_weights_of_the_hqq_package(name, bits):
+    saved = load_file(FIXTURES / "hqq-rounding.safetensors")
+    quantized = Hqq(f"hqq{bits}").share(saved[name], slice(None), slice(None))
+    torch.testing.assert_close(quantized.dense(), saved[f"{name}-{bits}bit"], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+def test_hqq_takes_the_bits_that_it_names_and_one_for_its_scale_and_zero(tmp_path, kernels):
+    sizes = {"hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 16}
+    model = write_model(tmp_path, "qwen2", **sizes)
+    for bits in (4, 3, 2):
+        config = read_config(model, f"hqq-{bits}bit")
+        packed = (
+            Driver(model, kernels, "bfloat16", quantize=f"hqq-{bits}bit").shard.weight_bytes - 16 * 192 * 2
+        )
+        assert packed == config.quantization.packed_bytes(config.spec.projections)
+        assert packed == config.spec.projection_parameters * (bits + 1) // 8
+
+
+CALIBRATED_CACHE = FIXTURES / "compressed-fp8-cache"
+
+
+def prompt_logprobs(model, kernels="auto", **options):
+    tokens = json.loads((CALIBRATED_CACHE / "expected.json").read_text())["tokens"]
+    (generation,) = Driver(model, kernels, **options).generate([Generation(tokens)], new_tokens=1, chunk=9)
+    return [outcome.logprob for outcome in generation.outcomes[:-1]]
+
+
+def test_a_checkpoints_scales_for_an_fp8_cache_apply_as_in_compressed_tensors(on_two_shards):
+    expected = json.loads((CALIBRATED_CACHE / "expected.json").read_text())
+    (split,) = on_two_shards(CALIBRATED_CACHE, [(expected["tokens"], None)])
+    results = [prompt_logprobs(CALIBRATED_CACHE, kernels) for kernels in ALL_KERNELS]
+    for logprobs in (*results, [each.logprob for each in split.outcomes[: len(expected["logprobs"])]]):
+        assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
+
+
+def with_cache_scales(folder, scales, **changes):
+    tensors = load_file(restated("fp8-tensor", folder, **changes) / "model.safetensors")
+    tensors |= {f"model.layers.0.self_attn.{name}": torch.tensor(each) for name, each in scales.items()}
+    save_file(tensors, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
+    return folder
+
+
+def test_every_spelling_of_a_caches_scales_applies(tmp_path):
+    def logprobs(name, scales, quantize="fp8-kv", **changes):
+        return prompt_logprobs(with_cache_scales(tmp_path / name, scales, **changes), quantize=quantize)
+
+    scales = {"k_scale": 0.003, "v_scale": [0.003]}
+    expected, unscaled = logprobs("usual", scales), logprobs("unscaled", {})
+    assert expected != pytest.approx(unscaled, abs=0.1)
+    assert logprobs("AutoFP8", {"kv_scale": 0.003}, "", kv_cache_scheme="static") == expected
+    on_projections = {"qkv_proj.k_scale": 0.003, "qkv_proj.v_scale": 0.003}
+    modelopt = {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    assert logprobs("ModelOpt", on_projections, "", **modelopt) == expected
+    assert logprobs("integers", scales, kv_cache_scheme={"type": "int", "num_bits": 8}) == unscaled
+    assert logprobs("off", scales, "fp8", kv_cache_scheme="static") == logprobs("plain", {}, "")
+    with pytest.raises(RefusalError, match="k_scale must be one positive number"):
+        logprobs("uncalibrated", {"k_scale": 0.0})
 
 
 @pytest.mark.parametrize("kernels", CPU_KERNELS)
@@ -109,11 +171,10 @@ def test_the_fp8_cache_takes_half_the_memory(tiny, kernels):
         ("awq", "awq", None),
         ("compressed-fp8-block", "fp8-kv", None),
         ("awq", "eetq", "leaves the weights"),
-        (None, "hqq-2bit", "4-bit integers"),
     ],
 )
-def test_a_flag_that_does_something_else_says_so(tiny, name, quantize, notice):
-    notices = read_config(FIXTURES / name if name else tiny("llama"), quantize).quantization.notices
+def test_a_flag_that_does_something_else_says_so(name, quantize, notice):
+    notices = read_config(FIXTURES / name, quantize).quantization.notices
     assert [notice in each for each in notices] == [True] * bool(notice)
 
 

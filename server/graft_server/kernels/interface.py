@@ -127,8 +127,13 @@ class Kernels(Protocol):
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         """The copy that steps use. On a CPU it takes no further memory."""
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
-        """One layer's keys and values. FP8 is e4m3fn, with no scale, and saturates."""
+    def new_cache(
+        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
+    ) -> Cache:
+        """One layer's keys and values.
+
+        FP8 is e4m3fn, and saturates. It may hold them divided by `scales`: float32 [2, KV heads], keys first.
+        """
 
     def new_batch(self, rows: Sequence[Row]) -> Batch: ...
 

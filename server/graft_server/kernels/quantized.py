@@ -5,10 +5,18 @@ from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-Kind: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4"]
+Kind: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "hqq4", "hqq3", "hqq2"]
 
-BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4}
+HQQ_KINDS: dict[Kind, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
+BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, **HQQ_KINDS}
+# Of the kinds whose codes are integers. The others have no zeros.
+ZERO_TYPES: dict[Kind, torch.dtype] = {
+    "int4": torch.uint8,
+    "int8": torch.uint8,
+    **dict.fromkeys(HQQ_KINDS, torch.float32),
+}
 # A group is a multiple of this many columns.
 GROUP_UNIT = 32
 
@@ -23,8 +31,7 @@ _FP4 = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 
 # What each code stands for, in float32.
 CODE_VALUES: dict[Kind, Tensor] = {
-    "int4": torch.arange(16.0),
-    "int8": torch.arange(256.0),
+    **{kind: torch.arange(2.0 ** BITS[kind]) for kind in ZERO_TYPES},
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "nf4": torch.tensor(_NF4),
     "fp4": torch.cat([_FP4, -_FP4]),
@@ -36,11 +43,11 @@ class Quantized:
     """An [outputs, inputs] matrix whose weights are scale * (the code's value - zero)."""
 
     kind: Kind
-    # uint8 [outputs, bytes]. Of two 4-bit codes in a byte, the even column has the low half.
+    # uint8 [outputs, bytes]. A row is one stream of bits, with the lowest first.
     codes: Tensor
     # float32 [outputs, groups], for equal runs of the stored columns.
     scales: Tensor
-    # uint8 [outputs, groups]. The integer kinds have them, and the others do not.
+    # [outputs, groups], as in `ZERO_TYPES`.
     zeros: Tensor | None
     inputs: int
     # int32: the input of each stored column, or None if they come in order. A stored column whose
@@ -74,9 +81,7 @@ class Quantized:
 
     def dense(self) -> Tensor:
         """In float32."""
-        codes = (
-            self.codes if BITS[self.kind] == 8 else torch.stack([self.codes & 15, self.codes >> 4], dim=-1)
-        )
+        codes = unpack(self.codes, BITS[self.kind], self.columns)
         values = CODE_VALUES[self.kind].to(codes.device)[codes.int()].view(*self.scales.shape, -1)
         if self.zeros is not None:
             values -= self.zeros[..., None]
@@ -84,3 +89,28 @@ class Quantized:
         return (
             stored[:, : self.inputs] if self.order is None else stored[:, self.order.argsort()[: self.inputs]]
         )
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """From a code in each byte to a stream of bits for each row, whose length is a multiple of 8."""
+    if bits == 8:
+        return codes
+    eights = codes.reshape(len(codes), -1, 8)
+    octets = codes.new_zeros(*eights.shape[:2], bits)
+    for field in range(8):
+        octet, shift = divmod(field * bits, 8)
+        octets[..., octet] |= eights[..., field] << shift
+        if shift + bits > 8:
+            octets[..., octet + 1] |= eights[..., field] >> 8 - shift
+    return octets.flatten(1)
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first fields of each row, which is one stream of bits with the lowest first."""
+    octets = words.contiguous().view(torch.uint8)
+    if 8 % bits == 0:
+        fields = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+        return torch.stack(fields, dim=-1).flatten(1)[:, :count]
+    starts, octets = torch.arange(count, device=words.device) * bits, pad(octets, (0, 1)).short()
+    pairs = octets[:, starts // 8] | octets[:, starts // 8 + 1] << 8
+    return (pairs >> (starts % 8).short()).bitwise_and(2**bits - 1).to(torch.uint8)

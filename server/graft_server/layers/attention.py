@@ -49,10 +49,15 @@ class Attention:
             causal=spec.task == "generate",
             soft_cap=spec.attention_soft_cap,
         )
-        self._spec = spec
+        self._spec, self._layer, self._own_kv = spec, layer, own_kv
 
     def new_cache(self, binder: Binder, blocks: int) -> Cache:
-        return binder.cache(blocks, len(self._heads.bounds) - 1, self._spec.head_size)
+        spec, own = self._spec, self._own_kv
+        keys, values = (spec.names.in_layer(self._layer, each) for each in (spec.names.key, spec.names.value))
+        scales = binder.checkpoint.cache_scales(keys, values, spec.kv_heads)
+        return binder.cache(
+            blocks, len(own), spec.head_size, None if scales is None else scales[:, own.start : own.stop]
+        )
 
     def bind(self, binder: Binder, x: Tensor, angles: Tensor | None, cache: Cache, out: Tensor) -> list[Op]:
         """`out` gets this rank's part of a sum over the ranks."""

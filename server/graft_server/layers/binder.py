@@ -65,7 +65,8 @@ class Binder:
         weight, bias = norm_parameters(place, spec, self.checkpoint, {})
         return Norm(weight, bias, spec.norm_epsilon, spec.layer_norm, place.site)
 
-    def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
-        cache = self.kernels.new_cache(blocks, kv_heads, head_size, self.checkpoint.quantization.fp8_cache)
+    def cache(self, blocks: int, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
+        fp8 = self.checkpoint.quantization.fp8_cache
+        cache = self.kernels.new_cache(blocks, kv_heads, head_size, fp8, scales)
         self.caches.append(cache)
         return cache

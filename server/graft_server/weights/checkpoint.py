@@ -8,6 +8,7 @@ from torch import Tensor
 from graft_server.kernels.quantized import Quantized
 from graft_server.weights.files import TensorFiles, lacking
 from graft_server.weights.layout import Slice, Spelling, bias_name
+from graft_server.weights.quantization.cache_scales import read_cache_scales
 from graft_server.weights.quantization.format import Stored
 from graft_server.weights.quantization.scheme import IDLE_TENSORS, Scheme
 
@@ -30,7 +31,7 @@ class Checkpoint:
         if own and own.holds(stored := Stored(self.files, spelling)):
             return own.read(stored).share(rows, columns)
         if rounding and part.quantizable:
-            return rounding(self._floats(spelling)[rows]).share(slice(None), columns)
+            return rounding.share(self._floats(spelling), rows, columns)
         return self._floats(spelling)[rows, columns]
 
     def matrix(self, part: Slice) -> Tensor:
@@ -51,8 +52,14 @@ class Checkpoint:
         names = [f"{module}.{name}" for module in modules]
         return self.files.floats(next(filter(self.files.__contains__, names), names[0]), shape)
 
+    def cache_scales(self, keys: list[str], values: list[str], kv_heads: int) -> Tensor | None:
+        if not self.quantization.fp8_cache or self.quantization.cache_format == "other":
+            return None
+        return read_cache_scales(self.files, keys, values, kv_heads)
+
     def require_all_read(self, harmless: str) -> None:
-        self.files.require_all_read(f"{harmless}|{IDLE_TENSORS}" if self.quantization.format else harmless)
+        is_quantized = self.quantization.format or self.quantization.cache_format
+        self.files.require_all_read(f"{harmless}|{IDLE_TENSORS}" if is_quantized else harmless)
 
     def _floats(self, spelling: Spelling) -> Tensor:
         if spelling.transposed:

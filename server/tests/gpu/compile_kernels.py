@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from graft_server.kernels.interface import Activation, AdapterTensors, Heads, Narrowing, Norm, Row, Update
-from graft_server.kernels.quantized import BITS, Quantized
+from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.triton.backend import TritonKernels
 from graft_server.kernels.triton.tiles import Tiles
 
@@ -45,7 +45,7 @@ def buffer(width, dtype=torch.float32, rows=512):
 def weight(kernels, kind="dense", ordered=False, site=1, slices=1):
     if kind == "dense":
         return kernels.pack_weight([buffer(WIDTH, rows=WIDTH)] * slices, None, site)
-    zeros = buffer(8, torch.uint8, WIDTH) if "int" in kind else None
+    zeros = buffer(8, ZERO_TYPES[kind], WIDTH) if kind in ZERO_TYPES else None
     order = torch.arange(WIDTH, dtype=torch.int32) if ordered else None
     codes = buffer(WIDTH * BITS[kind] // 8, torch.uint8, WIDTH)
     return kernels.pack_weight(

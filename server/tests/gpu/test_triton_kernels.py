@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from graft_server.kernels.interface import AdapterTensors, Heads, Narrowing, Norm, Row, TokenRows, Update
-from graft_server.kernels.quantized import BITS, Quantized
+from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.reference import ReferenceKernels
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
 
@@ -44,8 +44,17 @@ def quantized(kind, outputs, inputs, group, ordered=False):
     codes = torch.randint(256, (outputs, groups * group * BITS[kind] // 8), dtype=torch.uint8)
     # Not NaN.
     codes = codes & 0xFE if kind == "fp8" else codes
-    zeros = torch.randint(2 ** BITS[kind], (outputs, groups), dtype=torch.uint8) if "int" in kind else None
-    scales = torch.rand(outputs, groups) / {"int4": 32, "int8": 512, "fp8": 512}.get(kind, 4)
+    zeros = (
+        (torch.rand(outputs, groups) * 2 ** BITS[kind]).to(ZERO_TYPES[kind]) if kind in ZERO_TYPES else None
+    )
+    scales = torch.rand(outputs, groups) / {
+        "int4": 32,
+        "hqq4": 32,
+        "hqq3": 16,
+        "hqq2": 8,
+        "int8": 512,
+        "fp8": 512,
+    }.get(kind, 4)
     return Quantized(
         kind, codes, scales, zeros, inputs, torch.randperm(groups * group).int() if ordered else None
     )
@@ -89,6 +98,7 @@ def test_linear(dtype, inputs, widths, lengths, rank):
     (["int8"], 33, 64, False, 129),
     (["fp8", "dense", "fp8"], 260, 288, False, 16),
     (["nf4"], 128, 64, False, 65),
+    (["hqq4", "hqq3", "hqq2"], 150, 64, False, 5),
     (["fp4"], 95, 32, True, 1),
 )
 def test_quantized_linear(dtype, kinds, inputs, group, ordered, tokens):
@@ -153,13 +163,15 @@ def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
     (128, (0, 4, 8), {"window": 45}, False, [(255, 1), (60, 33)]),
     (20, (0, 1, 19), {"soft_cap": 2.0, "window": 1}, False, [(3, 9), (17, 1)]),
     (256, (0, 2), {"soft_cap": 5.0}, True, [(130, 1), (0, 40)]),
-    (80, (0, 3), {"window": 150}, True, [(300, 1), (140, 23)]),
+    (80, (0, 1, 3), {"window": 150}, True, [(300, 1), (140, 23)]),
     (96, (0, 1, 2), {"causal": False}, False, [(0, 130), (0, 1)]),
 )
 def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
     def compute(kernels, put):
         kv_heads, blocks = len(bounds) - 1, iter(torch.randperm(60).tolist())
-        cache, width = kernels.new_cache(60, kv_heads, size, fp8), (bounds[-1] + 2 * kv_heads) * size
+        # Powers of two, so that no division can round another way.
+        scales = torch.tensor([[0.25, 2], [4, 0.5]])[:, :kv_heads] if fp8 else None
+        cache, width = kernels.new_cache(60, kv_heads, size, fp8, scales), (bounds[-1] + 2 * kv_heads) * size
         # Whatever an earlier request left in a block must not show.
         for part in (cache.keys, cache.values):
             part.view(torch.uint8).fill_(0xFF)

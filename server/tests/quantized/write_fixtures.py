@@ -4,7 +4,8 @@ Beside each goes `dequantized.json`: the shape and the digest of every matrix as
 The libraries are heavy or want an older transformers, so they are not in the lock. To write them again:
 
     uv pip install --no-deps --target /tmp/quantizers \
-        auto-gptq==0.7.1 autoawq==0.2.9 bitsandbytes==0.50.2 compressed-tensors==0.21.0 loguru
+        auto-gptq==0.7.1 autoawq==0.2.9 bitsandbytes==0.50.2 compressed-tensors==0.21.0 loguru \
+        hqq==0.2.8.post1 termcolor
     PYTHONPATH=/tmp/quantizers:integration-tests python server/tests/quantized/write_fixtures.py
 """
 
@@ -207,7 +208,61 @@ def write_rounding(file):
     save_file({"weights": weights} | rounded, file)
 
 
+def write_hqq(file):
+    from hqq.core.quantize import BaseQuantizeConfig, HQQLinear
+
+    generator = torch.Generator().manual_seed(0)
+    # Small weights; and large ones with heavy tails, whose groups run on from row to row.
+    cases = {
+        "small": 0.02 * torch.randn(12, 128, generator=generator),
+        "outliers": torch.randn(8, 96, generator=generator) ** 3,
+    }
+    cases["small"][0] = 0.01
+    tensors = dict(cases)
+    for name, weights in cases.items():
+        for bits in (4, 3, 2):
+            config = BaseQuantizeConfig(nbits=bits, group_size=64)
+            layer = HQQLinear(linear(weights.clone()), config, compute_dtype=torch.float32, device="cpu")
+            tensors[f"{name}-{bits}bit"] = layer.dequantize().contiguous()
+    save_file(tensors, file)
+
+
+def write_cache_scales(folder):
+    """Only the cache is quantized. Beside it go the log-probabilities that the library gives a prompt."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import (
+        QuantizationArgs,
+        QuantizationConfig,
+        apply_quantization_config,
+    )
+
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as source, torch.no_grad():
+        sizes = SIZES | {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 2}
+        model = AutoModelForCausalLM.from_pretrained(write_model(source, "mistral", **sizes))
+        # Keys that would saturate without a scale, and values that would vanish.
+        attention = model.model.layers[0].self_attn
+        for name, factor in {"k_proj": 2e3, "q_proj": 1 / 2e3, "v_proj": 1 / 2e3, "o_proj": 2e3}.items():
+            getattr(attention, name).weight *= factor
+        scheme = QuantizationArgs(num_bits=8, type="float", strategy="attn_head")
+        apply_quantization_config(model, QuantizationConfig(config_groups={}, kv_cache_scheme=scheme))
+        attention.k_scale.view(-1).copy_(torch.tensor([17.0, 29.0]))
+        attention.v_scale.view(-1).copy_(torch.tensor([7e-6, 4.3e-6]))
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+        model.save_pretrained(folder)
+        compressor.update_config(folder)
+        tokens = torch.arange(3, 259, 7)
+        logprobs = AutoModelForCausalLM.from_pretrained(folder)(tokens[None]).logits[0].log_softmax(-1)
+    expected = {"tokens": tokens.tolist(), "logprobs": logprobs[range(len(tokens) - 1), tokens[1:]].tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text())) + "\n")
+    (folder / "generation_config.json").unlink()
+
+
 def main():
+    write_hqq(Path(__file__).parent / "hqq-rounding.safetensors")
+    write_cache_scales(Path(__file__).parent / "compressed-fp8-cache")
     write_rounding(Path(__file__).parent / "bitsandbytes-rounding.safetensors")
     for name, (family, write) in FIXTURES.items():
         folder = Path(__file__).parent / name

@@ -60,9 +60,14 @@ class CpuKernels:
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
+    def new_cache(
+        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
+    ) -> Cache:
         element = self._native.Type["float8" if fp8 else str(self._dtype).removeprefix("torch.")]
-        return self._native.Cache(element, blocks, kv_heads, head_size)
+        cache = self._native.Cache(element, blocks, kv_heads, head_size)
+        if scales is not None:
+            cache.set_scales(*scales.tolist())
+        return cache
 
     def new_batch(self, rows: Sequence[Row]) -> Batch:
         # A list of its own: the batch keeps it, and through it the adapters, alive.
@@ -165,10 +170,10 @@ class CpuKernels:
             return (matrix if is_exact else matrix.to(self._dtype)).contiguous()
         table = "table" if self._dtype == torch.float32 else "rough_table"
         code = self._native.Code[table if matrix.kind in ("nf4", "fp4") else matrix.kind]
-        tensors = (
-            each if each is None else each.contiguous()
-            for each in (matrix.codes, matrix.scales, matrix.zeros)
+        zeros = (
+            None if matrix.zeros is None else matrix.zeros.flatten().view(torch.uint8).view(len(matrix), -1)
         )
+        tensors = matrix.codes.contiguous(), matrix.scales.contiguous(), zeros
         return self._native.Coded(
             code, *tensors, matrix.inputs, _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
         )

@@ -15,6 +15,8 @@ class PagedCache:
     # Both are [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
     keys: Tensor
     values: Tensor
+    # float32 [2, KV heads]: what the keys and the values are held divided by. Ones, unless they are FP8.
+    scales: Tensor
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +54,7 @@ def attend(queries: Tensor, slots: Tensor, cache: PagedCache, heads: Heads) -> T
 def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
     device = queries.device
     kv_head = torch.repeat_interleave(torch.tensor(heads.bounds).diff()).to(device)
+    key_scales, value_scales = cache.scales[0, kv_head, None], cache.scales[1, kv_head, None]
     positions = torch.arange(start, start + len(queries), device=device)
     first_key = max(0, start + 1 - heads.window) if heads.window else 0
     end_key = start + len(queries) if heads.causal else len(slots)
@@ -64,7 +67,7 @@ def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, 
         key_positions = torch.arange(first, min(first + TILE, end_key), device=device)
         keys = cache.keys[slots[key_positions]][:, kv_head].float()
         values = cache.values[slots[key_positions]][:, kv_head].float()
-        scores = torch.einsum("qhf,khf->qhk", queries, keys) * heads.scale
+        scores = torch.einsum("qhf,khf->qhk", queries, keys) * (heads.scale * key_scales)
         if heads.soft_cap:
             scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
         distance = (positions[:, None] - key_positions)[:, None]
@@ -78,4 +81,4 @@ def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, 
         total = total * decay + weights.sum(dim=-1, keepdim=True)
         weighted = weighted * decay + torch.einsum("qhk,khf->qhf", weights, values)
         highest = new_highest
-    return weighted / total
+    return weighted / total * value_scales

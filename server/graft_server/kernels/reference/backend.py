@@ -95,10 +95,13 @@ class ReferenceKernels:
     def upload_adapter(self, adapter: PlainAdapter) -> PlainAdapter:
         return PlainAdapter(adapter.tensors, self.device, copy=False)
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
+    def new_cache(
+        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
+    ) -> PagedCache:
         dtype = torch.float8_e4m3fn if fp8 else self._dtype
         both = torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=dtype, device=self.device)
-        return PagedCache(both[0], both[1])
+        scales = torch.ones(2, kv_heads) if scales is None else scales.contiguous()
+        return PagedCache(both[0], both[1], scales.to(self.device))
 
     def new_batch(self, rows: Sequence[Row]) -> DeviceBatch:
         return DeviceBatch(rows, self.device)
@@ -173,8 +176,9 @@ class ReferenceKernels:
             if angles is not None:
                 rotate(heads[:, :-kv_heads], angles[: batch.tokens], interleaved)
             slots = torch.cat([own[row.start :] for own, row in zip(batch.slots, batch.rows, strict=True)])
-            cache.keys[slots] = narrowed(heads[:, -2 * kv_heads : -kv_heads], cache.keys.dtype)
-            cache.values[slots] = narrowed(heads[:, -kv_heads:], cache.values.dtype)
+            keys, values = (heads[:, -2 * kv_heads :] / cache.scales.view(-1, 1)).chunk(2, dim=1)
+            cache.keys[slots] = narrowed(keys, cache.keys.dtype)
+            cache.values[slots] = narrowed(values, cache.values.dtype)
 
         return run
 

@@ -29,10 +29,12 @@ NO_WINDOW = 2**30
 LOWEST = tl.constexpr(-1e30)
 
 
-def stored(cache: PagedCache) -> tuple[Tensor, Tensor]:
+def stored(cache: PagedCache) -> tuple[Tensor, Tensor, Tensor]:
     """Kernels take FP8 as bytes."""
     keys, values = cache.keys, cache.values
-    return (keys.view(torch.uint8), values.view(torch.uint8)) if keys.itemsize == 1 else (keys, values)
+    if keys.itemsize == 1:
+        keys, values = keys.view(torch.uint8), values.view(torch.uint8)
+    return keys, values, cache.scales
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ def _attend(
     qkv_stride: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
@@ -133,6 +136,8 @@ def _attend(
     inside = is_query & (feature < size) & (low < high)
     queries = tl.load(qkv + row * qkv_stride + head * size + feature, inside, other=0.0).to(TYPE)
 
+    if keys.dtype.element_ty == tl.uint8:
+        scale = scale * tl.load(cache_scales + kv_head)
     highest = tl.full((ROWS, 1), LOWEST, tl.float32)
     total = tl.full((ROWS, 1), 0.0, tl.float32)
     result = tl.full((ROWS, DEPTH), 0.0, tl.float32)
@@ -159,6 +164,8 @@ def _attend(
         result = tl.dot(shares.to(TYPE), value, result * decay, input_precision="ieee")
         highest = new_highest
 
+    if keys.dtype.element_ty == tl.uint8:
+        result *= tl.load(cache_scales + kv_heads + kv_head)
     if weights is None:
         tl.store(out + row * out_stride + head * size + feature, result / total, inside)
     else:

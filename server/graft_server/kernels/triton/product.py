@@ -15,6 +15,8 @@ UNIT = tl.constexpr(GROUP_UNIT)
 LANES = tl.constexpr(MOST_EXPERTS)
 # Tiles of rows that run side by side, and so share what they read in the L2 cache.
 BAND = 8
+# Kinds that one branch of the kernel widens alike.
+KERNEL_KINDS = {"nf4": "table", "fp4": "table", "hqq4": "int4", "hqq3": "int3", "hqq2": "int2"}
 
 
 def multiply(x: Tensor, weight: DeviceWeight, out: Tensor, routing: Routing | None, tiles: Tiles) -> None:
@@ -57,7 +59,7 @@ def _launch(
         *((out, -1) if bias is None else (bias, bias.stride(0))),
         *(out, out.stride(0), rows, part.outputs),
         *((routing.counts, routing.members, len(routing.pairs)) if routing else (no_indices, no_indices, 0)),
-        *(experts, band, part.kind.replace("nf4", "table").replace("fp4", "table"), triton_type(tiles.dtype)),
+        *(experts, band, KERNEL_KINDS.get(part.kind, part.kind), triton_type(tiles.dtype)),
         **tile.options,
     )
 
@@ -186,6 +188,18 @@ def _widen(
     if KIND == "int8" or KIND == "fp8":
         byte = first + tl.arange(0, DEPTH)[None, :]
         code = tl.load(codes + line * stored_columns + byte, has_line & (byte < stored_columns), other=0)
+    elif KIND == "int2" or KIND == "int3":
+        bits: tl.constexpr = 2 if KIND == "int2" else 3
+        column = first + tl.arange(0, DEPTH)[None, :]
+        byte, shift = column * bits // 8, column * bits % 8
+        place, inside = (
+            codes + line * (stored_columns // 8 * bits) + byte,
+            has_line & (column < stored_columns),
+        )
+        pair = tl.load(place, inside, other=0).to(tl.int32)
+        if KIND == "int3":
+            pair |= tl.load(place + 1, inside & (shift + bits > 8), other=0).to(tl.int32) << 8
+        code = (pair >> shift) & ((1 << bits) - 1)
     else:
         line_bytes = stored_columns // UNIT * (UNIT // 2)
         byte = first // UNIT * (UNIT // 2) + tl.arange(0, DEPTH // 2)[None, :]
@@ -202,6 +216,6 @@ def _widen(
     unit_start = first + UNIT * tl.arange(0, DEPTH // UNIT)[None, :]
     group = line * (stored_columns // group_size) + unit_start // group_size
     has_group = has_line & (unit_start < stored_columns)
-    if KIND == "int4" or KIND == "int8":
+    if KIND != "fp8" and KIND != "table":
         value -= tl.load(zeros + group, has_group, other=0).to(tl.float32)[:, :, None]
     return tl.reshape(value * tl.load(scales + group, has_group, other=0.0)[:, :, None], (COLUMNS, DEPTH))

@@ -35,6 +35,7 @@ def _rotate_and_cache(
     interleaved: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    cache_scales: tl.tensor,
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
@@ -59,7 +60,8 @@ def _rotate_and_cache(
     tl.store(features + second, y, turns & (head < first_key))
 
     if keys.dtype.element_ty == tl.uint8:
-        x, y = to_fp8(x), to_fp8(y)
+        scale = tl.load(cache_scales + head - first_key, head >= first_key, other=1.0)
+        x, y = to_fp8(x / scale), to_fp8(y / scale)
     slot = tl.load(tokens + token * TOKEN_WORDS + SLOT, token < count, other=-1)
     is_cached = (head >= first_key) & (slot >= 0) & (slot < slots)
     is_key, is_value = is_cached & (head < first_value), is_cached & (head >= first_value)

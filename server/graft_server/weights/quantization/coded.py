@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.kernels.quantized import BITS, GROUP_UNIT, Kind, Quantized
+from graft_server.kernels.quantized import BITS, GROUP_UNIT, ZERO_TYPES, Kind, Quantized, pack
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,12 @@ class Coded:
         in_order = torch.equal(order[:inputs], torch.arange(inputs))
         codes = pad(self.codes[rows, columns], (0, len(order) - inputs))
         codes = codes if in_order else codes[:, order]
-        if BITS[self.kind] == 4:
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
         group_of_run = torch.repeat_interleave(runs)
         scales = self.scales[rows][:, group_of_run].float()
-        zeros = None if self.zeros is None else self.zeros[rows][:, group_of_run].to(torch.uint8)
+        zeros = None if self.zeros is None else self.zeros[rows][:, group_of_run].to(ZERO_TYPES[self.kind])
         return Quantized(
             self.kind,
-            codes.contiguous(),
+            pack(codes, BITS[self.kind]).contiguous(),
             scales.contiguous(),
             zeros,
             inputs,
@@ -60,18 +58,7 @@ def integer_kind(bits: int) -> Kind:
 
 def run_bytes(kind: Kind, size: int) -> int:
     """Its codes, its scale and any zero."""
-    return size * BITS[kind] // 8 + 4 + kind.startswith("int")
-
-
-def unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first fields of each row, which is one stream of bits with the lowest first."""
-    octets = words.contiguous().view(torch.uint8)
-    if 8 % bits == 0:
-        fields = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
-        return torch.stack(fields, dim=-1).flatten(1)[:, :count]
-    starts, octets = torch.arange(count) * bits, pad(octets, (0, 1)).short()
-    pairs = octets[:, starts // 8] | octets[:, starts // 8 + 1] << 8
-    return (pairs >> (starts % 8).short()).bitwise_and(2**bits - 1).to(torch.uint8)
+    return size * BITS[kind] // 8 + 4 + (ZERO_TYPES[kind].itemsize if kind in ZERO_TYPES else 0)
 
 
 def _run_size(kind: Kind, counts: Tensor) -> int:

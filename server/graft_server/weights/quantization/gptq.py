@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import torch
 
-from graft_server.kernels.quantized import Kind
-from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind, unpack
+from graft_server.kernels.quantized import Kind, unpack
+from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind
 from graft_server.weights.quantization.format import Stored, unserved
 
 # The field of a word that holds each of its eight outputs.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.kernels.quantized import CODE_VALUES, Kind
+from graft_server.kernels.quantized import CODE_VALUES, Kind, Quantized
 from graft_server.weights.quantization.coded import Coded, groups_of
 
 LARGEST_FP8 = 448
@@ -25,6 +25,9 @@ class Rounding:
     def layout(self) -> tuple[Kind, int | None]:
         return self.kind, self.group_size
 
+    def share(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
+        return self(matrix[rows]).share(slice(None), columns)
+
     def __call__(self, rows: Tensor) -> Coded:
         """Takes whole rows, so that the result does not depend on how ranks split them."""
         outputs, inputs = rows.shape
@@ -41,15 +44,7 @@ class Rounding:
         )
 
     def _round(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        lowest, highest = (
-            groups.amin(-1, keepdim=True).clamp(max=0),
-            groups.amax(-1, keepdim=True).clamp(min=0),
-        )
-        largest = torch.maximum(-lowest, highest).clamp(min=SMALLEST_SCALE)
-        if self.kind == "int4":
-            scales = ((highest - lowest) / 15).clamp(min=SMALLEST_SCALE)
-            zeros = (-lowest / scales).round()
-            return (groups / scales).round_().add_(zeros).clamp_(0, 15), scales, zeros
+        largest = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_SCALE)
         if self.kind == "int8":
             return (groups * (127 / largest)).round_().add_(128), largest / 127, torch.full_like(largest, 128)
         if self.kind == "fp8":

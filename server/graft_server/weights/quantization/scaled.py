@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from graft_server.errors import RefusalError
-from graft_server.kernels.quantized import Kind
-from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind, unpack
+from graft_server.kernels.quantized import Kind, unpack
+from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind
 from graft_server.weights.quantization.format import Stored, unserved
 
 COMPRESSORS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
@@ -42,13 +42,16 @@ class Scaled:
         return cls.parse_fp8({})
 
     @classmethod
-    def parse_compressed(cls, stated: dict[str, Any]) -> Self:
+    def parse_compressed(cls, stated: dict[str, Any]) -> Self | None:
+        """None if no weights are quantized, as where only the cache is."""
         if (
             stated.get("transform_config")
             or (stated.get("sparsity_config") or {}).get("format", "dense") != "dense"
         ):
             raise unserved("by compressed-tensors with transforms or sparse storage")
-        groups = [group for group in stated["config_groups"].values() if group["weights"]]
+        groups = [group for group in (stated["config_groups"] or {}).values() if group["weights"]]
+        if not groups:
+            return None
         for compressor in [stated["format"], *(group.get("format") or stated["format"] for group in groups)]:
             if compressor not in COMPRESSORS:
                 raise unserved(f"by compressed-tensors as {compressor}")

@@ -1,0 +1,89 @@
+"""--quantize hqq-*: Half-Quadratic Quantization, with the settings of the `hqq` package.
+
+A group's scale spans its weights. Its zero then moves in steps, to lessen an error that forgives outliers.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.quantized import BITS, GROUP_UNIT, Kind, Quantized
+from graft_server.weights.quantization.coded import Coded, groups_of
+
+GROUP_SIZE = 64
+MOST_STEPS = 20
+# The error's norm, and the weight of the quadratic term beside it.
+P, BETA = 0.7, 10
+# Shrinking leaves nothing of an error below this, and nearly all errors are.
+LEAST_OUTLIER = BETA ** (-1 / (2 - P))
+# Codes for each unit of weight. The package keeps them within float16, and gives a flat group one.
+LARGEST_GAIN, FLAT_SPAN = 2e4, 1e-4
+# So many groups stay in the CPU's cache through a step's several passes.
+CHUNK_GROUPS = 2048
+
+
+@dataclass(frozen=True)
+class Hqq:
+    kind: Kind
+
+    @property
+    def layout(self) -> tuple[Kind, int | None]:
+        return self.kind, GROUP_SIZE
+
+    def share(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
+        """The whole matrix decides when the search ends, so every rank searches all of it."""
+        return self(matrix).share(rows, columns)
+
+    def __call__(self, matrix: Tensor) -> Coded:
+        outputs, inputs = matrix.shape
+        # The package lets a group run on into the next row. The kernels can follow it there in whole units.
+        runs_on = inputs % GROUP_UNIT == 0 and matrix.numel() % GROUP_SIZE == 0
+        whole = matrix if runs_on else _in_whole_groups(matrix)
+        codes, scales, zeros = _quantize(whole.reshape(-1, GROUP_SIZE), BITS[self.kind])
+        run = math.gcd(GROUP_SIZE, whole.shape[1])
+        scales, zeros = (
+            each.repeat_interleave(GROUP_SIZE // run).view(outputs, -1) for each in (scales, zeros)
+        )
+        return Coded(self.kind, codes.view(outputs, -1)[:, :inputs], scales, zeros, groups_of(run, inputs))
+
+
+def _in_whole_groups(matrix: Tensor) -> Tensor:
+    """Fills each row's last group by repeating its own weights."""
+    inputs = matrix.shape[1]
+    tail = inputs % GROUP_SIZE
+    repeated = inputs - tail + torch.arange(-inputs % GROUP_SIZE) % max(tail, 1)
+    return torch.cat([matrix, matrix[:, repeated]], dim=1)
+
+
+def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, and each group's scale and zero."""
+    top = 2**bits - 1
+    weights = groups.to(torch.float32, copy=True)
+    lowest, highest = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
+    gains = torch.where(highest - lowest <= FLAT_SPAN, 1, top / (highest - lowest)).clamp_(max=LARGEST_GAIN)
+    zeros = -lowest * gains
+    if bits == 4:
+        zeros.round_()
+    # From here on, weights are in units of one code.
+    weights *= gains
+    chunks = list(zip(*(torch.split(each, CHUNK_GROUPS) for each in (weights, gains, zeros)), strict=True))
+    least_error = math.inf
+    for _ in range(MOST_STEPS):
+        error = sum(_step(top, *chunk) for chunk in chunks)
+        if error >= least_error:
+            break
+        least_error = error
+    return weights.add_(zeros).round_().clamp_(0, top).to(torch.uint8), 1 / gains, zeros
+
+
+def _step(top: int, weights: Tensor, gains: Tensor, zeros: Tensor) -> float:
+    """Moves the zeros in place, and returns the sum of the errors from before."""
+    offsets = (weights + zeros).round_().clamp_(0, top).sub_(weights)
+    errors = (zeros - offsets).div_(gains)
+    sizes = errors.abs()
+    if sizes.max() > LEAST_OUTLIER:
+        offsets += (sizes - sizes.pow(P - 1) / BETA).clamp_(min=0).copysign_(errors).mul_(gains)
+    torch.mean(offsets, dim=1, keepdim=True, out=zeros)
+    return float(sizes.sum(1).double().sum())
