@@ -1,12 +1,13 @@
-"""Embeddings and entities on real models, against transformers."""
+"""Embeddings and entities on real models, against sentence-transformers and transformers."""
 
 import openai
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
 from transformers import AutoTokenizer, pipeline
 
 from harness.checkpoints import write_adapter
-from harness.expected import TOLERANCE, reference_model
+from harness.expected import TOLERANCE
 from harness.server import serve
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -30,15 +31,14 @@ def client(embedder):
         yield client
 
 
-@torch.no_grad()
-def expected_embeddings(adapter=None):
-    """This model states that it takes the mean, and normalises it."""
-    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), reference_model(EMBEDDER, adapter)
-    means = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0) for text in TEXTS]
-    return [pytest.approx((mean / mean.norm()).tolist(), abs=1e-4) for mean in means]
+def expected_embeddings(adapter=None, texts=TEXTS):
+    model = SentenceTransformer(EMBEDDER, device="cpu")
+    if adapter:
+        model.load_adapter(adapter)
+    return [pytest.approx(each, abs=1e-4) for each in model.encode(texts).tolist()]
 
 
-def test_every_route_and_encoding_gives_transformers_embeddings(embedder, client):
+def test_every_route_and_encoding_gives_sentence_transformers_embeddings(embedder, client):
     expected = expected_embeddings()
     assert [embedder.post("/embed", {"inputs": text}).json()["embeddings"] for text in TEXTS] == expected
     tokens = AutoTokenizer.from_pretrained(EMBEDDER)(TEXTS)["input_ids"]
@@ -53,6 +53,14 @@ def test_every_route_and_encoding_gives_transformers_embeddings(embedder, client
         == [{"object": "embedding", "index": 0, "embedding": expected[0]}]
     )
     assert embedder.get("/startup").status_code == 200
+
+
+def test_a_long_text_is_cut_at_the_models_max_seq_length(client):
+    """That is 256 tokens, though the model has 512 positions."""
+    texts = ["The cat sat on the mat. " * 37 + "Markets fell as rates rose. " * count for count in (33, 900)]
+    reply = client.embeddings.create(model=EMBEDDER, input=texts)
+    assert [item.embedding for item in reply.data] == expected_embeddings(texts=texts)
+    assert reply.usage.total_tokens == 2 * 256
 
 
 def test_an_adapter_changes_its_own_embeddings(embedder, client, tmp_path):
@@ -82,7 +90,7 @@ def test_model_is_ignored_where_it_cannot_be_meant_as_an_adapter(embedder, tmp_p
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
-        ("/embed", {"inputs": "word " * 600}, 422, "`inputs` must have from 1 to"),
+        ("/v1/embeddings", {"model": "", "input": [5] * 600}, 400, "512"),
         ("/v1/embeddings", {"model": "", "input": []}, 400, "`input` must have from 1 to 2048"),
         ("/v1/embeddings", {"model": "", "input": "a", "dimensions": 8}, 400, "384"),
         ("/generate", {"inputs": "a"}, 424, "/embed"),
