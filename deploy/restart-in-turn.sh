@@ -5,6 +5,25 @@ set -euo pipefail
 
 read -ra compose <<< "${COMPOSE:-docker compose}"
 mapfile -t replicas < <("${compose[@]}" config --services | grep '^replica-' | sort)
+
+# A shell that lacks a variable must not take a replica's key or its GPU away.
+refuse_to_lose() {
+    local replica=$1 what=$2 in_container=$3 in_config=$4 way_out=$5 container
+    container=$("${compose[@]}" ps --all --quiet "$replica")
+    if [[ $container && $(docker inspect "$container") =~ $in_container ]] &&
+        ! [[ $("${compose[@]}" config "$replica") =~ $in_config ]]; then
+        echo "$replica has $what, and its replacement would have none. $way_out, or use: ${compose[*]} up" >&2
+        exit 1
+    fi
+}
+
+for replica in "${replicas[@]}"; do
+    for key in API_KEY ADMIN_KEY; do
+        refuse_to_lose "$replica" "an $key" "\"$key=[^\"]" " $key: " "Set $key"
+    done
+    refuse_to_lose "$replica" "a GPU" '"DeviceIDs": \[' ' device_ids:' "Set COMPOSE_FILE"
+done
+
 proxy=$("${compose[@]}" port proxy 8080 | head -n 1)
 
 wait_for_all() {

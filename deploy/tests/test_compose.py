@@ -117,6 +117,25 @@ def test_a_key_reaches_the_replicas_from_the_shell_or_from_their_file(tmp_path):
     assert (environment["API_KEY"], environment["ADMIN_KEY"]) == ("from-file", "from-shell")
 
 
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("API_KEY", "secret"), ("COMPOSE_FILE", f"{DEPLOY}/compose.yaml:{DEPLOY}/compose.gpu.yaml")],
+)
+def test_a_restart_from_a_shell_without_a_variable_takes_no_key_or_gpu_away(tmp_path, variable, value):
+    forgetful = ComposeProject({"MODEL_ID": MODEL, "GRAFT_DATA": str(tmp_path)}).environment
+    project = ComposeProject(forgetful | {variable: value})
+    project.run("create", *REPLICAS)
+    try:
+        forgotten, remembered = (
+            subprocess.run([DEPLOY / "restart-in-turn.sh"], env=each, capture_output=True, text=True)
+            for each in (forgetful, project.environment)
+        )
+    finally:
+        project.run("down")
+    assert forgotten.returncode == 1 and f"Set {variable}" in forgotten.stderr
+    assert "would have none" not in remembered.stderr
+
+
 def test_the_file_for_gpus_gives_each_replica_its_own():
     project = ComposeProject({"MODEL_ID": MODEL})
     files = ["--file", str(DEPLOY / "compose.yaml"), "--file", str(DEPLOY / "compose.gpu.yaml")]
