@@ -84,8 +84,10 @@ FROM dependencies
 RUN install -d -m 1777 /data
 # Nothing is written outside /data and /tmp. Triton loads libraries from its cache, which Docker forbids in a
 # tmpfs. Some clusters, such as GKE, put the GPU's driver under /usr/local/nvidia.
+# A container has no adapters but those that were mounted or copied in, so callers may name any folder.
 ENV PORT=80 \
     HUGGINGFACE_HUB_CACHE=/data \
+    ADAPTER_ROOT=/data:/ \
     TRITON_CACHE_DIR=/data/graft-triton \
     HF_XET_CACHE=/tmp/xet \
     HF_MODULES_CACHE=/tmp/modules \

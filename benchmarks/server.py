@@ -58,7 +58,8 @@ class Server:
 def serve(model_id: str, *flags: object) -> Iterator[Server]:
     command = [sys.executable, "-m", "graft_launcher", "--model-id", model_id, "--hostname", "127.0.0.1"]
     start = time.perf_counter()
-    command += ["--port", "0", *map(str, flags)]
+    # The benchmarks write their adapters into temporary folders.
+    command += ["--port", "0", "--adapter-root", tempfile.gettempdir(), *map(str, flags)]
     # Requests are logged as usual, but their lines would bury the figures.
     with (
         tempfile.TemporaryFile("w+") as log,

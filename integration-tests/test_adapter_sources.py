@@ -26,6 +26,7 @@ def s3():
 def server(files, s3):
     s3.upload("bucket/second", files / "root/second")
     flags = ["--adapter-root", files / "root", "--adapter-recheck-s", 0, "--predibase-api-token", "pb_secret"]
+    flags += ["--adapter-bucket", "bucket"]
     with mock_gateway() as gateway:
         gateway.replies["pb_secret", "/v2/repos/repo/version/1"] = {"adapterPath": "bucket/second"}
         environment = s3.environment() | {"PREDIBASE_GATEWAY_ENDPOINT": gateway.url}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -137,6 +138,13 @@ def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub, tmp_pa
     repository = hub.publish("org/model", files)
     assert "t5" in only_error(refusal("org/model", env=hub.environment(tmp_path)))
     assert repository.downloads == ["config.json"]
+
+
+def test_a_clone_without_its_large_files_is_refused_with_the_cause(model, tmp_path):
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 12345\n"
+    (tmp_path / "model.safetensors").write_text(pointer)
+    assert "Git LFS pointer" in only_error(refusal(tmp_path))
 
 
 def test_a_missing_preloaded_adapter_stops_the_start(model):

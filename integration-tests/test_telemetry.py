@@ -268,6 +268,13 @@ def test_a_refused_request_has_a_line(watched, path, status):
     assert expected.items() <= line.items()
 
 
+def test_a_key_that_the_caller_chose_is_not_logged_as_the_field(watched):
+    reply = watched.post("/v1/completions", {"model": "", "prompt": "a", "logit_bias": {"swordfish": "up"}})
+    line = line_of(watched, reply.headers["x-request-id"])
+    assert "swordfish" in reply.text
+    assert line["field"] == "logit_bias" and "swordfish" not in str(line)
+
+
 def test_a_cancelled_request_has_a_line_wherever_it_was(watched, hub, new_adapter):
     reply, name = ask(watched, path="/generate_stream", tokens=ENDLESS)
     next(events(reply))
@@ -321,7 +328,7 @@ def test_with_json_output_every_process_writes_only_json(watched):
     lines = [json.loads(line) for line in watched.log().split("\n")[:-1]]
     assert all({"timestamp", "level", "target", "message"} <= line.keys() for line in lines)
     summary = [line["message"].split()[0] for line in lines if line["target"] == "graft_launcher.supervisor"]
-    assert summary == ["Starting", "Model", "Kernels", "Memory", "Tokens", "Pages", "Traces"]
+    assert summary == ["Starting", "Model", "Kernels", "Memory", "Tokens", "Keys", "Pages", "Traces"]
 
 
 def test_one_trace_runs_from_the_caller_through_the_store_and_every_shard(watched, spans, new_adapter):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -27,6 +28,8 @@ class Repository:
     listings: int = 0
     # So many of the next downloads break off halfway.
     cut_downloads: int = 0
+    # So many of the next downloads get the Hub's `failure`.
+    failed_downloads: int = 0
 
     @property
     def commit(self):
@@ -40,8 +43,11 @@ class MockHub(ThreadingHTTPServer):
         # By (id, revision), for revisions other than main.
         self.revisions = {}
         self.is_down = False
-        # So many of the next requests get status 503.
+        # So many of the next requests get `failure`, which is a status and its headers.
         self.failures = 0
+        self.failure = (503, {})
+        # When each request came.
+        self.arrivals = []
         # Clear it to leave requests unanswered.
         self.may_answer = threading.Event()
         self.may_answer.set()
@@ -93,6 +99,7 @@ def mock_hub():
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.arrivals.append(time.monotonic())
         self.server.may_answer.wait()
         path = unquote(urlsplit(self.path).path)
         route = INFO_ROUTE.fullmatch(path) or FILE_ROUTE.fullmatch(path)
@@ -101,7 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
         at_revision = route and self.server.revisions.get((route["id"], route["revision"]))
         if self.server.is_down or self.server.failures:
             self.server.failures = max(self.server.failures - 1, 0)
-            self._send(503)
+            self._send(*self.server.failure)
         elif token and token not in {known.token for known in self.server.repositories.values()}:
             self._send(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
         elif not repository or (repository.token not in (None, token) and not repository.gated):
@@ -122,6 +129,7 @@ class _Handler(BaseHTTPRequestHandler):
         info = {
             "id": repository_id,
             "sha": repository.commit,
+            "private": bool(repository.token) and not repository.gated,
             "gated": repository.gated and "manual",
             "pipeline_tag": "text-generation",
             "siblings": [{"rfilename": name, "size": len(body)} for name, body in repository.files.items()],
@@ -131,6 +139,10 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, repository, name):
         if name not in repository.files:
             self._send(404, {"X-Error-Code": "EntryNotFound"})
+            return
+        if self.command == "GET" and repository.failed_downloads:
+            repository.failed_downloads -= 1
+            self._send(*self.server.failure)
             return
         if self.command == "GET":
             repository.downloads.append(name)

@@ -19,7 +19,7 @@ class _QuietHandler(WSGIRequestHandler):
 
 
 @contextlib.contextmanager
-def _serving(app):
+def serving(app):
     server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=_QuietHandler)
     threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
     try:
@@ -65,7 +65,7 @@ class S3Server:
 @contextlib.contextmanager
 def s3_server():
     server = S3Server()
-    with _serving(server) as server.url:
+    with serving(server) as server.url:
         server.client = boto3.Session(**KEYS).client("s3", endpoint_url=server.url)
         yield server
 
@@ -87,5 +87,5 @@ class Gateway:
 @contextlib.contextmanager
 def mock_gateway():
     gateway = Gateway()
-    with _serving(gateway) as gateway.url:
+    with serving(gateway) as gateway.url:
         yield gateway

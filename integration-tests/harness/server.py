@@ -73,9 +73,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False):
+def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=None, stderr=None):
     """Start `graft` without waiting for it. Later flags override the harness's own.
 
+    Callers may name any folder, unless `--adapter-root` is given or `env` has an empty ADAPTER_ROOT.
     A test that signals or measures the shards' processes needs them `cold`: see warm_shards.py.
     """
     env = shard_hooks(cold) | (env or {})
@@ -94,13 +95,14 @@ def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False):
             "cpu",
         ]
         command += ["--adapter-cache", Path(folder) / "adapters", *flags]
-        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **env}
+        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", "ADAPTER_ROOT": "/", **env}
         with log_file.open("ab") as log:
             process = subprocess.Popen(
                 [str(part) for part in command],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
+                stderr=log if stderr is None else stderr,
+                cwd=cwd,
                 env={name: str(value) for name, value in environment.items()},
             )
         server = Server(process, log_file)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from graft_launcher.processes import private_folder
+from graft_launcher.private_folder import private_folder
 from graft_launcher.shards import EAGER_RECONNECT
 from graft_launcher.store.settings import StoreSettings
 from graft_proto.store_pb2 import AdapterLocation, DescribeCacheRequest, HeldAdapters
@@ -37,8 +37,10 @@ class Store:
         self.home, self.process = home, process
         self._stub = StoreStub(channel)
 
-    def begin(self, source, adapter_id, token=None, digest=None):
-        location = AdapterLocation(source=source, id=str(adapter_id), token=token, digest=digest)
+    def begin(self, source, adapter_id, token=None, digest=None, by_operator=False):
+        location = AdapterLocation(
+            source=source, id=str(adapter_id), token=token, digest=digest, by_operator=by_operator
+        )
         return self._stub.FetchAdapter.future(location, **CALL)
 
     def fetch(self, *location, **pin):
@@ -49,6 +51,12 @@ class Store:
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
         return call.details()
 
+    def outage(self, *location, **pin):
+        """The message of a failure that is not the caller's."""
+        call = self.begin(*location, **pin)
+        assert call.code() == grpc.StatusCode.UNAVAILABLE
+        return call.details()
+
     def hold(self, *adapters):
         self._stub.HoldAdapters(HeldAdapters(digests=[adapter.digest for adapter in adapters]), **CALL)
 
@@ -57,15 +65,23 @@ class Store:
 
 
 @contextlib.contextmanager
-def run_store(home, variables=None, **settings):
-    """Unless told otherwise it remembers no access, so that every call reaches the source."""
+def run_store(home, variables=None, cwd=None, prefix=(), **settings):
+    """Unless told otherwise it remembers no access, so that every call reaches the source, and lets
+    callers name any folder.
+    """
     with private_folder() as folder:
-        places = {"socket": folder / "store", "adapter_cache": home / "adapters", "hub_cache": home / "hub"}
-        settings = StoreSettings(**places, **{"recheck_seconds": 0} | settings)
+        places = {
+            "socket": folder.path / "store",
+            "adapter_cache": home / "adapters",
+            "hub_cache": home / "hub",
+        }
+        settings = StoreSettings(**places, **{"recheck_seconds": 0, "adapter_roots": ["/"]} | settings)
         environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **(variables or {})}
         # Leaving the block closes the store's stdin, and waits for it to exit.
         with (
-            subprocess.Popen(settings.command(), stdin=subprocess.PIPE, env=environment) as process,
+            subprocess.Popen(
+                [*prefix, *settings.command()], stdin=subprocess.PIPE, env=environment, cwd=cwd
+            ) as process,
             grpc.insecure_channel(f"unix:{settings.socket}", EAGER_RECONNECT) as channel,
         ):
             yield Store(channel, home, process)

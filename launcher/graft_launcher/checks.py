@@ -29,6 +29,7 @@ READ_ON_NODE_0 = ("kernels", "moe_kernel", "tokenizer_config_path")
 def check_flags(flags: Flags) -> None:
     _refuse_unserved(flags)
     _refuse_contradictions(flags)
+    _check_keys(flags)
     _check_adapter_flags(flags)
     _check_node_flags(flags)
     collector_url(flags)
@@ -43,10 +44,6 @@ def check_flags(flags: Flags) -> None:
 def flag_notices(flags: Flags) -> list[str]:
     """A line for each flag that was given and does not do what it did in LoRAX, or what its name suggests."""
     notices = [f"{name} has no effect. {reason}" for name, reason in _given(flags, Group.NO_EFFECT).items()]
-    if not is_ip_address(flags.hostname):
-        notices.append(
-            f"--hostname {flags.hostname!r} is not an IP address, so the server listens on 0.0.0.0."
-        )
     if flags.preloaded_adapter_source and not flags.preloaded_adapter_ids:
         notices.append("--preloaded-adapter-source has no effect without --preloaded-adapter-ids.")
     if flags.merge_adapter_weights:
@@ -79,8 +76,18 @@ def shard_count(flags: Flags, environment: Mapping[str, str]) -> int:
 
 
 def listen_address(flags: Flags) -> str:
-    # Containers set HOSTNAME to their own name, which must not keep the server from listening.
-    return flags.hostname if is_ip_address(flags.hostname) else "0.0.0.0"
+    if is_ip_address(flags.hostname):
+        return flags.hostname
+    if flags.hostname.lower() == "localhost":  # Whatever a resolver says.
+        return "127.0.0.1"
+    try:
+        found = socket.getaddrinfo(flags.hostname, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise LaunchError(
+            f"--hostname {flags.hostname!r} is neither an IP address nor a known name: "
+            "use localhost for this machine alone, or 0.0.0.0 for every interface."
+        ) from None
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
 
 
 def collector_url(flags: Flags) -> str | None:
@@ -140,15 +147,28 @@ def _refuse_unserved(flags: Flags) -> None:
         raise LaunchError(f"{name} is refused. {reason}")
 
 
+def _check_keys(flags: Flags) -> None:
+    for field, without in {"api_key": "let anyone call", "admin_key": "close the admin routes"}.items():
+        for key in map(str.strip, getattr(flags, field) or ()):
+            if not key or not key.isprintable():
+                fault = "has a control character" if key else "is empty"
+                raise LaunchError(
+                    f"{flag_name(field)} or {field.upper()} {fault}: "
+                    f"give a secret, or set neither to {without}."
+                )
+
+
 def _check_adapter_flags(flags: Flags) -> None:
     if flags.adapter_memory is not None and flags.adapter_memory_fraction is not None:
         raise LaunchError("--adapter-memory and --adapter-memory-fraction set the same thing: drop one.")
-    if flags.adapter_root and not flags.adapter_root.is_dir():
-        raise LaunchError(f"--adapter-root {flags.adapter_root} is not a folder.")
+    for root in flags.adapter_root or ():
+        if not root.is_dir():
+            raise LaunchError(f"--adapter-root {root} is not a folder.")
+    for place in flags.adapter_bucket or ():
+        if not re.fullmatch(r"(s3://)?\w[\w.-]+(/[^*]*)?", place):
+            raise LaunchError(f"--adapter-bucket {place!r} must be a bucket's name, or bucket/prefix.")
     if flags.adapter_names and not flags.adapter_names.is_file():
         raise LaunchError(f"--adapter-names {flags.adapter_names} is not a file.")
-    if flags.admin_key is not None and not flags.admin_key.strip():
-        raise LaunchError("--admin-key is empty: give a secret, or drop the flag to close the admin routes.")
     if flags.merge_adapter_weights:
         if not flags.adapter_id:
             raise LaunchError("--merge-adapter-weights needs the adapter to merge: add --adapter-id.")

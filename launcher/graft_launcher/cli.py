@@ -4,6 +4,7 @@ import inspect
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +16,9 @@ from graft_launcher.bug_report import bug_report
 from graft_launcher.checks import check_flags, check_port, flag_notices, listen_address, shard_count
 from graft_launcher.downloads import download_ahead
 from graft_launcher.dry_run import dry_run
-from graft_launcher.flags import Flags, Group
+from graft_launcher.environment import read_flag_variables, variables_in_effect
+from graft_launcher.flags import Flags, Group, startup_adapters
+from graft_launcher.log_stream import lossy_output
 from graft_launcher.logs import configure_logging, exit_on_failure
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelName
@@ -29,6 +32,19 @@ USAGE_ERROR_STATUS = 2
 
 class GroupedCommand(TyperCommand):
     """Plain help in sections. Typer's own tables cut long flag names short in a narrow terminal."""
+
+    # The fields that the last run took from the environment.
+    from_environment: tuple[str, ...] = ()
+
+    def invoke(self, ctx: Any) -> Any:
+        values = {field: ctx.params[field] for field in ctx.params if field not in WITHOUT_VARIABLE}
+        given = [field for field in values if ctx.get_parameter_source(field).name == "COMMANDLINE"]
+        taken = read_flag_variables(values, given)
+        if "hostname" not in given:
+            ctx.params["hostname"] = Flags.hostname
+        ctx.params.update(taken)
+        self.from_environment = tuple(taken)
+        return super().invoke(ctx)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         for group in Group:
@@ -72,8 +88,9 @@ def main() -> None:
         os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_server", *sys.argv[1:]])
     if sys.argv[1:2] == ["bench"]:
         bench_app(sys.argv[2:], prog_name="graft bench")
+    command = build_command()
     try:
-        flags = build_command().main(prog_name="graft", standalone_mode=False)
+        flags = command.main(prog_name="graft", standalone_mode=False)
     except typer.TyperException as error:
         configure_logging(json_output="--json-output" in sys.argv)
         logger.error("%s\nSee graft --help.", _usage_message(error))
@@ -82,7 +99,7 @@ def main() -> None:
         configure_logging(flags.json_output)
         try:
             with exit_on_failure():
-                launch(flags)
+                launch(flags, variables_in_effect(command.from_environment))
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -98,7 +115,7 @@ def _usage_message(error: typer.TyperException) -> str:
     return error.format_message() + f" It comes from the environment variable {variable}." * from_environment
 
 
-def launch(flags: Flags) -> None:
+def launch(flags: Flags, variables: Sequence[str]) -> None:
     if flags.version:
         print(f"graft {version('graft')}")
         return
@@ -106,24 +123,34 @@ def launch(flags: Flags) -> None:
         print(bug_report(), flush=True)
         if not _is_given("model-id") and "MODEL_ID" not in os.environ:
             return
+    if flags.download_only or flags.dry_run:
+        _prepare(flags, *_check(flags, variables))
+        return
+    # The failure is logged inside, so that a log which is stuck cannot hold up the exit either.
+    with lossy_output(), exit_on_failure():
+        _serve(flags, *_check(flags, variables))
+
+
+def _check(flags: Flags, variables: Sequence[str]) -> tuple[ModelName, int]:
+    """Returns the model, and the number of shards."""
+    if variables:
+        logger.info("From the environment: %s", ", ".join(variables))
     check_flags(flags)
     shards = shard_count(flags, os.environ)
-    name = ModelName.parse(flags.model_id, flags.revision, flags.source)
+    return ModelName.parse(flags.model_id, flags.revision, flags.source), shards
+
+
+def _prepare(flags: Flags, name: ModelName, shards: int) -> None:
     if flags.download_only:
         hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
-        download_ahead(name, _startup_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
-        return
-    if flags.dry_run:
+        download_ahead(name, startup_adapters(flags), hub_cache, server_token(), flags.trust_remote_code)
+    else:
         print("\n".join(dry_run(flags, name, shards)))
-        return
+
+
+def _serve(flags: Flags, name: ModelName, shards: int) -> None:
     if flags.node_rank == 0:
         check_port(listen_address(flags), flags.port)
     for notice in flag_notices(flags):
         logger.warning("%s", notice)
     run_server(flags, name, shards)
-
-
-def _startup_adapters(flags: Flags) -> list[tuple[str, str]]:
-    source = flags.preloaded_adapter_source or flags.adapter_source
-    preloaded = [(source, adapter_id) for adapter_id in flags.preloaded_adapter_ids or ()]
-    return [(flags.adapter_source, flags.adapter_id), *preloaded] if flags.adapter_id else [*preloaded]

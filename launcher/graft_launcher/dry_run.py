@@ -1,12 +1,12 @@
 """`--dry-run`: the memory plan, from the model's config alone."""
 
 import asyncio
-from pathlib import Path
 
 from graft_launcher.flags import Flags
 from graft_launcher.local_shards import LocalShards
 from graft_launcher.plan import make_plan, weight_types
-from graft_launcher.processes import Children, private_folder
+from graft_launcher.private_folder import PrivateFolder, private_folder
+from graft_launcher.processes import Children
 from graft_launcher.sizes import format_bytes, host_memory_bytes
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
@@ -42,7 +42,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
     return [*(f"{label:<10}{text}" for label, text in rows.items()), *plan.notices]
 
 
-async def _describe(flags: Flags, model: ModelFiles, folder: Path) -> Description:
+async def _describe(flags: Flags, model: ModelFiles, folder: PrivateFolder) -> Description:
     children = Children(flags.json_output)
     shard = LocalShards(flags, 1, folder, children)
     try:

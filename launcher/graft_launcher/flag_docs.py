@@ -1,5 +1,7 @@
 """Writes docs/flags.md to stdout: `make docs`."""
 
+from pathlib import Path
+
 from typer.core import TyperOption
 
 from graft_launcher.cli import build_command
@@ -13,8 +15,9 @@ INTRODUCTION = """\
 
 `graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
 set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value
-is `true` or `false` there. A repeatable flag is given once for each value; in the environment, spaces
-separate its values and commas do not. A size is a number of bytes, or has a unit: `950MiB`, `2GB`.
+is `true` or `false` there. A repeatable flag is given once for each value. In the environment, colons
+separate folders, new lines separate keys, and spaces separate other values; commas never do. The start lists
+the variables that it took. A size is a number of bytes, or has a unit: `950MiB`, `2GB`.
 """
 
 VARIABLES = {
@@ -65,7 +68,7 @@ def _value_kind(option: TyperOption) -> str:
     if option.metavar == "SIZE":
         return "size"
     if option.multiple:
-        return "text, repeatable"
+        return "path, repeatable" if option.type_descriptor.annotation == list[Path] else "text, repeatable"
     kind = {"str": "text", "int": "integer", "float": "number", "Path": "path"}[
         option.type_descriptor.annotation.__name__
     ]

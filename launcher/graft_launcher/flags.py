@@ -128,13 +128,21 @@ class Flags:
         model("With --dry-run: plan for GPUs with this much free memory each, such as 24GiB.", **SIZE),
     ] = None
 
-    hostname: Annotated[str, server("The IP address to listen on. Any other name means 0.0.0.0.")] = "0.0.0.0"
+    hostname: Annotated[
+        str,
+        server(
+            "The address to listen on, or a name for it. Containers set HOSTNAME for themselves, so there "
+            "only an address or localhost counts."
+        ),
+    ] = "0.0.0.0"
     port: Annotated[
         int, server("The port to listen on; 0 takes a free one.", "--port", "-p", min=0, max=65535)
     ] = 3000
     api_key: Annotated[
-        str | None,
-        server("Callers must send this as a bearer token, except to health checks. API_KEY is safer."),
+        list[str] | None,
+        server(
+            "Callers must send one of these as a bearer token, except to health checks. API_KEY is safer."
+        ),
     ] = None
     step_timeout_s: Annotated[
         float, server("A step that takes longer counts as stalled, and the shards are restarted.", min=0.1)
@@ -205,7 +213,18 @@ class Flags:
         ),
     ] = None
     adapter_root: Annotated[
-        Path | None, adapters("The only folder that local adapters may be in. Default: any.")
+        list[Path] | None,
+        adapters(
+            "A folder whose adapters callers may name; / allows all. Default: the working folder and the "
+            "Hub cache."
+        ),
+    ] = None
+    adapter_bucket: Annotated[
+        list[str] | None,
+        adapters(
+            "An S3 bucket, or bucket/prefix, whose adapters callers may name. Default: "
+            "PREDIBASE_MODEL_BUCKET, and those of the adapters loaded at start."
+        ),
     ] = None
     adapter_recheck_s: Annotated[
         float,
@@ -224,7 +243,7 @@ class Flags:
         Path | None, adapters("A JSON file of adapters' names and versions, read again when it changes.")
     ] = None
     admin_key: Annotated[
-        str | None, adapters("The bearer token for the routes that list, load and unload adapters.")
+        list[str] | None, adapters("A bearer token for the routes that list, load and unload adapters.")
     ] = None
     predibase_api_token: Annotated[str | None, adapters("The token for pbase requests that bring none.")] = (
         None
@@ -233,8 +252,8 @@ class Flags:
     max_input_length: Annotated[
         int | None,
         limits(
-            "The longest prompt, in tokens. Default: one less than the least of 4096, the model's context "
-            "and --max-total-tokens; for an encoder, its context.",
+            "The longest prompt, in tokens. Default: one less than --max-total-tokens; for an encoder, "
+            "its context.",
             min=1,
         ),
     ] = None
@@ -259,7 +278,7 @@ class Flags:
         limits("A connection that is idle, or too slow to send or to read, is closed after this.", min=0.1),
     ] = 60
     max_best_of: Annotated[int, limits("The largest best_of in a request.", min=1)] = 2
-    max_stop_sequences: Annotated[int, limits("The most stop sequences in a request.", min=0)] = 4
+    max_stop_sequences: Annotated[int, limits("The most stop sequences in a request.", min=0)] = 64
 
     max_step_tokens: Annotated[
         int | None,
@@ -386,6 +405,13 @@ class Flags:
         refused("Qwen2 embedders are not served yet; use a BERT or XLM-RoBERTa model without this flag."),
     ] = None
     ngrok: Annotated[bool, refused(NO_TUNNEL, "--ngrok")] = False
+
+
+def startup_adapters(flags: Flags) -> list[tuple[str, str]]:
+    """The source and the id of each."""
+    source = flags.preloaded_adapter_source or flags.adapter_source
+    preloaded = [(source, adapter_id) for adapter_id in flags.preloaded_adapter_ids or ()]
+    return [(flags.adapter_source, flags.adapter_id), *preloaded] if flags.adapter_id else [*preloaded]
 
 
 def flag_name(field: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from graft_launcher.flags import Flags
 from graft_launcher.nodes.view import View, own_view
 from graft_launcher.overrides import ModelOverrides
+from graft_launcher.private_folder import PrivateFolder
 from graft_launcher.processes import Child, Children
 from graft_launcher.shards import ShardGroup, shard_command
 from graft_launcher.store.model import ModelFiles
@@ -19,8 +20,8 @@ Result = TypeVar("Result")
 
 
 class LocalShards:
-    def __init__(self, flags: Flags, count: int, folder: Path, children: Children) -> None:
-        self.sockets = [folder / f"shard-{rank}" for rank in range(count)]
+    def __init__(self, flags: Flags, count: int, folder: PrivateFolder, children: Children) -> None:
+        self.sockets = [folder.path / f"shard-{rank}" for rank in range(count)]
         self._flags = flags
         self._overrides = ModelOverrides.read(flags, os.environ)
         self._folder = folder
@@ -30,6 +31,7 @@ class LocalShards:
         self._fetched_folder: asyncio.Task[Path] | None = None
 
     async def start(self) -> None:
+        self._folder.restore()
         self._running = [
             await self._children.start(f"Shard {rank}", shard_command(socket, rank, self._flags))
             for rank, socket in enumerate(self.sockets)
@@ -56,7 +58,7 @@ class LocalShards:
         def fetch() -> Path:
             if self._overrides.weights_folder is None:
                 model.fetch_weights()
-            return self._overrides.apply(model.folder, self._folder / "loaded")
+            return self._overridden(model, "loaded")
 
         self._fetched_folder = self._fetched_folder or asyncio.create_task(in_background(fetch))
         return await asyncio.shield(self._fetched_folder)
@@ -70,5 +72,11 @@ class LocalShards:
 
     def _described(self, model: ModelFiles) -> Path:
         if self._described_folder is None:
-            self._described_folder = self._overrides.apply(model.folder, self._folder / "described")
+            self._described_folder = self._overridden(model, "described")
         return self._described_folder
+
+    def _overridden(self, model: ModelFiles, name: str) -> Path:
+        folder = self._overrides.apply(model.folder, self._folder.path / name)
+        if folder != model.folder:
+            self._folder.keep(folder)
+        return folder

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from graft_launcher.errors import LaunchError
+from graft_launcher.log_stream import LossyStream
 
 LEVELS = {
     "trace": logging.DEBUG,
@@ -65,13 +66,13 @@ def configure_logging(json_output: bool) -> None:
         sys.excepthook = lambda *crash: logging.getLogger("graft_launcher").error("Crashed.", exc_info=crash)
 
 
-def relay_as_json(descriptor: int, source: str) -> None:
-    """Pass a child's log on. Native libraries and dying interpreters write plain text, which is wrapped."""
+def relay(descriptor: int, source: str, json_output: bool) -> None:
+    """Pass a child's log on. Native libraries and dying interpreters write plain text, which JSON wraps."""
     with os.fdopen(descriptor, errors="replace") as lines:
         for line in filter(None, map(str.rstrip, lines)):
             # If the log cannot be written, the child must still be able to write its own.
             with contextlib.suppress(OSError):
-                _write(line if _is_json_line(line) else _json_line("WARN", source, line))
+                _write(_json_line("WARN", source, line) if json_output and not _is_json_line(line) else line)
 
 
 @contextlib.contextmanager
@@ -87,6 +88,8 @@ def exit_on_failure() -> Iterator[None]:
 def announce(message: str, json_output: bool) -> None:
     """Write to stdout, whatever the log level, so that a script can wait for the line."""
     line = _json_line("INFO", "graft_launcher", message) if json_output else message
+    if isinstance(sys.stderr, LossyStream):  # Whoever sees the line may look for those before it.
+        sys.stderr.drain()
     print(line + "\n", end="", flush=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
+from graft_launcher.store.json_files import read_json
 from graft_launcher.store.weight_files import is_weight_file
 
 
@@ -69,7 +70,7 @@ class ModelOverrides:
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(file.read_bytes()))
+        return dict(read_json(file))
     except (ValueError, TypeError) as error:
         raise LaunchError(f"{file} is not a JSON object: {error}") from None
 

@@ -145,9 +145,8 @@ def _step_tokens(flags: Flags, default: int) -> int:
 
 
 def _decoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
-    context = min(DEFAULT_CONTEXT_TOKENS, max_positions)
-    total = flags.max_total_tokens or context
-    longest_input = flags.max_input_length or min(context, total) - 1
+    total = flags.max_total_tokens or min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    longest_input = flags.max_input_length or total - 1
     if total > max_positions:
         raise LaunchError(
             f"--max-total-tokens {total} is over the model's context: use {max_positions} or less."

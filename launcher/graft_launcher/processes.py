@@ -1,4 +1,4 @@
-"""Child processes and their private folder, neither of which may outlive the launcher."""
+"""Child processes, none of which may outlive the launcher."""
 
 import asyncio
 import contextlib
@@ -6,44 +6,27 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from graft_launcher import tether
-from graft_launcher.logs import relay_as_json
+from graft_launcher.logs import relay
 
-# A socket's whole path must fit in 104 bytes on macOS and 108 on Linux.
-MAX_TEMP_ROOT_BYTES = 64
 STOP_SECONDS = 5
 LAST_WORDS_SECONDS = 1
+# A report may hold an adapter's name and id, and the cause of its failure.
+MAX_REPORT_BYTES = 2**24
 
 
 @contextlib.contextmanager
-def private_folder() -> Iterator[Path]:
-    root = tempfile.gettempdir()
-    # gRPC reads a socket's path as a URI, in which these characters mean something else.
-    usable = len(os.fsencode(root)) <= MAX_TEMP_ROOT_BYTES and not set(root) & set("%?# ")
-    folder = tempfile.mkdtemp(prefix="graft-", dir=root if usable else "/tmp")
-    # The pipe closes however the launcher ends, SIGKILL included.
-    remover = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read -r _; rm -rf -- "$0"', folder]
-    with subprocess.Popen(remover, stdin=subprocess.PIPE, start_new_session=True):
-        yield Path(folder)
-
-
-@contextlib.contextmanager
-def _log_stream(name: str, is_relayed: bool) -> Iterator[tuple[int, threading.Thread | None]]:
-    """The descriptor that a child logs to, and the thread that reads it."""
-    if not is_relayed:
-        yield sys.stderr.fileno(), None
-        return
+def _relayed_log(name: str, json_output: bool) -> Iterator[tuple[int, threading.Thread | None]]:
+    """The descriptor that a child logs to, and the thread that reads it. A write to it never waits long."""
     reading, writing = os.pipe()
-    relay = threading.Thread(target=relay_as_json, args=(reading, name), daemon=True)
-    relay.start()
+    reader = threading.Thread(target=relay, args=(reading, name, json_output), daemon=True)
+    reader.start()
     try:
-        yield writing, relay
+        yield writing, reader
     finally:
         os.close(writing)
 
@@ -93,18 +76,20 @@ class Children:
         reports: bool = False,
     ) -> Child:
         """Start a child. If it `reports`, its stdout is a pipe for the caller to read."""
-        # The one child that reports is the router, whose many lines are JSON already.
-        with _log_stream(name, self._json_output and not reports) as (log, relay):
+        # The one child that reports is the router, which formats its many lines and never waits for them.
+        direct = contextlib.nullcontext((sys.stderr.fileno(), None))
+        with direct if reports else _relayed_log(name, self._json_output) as (log, reader):
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-I", "-S", tether.__file__, *command),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if reports else log,
                 stderr=log,
+                limit=MAX_REPORT_BYTES,
                 env={**os.environ, **(environment or {})},
                 # Ctrl-C must reach the launcher alone, which stops the others in order.
                 start_new_session=True,
             )
-        child = Child(name, process, relay)
+        child = Child(name, process, reader)
         self._children = [*(each for each in self._children if each.process.returncode is None), child]
         return child
 

@@ -1,6 +1,8 @@
 """The router's process: its command line, and the reports that it writes to its stdout."""
 
+import asyncio
 import json
+import logging
 import os
 import shutil
 import signal
@@ -13,8 +15,13 @@ from graft_launcher.checks import collector_url, listen_address
 from graft_launcher.errors import LaunchError
 from graft_launcher.flags import Flags
 from graft_launcher.plan import ServingPlan
-from graft_launcher.processes import Children
+from graft_launcher.processes import Child, Children
 from graft_launcher.store.model import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+# It says that it is alive once a second.
+SILENT_SECONDS = 30
 
 
 def find_router() -> str:
@@ -104,8 +111,8 @@ def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:
     """Secrets, which any user of the machine could read on a command line."""
     secrets = {
         "GRAFT_STARTUP_HUB_TOKEN": hub_token,
-        "GRAFT_ADMIN_KEY": flags.admin_key,
-        "GRAFT_API_KEY": flags.api_key,
+        "GRAFT_ADMIN_KEYS": "\n".join(map(str.strip, flags.admin_key or ())),
+        "GRAFT_API_KEYS": "\n".join(map(str.strip, flags.api_key or ())),
     }
     return {name: value for name, value in secrets.items() if value}
 
@@ -114,22 +121,34 @@ class Router:
     def __init__(self, children: Children) -> None:
         # Set once it has opened its port.
         self.address: str | None = None
+        self._has_started = False
+        self._child: Child
         self._program = find_router()
         self._children = children
+        # What each router has asked to be told after a restart, such as the names given by route.
+        self._notes: dict[str, Any] = {}
+        self._reading: asyncio.Task[None] | None = None
 
     @property
     def is_running(self) -> bool:
-        return self.address is not None and self._child.process.returncode is None
+        return self._has_started and self._child.process.returncode is None
 
     async def start(self, arguments: Sequence[str], environment: Mapping[str, str], port: int) -> None:
-        self._arguments, self._environment = arguments, environment
+        self._arguments, self._environment, self._has_started = arguments, environment, False
         command = [self._program, *arguments, f"--port={port}"]
+        if self._reading:  # A start that ran out of time leaves its router, and notes may be under way.
+            await self._child.kill()
+            await self._reading
         self._child = await self._children.start("The router", command, environment, reports=True)
-        while (report := await self._next_report())["event"] != "ready":
+        self._reports: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
+        self._reading = asyncio.create_task(self._read_reports(self._child))
+        assert self._child.process.stdin is not None
+        self._child.process.stdin.write(json.dumps(self._notes).encode() + b"\n")
+        while (report := await self._reports.get())["event"] != "ready":
             if report["event"] != "progress":
                 await self._child.kill()
                 raise LaunchError(report["message"])
-        self.address = report["address"]
+        self.address, self._has_started = report["address"], True
 
     async def restart(self) -> None:
         """On the port that it had, even if that was chosen for being free."""
@@ -143,7 +162,7 @@ class Router:
     async def next_complaint(self, epoch: int, on_progress: Callable[[], None]) -> str:
         """Wait until it has lost the shards of this epoch, or has ended, and say why."""
         while True:
-            report = await self._next_report()
+            report = await self._reports.get()
             if report["event"] == "progress":
                 on_progress()
             elif report["event"] == "failed":
@@ -152,7 +171,36 @@ class Router:
             elif report["epoch"] == epoch:
                 return str(report["message"])
 
-    async def _next_report(self) -> dict[str, Any]:
-        assert self._child.process.stdout is not None
-        line = await self._child.process.stdout.readline()
-        return json.loads(line) if line else {"event": "failed", "message": await self._child.ending()}
+    async def _read_reports(self, router: Child) -> None:
+        """At all times, so that the router never waits for its pipe. Ends with the router."""
+        assert router.process.stdout is not None
+        # Counted second by second, so that a pause of the whole machine is not taken for a frozen router.
+        silent_seconds = 0
+        while silent_seconds < SILENT_SECONDS:
+            try:
+                line = await asyncio.wait_for(router.process.stdout.readline(), timeout=1)
+            except TimeoutError:
+                silent_seconds += self._has_started
+                continue
+            if not line.endswith(b"\n"):
+                self._reports.put_nowait({"event": "failed", "message": await router.ending()})
+                return
+            silent_seconds = 0
+            self._take_report(line)
+        await router.kill()
+        message = f"The router has not answered for {SILENT_SECONDS} s."
+        self._reports.put_nowait({"event": "failed", "message": message})
+
+    def _take_report(self, line: bytes) -> None:
+        if not line.startswith(b'{"event"'):  # Its log's library writes here when it cannot flush.
+            logger.warning("%s", line.decode(errors="replace").strip())
+            return
+        match json.loads(line):
+            case {"event": "note", "key": key, "value": None}:
+                self._notes.pop(key, None)
+            case {"event": "note", "key": key, "value": value}:
+                self._notes[key] = value
+            case {"event": "alive"}:
+                pass
+            case report:
+                self._reports.put_nowait(report)

@@ -10,6 +10,7 @@ from graft_launcher.flags import Flags
 from graft_launcher.local_shards import LocalShards
 from graft_launcher.nodes.leader import Leader
 from graft_launcher.plan import ServingPlan, make_plan
+from graft_launcher.private_folder import PrivateFolder
 from graft_launcher.shards import ShardGroup
 from graft_launcher.sizes import host_memory_bytes
 from graft_launcher.store.model import ModelFiles
@@ -22,10 +23,12 @@ logger = logging.getLogger(__name__)
 
 
 class ShardLives:
-    def __init__(self, flags: Flags, local: LocalShards, folder: Path, store_socket: Path) -> None:
-        self._leader = Leader(flags, len(local.sockets), folder, store_socket) if flags.nnodes > 1 else None
+    def __init__(self, flags: Flags, local: LocalShards, folder: PrivateFolder, store_socket: Path) -> None:
+        self._leader = (
+            Leader(flags, len(local.sockets), folder.path, store_socket) if flags.nnodes > 1 else None
+        )
         self.sockets = local.sockets + (self._leader.sockets if self._leader else [])
-        self.tokenizer_folder = folder / "tokenizer"
+        self.tokenizer_folder = folder.path / "tokenizer"
         self.epoch = 0
         self._flags = flags
         self._measured_blocks = 0
@@ -105,6 +108,7 @@ class ShardLives:
         )
         async with ShardGroup(self.sockets[:1]) as shards:
             await shards.export_tokenizer(request)
+        self._folder.keep(self.tokenizer_folder)
 
     async def _load_and_measure(
         self, descriptions: list[shard_pb2.Description]
@@ -129,7 +133,7 @@ class ShardLives:
         own = shard_pb2.LoadRequest(
             plan=self._plan,
             model_folder=str(self._model_folder),
-            rendezvous=f"file://{self._folder}/rendezvous-{self.epoch}",
+            rendezvous=f"file://{self._folder.path}/rendezvous-{self.epoch}",
             epoch=self.epoch,
             tokenizer_folder=str(self.tokenizer_folder),
             ranks_on_node=len(self._local.sockets),

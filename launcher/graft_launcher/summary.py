@@ -41,10 +41,19 @@ def summary_lines(
 
 
 def address_lines(flags: Flags, address: str) -> list[str]:
-    rows = {"Pages": f"http://{address}/playground, /docs and /metrics"}
+    callers = f"on: callers need {_one_of(flags.api_key)}" if flags.api_key else "off: anyone may call"
+    operators = f"need {_one_of(flags.admin_key)}" if flags.admin_key else "are closed"
+    rows = {
+        "Keys": f"{callers}; the admin routes {operators}",
+        "Pages": f"http://{address}/playground, /docs and /metrics",
+    }
     if collector := collector_url(flags):
         rows["Traces"] = f"to {collector}"
     return _aligned(rows)
+
+
+def _one_of(keys: Sequence[str]) -> str:
+    return "a key" if len(keys) == 1 else f"one of {len(keys)} keys"
 
 
 def _aligned(rows: dict[str, str]) -> list[str]:

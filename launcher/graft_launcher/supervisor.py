@@ -5,7 +5,6 @@ import contextlib
 import logging
 import signal
 import time
-from pathlib import Path
 
 from graft_launcher.crash_loop import CrashLoop
 from graft_launcher.errors import LaunchError
@@ -13,12 +12,14 @@ from graft_launcher.flags import Flags
 from graft_launcher.local_shards import LocalShards
 from graft_launcher.logs import announce
 from graft_launcher.nodes.follower import Follower
-from graft_launcher.processes import Children, private_folder
+from graft_launcher.private_folder import PrivateFolder, private_folder
+from graft_launcher.processes import Children
 from graft_launcher.router import Router, router_arguments, router_environment
 from graft_launcher.shard_lives import ShardLives
 from graft_launcher.store.hub_access import hub_cache_folder, server_token
 from graft_launcher.store.model import ModelFiles, ModelName, open_model
 from graft_launcher.store.settings import StoreSettings
+from graft_launcher.store_lives import StoreLives
 from graft_launcher.summary import address_lines
 from graft_launcher.waiting import first_of, in_background
 
@@ -37,18 +38,21 @@ def run_server(flags: Flags, name: ModelName, shard_count: int) -> None:
 
 
 class Supervisor:
-    def __init__(self, flags: Flags, name: ModelName, shard_count: int, folder: Path) -> None:
+    def __init__(self, flags: Flags, name: ModelName, shard_count: int, folder: PrivateFolder) -> None:
         self._flags = flags
         self._name = name
         self._children = Children(flags.json_output)
         self._router = Router(self._children)
         self._hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
-        self._store_socket = folder / "store"
+        self._store_socket = folder.path / "store"
         self._local = LocalShards(flags, shard_count, folder, self._children)
         self._shards = ShardLives(flags, self._local, folder, self._store_socket)
         # On any node but the first, this leads to node 0's store.
-        self._upstream = folder / "upstream" if flags.node_rank else None
-        self._follower = self._upstream and Follower(flags, self._local, self._store_socket, self._upstream)
+        upstream = folder.path / "upstream" if flags.node_rank else None
+        self._follower = upstream and Follower(flags, self._local, self._store_socket, upstream)
+        settings = StoreSettings.from_flags(flags, self._store_socket, self._hub_cache, upstream)
+        secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
+        self._store = StoreLives(settings, secrets, folder, self._children)
         self._stop_requested = asyncio.Event()
 
     async def run(self) -> None:
@@ -59,7 +63,7 @@ class Supervisor:
             # The shards go first, since their imports take longer than all else before Describe.
             await self._local.start()
             work = self._follow(self._follower) if self._follower else self._keep_serving()
-            await first_of(self._stop_at_signal(), work, self._keep_store())
+            await first_of(self._stop_at_signal(), work, self._store.keep())
         finally:
             await self._children.stop()
 
@@ -74,20 +78,6 @@ class Supervisor:
             logger.info("Stopping once the running requests have finished. A second signal stops at once.")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._router.drain(), DRAIN_SECONDS)
-
-    async def _keep_store(self) -> None:
-        flags, crash_loop = self._flags, CrashLoop()
-        command = StoreSettings.from_flags(
-            flags, self._store_socket, self._hub_cache, self._upstream
-        ).command()
-        secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
-        while True:
-            store = await self._children.start("The store", command, secrets)
-            crash_loop.note_started()
-            cause = await store.ending()
-            if not (self._follower.has_joined if self._follower else self._router.address):
-                raise LaunchError(cause)
-            await self._pause(crash_loop, cause, "it")
 
     async def _follow(self, follower: Follower) -> None:
         await follower.follow(await self._open_model())
@@ -107,7 +97,7 @@ class Supervisor:
                 await self._pause(
                     crash_loop, cause, "the shards" if self._router.is_running else "it and the shards"
                 )
-                cause = await self._try_restart(patience)
+                cause = await self._try_restart(patience, crash_loop)
 
     async def _routers_complaint(self, crash_loop: CrashLoop) -> str:
         complaint = await self._router.next_complaint(self._shards.epoch, crash_loop.note_progress)
@@ -121,7 +111,7 @@ class Supervisor:
         logger.warning("%s Restarting %s.", cause, what)
         await asyncio.sleep(seconds)
 
-    async def _try_restart(self, seconds: float) -> str | None:
+    async def _try_restart(self, seconds: float, crash_loop: CrashLoop) -> str | None:
         """Returns why it failed, if it did."""
         try:
             await self._shards.start_again()
@@ -129,10 +119,14 @@ class Supervisor:
                 await self._shards.load_again()
                 if not self._router.is_running:
                     await self._router.restart()
+                    # Its requests died with it, so whatever ended it is not tried again.
+                    crash_loop.note_progress()
         except LaunchError as error:
             return str(error)
         except TimeoutError:
             return f"The shards did not start within {seconds:.0f} s."
+        except OSError as error:
+            return f"A process could not be started: {error}."
         logger.info("Serving again.")
         return None
 
@@ -144,8 +138,7 @@ class Supervisor:
     async def _start(self) -> None:
         flags, token, model = self._flags, server_token(), await self._open_model()
         plan, summary = await self._shards.load(model)
-        while not self._store_socket.exists():
-            await asyncio.sleep(0.02)
+        await self._store.has_answered.wait()
         shards = self._shards
         arguments = router_arguments(
             flags, plan, model, shards.sockets, self._store_socket, shards.tokenizer_folder

@@ -1,6 +1,7 @@
 import json
 import logging
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,9 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
         "--adapter-root /no/such/folder",
         "--adapter-names /no/such/file",
         "--admin-key ''",
+        "--api-key ''",
+        "--api-key a --api-key ' '",
+        "--adapter-bucket '*'",
         "--compile --eager",
         "--nnodes 2",
         "--nnodes 2 --node-rank 2",
@@ -174,10 +178,47 @@ def test_sharded_needs_two_shards():
         shard_count(parse("--sharded true"), {})
 
 
-def test_a_containers_hostname_means_all_addresses():
-    flags = parse("--hostname pod-7")
-    assert listen_address(flags) == "0.0.0.0"
-    assert "0.0.0.0" in flag_notices(flags)[0]
+def test_a_containers_hostname_means_all_addresses(monkeypatch):
+    monkeypatch.setenv("HOSTNAME", "pod-7")
+    assert listen_address(parse("")) == "0.0.0.0"
+
+
+@pytest.mark.parametrize(("name", "address"), [("localhost", "127.0.0.1"), ("::1", "::1")])
+def test_a_loopback_hostname_means_loopback_only(monkeypatch, name, address):
+    assert listen_address(parse(f"--hostname {name}")) == address
+    monkeypatch.setenv("HOSTNAME", name)
+    assert listen_address(parse("")) == address
+
+
+def test_another_hostname_means_its_address_or_is_refused(monkeypatch):
+    def resolve(name, *_, **__):
+        if name != "inside":
+            raise socket.gaierror
+        return [
+            (socket.AF_INET6, 1, 6, "", ("fd00::7", 0, 0, 0)),
+            (socket.AF_INET, 1, 6, "", ("10.0.0.7", 0)),
+        ]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    assert listen_address(parse("--hostname inside")) == "10.0.0.7"
+    with pytest.raises(LaunchError, match="--hostname 'localhots'"):
+        listen_address(parse("--hostname localhots"))
+
+
+@pytest.mark.parametrize("value", ["", " ", "a\n\nb"])
+def test_an_empty_key_in_the_environment_is_refused(monkeypatch, value):
+    monkeypatch.setenv("API_KEY", value)
+    with pytest.raises(LaunchError, match="API_KEY is empty"):
+        check_flags(parse(""))
+    check_flags(parse("--api-key a"))
+
+
+def test_a_passphrase_in_the_environment_is_one_key(monkeypatch):
+    monkeypatch.setenv("API_KEY", "correct horse\nbattery\n")
+    monkeypatch.setenv("ADAPTER_ROOT", "/my adapters:/more")
+    flags = parse("")
+    assert flags.api_key == ["correct horse", "battery"]
+    assert flags.adapter_root == [Path("/my adapters"), Path("/more")]
 
 
 def test_a_revision_may_be_given_once():

@@ -40,3 +40,25 @@ def test_a_crash_is_one_json_line():
     ended = subprocess.run([sys.executable, "-c", NOISY + "1 / 0"], capture_output=True, text=True)
     crash = [json.loads(line) for line in ended.stderr.splitlines()][-1]
     assert (ended.returncode, crash["level"]) == (1, "ERROR") and "ZeroDivisionError" in crash["message"]
+
+
+def test_a_child_is_not_held_up_by_a_log_that_nobody_reads():
+    code = r"""
+import asyncio, sys
+from graft_launcher.log_stream import lossy_output
+from graft_launcher.processes import Children
+
+async def run():
+    flood = [sys.executable, "-c", r"import os; [os.write(2, b'native ' * 50 + b'\n') for _ in range(9999)]"]
+    child = await Children(json_output=False).start("Shard 0", flood)
+    return await child.process.wait()
+
+with lossy_output():
+    sys.exit(asyncio.run(run()))
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE) as launcher:
+        try:
+            assert launcher.wait(60) == 0
+        finally:
+            launcher.kill()
+        assert launcher.stderr.readline().startswith(b"native ")

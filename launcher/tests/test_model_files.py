@@ -1,4 +1,6 @@
+import codecs
 import json
+import time
 
 import pytest
 import typer
@@ -6,6 +8,7 @@ from huggingface_hub import constants, hf_api
 from typer.testing import CliRunner
 
 from graft_launcher.errors import LaunchError
+from graft_launcher.overrides import ModelOverrides, RopeScaling
 from graft_launcher.server_commands import download_weights
 from graft_launcher.store.model import ModelName, open_model
 from harness.mock_hub import mock_hub
@@ -22,6 +25,7 @@ SMALL_FILES = {
     ).encode(),
 }
 WEIGHTS = {"1.safetensors": b"1", "2.safetensors": b"2"}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 12345\n" % (b"4d" * 32)
 CLUTTER = dict.fromkeys(
     [
         "consolidated.safetensors",
@@ -52,6 +56,13 @@ def hub(monkeypatch, tmp_path):
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         yield hub
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that each retry would have waited."""
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    return pauses
 
 
 def open_named(model_id, cache, token=None):
@@ -100,6 +111,33 @@ def test_a_model_that_cannot_be_had_is_explained(hub, tmp_path, model_id, messag
     hub.publish("org/adapter", {"adapter_config.json": b"{}"})
     with pytest.raises(LaunchError, match=message):
         open_named(model_id, tmp_path).fetch_weights()
+
+
+def test_a_download_outlasts_a_busy_hub_and_waits_as_told(hub, tmp_path, pauses):
+    repository = hub.publish("org/model", {**SMALL_FILES, **WEIGHTS})
+    hub.failures, hub.failure = 2, (429, {"Retry-After": 70})
+    model = open_named("org/model", tmp_path)
+    repository.failed_downloads, hub.failure = 1, (503, {"Retry-After": 9})
+    model.fetch_weights()
+    assert {name: (model.folder / name).read_bytes() for name in WEIGHTS} == WEIGHTS
+    assert pauses == [70, 70, 9]
+
+
+def test_files_with_a_byte_order_mark_are_read_as_clean_ones(hub, tmp_path):
+    marked = {name: codecs.BOM_UTF8 + body for name, body in SMALL_FILES.items()}
+    repository = hub.publish("org/model", {**marked, **WEIGHTS, **CLUTTER})
+    model = open_named("org/model", tmp_path)
+    model.fetch_weights()
+    assert sorted(repository.downloads) == sorted({**SMALL_FILES, **WEIGHTS})
+    scaled = ModelOverrides(None, RopeScaling("linear", 2)).apply(model.folder, tmp_path / "scaled")
+    assert json.loads((scaled / "config.json").read_text())["rope_scaling"]["factor"] == 2
+
+
+@pytest.mark.parametrize("name", ["modules.json", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_is_called_one(hub, tmp_path, name):
+    hub.publish("org/model", {**SMALL_FILES, **WEIGHTS, name: LFS_POINTER})
+    with pytest.raises(LaunchError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        open_named("org/model", tmp_path).fetch_weights()
 
 
 def test_pickled_weights_are_fetched_where_there_are_no_others(hub, tmp_path):

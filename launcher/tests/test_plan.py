@@ -92,7 +92,7 @@ def test_whole_kv_groups_are_kept_only_where_that_is_as_even():
         ({"max_positions": 256}, {}, (255, 256, 512)),
         ({"device_type": "cuda"}, {}, (4095, 4096, 4096)),
         ({}, {"max_input_length": 100}, (100, 4096, 512)),
-        ({}, {"max_total_tokens": 8192}, (4095, 8192, 512)),
+        ({}, {"max_total_tokens": 8192}, (8191, 8192, 512)),
         ({}, {"max_total_tokens": 100}, (99, 100, 512)),
         ({}, {"max_batch_prefill_tokens": 65536}, (4095, 4096, 512)),
         ({}, {"max_batch_prefill_tokens": 64, "max_step_tokens": 128}, (4095, 4096, 64)),

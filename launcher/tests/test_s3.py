@@ -7,6 +7,8 @@ import pytest
 from harness.s3_server import mock_gateway, s3_server
 from harness.store import adapter_files, contents, run_store
 
+BUCKETS = ["bucket", "first", "second", "s3://moved/", "guarded", "models/team"]
+
 
 @pytest.fixture(scope="module")
 def s3():
@@ -22,7 +24,7 @@ def gateway():
 
 @pytest.fixture(scope="module")
 def store(s3, tmp_path_factory):
-    with run_store(tmp_path_factory.mktemp("home"), s3.environment()) as store:
+    with run_store(tmp_path_factory.mktemp("home"), s3.environment(), adapter_buckets=BUCKETS) as store:
         yield store
 
 
@@ -49,6 +51,30 @@ def test_every_form_of_id_finds_the_adapter_and_not_its_neighbour(s3, store, pre
     assert "not an S3 id" in predibase_store.refusal("s3", "../other")
 
 
+def test_callers_reach_only_the_buckets_and_prefixes_that_the_operator_named(
+    s3, store, predibase_store, monkeypatch
+):
+    closed = ["payroll/one", "bucket-two/one", "models/teammates/one", "models/other"]
+    for path in closed:
+        s3.upload(path, adapter_files(b"closed"))
+    asked = []
+    monkeypatch.setattr(s3, "intercept", asked.append)
+    for path in closed:
+        assert "--adapter-bucket" in store.refusal("s3", path)
+        assert "--adapter-bucket" in predibase_store.refusal("s3", f"s3://{path}")
+    assert not asked
+    assert contents(store.fetch("s3", "payroll/one", by_operator=True)) == adapter_files(b"closed")
+    assert "--adapter-bucket" in store.refusal("s3", "payroll/one")
+
+
+def test_with_no_flag_only_the_buckets_of_start_up_adapters_are_open(s3, tmp_path):
+    for path in ("started/other", "unnamed/one"):
+        s3.upload(path, adapter_files())
+    with run_store(tmp_path, s3.environment(), startup_s3_ids=["s3://started/one"]) as store:
+        assert contents(store.fetch("s3", "started/other")) == adapter_files()
+        assert "--adapter-bucket" in store.refusal("s3", "s3://unnamed/one")
+
+
 def test_a_prefix_is_another_adapter_in_another_bucket(s3, store):
     for bucket in ("first", "second"):
         s3.upload(f"{bucket}/same", adapter_files(bucket.encode()))
@@ -59,10 +85,10 @@ def test_a_prefix_is_another_adapter_in_another_bucket(s3, store):
 
 def test_an_id_is_another_adapter_at_another_endpoint(s3, tmp_path):
     s3.upload("moved/one", adapter_files(b"old"))
-    with run_store(tmp_path, s3.environment()) as store:
+    with run_store(tmp_path, s3.environment(), adapter_buckets=BUCKETS) as store:
         old = store.fetch("s3", "moved/one")
     s3.upload("moved/one", adapter_files(b"new"))
-    with s3_server() as other, run_store(tmp_path, other.environment()) as store:
+    with s3_server() as other, run_store(tmp_path, other.environment(), adapter_buckets=BUCKETS) as store:
         other.upload("moved/one", adapter_files(b"new"))
         assert "has no version" in store.refusal("s3", "moved/one", digest=old.digest)
 
@@ -100,7 +126,7 @@ def test_an_outage_is_outlasted_and_a_denial_looks_like_a_missing_adapter(s3, st
     monkeypatch.setattr(s3, "intercept", lambda request: 403)
     assert store.refusal("s3", "guarded/one") == as_missing
     monkeypatch.setattr(s3, "intercept", lambda request: 503)
-    assert "status 503" in store.refusal("s3", "guarded/one")
+    assert "status 503" in store.outage("s3", "guarded/one")
 
 
 def test_a_trainers_prefix_lists_its_checkpoints_as_ids_that_work(s3, store):
@@ -113,9 +139,11 @@ def test_a_trainers_prefix_lists_its_checkpoints_as_ids_that_work(s3, store):
 
 def test_a_server_without_credentials_says_so(s3, tmp_path):
     with run_store(
-        tmp_path, s3.environment() | {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
+        tmp_path,
+        s3.environment() | {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""},
+        adapter_buckets=BUCKETS,
     ) as store:
-        assert "no AWS credentials" in store.refusal("s3", "bucket/one")
+        assert "no AWS credentials" in store.outage("s3", "bucket/one")
 
 
 def test_the_gateway_is_asked_for_each_caller(s3, gateway, predibase_store):
@@ -146,4 +174,4 @@ def test_the_older_route_and_the_servers_token_are_the_fallbacks(
 )
 def test_the_gateways_failures_are_explained(gateway, predibase_store, reply, message):
     gateway.replies["servers", "/v2/repos/failing/version/1"] = reply
-    assert message in predibase_store.refusal("pbase", "failing/1")
+    assert message in predibase_store.begin("pbase", "failing/1").details()

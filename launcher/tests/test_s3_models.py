@@ -1,5 +1,7 @@
 """Base models from an S3 server."""
 
+import time
+
 import pytest
 
 from graft_launcher.errors import LaunchError
@@ -41,6 +43,19 @@ def test_weights_come_last_and_once_for_each_version(s3, tmp_path, monkeypatch):
     changed = opened("a", tmp_path)
     changed.fetch_weights()
     assert contents(changed)["model.safetensors"] == b"two" and changed.commit != model.commit
+
+
+@pytest.mark.parametrize("route", ["/models", "/models/busy/model.safetensors"])
+def test_a_download_outlasts_a_busy_s3(s3, tmp_path, monkeypatch, route):
+    s3.upload("models/busy", SMALL | {"model.safetensors": b"one"})
+    failures = [503] * 4
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(
+        s3, "intercept", lambda request: request.path == route and failures and failures.pop()
+    )
+    model = opened("models/busy", tmp_path)
+    model.fetch_weights()
+    assert (contents(model)["model.safetensors"], failures) == (b"one", [])
 
 
 def test_weights_that_change_meanwhile_are_not_kept(s3, tmp_path):

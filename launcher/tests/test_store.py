@@ -12,7 +12,8 @@ import grpc
 import pytest
 
 from graft_launcher.store.errors import FilesChangedError
-from graft_launcher.store.local import _status_under
+from graft_launcher.store.local import _open_within
+from graft_launcher.store.reach import Fence
 from graft_proto.store_pb2 import CacheUse
 from harness.mock_hub import mock_hub
 from harness.server import GRAFT, wait_until
@@ -163,7 +164,7 @@ def test_a_slow_download_is_shared_and_blocks_nobody_else(store, hub, tmp_path):
 
 def test_a_hub_that_is_down_is_not_taken_for_a_missing_adapter(store, hub, monkeypatch):
     monkeypatch.setattr(hub, "is_down", True)
-    assert "status 503" in store.refusal("hub", "org/any")
+    assert "status 503" in store.outage("hub", "org/any")
 
 
 def test_a_trainers_folder_lists_its_checkpoints_as_ids_that_work(store, hub, tmp_path):
@@ -188,7 +189,7 @@ def test_a_trainers_folder_lists_its_checkpoints_as_ids_that_work(store, hub, tm
 def test_passing_faults_are_retried_and_a_cut_file_is_never_kept(store, hub):
     repository = hub.publish("org/flaky", adapter_files(b"flaky"))
     hub.failures, repository.cut_downloads = 2, 3
-    assert "did not arrive whole" in store.refusal("hub", "org/flaky")
+    assert "did not arrive whole" in store.outage("hub", "org/flaky")
     repository.cut_downloads = 2
     assert contents(store.fetch("hub", "org/flaky")) == adapter_files(b"flaky")
 
@@ -202,7 +203,7 @@ def test_allowed_callers_outlast_an_outage_unless_they_have_been_denied(store, h
     monkeypatch.setattr(hub, "is_down", True)
     assert store.fetch("hub", "org/graced", "stayer") == adapter
     for token in ("leaver", None):
-        assert "status 503" in store.refusal("hub", "org/graced", token, digest=adapter.digest)
+        assert "status 503" in store.outage("hub", "org/graced", token, digest=adapter.digest)
 
 
 def test_a_version_that_does_not_download_is_covered_for_the_grace_period_only(hub, tmp_path):
@@ -246,11 +247,11 @@ def test_grace_size_and_time_have_their_bounds(hub, tmp_path, monkeypatch):
         assert "larger than the 1 KiB" in store.refusal("hub", "org/large")
         assert "larger than the 1 KiB" in store.refusal("local", write(tmp_path / "large", large.files))
         assert not large.downloads
-        assert "--adapter-timeout-s" in store.refusal("hub", "org/stuck")
+        assert "--adapter-timeout-s" in store.outage("hub", "org/stuck")
         stuck.may_download.set()
         store.fetch("hub", "org/small")
         monkeypatch.setattr(hub, "is_down", True)
-        assert "status 503" in store.refusal("hub", "org/small")
+        assert "status 503" in store.outage("hub", "org/small")
 
 
 def test_a_digest_pins_only_a_version_of_the_same_id_even_after_a_restart(hub, tmp_path):
@@ -313,7 +314,7 @@ def test_the_root_confines_folders_and_links_and_hides_what_exists_outside(tmp_p
     (root / "alias").symlink_to("inside")
     (root / "escape").symlink_to(outside)
     (root / "half/adapter_model.safetensors").symlink_to(outside / "adapter_model.safetensors")
-    with run_store(tmp_path, adapter_root=root) as store:
+    with run_store(tmp_path, adapter_roots=[root]) as store:
         for allowed in (root / "inside", "inside", "alias"):
             assert contents(store.fetch("local", allowed)) == adapter_files(b"inside")
         barred = (outside, root / "escape", "../root-outside", "half", root)
@@ -327,7 +328,8 @@ def test_a_folder_that_is_swapped_for_a_link_after_its_check_leads_nowhere(tmp_p
     (tmp_path / "root").mkdir()
     (tmp_path / "root/swapped").symlink_to(tmp_path / "outside")
     with pytest.raises(FilesChangedError):
-        _status_under(tmp_path / "root", tmp_path / "root/swapped/adapter_config.json", "swapped")
+        fence = Fence((tmp_path / "root",), tmp_path / "cache", opens_caches=False)
+        _open_within(fence, tmp_path / "root/swapped/adapter_config.json", "swapped")
 
 
 def test_a_link_does_not_lead_into_the_cache(store, hub, tmp_path):

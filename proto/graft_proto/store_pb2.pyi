@@ -26,12 +26,15 @@ class AdapterLocation(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    BY_OPERATOR_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """In lower case: "hub", "local", ..."""
     id: _builtins.str
     token: _builtins.str
     digest: _builtins.str
     """Asks for this version: the current one, or an earlier one of the same id that is still on disk."""
+    by_operator: _builtins.bool
+    """The operator chose this id. A caller's may lead only to the folders and buckets that are open to callers."""
     def __init__(
         self,
         *,
@@ -39,10 +42,11 @@ class AdapterLocation(_message.Message):
         id: _builtins.str = ...,
         token: _builtins.str | None = ...,
         digest: _builtins.str | None = ...,
+        by_operator: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_digest", b"_digest", "_token", b"_token", "digest", b"digest", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_digest", b"_digest", "_token", b"_token", "digest", b"digest", "id", b"id", "source", b"source", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_digest", b"_digest", "_token", b"_token", "by_operator", b"by_operator", "digest", b"digest", "id", b"id", "source", b"source", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__digest: _TypeAlias = _typing.Literal["digest"]  # noqa: Y015
     _WhichOneofArgType__digest: _TypeAlias = _typing.Literal["_digest", b"_digest"]  # noqa: Y015

@@ -66,6 +66,7 @@ class StoreServicer:
 
     def FetchAdapter(self, request, context):
         """Called for every request that names an adapter. A failure's message is shown to the caller.
+        UNAVAILABLE means that the source or the cache is at fault, and may carry `retry-after` in seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

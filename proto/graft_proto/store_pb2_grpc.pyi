@@ -32,7 +32,9 @@ class StoreStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StoreAsyncStub: ...
     FetchAdapter: _grpc.UnaryUnaryMultiCallable[_store_pb2.AdapterLocation, _store_pb2.StoredAdapter]
-    """Called for every request that names an adapter. A failure's message is shown to the caller."""
+    """Called for every request that names an adapter. A failure's message is shown to the caller.
+    UNAVAILABLE means that the source or the cache is at fault, and may carry `retry-after` in seconds.
+    """
     HoldAdapters: _grpc.UnaryUnaryMultiCallable[_store_pb2.HeldAdapters, _store_pb2.HoldAdaptersReply]
     """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
     fetched within the last minute.
@@ -46,7 +48,9 @@ class StoreStub:
 class StoreAsyncStub(StoreStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     FetchAdapter: _aio.UnaryUnaryMultiCallable[_store_pb2.AdapterLocation, _store_pb2.StoredAdapter]  # type: ignore[assignment]
-    """Called for every request that names an adapter. A failure's message is shown to the caller."""
+    """Called for every request that names an adapter. A failure's message is shown to the caller.
+    UNAVAILABLE means that the source or the cache is at fault, and may carry `retry-after` in seconds.
+    """
     HoldAdapters: _aio.UnaryUnaryMultiCallable[_store_pb2.HeldAdapters, _store_pb2.HoldAdaptersReply]  # type: ignore[assignment]
     """Replaces the set of adapters that the shards hold. Those stay on disk, and so does any that was
     fetched within the last minute.
@@ -63,7 +67,9 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         request: _store_pb2.AdapterLocation,
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.StoredAdapter, _abc.Awaitable[_store_pb2.StoredAdapter]]:
-        """Called for every request that names an adapter. A failure's message is shown to the caller."""
+        """Called for every request that names an adapter. A failure's message is shown to the caller.
+        UNAVAILABLE means that the source or the cache is at fault, and may carry `retry-after` in seconds.
+        """
 
     @_abc_1.abstractmethod
     def HoldAdapters(

@@ -23,6 +23,7 @@ use clap::Parser;
 
 use crate::adapters::Adapters;
 use crate::inference::Inference;
+use crate::launcher::Notes;
 use crate::options::Options;
 use crate::shards::{Engine, Shards};
 use crate::telemetry::{Collector, Logs, Metrics, Reporter, RequestLog};
@@ -30,9 +31,8 @@ use crate::text::{TextModel, TextModels};
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let _logs = Logs::start(&options.telemetry.log_level, options.telemetry.json_output);
-    launcher::exit_with_launcher();
-    match run(&options) {
+    let logs = Logs::start(&options.telemetry.log_level, options.telemetry.json_output);
+    match run(&options, &logs) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             launcher::report_failure(&error);
@@ -41,7 +41,9 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(options: &Options) -> Result<()> {
+fn run(options: &Options, logs: &Logs) -> Result<()> {
+    let notes = Notes::receive()?;
+    launcher::exit_with_launcher();
     // One thread, so that a reply becomes the next step without waking another, and the cores stay
     // with the kernels. Whatever is slow goes to the blocking pool.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -50,9 +52,10 @@ fn run(options: &Options) -> Result<()> {
         .max_blocking_threads(inference::Workers::KINDS * options.validation_workers.get() + cores)
         .thread_stack_size(text::COMPILER_STACK_BYTES)
         .build()?;
+    launcher::start_heartbeat(runtime.handle().clone());
     let collector = Collector::connect(&options.telemetry)?;
     let reporter = Reporter::new(&options.telemetry, collector.as_ref().map(Collector::tracer));
-    let outcome = runtime.block_on(start(options, reporter));
+    let outcome = runtime.block_on(start(options, reporter, logs, &notes));
     // This cancels the requests that are still open, which ends their spans.
     runtime.shutdown_background();
     if let Some(collector) = collector {
@@ -61,16 +64,21 @@ fn run(options: &Options) -> Result<()> {
     outcome
 }
 
-async fn start(options: &Options, reporter: Reporter) -> Result<()> {
+async fn start(options: &Options, reporter: Reporter, logs: &Logs, notes: &Notes) -> Result<()> {
     let request_log = RequestLog::new(options.request_logger_url.as_deref(), &options.model_id)?;
     let shards = Arc::new(Shards::connect(&options.shard_sockets).await?);
     shards.check_limits(&options.limits)?;
-    let metrics = Metrics::install(options, &shards)?;
+    let metrics = Metrics::install(options, &shards, logs.lost_lines())?;
     let text = TextModel::load(&options.tokenizer_folder, shards.state.vocab_size as usize)?;
     let texts = Arc::new(TextModels::new(text));
     let (engine, engine_failure) = Engine::start(&shards, options);
-    let adapters = Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone()).await?;
-    let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log);
+    let adapters =
+        Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone(), notes).await?;
+    let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log.clone());
     let routes = http::routes(options, &shards, inference, metrics, reporter)?;
-    http::serve(options, routes, engine_failure).await
+    let outcome = http::serve(options, routes, engine_failure).await;
+    if let Some(request_log) = request_log {
+        request_log.flush().await;
+    }
+    outcome
 }

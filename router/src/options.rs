@@ -48,12 +48,12 @@ pub struct Options {
     /// Gets a POST for each finished generation.
     #[arg(long, env = "REQUEST_LOGGER_URL", hide_env_values = true)]
     pub request_logger_url: Option<String>,
-    /// Opens the routes that list and name adapters.
-    #[arg(long, env = "GRAFT_ADMIN_KEY", hide_env_values = true)]
-    pub admin_key: Option<String>,
-    /// Guards every route but the health checks.
-    #[arg(long, env = "GRAFT_API_KEY", hide_env_values = true)]
-    pub api_key: Option<String>,
+    /// Each opens the routes that list and name adapters.
+    #[arg(long, env = "GRAFT_ADMIN_KEYS", hide_env_values = true, value_delimiter = '\n')]
+    pub admin_keys: Vec<String>,
+    /// With any, every route but the health checks needs one.
+    #[arg(long, env = "GRAFT_API_KEYS", hide_env_values = true, value_delimiter = '\n')]
+    pub api_keys: Vec<String>,
     /// How long a client may take over its headers or its body, stay idle, or not read its reply.
     #[arg(long = "client-timeout-s", default_value = "60", value_parser = timeout)]
     pub client_timeout: Duration,

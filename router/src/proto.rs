@@ -3,9 +3,23 @@
 use std::path::Path;
 
 use anyhow::Context;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use tonic::transport::Endpoint;
 
 tonic::include_proto!("graft.v1");
+
+/// For the notes that outlive a router.
+impl Serialize for StoredAdapter {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.digest, &self.folder).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for StoredAdapter {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(|(digest, folder)| Self { digest, folder })
+    }
+}
 
 pub fn unix_endpoint(socket: &Path) -> anyhow::Result<Endpoint> {
     Endpoint::from_shared(format!("unix:{}", socket.display()))

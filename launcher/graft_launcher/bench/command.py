@@ -129,9 +129,8 @@ def _run(title: str, target: Target, requests: list[Request], clients: int) -> d
         console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task(title, total=len(requests))
-        return run_load(
-            target, requests, clients, os.environ.get("API_KEY"), lambda: bar.advance(task)
-        ).summary()
+        first_key = os.environ.get("API_KEY", "").strip().partition("\n")[0]
+        return run_load(target, requests, clients, first_key, lambda: bar.advance(task)).summary()
 
 
 def _print_table(summary: dict[str, Any]) -> None:

@@ -26,7 +26,6 @@ REDIAL_SECONDS = 0.25
 class Follower:
     def __init__(self, flags: Flags, shards: LocalShards, store_socket: Path, upstream_socket: Path) -> None:
         assert flags.master_addr and flags.node_secret
-        self.has_joined = False
         self._flags = flags
         self._master, self._secret = flags.master_addr, flags.node_secret
         self._shards = shards
@@ -36,14 +35,15 @@ class Follower:
     async def follow(self, model: ModelFiles) -> None:
         """Ends only by an error: a refusal, or shards that cannot start."""
         shards, store = self._shards, f"store-{self._flags.node_rank}"
-        with contextlib.closing(await open_entrance(self._upstream_socket, store, lambda: self._session)):
-            while True:
+        while True:
+            # Anew for each life, since the private folder may have been restored.
+            with contextlib.closing(await open_entrance(self._upstream_socket, store, lambda: self._session)):
                 descriptions = await shards.unless_one_ends(shards.describe(model))
                 view = await shards.view(model, descriptions[0])
                 cause = await self._serve_one_life(model, view, descriptions)
-                logger.warning("%s Restarting this node's shards.", cause)
-                await shards.kill()
-                await shards.start()
+            logger.warning("%s Restarting this node's shards.", cause)
+            await shards.kill()
+            await shards.start()
 
     async def _serve_one_life(self, model: ModelFiles, view: View, descriptions: list[Description]) -> str:
         self._session = session = Session(await self._reach_master(), self._secret, self._flags.master_port)
@@ -55,7 +55,6 @@ class Follower:
                 session.send(rank=self._flags.node_rank, view=view, port=port, shards=shards)
                 if refusal := (await session.receive())["refusal"]:
                     raise LaunchError(f"Node {self._flags.node_rank} is refused: {refusal}")
-                self.has_joined = True
                 logger.info("Joined node 0 at %s.", session.peer_host)
                 cause = await first_of(self._shards.ending(), session.ending(), self._offer(session, model))
         except SessionEndedError as error:

@@ -57,11 +57,12 @@ class Leader:
                 f"Cannot listen for nodes on {flags.master_addr} port {flags.master_port}: {error.strerror}. "
                 "On node 0, --master-addr must be its own, and --master-port free."
             ) from None
-        for (rank, target), socket in self._entrances.items():
-            self._servers.append(await open_entrance(socket, target, partial(self._session, rank)))
 
     async def gather(self) -> list[Description]:
         """Waits for every node, however long. Returns their shards' descriptions, in order."""
+        for (rank, target), socket in self._entrances.items():
+            if not socket.exists():  # At first, and after the private folder has been restored.
+                self._servers.append(await open_entrance(socket, target, partial(self._session, rank)))
         while missing := [rank for rank in self._ranks if not self._session(rank)]:
             logger.info("Waiting for node %s.", ", ".join(map(str, missing)))
             self._changed.clear()

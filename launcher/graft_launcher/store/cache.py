@@ -77,6 +77,10 @@ class AdapterCache:
             self._trust(digest)
         return CachedAdapter(digest, folder)
 
+    def find_copy_of(self, names: Collection[str], read: Reader) -> CachedAdapter | None:
+        """Needs no room and no right to write."""
+        return self.find(_digest(names, read))
+
     def find_trusted(self, digest: str) -> CachedAdapter | None:
         """As `find`, but never reads a file."""
         found = self._is_trusted(digest) and self.touch(digest)
@@ -85,9 +89,11 @@ class AdapterCache:
     def record(self, digest: str, name: str) -> None:
         """Note that an adapter has gone by this name."""
         record = self._known_as / digest / _sha256(name)
-        if not record.exists():
-            record.parent.mkdir(parents=True, exist_ok=True)
-            record.touch()
+        # A disk that is full or read-only must not keep what is on it from serving. `DiskTier` reports it.
+        with contextlib.suppress(OSError):
+            if not record.exists():
+                record.parent.mkdir(parents=True, exist_ok=True)
+                record.touch()
 
     def was_known_as(self, digest: str, name: str) -> bool:
         return bool(DIGEST.fullmatch(digest)) and (self._known_as / digest / _sha256(name)).exists()
@@ -95,7 +101,7 @@ class AdapterCache:
     def record_origin(self, digest: str, origin: str) -> None:
         """Note the digest of a remote version that cannot change, to spare its next download."""
         self.record(digest, origin)
-        with self._workspace() as workspace:
+        with contextlib.suppress(OSError), self._workspace() as workspace:
             (workspace / "origin").write_text(digest)
             (workspace / "origin").replace(self._origins / _sha256(origin))
 
@@ -111,9 +117,14 @@ class AdapterCache:
         try:
             with self._locked(fcntl.LOCK_SH):
                 os.utime(self._adapters / digest)
-        except FileNotFoundError:
-            return False
+        except OSError:  # Where nothing can be written, nothing can be evicted either.
+            return (self._adapters / digest).is_dir()
         return True
+
+    def check_writable(self) -> None:
+        """Raises OSError if it is not."""
+        with self._locked(fcntl.LOCK_SH), self._workspace() as workspace:
+            (workspace / "probe").write_bytes(b"\0")
 
     def last_uses(self) -> dict[str, float]:
         uses = {}

@@ -57,16 +57,22 @@ class DiskTier:
 
     def keep(self) -> None:
         """Runs for ever, on a thread of its own, so that no request waits for a survey or an eviction."""
-        next_survey = 0.0
+        next_survey, last_fault = 0.0, None
         while True:
             self._overfull.clear()
             try:
                 if time.monotonic() >= next_survey:
                     next_survey = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
                     self.survey()
-                self.trim()
+                    self.trim()
+                    self._cache.check_writable()
+                    last_fault = None
+                else:
+                    self.trim()
             except OSError as error:
-                logger.error("The adapter cache could not be tidied: %s", error)
+                if error.errno != last_fault:
+                    logger.error("The adapter cache takes no new adapters until this is mended: %s", error)
+                last_fault = error.errno
             self._overfull.wait(next_survey - time.monotonic())
 
     def survey(self) -> None:

@@ -1,6 +1,6 @@
 """Adapters on the Hugging Face Hub: `org/name[/sub/folder][@revision]`.
 
-Downloads go to the store's own cache and never to the Hub cache, where any caller could name them as local.
+Downloads go to the store's own cache and never to the Hub cache, which an offline server opens to all.
 """
 
 import contextlib
@@ -25,13 +25,14 @@ from graft_launcher.store.errors import AdapterError, SourceDownError
 from graft_launcher.store.hub_access import (
     HUB_FAILURES,
     cached_snapshot,
-    describe_failure,
     is_denial,
     is_repository_id,
+    outage,
 )
 from graft_launcher.store.local import LocalSource
 from graft_launcher.store.progress import LoggedProgress
-from graft_launcher.store.remote import VALID_TOKEN, RemoteVersion
+from graft_launcher.store.remote_version import VALID_TOKEN, RemoteVersion
+from graft_launcher.store.retries import FOR_MODELS
 from graft_launcher.store.settings import SourceSettings
 
 
@@ -66,6 +67,7 @@ class Listing:
     sizes: dict[str, int | None]
     # False, since None would let the library send the token of whoever runs the server.
     token: str | bool
+    is_public: bool
 
 
 class Hub:
@@ -93,6 +95,7 @@ class Hub:
             origin=f"{place}#{commit}",
             sizes={name: listing.sizes[name] for name in names},
             read=read,
+            is_public=listing.is_public,
         )
 
     def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
@@ -105,7 +108,7 @@ class OfflineHub:
 
     def __init__(self, cache: AdapterCache, settings: SourceSettings) -> None:
         self._hub_cache = settings.hub_cache
-        self._folders = LocalSource(cache, settings.model_copy(update={"adapter_root": None}))
+        self._folders = LocalSource(cache, settings.model_copy(update={"adapter_roots": ()}))
 
     async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
         where = HubId.parse(adapter_id)
@@ -125,7 +128,7 @@ class OfflineHub:
 def download_to_hub_cache(adapter_id: str, token: str | None, hub_cache: Path) -> Path:
     """For an operator who prepares an offline server, where every caller may use what is in the Hub cache."""
     where = HubId.parse(adapter_id)
-    listing = _list(where, token)
+    listing = FOR_MODELS.run(lambda: _list(where, token))
 
     def download(name: str) -> Path:
         # By the revision's name, so that the cache records where it points.
@@ -140,11 +143,14 @@ def download_to_hub_cache(adapter_id: str, token: str | None, hub_cache: Path) -
             )
         )
 
-    with _explained(where):
+    @_explained(where)
+    def download_all() -> Path:
         names = select_adapter_files(
             adapter_id, listing.sizes, lambda name: read_chunks(download(name)), _subfolder_id
         )
         return {name: download(name) for name in names}[CONFIG].parent
+
+    return FOR_MODELS.run(download_all)
 
 
 def _subfolder_id(adapter_id: str, folder: str) -> str:
@@ -153,19 +159,16 @@ def _subfolder_id(adapter_id: str, folder: str) -> str:
 
 
 def _list(where: HubId, token: str | None) -> Listing:
-    with _explained(where):
-        if token and VALID_TOKEN.fullmatch(token):
-            try:
-                return _list_as(where, token)
-            except HUB_FAILURES as error:
-                # The Hub refuses a bad token even for a public repository, and clients send placeholder keys.
-                if not is_denial(error):
-                    raise
-                try:
-                    return _list_as(where, False)
-                except HUB_FAILURES:
-                    raise error from None  # The denial stands, even if the Hub has gone down since.
-        return _list_as(where, False)
+    if token and VALID_TOKEN.fullmatch(token):
+        with contextlib.suppress(_NotFoundError), _explained(where):
+            return _list_as(where, token)
+    # The Hub refuses a bad token even for a public repository, and clients send placeholder keys.
+    try:
+        with _explained(where):
+            return _list_as(where, False)
+    except SourceDownError as error:
+        error.refused_token = True
+        raise
 
 
 def _list_as(where: HubId, token: str | bool) -> Listing:
@@ -189,8 +192,8 @@ def _list_as(where: HubId, token: str | bool) -> Listing:
         url = huggingface_hub.hf_hub_url(where.repository, file, revision=info.sha)
         huggingface_hub.get_hf_file_metadata(url, token=token, timeout=timeout)
     if not sizes:
-        raise _not_found(where)
-    return Listing(str(info.sha), sizes, token)
+        raise _NotFoundError(where)
+    return Listing(str(info.sha), sizes, token, not info.gated and (not token or info.private is False))
 
 
 def _stream(where: HubId, url: str, token: str | bool) -> Iterator[bytes]:
@@ -209,11 +212,12 @@ def _stream(where: HubId, url: str, token: str | bool) -> Iterator[bytes]:
         yield from response.iter_bytes()
 
 
-def _not_found(where: HubId) -> AdapterError:
-    return AdapterError(
-        f"Adapter {where.text!r} was not found on the Hub. If it is private or gated, send an api_token "
-        "that may read it; if it is a folder on the server, set adapter_source to local."
-    )
+class _NotFoundError(AdapterError):
+    def __init__(self, where: HubId) -> None:
+        super().__init__(
+            f"Adapter {where.text!r} was not found on the Hub. If it is private or gated, send an api_token "
+            "that may read it; if it is a folder on the server, set adapter_source to local."
+        )
 
 
 @contextlib.contextmanager
@@ -223,5 +227,5 @@ def _explained(where: HubId) -> Iterator[None]:
     except HUB_FAILURES as error:
         # A missing revision gets no message of its own, which would show that a gated repository exists.
         if is_denial(error) or isinstance(error, errors.BadRequestError):
-            raise _not_found(where) from None
-        raise SourceDownError(where.text, describe_failure(error)) from None
+            raise _NotFoundError(where) from None
+        raise outage(where.text, error) from None

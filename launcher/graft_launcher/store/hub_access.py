@@ -8,6 +8,9 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from graft_launcher.store.errors import SourceDownError
+from graft_launcher.store.retries import told_seconds
+
 # Everything that huggingface_hub raises when the Hub is unreachable, or refuses.
 HUB_FAILURES = (
     httpx2.HTTPError,
@@ -49,6 +52,11 @@ def describe_failure(error: Exception) -> str:
     if isinstance(error, errors.HfHubHTTPError):
         return f"the Hub answered with status {error.response.status_code}"
     return f"the Hub could not be reached ({type(error).__name__})"
+
+
+def outage(subject: str, error: Exception) -> SourceDownError:
+    seconds = told_seconds(error.response.headers) if isinstance(error, errors.HfHubHTTPError) else None
+    return SourceDownError(subject, describe_failure(error), seconds)
 
 
 def cached_snapshot(repository: str, file: str, revision: str | None, hub_cache: Path) -> Path | None:

@@ -1,6 +1,8 @@
 """The base model's files: the small ones first, and the weights only once the model is known to be served."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, Self
@@ -9,17 +11,20 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from graft_launcher.errors import LaunchError
+from graft_launcher.store.errors import SourceDownError
 from graft_launcher.store.hub_access import (
     HUB_FAILURES,
     cached_snapshot,
     describe_failure,
     is_denial,
     is_repository_id,
+    outage,
 )
 from graft_launcher.store.model_files import CONFIG, RemoteModel, require_config, require_weights
 from graft_launcher.store.progress import progress_for_operator
+from graft_launcher.store.retries import FOR_MODELS
 from graft_launcher.store.s3_model import S3Model
-from graft_launcher.store.weight_files import SAFETENSORS, weight_files
+from graft_launcher.store.weight_files import SAFETENSORS, is_weight_file, weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -78,15 +83,20 @@ def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: b
         return in_s3
     snapshot = cached_snapshot(name.id, CONFIG, name.revision, hub_cache)
     timeout = CACHED_TIMEOUT_SECONDS if snapshot else huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-    try:
-        info = huggingface_hub.model_info(name.id, revision=name.revision, token=token, timeout=timeout)
-        on_hub = HubModel(name, info, hub_cache, token)
-        on_hub.fetch_small_files(with_code)
+
+    def open_on_hub() -> HubModel:
+        with _passing_faults(name):
+            info = huggingface_hub.model_info(name.id, revision=name.revision, token=token, timeout=timeout)
+            on_hub = HubModel(name, info, hub_cache, token)
+            on_hub.fetch_small_files(with_code)
         return on_hub
-    except HUB_FAILURES as error:
+
+    try:
+        return open_on_hub() if snapshot and _has_weights(snapshot) else FOR_MODELS.run(open_on_hub)
+    except (*HUB_FAILURES, SourceDownError) as error:
         if snapshot is None:
             raise _fetch_failure(name, error) from None
-        logger.warning("Using the cached copy of %s, because %s.", name.id, describe_failure(error))
+        logger.warning("Using the cached copy of %s, because %s.", name.id, _cause(error))
         return PresentModel(name.id, snapshot, commit=snapshot.name)
 
 
@@ -129,9 +139,13 @@ class HubModel(RemoteModel):
         self._download(file, self.commit)
 
     def _fetch_weight_file(self, file: str) -> None:
+        def attempt() -> None:
+            with _passing_faults(self._name):
+                self._fetch(file)
+
         try:
-            self._fetch(file)
-        except HUB_FAILURES as error:
+            FOR_MODELS.run(attempt)
+        except (*HUB_FAILURES, SourceDownError) as error:
             raise _fetch_failure(self._name, error) from None
 
     def _download(self, file: str, revision: str | None) -> Path:
@@ -145,6 +159,25 @@ class HubModel(RemoteModel):
                 tqdm_class=progress_for_operator(),
             )
         )
+
+
+def _has_weights(snapshot: Path) -> bool:
+    return any(is_weight_file(file.name) for file in snapshot.iterdir())
+
+
+@contextlib.contextmanager
+def _passing_faults(name: ModelName) -> Iterator[None]:
+    """Turns the failures that another attempt may mend into SourceDownError."""
+    try:
+        yield
+    except HUB_FAILURES as error:
+        if is_denial(error) or huggingface_hub.constants.is_offline_mode():
+            raise
+        raise outage(name.id, error) from None
+
+
+def _cause(error: Exception) -> str:
+    return error.cause if isinstance(error, SourceDownError) else describe_failure(error)
 
 
 def _fetch_failure(name: ModelName, error: Exception) -> LaunchError:
@@ -162,6 +195,6 @@ def _fetch_failure(name: ModelName, error: Exception) -> LaunchError:
             "or set HF_TOKEN if it is private."
         )
     return LaunchError(
-        f"{name.id} is not in the cache and {describe_failure(error)}: "
+        f"{name.id} is not in the cache and {_cause(error)}: "
         "start once with the Hub in reach, or give --model-id a folder."
     )

@@ -1,6 +1,5 @@
 """Which of a base model's files are fetched, and when, whatever their source."""
 
-import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from graft_launcher.errors import LaunchError
 from graft_launcher.store import adapter_files
+from graft_launcher.store.json_files import read_json
 from graft_launcher.store.weight_files import INDEXES, weight_files
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class RemoteModel(ABC):
         if MODULES not in self._files:
             return []
         try:
-            folders = {module["path"] for module in json.loads((self.folder / MODULES).read_bytes())} - {""}
+            folders = {module["path"] for module in read_json(self.folder / MODULES)} - {""}
         except (ValueError, TypeError, KeyError):
             raise LaunchError(
                 f"The {MODULES} of {self.id} is not a list of modules: try another --revision."

@@ -10,7 +10,8 @@ from urllib.parse import quote
 import httpx2
 
 from graft_launcher.store.errors import AdapterError, SourceDownError
-from graft_launcher.store.remote import REQUEST_SECONDS, VALID_TOKEN, RemoteVersion
+from graft_launcher.store.remote_version import REQUEST_SECONDS, VALID_TOKEN, RemoteVersion
+from graft_launcher.store.retries import told_seconds
 from graft_launcher.store.s3 import S3
 
 DEFAULT_GATEWAY = "https://api.app.predibase.com"
@@ -27,7 +28,7 @@ class Predibase:
         path = self._s3_path(adapter_id, token or self._shared_token)
         version = self._s3.version_in(self._s3.locate(adapter_id, path))
         # With the place, since each account has its own repositories, and two may use one name.
-        return replace(version, name=f"pbase:{self._gateway}/{adapter_id}\0{version.name}")
+        return replace(version, name=f"pbase:{self._gateway}/{adapter_id}\0{version.name}", is_public=False)
 
     def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
         """An id names one adapter."""
@@ -64,9 +65,10 @@ class Predibase:
             if response.is_success and isinstance(reply := response.json(), dict):
                 return reply
             cause = f"answered with status {response.status_code} and no adapter"
+            seconds = told_seconds(response.headers)
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
-            cause = f"gave no usable answer ({type(error).__name__})"
-        raise SourceDownError(adapter_id, f"Predibase's gateway {cause}")
+            cause, seconds = f"gave no usable answer ({type(error).__name__})", None
+        raise SourceDownError(adapter_id, f"Predibase's gateway {cause}", seconds)
 
     @cached_property
     def _client(self) -> httpx2.Client:

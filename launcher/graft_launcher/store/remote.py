@@ -1,81 +1,21 @@
-"""What all remote sources share: remembered access, the grace period, and bounded, retried downloads."""
+"""What all remote sources share: bounded, retried downloads, and the earlier version while they fail."""
 
 import asyncio
 import contextlib
-import hashlib
 import logging
-import re
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator
 
-import tenacity
-from cachetools import LRUCache
-
-from graft_launcher.store.adapter_files import Reader, check_size
+from graft_launcher.store.adapter_files import check_size
 from graft_launcher.store.cache import AdapterCache, CachedAdapter
-from graft_launcher.store.errors import AdapterError, FilesChangedError, SourceDownError
+from graft_launcher.store.errors import AdapterError, FilesChangedError, SourceDownError, UnavailableError
+from graft_launcher.store.grants import PATIENCE_SECONDS, Grant, Grants
+from graft_launcher.store.remote_version import Remote, RemoteVersion
+from graft_launcher.store.retries import FOR_ADAPTERS
 from graft_launcher.store.settings import SourceSettings
 from graft_launcher.store.shared_work import SharedWork
 
 logger = logging.getLogger(__name__)
-
-# Anything else cannot be sent in a header.
-VALID_TOKEN = re.compile(r"[!-~]+")
-ATTEMPTS = 3
-REQUEST_SECONDS = 10
-CHECK_SECONDS = 45
-# How long a caller who could use the cached version waits for a source that is silent.
-PATIENCE_SECONDS = 3
-REMEMBERED_GRANTS = 16384
-
-retried = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(SourceDownError),
-    stop=tenacity.stop_after_attempt(ATTEMPTS),
-    wait=tenacity.wait_random_exponential(multiplier=0.4),
-    reraise=True,
-)
-
-
-@dataclass(frozen=True)
-class RemoteVersion:
-    """The version that an id has now, which a caller has been allowed to read."""
-
-    # The id in full, with its source and server.
-    name: str
-    # Stands for these contents and no others.
-    origin: str
-    # Of the adapter's files. None where the source does not say.
-    sizes: Mapping[str, int | None]
-    read: Reader
-    # Asked after a download, where files can change one by one.
-    is_current: Callable[[], bool] = lambda: True
-
-
-class Remote(Protocol):
-    """Its calls block. They raise SourceDownError for a passing fault, and AdapterError for a refusal."""
-
-    def current_version(self, adapter_id: str, token: str | None) -> RemoteVersion: ...
-
-    def ids_within(self, adapter_id: str, token: str | None) -> list[str]: ...
-
-
-@dataclass
-class Grant:
-    version: RemoteVersion
-    recheck_at: float
-    expires_at: float
-    # What this caller was last served.
-    digest: str | None
-    # When a newer version first failed to download, and whether it has since the last check.
-    failing_since: float | None = None
-    failed_lately: bool = False
-
-
-# The id, and a hash of the caller's token.
-GrantKey = tuple[str, bytes]
 
 
 class RemoteSource:
@@ -83,17 +23,14 @@ class RemoteSource:
         self._remote = remote
         self._cache = cache
         self._settings = settings
-        self._grants: LRUCache[GrantKey, Grant] = LRUCache(REMEMBERED_GRANTS)
-        self._grants_lock = threading.Lock()
+        self._grants = Grants(remote.current_version, settings)
         # Apart, so that slow downloads cannot hold up the callers of adapters that are already here.
-        self._checks: SharedWork[Grant] = SharedWork(threads=32)
         self._downloads: SharedWork[CachedAdapter] = SharedWork(threads=16)
         self._finds: SharedWork[CachedAdapter | None] = SharedWork(threads=16)
 
     async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
-        key = (adapter_id, hashlib.sha256((token or "").encode()).digest())
-        for _ in range(ATTEMPTS):
-            grant = await self._access(key, token)
+        for _ in range(FOR_ADAPTERS.attempts):
+            grant = await self._grants.access(adapter_id, token)
             name = grant.version.name
             if digest and self._cache.was_known_as(digest, name) and (pinned := await self._find(digest)):
                 return pinned
@@ -102,10 +39,10 @@ class RemoteSource:
             except FilesChangedError:
                 grant.recheck_at = 0
                 continue
-            except SourceDownError:
+            except UnavailableError:
                 raise
             except AdapterError:
-                self._set_grant(key, None)
+                self._grants.revoke(grant.key)
                 raise
             grant.digest = adapter.digest
             self._cache.record(adapter.digest, name)
@@ -122,7 +59,7 @@ class RemoteSource:
         try:
             async with asyncio.timeout(PATIENCE_SECONDS if earlier and since else None):
                 adapter = await self._obtain(adapter_id, grant.version)
-        except (SourceDownError, TimeoutError) as error:
+        except (SourceDownError, OSError) as error:  # A timeout is an OSError, as a full disk is.
             if earlier is None:
                 raise
             logger.warning(
@@ -134,58 +71,7 @@ class RemoteSource:
         return adapter
 
     def ids_within(self, adapter_id: str, token: str | None) -> list[str]:
-        return retried(self._remote.ids_within)(adapter_id, token)
-
-    async def _access(self, key: GrantKey, token: str | None) -> Grant:
-        grant = self._unexpired_grant(key)
-        if grant and time.monotonic() < grant.recheck_at:
-            return grant
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS if grant else CHECK_SECONDS):
-                return await self._checks.run(key, lambda: self._check(key, token))
-        except TimeoutError:
-            failure = SourceDownError(key[0], "its source did not answer")
-        except SourceDownError as error:
-            failure = error
-        grant = self._unexpired_grant(key)
-        if grant is None:
-            raise failure
-        if time.monotonic() >= grant.recheck_at:
-            logger.warning("Callers who were allowed keep the cached version. %s", failure)
-            grant.recheck_at = time.monotonic() + self._settings.recheck_seconds
-        return grant
-
-    def _check(self, key: GrantKey, token: str | None) -> Grant:
-        """Keeps the grants up to date itself, since the answer may come after its callers have left."""
-        try:
-            version = retried(self._remote.current_version)(key[0], token)
-        except SourceDownError:
-            raise
-        except AdapterError:
-            self._set_grant(key, None)
-            raise
-        earlier = self._unexpired_grant(key)
-        recheck_at = time.monotonic() + self._settings.recheck_seconds
-        grant = Grant(
-            version,
-            recheck_at,
-            recheck_at + self._settings.grace_seconds,
-            earlier.digest if earlier else None,
-            earlier.failing_since if earlier else None,
-        )
-        self._set_grant(key, grant)
-        return grant
-
-    def _unexpired_grant(self, key: GrantKey) -> Grant | None:
-        with self._grants_lock:
-            grant = self._grants.get(key)
-        return grant if grant and time.monotonic() < grant.expires_at else None
-
-    def _set_grant(self, key: GrantKey, grant: Grant | None) -> None:
-        with self._grants_lock:
-            self._grants.pop(key, None)
-            if grant:
-                self._grants[key] = grant
+        return FOR_ADAPTERS.run(lambda: self._remote.ids_within(adapter_id, token))
 
     async def _find(self, digest: str | None) -> CachedAdapter | None:
         if digest is None:
@@ -202,7 +88,8 @@ class RemoteSource:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self._downloads.run(
-                    version.origin, lambda: retried(self._download)(adapter_id, version, deadline)
+                    version.origin,
+                    lambda: FOR_ADAPTERS.run(lambda: self._download(adapter_id, version, deadline)),
                 )
         raise SourceDownError(adapter_id, f"its download took over {seconds:g} s (--adapter-timeout-s)")
 

@@ -18,8 +18,9 @@ from graft_launcher.store.adapter_files import (
     select_adapter_files,
     subfolder_id,
 )
-from graft_launcher.store.errors import AdapterError, FilesChangedError, SourceDownError
-from graft_launcher.store.remote import REQUEST_SECONDS, RemoteVersion
+from graft_launcher.store.errors import AdapterError, FilesChangedError, SourceDownError, UnavailableError
+from graft_launcher.store.remote_version import REQUEST_SECONDS, RemoteVersion
+from graft_launcher.store.retries import told_seconds
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -45,7 +46,8 @@ class S3Object(NamedTuple):
 
 
 class S3:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], attempts_per_request: int = 1) -> None:
+        self._attempts_per_request = attempts_per_request
         account = environment.get("R2_ACCOUNT_ID")
         self._endpoint = (
             f"https://{account}.r2.cloudflarestorage.com" if account else environment.get("S3_ENDPOINT_URL")
@@ -74,6 +76,10 @@ class S3:
             raise AdapterError(f"Adapter {adapter_id!r} is not an S3 id such as 's3://bucket/prefix'.")
         return S3Folder(adapter_id, bucket, "".join(f"{part}/" for part in parts))
 
+    def home(self) -> str | None:
+        """Where ids without a scheme lie, if the operator has said."""
+        return f"{self._bucket}/{self._folder}" if self._bucket else None
+
     def version_in(self, folder: S3Folder) -> RemoteVersion:
         objects = self._adapter_objects(folder)
         name = f"s3:{self._client().meta.endpoint_url}/{folder.bucket}/{folder.prefix}"
@@ -82,6 +88,7 @@ class S3:
             origin=name + "".join(f"\0{file}\0{each.etag}\0{each.size}" for file, each in objects.items()),
             sizes={file: each.size for file, each in objects.items()},
             read=lambda file: self._read(folder, file, objects[file]),
+            is_public=True,  # S3 is read with the server's credentials, whoever asks.
             is_current=lambda: self._adapter_objects(folder) == objects,
         )
 
@@ -152,7 +159,7 @@ class S3:
                 config = Config(
                     connect_timeout=REQUEST_SECONDS,
                     read_timeout=REQUEST_SECONDS,
-                    retries={"total_max_attempts": 1},  # The store retries, for all sources alike.
+                    retries={"mode": "standard", "total_max_attempts": self._attempts_per_request},
                     max_pool_connections=CONNECTIONS,
                 )
                 session = boto3.Session()
@@ -180,16 +187,20 @@ def _explained(folder: S3Folder) -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        metadata = error.response.get("ResponseMetadata", {})
+        status = metadata.get("HTTPStatusCode")
         code = error.response.get("Error", {}).get("Code", "")
         if status == 412 or code == "NoSuchKey":
             raise FilesChangedError(folder.adapter_id) from None
         if status in (401, 403, 404) or code == "InvalidBucketName":
             raise _not_found(folder) from None
-        raise SourceDownError(folder.adapter_id, f"S3 answered with status {status} {code[:60]}") from None
+        cause = f"S3 answered with status {status} {code[:60]}"
+        raise SourceDownError(
+            folder.adapter_id, cause, told_seconds(metadata.get("HTTPHeaders", {}))
+        ) from None
     except exceptions.NoCredentialsError:
         cause = "the server has no AWS credentials (such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
-        raise SourceDownError(folder.adapter_id, cause) from None
+        raise UnavailableError(folder.adapter_id, cause) from None
     except (exceptions.BotoCoreError, HTTPError, ValueError) as error:
         cause = f"S3 could not be reached with the server's settings ({type(error).__name__})"
         raise SourceDownError(folder.adapter_id, cause) from None

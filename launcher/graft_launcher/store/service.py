@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from graft_launcher.errors import LaunchError
 from graft_launcher.store.adapter_files import read_chunks
 from graft_launcher.store.cache import AdapterCache
 from graft_launcher.store.disk_tier import DiskTier
-from graft_launcher.store.errors import AdapterError
+from graft_launcher.store.errors import AdapterError, UnavailableError
 from graft_launcher.store.mirror import Mirror
 from graft_launcher.store.settings import StoreSettings
 from graft_launcher.store.sources import Sources
@@ -38,15 +39,19 @@ class StoreService(StoreServicer):
             if isinstance(self._sources, Mirror):
                 adapter = await self._sources.fetch(request.digest)
             else:
-                adapter = await self._sources.fetch(
+                fetch = self._sources.fetch if request.by_operator else self._sources.fetch_for_caller
+                adapter = await fetch(
                     request.source, request.id, request.token or None, request.digest or None
                 )
+        except UnavailableError as error:
+            told = (("retry-after", str(math.ceil(error.retry_after))),) if error.retry_after else ()
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error), told)
         except AdapterError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:
             logger.error("Adapter %r could not be stored: %s", request.id, error)
             message = f"Adapter {request.id!r} could not be stored: {error.strerror or 'see the server log'}."
-            await context.abort(grpc.StatusCode.INTERNAL, message)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, message)
         self._disk.note_use(adapter.digest)
         return pb.StoredAdapter(digest=adapter.digest, folder=str(adapter.folder))
 

@@ -8,12 +8,16 @@ from typing import Self
 from pydantic import BaseModel
 
 from graft_launcher.checks import collector_url
-from graft_launcher.flags import Flags
+from graft_launcher.flags import Flags, startup_adapters
 
 
 class SourceSettings(BaseModel, frozen=True):
     hub_cache: Path
-    adapter_root: Path | None = None
+    # What callers may name. Without roots, the working folder and the Hub cache stand for them.
+    adapter_roots: tuple[Path, ...] = ()
+    adapter_buckets: tuple[str, ...] = ()
+    # Without buckets, callers may name those of these S3 ids, which the operator has loaded.
+    startup_s3_ids: tuple[str, ...] = ()
     max_adapter_bytes: int = Flags.adapter_max_size
     recheck_seconds: float = Flags.adapter_recheck_s
     grace_seconds: float = Flags.adapter_grace_s
@@ -45,7 +49,9 @@ class StoreSettings(SourceSettings, frozen=True):
             socket=socket,
             adapter_cache=adapter_cache.expanduser(),
             hub_cache=hub_cache,
-            adapter_root=flags.adapter_root,
+            adapter_roots=tuple(flags.adapter_root or ()),
+            adapter_buckets=tuple(flags.adapter_bucket or ()),
+            startup_s3_ids=tuple(each for source, each in startup_adapters(flags) if source == "s3"),
             disk_bytes=flags.adapter_disk,
             max_adapter_bytes=min(flags.adapter_max_size, flags.adapter_disk),
             recheck_seconds=flags.adapter_recheck_s,

@@ -1,5 +1,6 @@
 """Every source of adapters behind one call, for the store's service and for `graft check`."""
 
+import contextlib
 import os
 from typing import Protocol
 
@@ -9,8 +10,9 @@ from graft_launcher.store.cache import AdapterCache, CachedAdapter
 from graft_launcher.store.errors import AdapterError
 from graft_launcher.store.hub import Hub, OfflineHub
 from graft_launcher.store.hub_access import server_token
-from graft_launcher.store.local import LocalSource
+from graft_launcher.store.local import CachedRepositoryError, LocalSource
 from graft_launcher.store.pbase import Predibase
+from graft_launcher.store.reach import s3_prefix
 from graft_launcher.store.remote import RemoteSource
 from graft_launcher.store.s3 import S3
 from graft_launcher.store.settings import SourceSettings
@@ -37,26 +39,73 @@ class Sources:
             "s3": RemoteSource(s3, cache, settings),
             "pbase": RemoteSource(Predibase(s3, os.environ), cache, settings),
         }
+        self._callers_folders = LocalSource(cache, settings, for_callers=True)
+        self._s3 = s3
+        self._callers_prefixes = tuple(
+            map(s3_prefix, settings.adapter_buckets or _usual_places(s3, settings))
+        )
 
     async def fetch(
         self, source: str, adapter_id: str, token: str | None, digest: str | None = None
     ) -> CachedAdapter:
+        """For the operator, who may name any place."""
         adapter = await self._source(source, adapter_id).fetch(adapter_id, token, digest)
-        if digest and adapter.digest != digest:
-            raise AdapterError(
-                f"Adapter {adapter_id!r} has no version {digest[:64]!r} on this server: it never had that "
-                f"digest here, or the copy has been evicted. Its current version is {adapter.digest}."
-            )
-        return adapter
+        return _as_pinned(adapter_id, adapter, digest)
+
+    async def fetch_for_caller(
+        self, source: str, adapter_id: str, token: str | None, digest: str | None
+    ) -> CachedAdapter:
+        """Folders and buckets are read with the server's own rights, so only those that were meant."""
+        _check_id(adapter_id)
+        if source == "local":
+            try:
+                return _as_pinned(
+                    adapter_id, await self._callers_folders.fetch(adapter_id, token, digest), digest
+                )
+            except CachedRepositoryError as snapshot:
+                source, adapter_id = "hub", snapshot.hub_id
+        elif source == "s3":
+            folder = self._s3.locate(adapter_id, adapter_id)
+            if not f"{folder.bucket}/{folder.prefix}".startswith(self._callers_prefixes):
+                raise AdapterError(
+                    f"Adapter {adapter_id!r} is not in a bucket that this server opens to callers: "
+                    "its operator can name the bucket with --adapter-bucket."
+                )
+            token = None  # All callers share one check, and one wait when S3 asks for it.
+        return await self.fetch(source, adapter_id, token, digest)
 
     def ids_within(self, source: str, adapter_id: str, token: str | None) -> list[str]:
         return self._source(source, adapter_id).ids_within(adapter_id, token)
 
     def _source(self, source: str, adapter_id: str) -> AdapterSource:
-        if not adapter_id or not adapter_id.isprintable() or len(adapter_id.encode()) > MAX_ID_BYTES:
-            raise AdapterError(f"An adapter id must be printable text of 1 to {MAX_ID_BYTES} bytes.")
+        _check_id(adapter_id)
         if source not in self._sources:
             raise AdapterError(
                 f"Adapter source {source[:32]!r} is not served: use {', '.join(self._sources)}."
             )
         return self._sources[source]
+
+
+def _check_id(adapter_id: str) -> None:
+    if not adapter_id or not adapter_id.isprintable() or len(adapter_id.encode()) > MAX_ID_BYTES:
+        raise AdapterError(f"An adapter id must be printable text of 1 to {MAX_ID_BYTES} bytes.")
+
+
+def _as_pinned(adapter_id: str, adapter: CachedAdapter, digest: str | None) -> CachedAdapter:
+    if digest and adapter.digest != digest:
+        raise AdapterError(
+            f"Adapter {adapter_id!r} has no version {digest[:64]!r} on this server: it never had that "
+            f"digest here, or the copy has been evicted. Its current version is {adapter.digest}."
+        )
+    return adapter
+
+
+def _usual_places(s3: S3, settings: SourceSettings) -> list[str]:
+    """The places in S3 that the operator has named for adapters in other ways than --adapter-bucket."""
+    home = s3.home()
+    places = [home] if home else []
+    for adapter_id in settings.startup_s3_ids:
+        with contextlib.suppress(AdapterError):  # Its own fetch says what is wrong with it.
+            if not home or adapter_id.startswith("s3://"):
+                places.append(s3.locate(adapter_id, adapter_id).bucket)
+    return places

@@ -1,10 +1,10 @@
 """Which of a model's files are its weights. What the launcher fetches is what the shards read."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 
 from graft_launcher.errors import LaunchError
+from graft_launcher.store.json_files import read_json
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
@@ -34,6 +34,6 @@ def _standard(whole: str, names: Collection[str], folder: Path) -> list[str]:
         return []
     index = folder / INDEXES[whole]
     try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return sorted(set(read_json(index)["weight_map"].values()))
     except (ValueError, TypeError, KeyError, AttributeError):
         raise LaunchError(f"{index} has no valid weight_map: fetch the model again.") from None

@@ -3,7 +3,9 @@
 mod files;
 mod loader;
 mod names;
+mod names_file;
 mod residency;
+mod store;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -13,21 +15,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
-use tonic::transport::Channel;
 
 use self::files::Files;
-use self::loader::{Loader, Pin, adapter_failure};
+use self::loader::{Loader, Pin};
 use self::names::Names;
 pub use self::names::{Named, Version};
 pub use self::residency::{AdapterUse, Budget};
+use self::store::Store;
 use self::waiting::Waiting;
 use crate::error::{ErrorKind, RequestError, Result};
+use crate::launcher::{self, Notes};
 use crate::options::AdapterOptions;
-use crate::proto::store_client::StoreClient;
-use crate::proto::{
-    AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, Merge, StoredAdapter,
-    is_broken_connection, unix_endpoint,
-};
+use crate::proto::{AdapterLocation, Merge, StoredAdapter};
 use crate::scheduler::InstalledAdapter;
 use crate::shards::{Engine, Shards};
 use crate::telemetry::{Span, metrics};
@@ -35,9 +34,6 @@ use crate::text::{OwnText, TextModels};
 
 /// Well within the minute for which the store keeps whatever it has just handed out.
 const HOLD_PERIOD: Duration = Duration::from_secs(5);
-/// How long a request waits for the launcher to replace a store that died.
-const STORE_RESTART_TIME: Duration = Duration::from_secs(30);
-const STORE_RETRY_PERIOD: Duration = Duration::from_millis(200);
 
 /// A request's adapter, as its caller gave it. Not `Debug`, so that tokens cannot reach a log.
 #[derive(Clone, Default)]
@@ -89,7 +85,7 @@ pub struct Adapters {
     pub budget: Budget,
     pub names: Names,
     pub waiting: Waiting,
-    store: StoreClient<Channel>,
+    pub store: Store,
     loader: Loader,
     default_source: String,
     /// For the adapters that the operator chose, and no others.
@@ -107,6 +103,7 @@ impl Adapters {
         shards: Arc<Shards>,
         engine: Engine,
         texts: Arc<TextModels>,
+        notes: &Notes,
     ) -> anyhow::Result<Arc<Self>> {
         let budget = Budget {
             bytes: options.adapter_memory_bytes,
@@ -121,9 +118,9 @@ impl Adapters {
         let model_id = shards.plan.model_id.clone();
         let mut adapters = Self {
             budget,
-            names: Names::default(),
+            names: Names::recall(notes),
             waiting: Waiting::default(),
-            store: StoreClient::new(unix_endpoint(&options.store_socket)?.connect_lazy()),
+            store: Store::connect(&options.store_socket)?,
             loader: Loader::start(budget, shards, engine, texts),
             default_source: options.default_adapter_source.to_lowercase(),
             hub_token: options.startup_hub_token.clone().filter(|token| !token.is_empty()),
@@ -134,17 +131,30 @@ impl Adapters {
         let preloaded =
             options.preloaded_adapter_ids.iter().map(|id| name(id, &options.preloaded_adapter_source));
         for name in adapters.fallback.clone().into_iter().chain(preloaded) {
-            let version = Version { id: name.id.clone(), source: Some(name.source.clone()), digest: None };
-            let stored = adapters.fetch_for_operator(&name.id, version, &Span::default()).await?;
-            let lease = adapters.pin(name, Files::single(stored), true, &Span::default()).await?;
+            let lease = adapters.load_permanent(name, notes).await?;
             adapters.permanent.push(lease);
         }
         let adapters = Arc::new(adapters);
         if let Some(path) = &options.adapter_names_file {
-            adapters.follow_names_file(path.clone(), model_id).await?;
+            adapters.follow_names_file(path.clone(), model_id, notes.is_restart()).await?;
         }
         tokio::spawn(adapters.clone().hold_on_disk());
         Ok(adapters)
+    }
+
+    /// A router that restarts takes the copy that the one before it served, whatever the source holds now.
+    async fn load_permanent(&self, name: AdapterName, notes: &Notes) -> Result<Lease> {
+        let (key, span) = (format!("permanent {} {}", name.source, name.id), Span::default());
+        if let Some(stored) = notes.get(&key)
+            && let Ok(lease) = self.pin(name.clone(), Files::single(stored), true, &span).await
+        {
+            return Ok(lease);
+        }
+        let version = Version { id: name.id.clone(), source: Some(name.source.clone()), digest: None };
+        let stored = self.fetch_for_operator(&name.id, version, &span).await?;
+        let lease = self.pin(name, Files::single(stored.clone()), true, &span).await?;
+        launcher::note(&key, Some(&stored));
+        Ok(lease)
     }
 
     /// What every caller may use. Other adapters may be private.
@@ -157,7 +167,7 @@ impl Adapters {
     pub fn public_ids_of<'a>(&self, adapters: impl Iterator<Item = &'a AdapterUse>) -> BTreeSet<String> {
         let digests: HashSet<&str> = adapters.map(|adapter| adapter.digest.as_str()).collect();
         let names = self.names.table();
-        let named = names.iter().filter_map(|(name, named)| Some((name, named.served.as_deref()?)));
+        let named = names.iter().filter_map(|(name, named)| Some((name, named.served()?)));
         let permanent = self.permanent.iter().map(|lease| (&lease.name.id, lease.digest()));
         named
             .chain(permanent)
@@ -168,13 +178,6 @@ impl Adapters {
 
     pub async fn in_memory(&self) -> Vec<AdapterUse> {
         self.loader.describe().await
-    }
-
-    pub async fn on_disk(&self) -> Result<CacheUse> {
-        let described = self.store.clone().describe_cache(DescribeCacheRequest {}).await;
-        described
-            .map(tonic::Response::into_inner)
-            .map_err(|status| adapter_failure(status, ErrorKind::Generation))
     }
 
     /// The adapter that will serve this choice, or `None` for the base model.
@@ -235,15 +238,8 @@ impl Adapters {
         caller: &AdapterChoice,
         span: &Span,
     ) -> Result<StoredAdapter> {
-        let named = self.names.table().get(&name.id).map(|named| named.version.clone());
-        if let Some(version) = named {
-            // A name that is pinned to a version opens no other to its callers.
-            let digest = version.digest.clone().or(digest);
-            let stored = self.fetch_for_operator(&name.id, Version { digest, ..version }, span).await?;
-            if let Some(named) = self.names.table().get_mut(&name.id) {
-                named.served = Some(stored.digest.clone());
-            }
-            return Ok(stored);
+        if let Some(named) = self.names.get(&name.id) {
+            return self.fetch_named(&name.id, named, digest, span).await;
         }
         if let Some(lease) = self.permanent.iter().find(|lease| lease.name == name) {
             return Ok(lease.pin.files.parts[0].clone());
@@ -252,30 +248,24 @@ impl Adapters {
             let cause = "it was not loaded at the start. Preload it, or start with --dynamic-adapters true";
             return Err(naming(&name.id, ErrorKind::MissingAdapter.because(cause)));
         }
-        let api_key = caller.api_key.clone().filter(|key| name.source != "hub" || key.starts_with("hf_"));
+        // A local id may lead to the Hub too, if it is a snapshot in the Hub cache.
+        let api_key = caller.api_key.clone().filter(|key| name.source == "pbase" || key.starts_with("hf_"));
         let token = caller.token.clone().or(api_key);
-        let location = AdapterLocation { source: name.source, id: name.id.clone(), token, digest };
+        let location =
+            AdapterLocation { source: name.source, id: name.id.clone(), token, digest, by_operator: false };
         self.ask_store(&name.id, location, span).await
     }
 
     async fn fetch_for_operator(&self, name: &str, version: Version, span: &Span) -> Result<StoredAdapter> {
         let source = self.source_of(&version);
         let token = self.hub_token.clone().filter(|_| source == "hub");
-        let location = AdapterLocation { source, id: version.id, token, digest: version.digest };
+        let location =
+            AdapterLocation { source, id: version.id, token, digest: version.digest, by_operator: true };
         self.ask_store(name, location, span).await
     }
 
-    async fn ask_store(&self, name: &str, location: AdapterLocation, parent: &Span) -> Result<StoredAdapter> {
-        let span = parent.call("fetch adapter");
-        let deadline = Instant::now() + STORE_RESTART_TIME;
-        let mut stored = self.store.clone().fetch_adapter(span.grpc_request(location.clone())).await;
-        while stored.as_ref().is_err_and(is_broken_connection) && Instant::now() < deadline {
-            tokio::time::sleep(STORE_RETRY_PERIOD).await;
-            stored = self.store.clone().fetch_adapter(span.grpc_request(location.clone())).await;
-        }
-        stored
-            .map(tonic::Response::into_inner)
-            .map_err(|status| naming(name, adapter_failure(status, ErrorKind::MissingAdapter)))
+    async fn ask_store(&self, name: &str, location: AdapterLocation, span: &Span) -> Result<StoredAdapter> {
+        self.store.fetch(location, span).await.map_err(|error| naming(name, error))
     }
 
     async fn pin(&self, name: AdapterName, files: Files, permanent: bool, parent: &Span) -> Result<Lease> {
@@ -284,25 +274,15 @@ impl Adapters {
         Ok(Lease { name, pin: Arc::new(pin) })
     }
 
-    /// Loads a version without using it, and returns its digest.
-    async fn warm(&self, name: &str, version: &Version, span: &Span) -> Result<String> {
-        let files = Files::single(self.fetch_for_operator(name, version.clone(), span).await?);
-        let name = AdapterName { id: name.into(), source: self.source_of(version) };
-        Ok(self.pin(name, files, false, span).await?.digest().into())
-    }
-
     async fn hold_on_disk(self: Arc<Self>) {
         loop {
             let mut digests: Vec<_> =
                 self.in_memory().await.into_iter().flat_map(|adapter| adapter.parts).collect();
             // A name's version may exist nowhere else by now.
-            let versions = |named: &Named| [named.version.digest.clone(), named.served.clone()];
+            let versions = |named: &Named| [named.version.digest.clone(), named.served().map(Into::into)];
             digests.extend(self.names.table().values().flat_map(versions).flatten());
             // Sent whether or not they changed, since the store may be a new one.
-            let _ = self.store.clone().hold_adapters(HeldAdapters { digests }).await;
-            if let Ok(disk) = self.on_disk().await {
-                metrics::set_disk_tier(disk);
-            }
+            self.store.hold(digests).await;
             tokio::time::sleep(HOLD_PERIOD).await;
         }
     }
@@ -314,5 +294,5 @@ fn naming(name: &str, error: RequestError) -> RequestError {
     if error.message.contains(&quoted) {
         return error;
     }
-    error.kind.because(format!("Adapter {quoted} cannot be used: {error}"))
+    RequestError { message: format!("Adapter {quoted} cannot be used: {error}"), ..error }
 }

@@ -1,24 +1,23 @@
 //! Names that the operator gives to adapters, by a route or in a file. Every caller may use them.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-use super::Adapters;
-use crate::error::{ErrorKind, Result, invalid};
-use crate::telemetry::Span;
+use super::files::Files;
+use super::{AdapterName, Adapters};
+use crate::error::{ErrorKind, RequestError, Result, invalid};
+use crate::launcher::{self, Notes};
+use crate::proto::StoredAdapter;
+use crate::telemetry::{Span, metrics};
 
-const FILE_CHECK_PERIOD: Duration = Duration::from_secs(1);
-/// For versions in the file that did not load.
-const RETRY_PERIOD: Duration = Duration::from_secs(15);
-const LOADS_AT_ONCE: usize = 8;
+/// For a version that did not load. It doubles while the files stay the same, since they may crash the shards.
+pub(super) const RETRY_PERIOD: Duration = Duration::from_secs(15);
+const LONGEST_RETRY_PERIOD: Duration = Duration::from_secs(3600);
+const NOTE_PREFIX: &str = "name ";
 
 /// What a name stands for.
 #[derive(Clone, PartialEq, Deserialize, Serialize, ToSchema)]
@@ -31,32 +30,84 @@ pub struct Version {
     pub digest: Option<String>,
 }
 
-#[derive(Clone, Serialize, ToSchema)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct Named {
-    #[serde(flatten)]
     pub version: Version,
     pub from_file: bool,
-    /// The digest that last served it.
-    pub served: Option<String>,
+    /// The newest copy that has loaded. It serves while the source has nothing that does.
+    pub last_good: Option<StoredAdapter>,
+    /// Why the source's current version does not serve.
+    #[serde(skip)]
+    pub fault: Option<String>,
+    #[serde(skip)]
+    pub(super) rejected: Option<Rejection>,
 }
 
-#[derive(Default)]
-pub struct Names(Mutex<BTreeMap<String, Named>>);
+/// Files that the shards refused, and are not asked to read again for a while.
+#[derive(Clone)]
+pub(super) struct Rejection {
+    digest: String,
+    error: RequestError,
+    at: Instant,
+    period: Duration,
+}
 
-impl Names {
-    pub fn table(&self) -> MutexGuard<'_, BTreeMap<String, Named>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+impl Named {
+    pub(super) fn new(version: Version, from_file: bool, last_good: Option<StoredAdapter>) -> Self {
+        Self { version, from_file, last_good, fault: None, rejected: None }
+    }
+
+    pub fn served(&self) -> Option<&str> {
+        self.last_good.as_ref().map(|stored| stored.digest.as_str())
     }
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = r#"expected an id, or {"id": ..., "source": ..., "digest": ...}"#)]
-enum Entry {
-    Id(String),
-    Version(Version),
-}
+/// The launcher has a note of each name, so that they outlive this process.
+pub struct Names(Mutex<BTreeMap<String, Named>>);
 
-type Listing = BTreeMap<String, Version>;
+impl Names {
+    pub(super) fn recall(notes: &Notes) -> Self {
+        Self(Mutex::new(notes.under(NOTE_PREFIX).collect()))
+    }
+
+    pub fn table(&self) -> MutexGuard<'_, BTreeMap<String, Named>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<Named> {
+        self.table().get(name).cloned()
+    }
+
+    pub(super) fn set(&self, name: &str, named: Named) {
+        launcher::note(&format!("{NOTE_PREFIX}{name}"), Some(&named));
+        self.table().insert(name.into(), named);
+    }
+
+    pub(super) fn remove(&self, name: &str) -> Option<Named> {
+        launcher::note(&format!("{NOTE_PREFIX}{name}"), None::<&Named>);
+        self.table().remove(name)
+    }
+
+    /// What was learned about a version is dropped if the name has moved on meanwhile.
+    fn note_outcome(&self, name: &str, version: &Version, outcome: &Result<StoredAdapter>) {
+        let mut table = self.table();
+        let Some(named) = table.get_mut(name).filter(|named| named.version == *version) else { return };
+        match outcome {
+            Ok(stored) if named.last_good.as_ref() == Some(stored) => named.fault = None,
+            Ok(stored) => {
+                let renewed = Named::new(version.clone(), named.from_file, Some(stored.clone()));
+                drop(table);
+                self.set(name, renewed);
+            }
+            Err(error) => {
+                let is_news = named.fault.replace(error.message.clone()).as_ref() != Some(&error.message);
+                if is_news && let Some(digest) = named.served() {
+                    tracing::warn!(name, digest, cause = ?error.message, "a name keeps its last good version");
+                }
+            }
+        }
+    }
+}
 
 impl Adapters {
     /// The name switches only once the version has loaded, so a broken one never takes traffic.
@@ -68,19 +119,21 @@ impl Adapters {
         span: &Span,
     ) -> Result<String> {
         self.check_name_is_free(&name, replace)?;
-        let digest = self.warm(&name, &version, span).await?;
+        let stored = self.fetch_for_operator(&name, version.clone(), span).await?;
+        self.warm(&name, &version, &stored, span).await?;
         self.check_name_is_free(&name, replace)?;
-        self.names.table().insert(name, Named { version, from_file: false, served: Some(digest.clone()) });
+        let digest = stored.digest.clone();
+        self.names.set(&name, Named::new(version, false, Some(stored)));
         Ok(digest)
     }
 
     /// Running requests finish, and then the adapter leaves memory.
     pub fn take_name(&self, name: &str) -> Result<()> {
         self.check_name_is_free(name, true)?;
-        let named = self.names.table().remove(name);
+        let named = self.names.remove(name);
         let named = named
             .ok_or_else(|| ErrorKind::MissingAdapter.because(format!("no adapter is named '{name}'")))?;
-        named.served.into_iter().for_each(|digest| self.loader.discard(digest));
+        named.last_good.into_iter().for_each(|stored| self.loader.discard(stored.digest));
         Ok(())
     }
 
@@ -94,94 +147,75 @@ impl Adapters {
         }
     }
 
-    /// Reads the file now, and follows it from then on. Its adapters load in the background.
-    pub(super) async fn follow_names_file(
-        self: &Arc<Self>,
-        path: PathBuf,
-        model_id: String,
-    ) -> anyhow::Result<()> {
-        let mut listing = read_listing(&path, &model_id).await?;
-        let adapters = self.clone();
-        let mut pending = self.adopt(&listing);
-        tokio::spawn(async move {
-            loop {
-                // A change ends the loads for the listing before it, however slow they are.
-                let mut change = std::pin::pin!(next_listing(&path, &model_id, listing));
-                listing = tokio::select! {
-                    changed = &mut change => changed,
-                    () = adapters.roll_out(pending) => change.await,
-                };
-                pending = adapters.adopt(&listing);
-            }
-        });
-        Ok(())
-    }
-
-    /// Drops the names that left the file and adds the new ones. Returns what has yet to load.
-    fn adopt(&self, listing: &Listing) -> Listing {
-        let mut table = self.names.table();
-        table.retain(|name, named| !named.from_file || listing.contains_key(name));
-        let mut pending = listing.clone();
-        pending.retain(|name, version| {
-            let unloaded = Named { version: version.clone(), from_file: true, served: None };
-            let named = table.entry(name.clone()).or_insert(unloaded);
-            named.from_file = true;
-            named.version != *version || named.served.is_none()
-        });
-        pending
-    }
-
-    /// Until a version loads, its name goes on serving what it served.
-    async fn roll_out(&self, pending: Listing) {
-        let turns = Semaphore::new(LOADS_AT_ONCE);
-        let load = async |(name, version): (String, Version)| loop {
-            let turn = turns.acquire().await;
-            match self.warm(&name, &version, &Span::default()).await {
-                Ok(digest) => {
-                    let named = Named { version, from_file: true, served: Some(digest) };
-                    return drop(self.names.table().insert(name, named));
-                }
-                Err(error) => {
-                    tracing::warn!(cause = ?error.message, "an adapter in the names file does not load")
-                }
-            }
-            drop(turn);
-            tokio::time::sleep(RETRY_PERIOD).await;
+    /// The copy that serves a request for this name, which may ask for the version with `digest`.
+    pub(super) async fn fetch_named(
+        &self,
+        name: &str,
+        named: Named,
+        digest: Option<String>,
+        span: &Span,
+    ) -> Result<StoredAdapter> {
+        let Named { version, last_good, .. } = named;
+        // A name that is pinned to a version opens no other to its callers.
+        if version.digest.is_none() && digest.is_some() {
+            return match last_good.filter(|stored| Some(&stored.digest) == digest.as_ref()) {
+                Some(stored) => Ok(stored),
+                None => self.fetch_for_operator(name, Version { digest, ..version }, span).await,
+            };
+        }
+        let newest = if last_good.is_some() && self.store.is_silent() {
+            Err(ErrorKind::Unavailable.because("the store of adapters does not answer"))
+        } else {
+            self.newest_that_loads(name, &version, span).await
         };
-        join_all(pending.into_iter().map(load)).await;
+        self.names.note_outcome(name, &version, &newest);
+        newest.or_else(|error| {
+            let stored = last_good.ok_or_else(|| operators_fault(error))?;
+            metrics::count_adapter_fallback();
+            Ok(stored)
+        })
+    }
+
+    /// What the source has now, once it is known to load.
+    pub(super) async fn newest_that_loads(
+        &self,
+        name: &str,
+        version: &Version,
+        span: &Span,
+    ) -> Result<StoredAdapter> {
+        let stored = self.fetch_for_operator(name, version.clone(), span).await?;
+        let named = self.names.get(name);
+        if named.as_ref().and_then(Named::served) == Some(&stored.digest) {
+            return Ok(stored);
+        }
+        let earlier = named.and_then(|named| named.rejected).filter(|it| it.digest == stored.digest);
+        if let Some(rejection) = earlier.as_ref().filter(|it| it.at.elapsed() < it.period) {
+            return Err(rejection.error.clone());
+        }
+        let Err(error) = self.warm(name, version, &stored, span).await else { return Ok(stored) };
+        if error.kind == ErrorKind::Unservable
+            && let Some(named) = self.names.table().get_mut(name)
+        {
+            let period = earlier.map_or(RETRY_PERIOD, |it| LONGEST_RETRY_PERIOD.min(2 * it.period));
+            let (digest, at) = (stored.digest, Instant::now());
+            named.rejected = Some(Rejection { digest, error: error.clone(), at, period });
+        }
+        Err(error)
+    }
+
+    /// Loads a copy without using it.
+    async fn warm(&self, name: &str, version: &Version, stored: &StoredAdapter, span: &Span) -> Result<()> {
+        let name = AdapterName { id: name.into(), source: self.source_of(version) };
+        self.pin(name, Files::single(stored.clone()), false, span).await.map(drop)
     }
 }
 
-async fn next_listing(path: &Path, model_id: &str, current: Listing) -> Listing {
-    let mut last_fault = String::new();
-    loop {
-        tokio::time::sleep(FILE_CHECK_PERIOD).await;
-        match read_listing(path, model_id).await.map_err(|error| format!("{error:#}")) {
-            Ok(read) if read != current => return read,
-            Ok(_) => last_fault.clear(),
-            Err(cause) if cause == last_fault => {}
-            Err(cause) => {
-                tracing::warn!(?cause, "the adapter names stay as they were");
-                last_fault = cause;
-            }
+/// A caller who uses a listed name has done nothing wrong, whatever is wrong with its files.
+fn operators_fault(error: RequestError) -> RequestError {
+    match error.kind {
+        ErrorKind::MissingAdapter | ErrorKind::Unservable => {
+            RequestError { kind: ErrorKind::Generation, ..error }
         }
+        _ => error,
     }
-}
-
-async fn read_listing(path: &Path, model_id: &str) -> anyhow::Result<Listing> {
-    let (path, reserved) = (path.to_owned(), ["", "__base_model__", model_id].map(str::to_owned));
-    let read = move || {
-        let context = || format!("cannot read the --adapter-names file {}", path.display());
-        let bytes = std::fs::read(&path).with_context(context)?;
-        let entries: BTreeMap<String, Entry> = crate::text::parse_json(&bytes).with_context(context)?;
-        if let Some(name) = reserved.iter().find(|name| entries.contains_key(*name)) {
-            anyhow::bail!("{}: {name:?} stands for the base model. Choose another name", context());
-        }
-        let version = |entry| match entry {
-            Entry::Id(id) => Version { id, source: None, digest: None },
-            Entry::Version(version) => version,
-        };
-        Ok(entries.into_iter().map(|(name, entry)| (name, version(entry))).collect())
-    };
-    tokio::task::spawn_blocking(read).await?
 }

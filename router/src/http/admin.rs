@@ -20,11 +20,29 @@ use crate::error::{Result, invalid};
 pub(super) struct Inventory {
     /// Those in memory, most recently used first.
     adapters: Vec<AdapterUse>,
-    names: BTreeMap<String, Named>,
+    names: BTreeMap<String, Name>,
     device: Tier,
     /// Beyond those on the device.
     host: Tier,
     disk: Tier,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Name {
+    #[serde(flatten)]
+    version: Version,
+    from_file: bool,
+    /// The digest that serves it: the newest that has loaded.
+    served: Option<String>,
+    /// Why the source's current version did not serve the last request.
+    error: Option<String>,
+}
+
+impl From<&Named> for Name {
+    fn from(named: &Named) -> Self {
+        let (version, served) = (named.version.clone(), named.served().map(Into::into));
+        Self { version, from_file: named.from_file, served, error: named.fault.clone() }
+    }
 }
 
 /// Memory is for one shard.
@@ -42,7 +60,7 @@ struct Tier {
 ))]
 pub(super) async fn inventory(_: Operator, State(app): AppState) -> Result<Json<Inventory>, OpenAiError> {
     let all = &app.inference.adapters;
-    let (disk, adapters) = (all.on_disk().await?, all.in_memory().await);
+    let (disk, adapters) = (all.store.describe().await?, all.in_memory().await);
     let tier = |place, max_bytes| {
         let sizes = || adapters.iter().filter(|adapter| adapter.place == place).map(|adapter| adapter.bytes);
         Tier { adapters: sizes().count() as u64, bytes: sizes().sum(), max_bytes }
@@ -51,7 +69,7 @@ pub(super) async fn inventory(_: Operator, State(app): AppState) -> Result<Json<
         device: tier("device", all.budget.bytes),
         host: tier("host", all.budget.host_bytes),
         disk: Tier { adapters: disk.adapters, bytes: disk.bytes, max_bytes: disk.max_bytes },
-        names: all.names.table().clone(),
+        names: all.names.table().iter().map(|(name, named)| (name.clone(), named.into())).collect(),
         adapters,
     }))
 }

@@ -17,28 +17,28 @@ const HEALTH_CHECKS: [&str; 4] = ["/", "/health", "/ping", "/ready"];
 
 /// Hashes, which blake3 compares in constant time whatever the keys' lengths.
 pub struct Keys {
-    api: Option<blake3::Hash>,
-    admin: Option<blake3::Hash>,
+    api: Vec<blake3::Hash>,
+    admin: Vec<blake3::Hash>,
 }
 
 impl Keys {
     pub fn new(options: &Options) -> Self {
-        let hash = |key: &Option<String>| {
-            key.as_deref()
-                .map(str::trim)
-                .filter(|key| !key.is_empty())
-                .map(|key| blake3::hash(key.as_bytes()))
-        };
-        Self { api: hash(&options.api_key), admin: hash(&options.admin_key) }
+        let hashes = |keys: &[String]| keys.iter().map(|key| hash(key)).collect();
+        Self { api: hashes(&options.api_keys), admin: hashes(&options.admin_keys) }
     }
 
     pub fn guard_all_routes(&self) -> bool {
-        self.api.is_some()
+        !self.api.is_empty()
     }
 
     pub fn include(&self, token: &str) -> bool {
-        [self.api, self.admin].contains(&Some(blake3::hash(token.trim().as_bytes())))
+        let token = hash(token);
+        self.api.contains(&token) || self.admin.contains(&token)
     }
+}
+
+fn hash(key: &str) -> blake3::Hash {
+    blake3::hash(key.trim().as_bytes())
 }
 
 pub(super) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
@@ -54,17 +54,17 @@ pub(super) async fn guard(State(app): AppState, request: Request, next: Next) ->
     refuse(request.uri(), ErrorKind::Unauthorized.because("send the API key as `Authorization: Bearer KEY`"))
 }
 
-/// Proof that the caller has the admin key.
+/// Proof that the caller has an admin key.
 pub(super) struct Operator;
 
 impl FromRequestParts<Arc<App>> for Operator {
     type Rejection = OpenAiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, OpenAiError> {
-        let Some(key) = app.keys.admin else {
+        if app.keys.admin.is_empty() {
             return Err(ErrorKind::Forbidden.because("this route is off. Start with --admin-key").into());
-        };
-        if bearer_token(&parts.headers).is_some_and(|token| blake3::hash(token.as_bytes()) == key) {
+        }
+        if bearer_token(&parts.headers).is_some_and(|token| app.keys.admin.contains(&hash(token))) {
             return Ok(Self);
         }
         Err(ErrorKind::Unauthorized.because("send the admin key as `Authorization: Bearer KEY`").into())

@@ -106,13 +106,20 @@ pub(super) async fn ping(app: AppState) -> Result<()> {
     health(app).await
 }
 
-/// Whether a step can run now
+/// Whether any request can run now
 #[utoipa::path(get, path = "/ready", tag = "Status", responses(
     (status = 200, description = "It can"),
-    (status = 503, description = "A shard is late or restarting", body = NativeErrorBody),
+    (status = 503, description = "A shard or the store is late or restarting", body = NativeErrorBody),
 ))]
 pub(super) async fn ready(State(app): AppState) -> Result<()> {
+    readiness(&app)
+}
+
+fn readiness(app: &App) -> Result<()> {
     match app.inference.engine.phase() {
+        Phase::Ready if app.inference.adapters.store.is_silent() => {
+            Err(ErrorKind::Unhealthy.because("the store of adapters does not answer"))
+        }
         Phase::Ready => Ok(()),
         Phase::Silent => Err(ErrorKind::Unhealthy.because("a shard does not answer")),
         Phase::Recovering | Phase::Overdue => Err(ErrorKind::Unhealthy.because("the shards are restarting")),
@@ -168,7 +175,7 @@ async fn snapshot(app: &App) -> Snapshot {
         waiting.retain(|id, _| public_ids.contains(id));
     }
     Snapshot {
-        is_ready: engine.phase() == Phase::Ready,
+        is_ready: readiness(app).is_ok(),
         load: engine.load(),
         budget: adapters.budget,
         waiting_for_adapter,

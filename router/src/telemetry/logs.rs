@@ -2,25 +2,28 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
-use super::metrics;
-
 const MAX_WAITING_LINES: usize = 4096;
-const FLUSH_TIME: Duration = Duration::from_secs(2);
 
-/// Dropping it waits for the lines that are not yet written.
-pub struct Logs(Arc<Queue>);
+/// Dropping it waits a moment for the lines that are not yet written.
+pub struct Logs {
+    lost: LostLines,
+    _worker: WorkerGuard,
+}
 
-struct Queue(SyncSender<Entry>);
+#[derive(Clone)]
+pub struct LostLines {
+    unqueued: ErrorCounter,
+    unwritten: Arc<AtomicU64>,
+}
 
-enum Entry {
-    Line(String),
-    Flush(SyncSender<()>),
+struct Stderr {
+    unwritten: Arc<AtomicU64>,
 }
 
 impl Logs {
@@ -34,52 +37,48 @@ impl Logs {
             name if name.parse::<LevelFilter>().is_ok() => format!("error,graft_router={name}"),
             _ => format!("warn,{level}"),
         };
-        let (sender, entries) = mpsc::sync_channel(MAX_WAITING_LINES);
-        std::thread::spawn(move || write_entries(&entries));
-        let queue = Arc::new(Queue(sender));
+        let unwritten = Arc::<AtomicU64>::default();
+        let (queue, worker) = NonBlockingBuilder::default()
+            .buffered_lines_limit(MAX_WAITING_LINES)
+            .finish(Stderr { unwritten: unwritten.clone() });
+        let lost = LostLines { unqueued: queue.error_counter(), unwritten };
         let logs = tracing_subscriber::fmt()
             .with_env_filter(EnvFilter::builder().parse_lossy(directives))
-            .with_writer(queue.clone())
+            .with_writer(queue)
             .with_target(as_json);
         if as_json {
             logs.json().flatten_event(true).init();
-            std::panic::set_hook(Box::new(|panic| tracing::error!(cause = panic.to_string(), "a panic")));
         } else {
             logs.with_ansi(io::stderr().is_terminal()).init();
         }
-        Self(queue)
+        // The usual hook writes to stderr itself, and would wait for it.
+        std::panic::set_hook(Box::new(|panic| tracing::error!(cause = panic.to_string(), "a panic")));
+        Self { lost, _worker: worker }
+    }
+
+    pub fn lost_lines(&self) -> LostLines {
+        self.lost.clone()
     }
 }
 
-impl Drop for Logs {
-    fn drop(&mut self) {
-        let (done, flushed) = mpsc::sync_channel(1);
-        if self.0.0.try_send(Entry::Flush(done)).is_ok() {
-            let _ = flushed.recv_timeout(FLUSH_TIME);
-        }
+impl LostLines {
+    pub fn count(&self) -> u64 {
+        self.unqueued.dropped_lines() as u64 + self.unwritten.load(Ordering::Relaxed)
     }
 }
 
-/// The subscriber writes each event whole, in one call.
-impl Write for &Queue {
+/// The worker writes each event whole, in one call.
+impl Write for Stderr {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.0.try_send(Entry::Line(String::from_utf8_lossy(line).into_owned())).is_err() {
-            metrics::count_dropped_log_line();
+        let plain = without_rare_controls(&String::from_utf8_lossy(line));
+        if io::stderr().write_all(plain.as_bytes()).is_err() {
+            self.unwritten.fetch_add(1, Ordering::Relaxed);
         }
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn write_entries(entries: &Receiver<Entry>) {
-    for entry in entries {
-        match entry {
-            Entry::Line(line) => _ = io::stderr().write_all(without_rare_controls(&line).as_bytes()),
-            Entry::Flush(done) => _ = done.send(()),
-        }
     }
 }
 

@@ -23,12 +23,14 @@ const COUNTERS: &[(&str, &str)] = &[
     ("graft_shard_restarts", "Restarts of the shards"),
     ("graft_adapter_lookups_total", "Uses of an adapter, by where in memory it was found"),
     ("graft_adapter_loads_total", "Readings of an adapter from disk by the shards"),
+    ("graft_adapter_fallbacks_total", "Uses of a name's last good version, since its newest does not load"),
     ("graft_adapter_evictions_total", "Adapters that left a tier"),
     ("graft_per_adapter_requests_total", "Requests that ended"),
     ("graft_per_adapter_prompt_tokens_total", "Prompt tokens of requests that ended"),
     ("graft_per_adapter_generated_tokens_total", "Generated tokens of requests that ended"),
     ("graft_exported_spans_total", "Spans that the router sent to the collector"),
-    ("graft_dropped_log_lines_total", "Log lines lost because standard error was not being read"),
+    ("graft_request_logger_lost_records_total", "Records that REQUEST_LOGGER_URL did not take"),
+    ("graft_dropped_log_lines_total", "Log lines lost because standard error could not be written"),
 ];
 
 const GAUGES: &[(&str, &str)] = &[
@@ -36,7 +38,7 @@ const GAUGES: &[(&str, &str)] = &[
     ("lorax_batch_current_size", "Running sequences"),
     ("lorax_batch_current_max_tokens", "Tokens of the KV pool that running sequences hold"),
     ("graft_info", "The version, the model and the kernels"),
-    ("graft_ready", "1 if a step can run now"),
+    ("graft_ready", "1 if any request can run now"),
     ("graft_kv_capacity_tokens", "The size of the KV pool"),
     ("graft_requests_waiting_for_adapter", "Requests that wait for a download, a load or room"),
     ("graft_adapters", "Adapters in a tier"),
@@ -101,7 +103,7 @@ pub fn start_at_zero(task: Task) {
     let labelled: [(&str, &str, &[&str]); 7] = [
         ("lorax_request_failure", "err", &["bad_request", "validation", "template", "overloaded"]),
         ("lorax_request_failure", "err", &["download_adapter", "load_adapter", "dropped", "incomplete"]),
-        ("lorax_request_failure", "err", &[model_failure]),
+        ("lorax_request_failure", "err", &[model_failure, "unavailable"]),
         ("lorax_batch_inference_failure", "method", methods),
         ("graft_adapter_lookups_total", "found", &["device", "host", "nowhere"]),
         ("graft_adapter_loads_total", "outcome", &["ok", "failed"]),
@@ -116,7 +118,8 @@ pub fn start_at_zero(task: Task) {
         "graft_prompt_tokens_total",
         "graft_generated_tokens_total",
         "graft_shard_restarts",
-        "graft_dropped_log_lines_total",
+        "graft_adapter_fallbacks_total",
+        "graft_request_logger_lost_records_total",
     ] {
         counter!(name).increment(0);
     }

@@ -123,6 +123,10 @@ pub fn observe_adapter_load(took: Duration, succeeded: bool) {
     }
 }
 
+pub fn count_adapter_fallback() {
+    counter!("graft_adapter_fallbacks_total").increment(1);
+}
+
 pub fn count_adapter_eviction(tier: &'static str) {
     counter!("graft_adapter_evictions_total", "tier" => tier).increment(1);
 }
@@ -157,6 +161,6 @@ pub(super) fn count_exported_spans(count: usize, succeeded: bool) {
     counter!("graft_exported_spans_total", "outcome" => outcome).increment(count as u64);
 }
 
-pub(super) fn count_dropped_log_line() {
-    counter!("graft_dropped_log_lines_total").increment(1);
+pub(super) fn count_lost_record() {
+    counter!("graft_request_logger_lost_records_total").increment(1);
 }

@@ -13,6 +13,7 @@ use super::{catalog, set_adapter_tier};
 use crate::adapters::{AdapterUse, Budget};
 use crate::options::Options;
 use crate::shards::{Load, Shards};
+use crate::telemetry::logs::LostLines;
 
 /// Samples pile up until they are folded into their buckets.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
@@ -21,6 +22,7 @@ const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
 pub struct Metrics {
     recorded: PrometheusHandle,
     gateway: Gateway,
+    lost_lines: LostLines,
 }
 
 /// The server's state at a scrape.
@@ -48,7 +50,7 @@ struct Sample {
 }
 
 impl Metrics {
-    pub fn install(options: &Options, shards: &Shards) -> anyhow::Result<Self> {
+    pub fn install(options: &Options, shards: &Shards, lost_lines: LostLines) -> anyhow::Result<Self> {
         let recorded =
             catalog::with_buckets(PrometheusBuilder::new(), &options.limits)?.install_recorder()?;
         let upkeep = recorded.clone();
@@ -69,13 +71,14 @@ impl Metrics {
         let (model, kernels) = (label_value(&options.model_id), shards.plan.kernels.clone());
         gauge!("graft_info", "version" => env!("CARGO_PKG_VERSION"), "model" => model, "kernels" => kernels)
             .set(1);
-        Ok(Self { recorded, gateway })
+        Ok(Self { recorded, gateway, lost_lines })
     }
 
     /// The text has thousands of lines and gateways ask many times a second, so another thread writes it.
     pub async fn scrape(&self, now: Snapshot) -> Result<String, tokio::task::JoinError> {
         now.set_gauges();
-        let Self { recorded, gateway } = self.clone();
+        let Self { recorded, gateway, lost_lines } = self.clone();
+        counter!("graft_dropped_log_lines_total").absolute(lost_lines.count());
         tokio::task::spawn_blocking(move || recorded.render() + &gateway.render(&now)).await
     }
 }

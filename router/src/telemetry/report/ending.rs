@@ -122,7 +122,7 @@ impl Record {
                     status = facts.status.map(|status| status.as_u16()),
                     outcome = outcome.name(),
                     error = facts.error_name(),
-                    field = error.and_then(|it| it.field.as_ref()).map(|it| clipped(it, MAX_NAME_BYTES)),
+                    field = error.and_then(|it| it.field.as_ref()).map(|it| self.loggable_field(it)),
                     cause = cause.map(|error| clipped(&error.message, MAX_TEXT_BYTES)),
                     lora_name = facts.lora_name.as_ref().map(|name| clipped(name, MAX_NAME_BYTES)),
                     adapter = facts.adapter_id(),
@@ -151,6 +151,16 @@ impl Record {
             Outcome::Ok if self.is_routine => line!(Level::DEBUG),
             _ => line!(Level::INFO),
         }
+    }
+
+    /// Deeper in a field's path may be keys that the caller chose, as in a schema or `logit_bias`.
+    fn loggable_field(&self, path: &str) -> String {
+        let mut own = 0;
+        for parent in ["parameters.", "merged_adapters."] {
+            own += if path[own..].starts_with(parent) { parent.len() } else { 0 };
+        }
+        let depth = path[own..].find(['.', '[']).filter(|_| !self.log_prompts);
+        clipped(depth.map_or(path, |end| &path[..own + end]), MAX_NAME_BYTES)
     }
 
     fn describe_span(&self, facts: &Facts, outcome: Outcome) {
