@@ -10,7 +10,7 @@ import pytest
 from werkzeug import Request, Response
 
 from harness.checkpoints import write_adapter, write_model
-from harness.processes import find, is_ready
+from harness.processes import find, is_ready, remove_private_folder
 from harness.replies import metric
 from harness.s3_server import serving
 from harness.server import serve, wait_until
@@ -124,10 +124,8 @@ def test_the_router_is_replaced_however_often_and_keeps_what_it_served(server, f
 @pytest.mark.parametrize("word", [SHARD, ROUTER])
 def test_a_process_restarts_after_the_private_folder_was_removed(server, files, word):
     expected = answer(server, files / "first")
-    [path] = [each for each in find(server, SHARD)[0].cmdline() if each.startswith("--uds-path=")]
-    folder = Path(path.removeprefix("--uds-path=")).parent
     [process] = find(server, word)
-    shutil.rmtree(folder.rename(f"{folder}-removed"))  # At one stroke, since the launcher puts it back.
+    folder = remove_private_folder(server)
     process.kill()
     wait_until(lambda: find(server, word) not in ([], [process]) and is_ready(server), "the restart", 120)
     assert answer(server, files / "first") == expected

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from harness.checkpoints import write_adapter, write_model
 from harness.machines import machines
-from harness.processes import find, is_ready
+from harness.processes import find, is_ready, remove_private_folder
 from harness.replies import metric, stream
 from harness.server import START_SECONDS, launch, serve, wait_until
 
@@ -167,6 +167,18 @@ def test_a_lost_node_returns_in_any_shape(files, tmp_path, alone, count, shards,
             nodes.start(1)
 
         nodes.assert_resumes(nodes.nodes[1].process.kill, replace_with_an_empty_disk, alone[1], tolerance)
+
+
+@slow
+def test_nodes_outlive_the_removal_of_their_private_folders(files, tmp_path, alone):
+    with cluster(2, files, tmp_path) as two:
+        server = two.nodes[0]
+        for node in two.nodes:
+            remove_private_folder(node)
+        assert_same(answers(server, two.adapters), alone[0], tolerance=0)
+        find(two.nodes[1], "graft_server")[0].kill()
+        wait_until(lambda: metric(server, "graft_shard_restarts") == 1, "the restart", START_SECONDS)
+        assert_same(answers(server, two.adapters), alone[0], tolerance=0)
 
 
 @slow

@@ -1,6 +1,8 @@
 """Finds a running server's processes."""
 
 import contextlib
+import shutil
+from pathlib import Path
 
 import psutil
 
@@ -19,3 +21,11 @@ def find(server, word):
 def is_ready(server):
     with contextlib.suppress(OSError):
         return server.get("/ready").status_code == 200
+
+
+def remove_private_folder(server):
+    """Returns where it was."""
+    [path] = [each for each in find(server, "graft_server")[0].cmdline() if each.startswith("--uds-path=")]
+    folder = Path(path.removeprefix("--uds-path=")).parent
+    shutil.rmtree(folder.rename(f"{folder}-removed"))  # At one stroke, since the launcher puts it back.
+    return folder

@@ -21,6 +21,7 @@ from graft_proto.shard_pb2 import Description
 logger = logging.getLogger(__name__)
 
 REDIAL_SECONDS = 0.25
+SOCKET_CHECK_SECONDS = 2
 
 
 class Follower:
@@ -34,13 +35,24 @@ class Follower:
 
     async def follow(self, model: ModelFiles) -> None:
         """Ends only by an error: a refusal, or shards that cannot start."""
-        shards, store = self._shards, f"store-{self._flags.node_rank}"
+        await first_of(self._keep_upstream(), self._serve_lives(model))
+
+    async def _keep_upstream(self) -> None:
+        """Opens the way to node 0's store, and again if the private folder has been removed."""
+        socket, store = self._upstream_socket, f"store-{self._flags.node_rank}"
         while True:
-            # Anew for each life, since the private folder may have been restored.
-            with contextlib.closing(await open_entrance(self._upstream_socket, store, lambda: self._session)):
-                descriptions = await shards.unless_one_ends(shards.describe(model))
-                view = await shards.view(model, descriptions[0])
-                cause = await self._serve_one_life(model, view, descriptions)
+            if socket.parent.exists():
+                with contextlib.closing(await open_entrance(socket, store, lambda: self._session)):
+                    while socket.exists():
+                        await asyncio.sleep(SOCKET_CHECK_SECONDS)
+            await asyncio.sleep(REDIAL_SECONDS)
+
+    async def _serve_lives(self, model: ModelFiles) -> None:
+        shards = self._shards
+        while True:
+            descriptions = await shards.unless_one_ends(shards.describe(model))
+            view = await shards.view(model, descriptions[0])
+            cause = await self._serve_one_life(model, view, descriptions)
             logger.warning("%s Restarting this node's shards.", cause)
             await shards.kill()
             await shards.start()
