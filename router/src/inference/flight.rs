@@ -97,7 +97,7 @@ impl Flight {
         Ok(flight)
     }
 
-    /// Never yields [`Event::Failed`]: one sequence's failure is the whole request's.
+    /// Never yields a failure as an event: one sequence's is the whole request's.
     pub async fn next(&mut self) -> Result<(usize, Event)> {
         if let Some(event) = self.first_event.take() {
             return Ok(event);
@@ -105,6 +105,11 @@ impl Flight {
         match self.submission.next().await {
             Some(Update { event: Event::Failed(cause), .. }) => {
                 Err(ErrorKind::Generation.because(format!("the model failed on this request: {cause}")))
+            }
+            Some(Update { event: Event::GrammarFailed(cause), .. }) => {
+                Err(ErrorKind::Unservable.because(format!(
+                    "the output cannot go on within its schema, pattern or tools: {cause}. Simplify them"
+                )))
             }
             Some(Update { index, event }) => {
                 self.note_times(&event);

@@ -1,5 +1,6 @@
 //! A running job. Dropping it cancels whatever has not ended.
 
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use super::flight::{Flight, Timings};
@@ -16,6 +17,9 @@ pub struct Generation {
     pub copies: usize,
     pub vocabulary: Arc<Vocabulary>,
     pub(super) unfinished: usize,
+    /// By the first copy of each prompt that it has yet to score: what the other copies made meanwhile.
+    pub(super) unscored: HashMap<usize, Vec<(usize, Event)>>,
+    pub(super) released: VecDeque<(usize, Event)>,
     pub(super) flight: Flight,
     pub(super) request_log: Option<Arc<RequestLog>>,
 }
@@ -24,10 +28,10 @@ impl Generation {
     /// The next token of any sequence, or `None` once all have ended.
     pub async fn next(&mut self) -> Result<Option<Piece>> {
         while !self.is_finished() {
-            let (sequence, event) = self.flight.next().await?;
+            let (sequence, event) = self.next_event().await?;
             let output = &mut self.outputs[sequence];
             match event {
-                Event::PromptScores(scores) => output.prompt_scores.extend(scores),
+                Event::PromptScores(scores) => Arc::make_mut(&mut output.prompt_scores).extend(scores),
                 // Steps do not wait for text, so tokens may still arrive after a stop string.
                 Event::Token { token, is_end_token, at_limit } if output.ending.is_none() => {
                     let ending =
@@ -44,6 +48,32 @@ impl Generation {
             }
         }
         Ok(None)
+    }
+
+    /// A sequence's first token comes only once its prompt has all its scores.
+    async fn next_event(&mut self) -> Result<(usize, Event)> {
+        loop {
+            if let Some(released) = self.released.pop_front() {
+                return Ok(released);
+            }
+            let (sequence, event) = self.flight.next().await?;
+            let first = sequence - sequence % self.copies;
+            match self.unscored.get_mut(&first) {
+                Some(held) if sequence != first => {
+                    held.push((sequence, event));
+                    continue;
+                }
+                Some(_) if matches!(event, Event::Token { .. }) => {
+                    self.released.extend(self.unscored.remove(&first).into_iter().flatten());
+                    let scores = self.outputs[first].prompt_scores.clone();
+                    for copy in &mut self.outputs[first..first + self.copies] {
+                        copy.prompt_scores = scores.clone();
+                    }
+                }
+                _ => {}
+            }
+            return Ok((sequence, event));
+        }
     }
 
     /// Runs to the end, and returns each sequence's tokens.

@@ -143,7 +143,7 @@ impl Job {
                     },
                     max_new_tokens: prompt.max_new_tokens,
                     end_tokens: if ignore_end_tokens { Vec::new() } else { text.end_tokens().to_vec() },
-                    score_prompt: self.score_prompt,
+                    score_prompt: self.score_prompt && copy == 0,
                     first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
                 };
                 let grammar = grammar.as_ref().map(Grammar::fork);

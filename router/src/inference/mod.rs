@@ -7,6 +7,7 @@ mod output;
 mod places;
 mod workers;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -154,6 +155,8 @@ impl Inference {
             }
         };
         let sequence_count = sequences.len();
+        let scoring = sequences.iter().enumerate().filter(|(_, planned)| planned.request.score_prompt);
+        let unscored = scoring.map(|(index, _)| (index, Vec::new())).collect();
 
         let (outputs, requests) = sequences
             .into_iter()
@@ -169,6 +172,8 @@ impl Inference {
             copies,
             vocabulary: admission.text.vocabulary(),
             unfinished: sequence_count,
+            unscored,
+            released: VecDeque::new(),
             flight: Flight::launch(&self.engine, admission, requests).await?,
             request_log: self.request_log.clone(),
         })

@@ -31,8 +31,8 @@ pub struct Piece {
 
 pub struct Output {
     pub prompt: Arc<Prompt>,
-    /// For the prompt's tokens after the first, if they were asked for.
-    pub prompt_scores: Vec<ScoredToken>,
+    /// For the prompt's tokens after the first, if they were asked for. A prompt's copies share them.
+    pub(super) prompt_scores: Arc<Vec<ScoredToken>>,
     /// Unset if the sequence is greedy.
     pub seed: Option<u64>,
     pub text: String,
@@ -56,7 +56,7 @@ impl Output {
         Self {
             at_start_of_text: prompt.output_stands_alone,
             prompt,
-            prompt_scores: Vec::new(),
+            prompt_scores: Arc::default(),
             seed,
             text: String::new(),
             token_count: 0,

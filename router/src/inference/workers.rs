@@ -3,24 +3,33 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use futures_util::FutureExt;
+use tokio::sync::{Semaphore, oneshot};
 
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, RequestError, Result};
+use crate::text::COMPILER_STACK_BYTES;
+
+/// Ordinary grammars take a few milliseconds. One that runs for longer gives up its worker.
+const QUICK_COMPILE_TIME: Duration = Duration::from_millis(200);
+const MAX_SLOW_COMPILES: usize = 16;
 
 pub struct Workers {
     short: Arc<Semaphore>,
     long: Arc<Semaphore>,
     grammars: Arc<Semaphore>,
+    slow_grammars: Arc<Semaphore>,
 }
 
 impl Workers {
-    pub const KINDS: usize = 3;
+    /// Of work on the runtime's blocking pool.
+    pub const KINDS: usize = 2;
     /// Some ten milliseconds of tokenizing.
     pub const SHORT_BYTES: usize = 32 << 10;
 
     pub fn new(of_each_kind: usize) -> Self {
         let kind = || Arc::new(Semaphore::new(of_each_kind));
-        Self { short: kind(), long: kind(), grammars: kind() }
+        let slow_grammars = Arc::new(Semaphore::new(MAX_SLOW_COMPILES));
+        Self { short: kind(), long: kind(), grammars: kind(), slow_grammars }
     }
 
     /// Runs work whose time grows with an input of this size.
@@ -29,48 +38,55 @@ impl Workers {
         bytes: usize,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        start(if bytes <= Self::SHORT_BYTES { &self.short } else { &self.long }, work).await.await
+        let workers = if bytes <= Self::SHORT_BYTES { &self.short } else { &self.long };
+        let worker = workers.clone().acquire_owned().await;
+        let outcome = tokio::task::spawn_blocking(move || {
+            let _worker = worker;
+            work()
+        });
+        outcome.await.map_err(crashed)?
     }
 
-    /// `None` if it runs for longer than `time`. A thread cannot be stopped, so it stays taken until the
+    /// `None` if it runs for longer than `time`. A thread cannot be stopped, so it counts as slow until the
     /// work ends, which llguidance's own limits see to.
     pub async fn compile<T: Send + 'static>(
         &self,
         time: Duration,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Option<Result<T>> {
-        let running = start(&self.grammars, work).await;
-        tokio::time::timeout(time, running).await.ok()
+        let worker = self.grammars.clone().acquire_owned().await;
+        let ((answer, outcome), (running, mut ended)) = (oneshot::channel(), oneshot::channel::<()>());
+        // If the thread cannot start, the channels close as they do after a panic.
+        let _ = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn(move || {
+            let _running = running;
+            let _ = answer.send(work());
+        });
+        let slow_grammars = self.slow_grammars.clone();
+        // A task of its own, since the thread outlives a caller who leaves.
+        tokio::spawn(async move {
+            let _slow = tokio::select! {
+                _ = &mut ended => return,
+                slow = tokio::time::sleep(QUICK_COMPILE_TIME).then(|()| slow_grammars.acquire()) => slow,
+            };
+            drop(worker);
+            let _ = ended.await;
+        });
+        Some(tokio::time::timeout(time, outcome).await.ok()?.map_err(crashed).flatten())
     }
 }
 
-/// Waits for a thread, and returns the running work.
-async fn start<T: Send + 'static>(
-    workers: &Arc<Semaphore>,
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    let worker = workers.clone().acquire_owned().await;
-    let outcome = tokio::task::spawn_blocking(move || {
-        let _worker = worker;
-        work()
-    });
-    async {
-        outcome
-            .await
-            .map_err(|_| ErrorKind::Incomplete.because("the request's text could not be processed"))?
-    }
+fn crashed<Cause>(_: Cause) -> RequestError {
+    ErrorKind::Incomplete.because("the request's text could not be processed")
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
 
-    use futures_util::FutureExt;
-
     use super::*;
 
     #[tokio::test]
-    async fn a_short_input_passes_a_long_one_and_a_grammar_that_never_end() {
+    async fn short_work_passes_a_long_input_and_a_grammar_that_never_end() {
         let workers = Workers::new(1);
         let stuck = || {
             let (hold, released) = mpsc::channel::<()>();
@@ -82,5 +98,7 @@ mod tests {
         assert_eq!((workers.long.available_permits(), workers.grammars.available_permits()), (0, 0));
         let short = tokio::time::timeout(Duration::from_secs(60), workers.read(1, || Ok(7))).await;
         assert_eq!(short.unwrap().unwrap(), 7);
+        let small = workers.compile(Duration::from_secs(60), || Ok(8));
+        assert_eq!(tokio::time::timeout(Duration::from_secs(60), small).await.unwrap().unwrap().unwrap(), 8);
     }
 }

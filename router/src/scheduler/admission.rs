@@ -26,28 +26,48 @@ impl Scheduler {
         }
     }
 
-    /// A request that was present at two crashes has the shards to itself for a few tokens,
-    /// so that a third crash can only be its own. Returns whether this step is kept for one.
-    pub(super) fn try_a_suspect(&mut self) -> bool {
+    /// Callers take turns with an input each, so that a query does not wait for anyone's batch.
+    pub(super) fn admit_encoder_inputs(&mut self) {
+        loop {
+            let mut round =
+                self.waiting.range(self.next_in_round..).chain(self.waiting.range(..self.next_in_round));
+            let Some((&id, sequence)) = round.find(|(id, _)| self.can_start(**id)) else { return };
+            let next_in_round = sequence.end_of_group();
+            if !self.admit(id, 0) {
+                return;
+            }
+            self.next_in_round = next_in_round;
+        }
+    }
+
+    /// Whether the next step is kept for a suspect, so that nothing else may use the shards during it.
+    pub fn has_a_suspect_to_try(&mut self) -> bool {
+        self.next_suspect().is_some()
+    }
+
+    pub(super) fn next_suspect(&mut self) -> Option<RequestId> {
         self.suspects
             .retain(|id| self.running.get(id).or(self.waiting.get(id)).is_some_and(|it| it.is_suspect()));
         let running = self.suspects.iter().find(|id| self.running.contains_key(id));
-        let Some(&id) = running.or_else(|| self.suspects.iter().find(|id| self.can_start(**id))) else {
-            return false;
-        };
-        if self.in_flight.is_empty() {
-            if self.running.contains_key(&id) {
-                self.add_decoding_rows(id, id);
-                if self.draft_rows.is_empty() {
-                    self.add_chunk(id);
-                }
-            } else {
-                while !self.admit(id, 0) && !self.running.is_empty() {
-                    self.preempt_youngest();
-                }
+        running.or_else(|| self.suspects.iter().find(|id| self.can_start(**id))).copied()
+    }
+
+    /// A request that was present at two crashes has the shards to itself for a few tokens,
+    /// so that a third crash can only be its own.
+    pub(super) fn try_suspect(&mut self, id: RequestId) {
+        if !self.in_flight.is_empty() {
+            return;
+        }
+        if self.running.contains_key(&id) {
+            self.add_decoding_rows(id, id);
+            if self.draft_rows.is_empty() {
+                self.add_chunk(id);
+            }
+        } else {
+            while !self.admit(id, 0) && !self.running.is_empty() {
+                self.preempt_youngest();
             }
         }
-        true
     }
 
     /// The oldest request of the adapter that has the fewest running, so that none takes the server.
@@ -59,13 +79,22 @@ impl Scheduler {
         for sequence in self.running.values() {
             *running_by_adapter.entry(sequence.adapter()).or_insert(0) += 1;
         }
-        let fitting = self.waiting.iter().filter(|(_, it)| it.unsent_tokens() <= longest && !it.is_suspect());
         // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
         let coming = self.running.values().filter_map(Sequence::next_prompt_block);
         let coming: Vec<_> = coming.filter(|(_, key)| !self.pool.has(key)).collect();
-        let ready = fitting
-            .filter(|(id, it)| self.can_start(**id) && !coming.iter().any(|block| it.could_reuse(block)));
-        ready.min_by_key(|(_, it)| running_by_adapter.get(&it.adapter())).map(|(&id, _)| id)
+        let (mut next, mut fewest) = (None, usize::MAX);
+        for (&id, sequence) in &self.waiting {
+            let running = running_by_adapter.get(&sequence.adapter()).copied().unwrap_or(0);
+            // The costly checks come last, so that few requests of a long queue reach them.
+            if running < fewest
+                && sequence.unsent_tokens() <= longest
+                && self.can_start(id)
+                && !coming.iter().any(|block| sequence.could_reuse(block))
+            {
+                (next, fewest) = (Some(id), running);
+            }
+        }
+        next
     }
 
     fn can_start(&self, id: RequestId) -> bool {

@@ -90,6 +90,8 @@ pub struct Scheduler {
     suspects: BTreeSet<RequestId>,
     /// Whether the request that was next in line last found no room.
     short_of_blocks: bool,
+    /// Where an encoder's round of the waiting requests goes on.
+    next_in_round: RequestId,
     /// The next step, which gathers changes until it is sent.
     draft: Step,
     draft_rows: Vec<Row>,
@@ -110,6 +112,7 @@ impl Scheduler {
             installed: HashSet::new(),
             suspects: BTreeSet::new(),
             short_of_blocks: false,
+            next_in_round: 0,
             draft: Step::default(),
             draft_rows: Vec::new(),
             budget: config.max_step_tokens,
@@ -200,7 +203,11 @@ impl Scheduler {
         }
         self.budget = self.config.max_step_tokens;
         let mut decoding_tokens = 0;
-        if !self.try_a_suspect() {
+        if let Some(id) = self.next_suspect() {
+            self.try_suspect(id);
+        } else if self.config.encoder {
+            self.admit_encoder_inputs();
+        } else {
             self.add_decoding_rows(0, RequestId::MAX);
             decoding_tokens = self.draft.tokens.len();
             if let Some(pace) = &self.pace

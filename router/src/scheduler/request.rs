@@ -23,8 +23,9 @@ pub struct Request {
     pub adapter: Option<InstalledAdapter>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
-    /// Requests that came as one have the same. They share blocks even if the prefix cache is off.
-    pub group: Option<u64>,
+    /// For requests that came as one: the id after their last. They share blocks even if the prefix
+    /// cache is off, and an encoder gives them one turn together.
+    pub group: Option<RequestId>,
     pub sampling: Sampling,
     pub max_new_tokens: usize,
     pub end_tokens: Vec<u32>,
@@ -55,6 +56,8 @@ pub enum Event {
     },
     Encoded(Vec<f32>),
     Failed(String),
+    /// No token mask could be made, which is no fault of the model's.
+    GrammarFailed(String),
 }
 
 impl Event {
@@ -62,7 +65,7 @@ impl Event {
         match self {
             Self::PromptScores(_) => false,
             Self::Token { is_end_token, at_limit, .. } => *is_end_token || *at_limit,
-            Self::Encoded(_) | Self::Failed(_) => true,
+            Self::Encoded(_) | Self::Failed(_) | Self::GrammarFailed(_) => true,
         }
     }
 }

@@ -96,6 +96,11 @@ impl Sequence {
         self.request.adapter.as_ref().map(|adapter| adapter.handle)
     }
 
+    /// The first id that did not come with this one.
+    pub fn end_of_group(&self) -> RequestId {
+        self.request.group.unwrap_or(self.id + 1)
+    }
+
     pub fn note_crash(&mut self) {
         (self.crashes, self.samples_since_crash) = (self.crashes + 1, 0);
     }

@@ -89,7 +89,7 @@ impl World {
                     self.due_masks.extend(request.first_mask.as_ref().map(|_| (id, mask_after(token.id))));
                 }
                 Event::Encoded(vector) => outcome.vector = vector,
-                Event::Failed(_) => outcome.failed = true,
+                Event::Failed(_) | Event::GrammarFailed(_) => outcome.failed = true,
             }
         }
         true
@@ -374,6 +374,17 @@ fn another_adapters_request_does_not_wait_behind_a_flood() {
     (0..9).for_each(|token| world.submit(Request { adapter: adapter(1), ..request([token % 4; 6], 9) }));
     world.submit(Request { adapter: adapter(2), ..request([1; 6], 9) });
     assert_eq!(admission_order(&mut world)[..3], [0, 9, 1]);
+}
+
+#[test]
+fn an_encoders_query_does_not_wait_behind_batches() {
+    let mut world = World::new(Config { encoder: true, kv_blocks: 0, block_tokens: 0, ..CONFIG });
+    for end in [100, 200] {
+        (0..100).for_each(|_| world.submit(Request { group: Some(end), ..request([1; 8], 0) }));
+    }
+    world.send();
+    world.submit(request([1; 8], 0));
+    assert_eq!(admission_order(&mut world)[..5], [0, 100, 200, 1, 101]);
 }
 
 #[test]

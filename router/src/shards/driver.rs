@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokio::sync::{Semaphore, mpsc, watch};
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
+use tokio::sync::{Semaphore, mpsc};
 
 use super::engine::{Command, Engine, Listener, Load, Start, Update};
 use super::link::{Link, LinkEvent};
+use super::quarantine::{Access, Turn};
 use super::{Phase, Shards};
 use crate::launcher;
 use crate::options::Timeouts;
@@ -33,7 +36,7 @@ pub struct Driver {
     mask_workers: Arc<Semaphore>,
     awaited_masks: HashSet<RequestId>,
     mask_deadline: Instant,
-    in_flight: VecDeque<(Instant, StepShape)>,
+    in_flight: VecDeque<(Instant, StepShape, Turn)>,
     last_reply: Instant,
     /// When the shards were lost, until they are back or overdue.
     lost_at: Option<Instant>,
@@ -42,7 +45,8 @@ pub struct Driver {
     /// Those that should be installed. After a restart, each is read again when a request needs it.
     adapters: HashSet<AdapterHandle>,
     restoring: HashSet<AdapterHandle>,
-    holds_on_steps: watch::Receiver<usize>,
+    /// While a suspect has the shards, or waits for them.
+    awaited_turn: Option<BoxFuture<'static, Turn>>,
 }
 
 impl Driver {
@@ -57,7 +61,7 @@ impl Driver {
         Self {
             scheduler,
             link: Link::open(&shards),
-            holds_on_steps: shards.quarantine.holds(),
+            awaited_turn: None,
             shards,
             timeouts,
             engine,
@@ -77,10 +81,11 @@ impl Driver {
     }
 
     pub async fn turn(&mut self) -> Result<()> {
-        let step_began = self.in_flight.front().map(|(sent, _)| self.last_reply.max(*sent));
+        let step_began = self.in_flight.front().map(|(sent, ..)| self.last_reply.max(*sent));
         let step_deadline = step_began.and_then(|began| began.checked_add(self.timeouts.step));
         let recovery_deadline = self.lost_at.and_then(|lost| lost.checked_add(self.timeouts.recovery));
         let mask_deadline = (!self.awaited_masks.is_empty()).then_some(self.mask_deadline);
+        let mut granted = None;
         tokio::select! {
             biased;
             event = self.link.next() => match event.context("the link to the shards crashed")? {
@@ -94,18 +99,14 @@ impl Driver {
             () = until(recovery_deadline) => self.give_up_waiting(),
             Some(command) = self.commands.recv() => self.obey(command),
             () = until(mask_deadline) => self.awaited_masks.clear(),
-            _ = self.holds_on_steps.changed() => {}
+            Some(turn) = OptionFuture::from(self.awaited_turn.as_mut()) => {
+                (granted, self.awaited_turn) = (Some(turn), None);
+            }
         }
         while let Ok(command) = self.commands.try_recv() {
             self.obey(command);
         }
-        while self.link.is_open()
-            && self.awaited_masks.is_empty()
-            && *self.holds_on_steps.borrow() == 0
-            && let Some(step) = self.scheduler.next_step()
-        {
-            self.send_step(step);
-        }
+        self.send_steps(granted);
         // The shards are idle until the step is on the wire, so it goes before any text is made.
         tokio::task::yield_now().await;
         self.deliver_events();
@@ -139,7 +140,7 @@ impl Driver {
                         listener.grammar = Some(grammar);
                         self.scheduler.set_mask(id, mask);
                     }
-                    (Err(cause), Some(_)) => self.fail(id, cause),
+                    (Err(cause), Some(_)) => self.end(id, Event::GrammarFailed(cause)),
                     (_, None) => {}
                 }
             }
@@ -162,12 +163,24 @@ impl Driver {
         }
     }
 
-    fn fail(&mut self, id: RequestId, cause: String) {
+    fn end(&mut self, id: RequestId, failure: Event) {
         self.scheduler.cancel(id);
-        self.undelivered.push((id, Event::Failed(cause)));
+        self.undelivered.push((id, failure));
     }
 
-    fn send_step(&mut self, mut step: Step) {
+    fn send_steps(&mut self, mut granted: Option<Turn>) {
+        while self.link.is_open() && self.awaited_masks.is_empty() && self.awaited_turn.is_none() {
+            let access = if self.scheduler.has_a_suspect_to_try() { Access::Alone } else { Access::Shared };
+            let granted = granted.take().filter(|turn| Access::of(turn) == access);
+            let Some(turn) = granted.or_else(|| self.shards.quarantine.try_turn(access)) else {
+                return self.awaited_turn = Some(self.shards.quarantine.turn(access).boxed());
+            };
+            let Some(step) = self.scheduler.next_step() else { return };
+            self.send_step(step, turn);
+        }
+    }
+
+    fn send_step(&mut self, mut step: Step, turn: Turn) {
         let now = Instant::now();
         for added in &mut step.added_requests {
             if let Some(listener) = self.listeners.get(&added.id) {
@@ -175,13 +188,13 @@ impl Driver {
                 added.traceparent = listener.traceparent.clone().unwrap_or_default();
             }
         }
-        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task())));
+        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task()), turn));
         self.link.send(&step);
     }
 
     fn take_reply(&mut self, reply: StepReply) {
         let mut began = std::mem::replace(&mut self.last_reply, Instant::now());
-        if let Some((sent, shape)) = self.in_flight.pop_front() {
+        if let Some((sent, shape, _)) = self.in_flight.pop_front() {
             // A stream waits for the whole pipeline, but one stage takes its next row before the reply.
             began = if self.shards.stages() > 1 { sent } else { sent.max(began) };
             metrics::observe_step(shape, sent.elapsed(), reply.failures.is_empty());
@@ -214,7 +227,8 @@ impl Driver {
         }
         launcher::report_lost_shards(self.shards.condition().epoch, cause);
         for id in refused {
-            self.fail(id, "it crashed or stalled the model three times, the last time alone".into());
+            let cause = "it crashed or stalled the model three times, the last time alone";
+            self.end(id, Event::Failed(cause.into()));
         }
     }
 
@@ -253,9 +267,9 @@ impl Driver {
         let users = self.listeners.iter().filter(|(_, listener)| listener.adapter == Some(handle));
         let users: Vec<RequestId> = users.map(|(&id, _)| id).collect();
         match outcome {
-            Err(cause) => users
-                .into_iter()
-                .for_each(|id| self.fail(id, format!("its adapter did not load again: {cause}"))),
+            Err(cause) => users.into_iter().for_each(|id| {
+                self.end(id, Event::Failed(format!("its adapter did not load again: {cause}")))
+            }),
             // It was evicted while it was being read.
             Ok(()) if !self.shards.knows(handle) => self.scheduler.evict_adapter(handle),
             Ok(()) if !self.shards.holds(handle) => self.restore_if_lost(users.first().map(|_| handle)),
@@ -280,8 +294,7 @@ impl Driver {
             }
             let compute = move || grammar.mask_after(token).map(|mask| (grammar, mask));
             let outcome = tokio::task::spawn_blocking(compute).await;
-            engine
-                .send(Command::MaskReady(id, outcome.unwrap_or_else(|_| Err("its grammar crashed".into()))));
+            engine.send(Command::MaskReady(id, outcome.unwrap_or_else(|_| Err("llguidance crashed".into()))));
         });
     }
 

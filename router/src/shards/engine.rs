@@ -127,7 +127,7 @@ impl Engine {
         let first = self.next_id.fetch_add(requests.len() as u64, Ordering::Relaxed);
         let ids = first..first + requests.len() as u64;
         let (sender, updates) = mpsc::unbounded_channel();
-        let group = (requests.len() > 1).then_some(first);
+        let group = (requests.len() > 1).then_some(ids.end);
         let (start, traceparent) = (Arc::<OnceLock<Start>>::default(), span.traceparent());
         for (index, (mut request, grammar)) in requests.into_iter().enumerate() {
             request.group = group;

@@ -17,7 +17,7 @@ use tonic::Status;
 use tonic::transport::Channel;
 
 pub use self::engine::{Engine, Load, Submission, Update};
-use self::quarantine::Quarantine;
+use self::quarantine::{Access, Quarantine};
 use crate::launcher;
 use crate::options::Limits;
 use crate::proto::prepare_adapter_request::Files;
@@ -30,7 +30,7 @@ use crate::scheduler::AdapterHandle;
 use crate::telemetry::Span;
 
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
-/// The last time, nothing else is running.
+/// Only the first time is anything else running, which costs each request one strike at most.
 const READ_ATTEMPTS: usize = 3;
 /// A call can fail a moment before the driver hears that its shard is gone.
 const LOSS_NOTICE_TIME: Duration = Duration::from_secs(2);
@@ -87,14 +87,7 @@ impl Shards {
         let state = states.swap_remove(0);
         let plan = state.plan.clone().context("shard 0 did not report its plan")?;
         let condition = watch::Sender::new(Condition { epoch: state.epoch, phase: Phase::Ready });
-        Ok(Self {
-            ranks,
-            state,
-            plan,
-            condition,
-            adapters: Mutex::default(),
-            quarantine: Quarantine::default(),
-        })
+        Ok(Self { ranks, state, plan, condition, adapters: Mutex::default(), quarantine: Quarantine::new() })
     }
 
     fn condition(&self) -> Condition {
@@ -181,9 +174,8 @@ impl Shards {
         span: &Span,
     ) -> Result<(PreparedAdapter, u64), Status> {
         let mut condition = self.condition.subscribe();
-        let mut alone = None;
         for attempt in 1..=READ_ATTEMPTS {
-            let _turn = self.quarantine.turn(alone.is_some()).await;
+            let _turn = self.quarantine.turn(if attempt == 1 { Access::Shared } else { Access::Alone }).await;
             let _ = condition.wait_for(|now| now.phase != Phase::Recovering).await;
             let Condition { epoch, phase } = self.condition();
             if phase == Phase::Overdue {
@@ -194,9 +186,6 @@ impl Shards {
             match self.read_on_all_ranks(handle, files, span).await {
                 Err(status) if is_broken_connection(&status) => {
                     tracing::warn!(epoch, cause = status.message(), "the reading of an adapter was cut off");
-                    if attempt + 1 == READ_ATTEMPTS {
-                        alone = Some(self.quarantine.hold_steps());
-                    }
                     let lost = condition.wait_for(|now| !now.is_alive() || now.epoch > epoch);
                     let _ = tokio::time::timeout(LOSS_NOTICE_TIME, lost).await;
                 }

@@ -1,43 +1,46 @@
-//! Lets an adapter be read with nothing else running, so that a crash then can only be its own.
+//! Lets a suspect use the shards with nothing else running, so that a crash then can only be its own.
+//!
+//! Every step and every reading of an adapter holds a turn until it ends or its loss has been noticed.
 
-use tokio::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, watch};
+use std::sync::Arc;
 
-#[derive(Default)]
-pub struct Quarantine {
-    readings: RwLock<()>,
-    holds: watch::Sender<usize>,
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// More than can ever share the shards.
+const ALL_TURNS: u32 = 1 << 24;
+
+/// Turns are given in the order of asking, so neither kind starves the other.
+pub struct Quarantine(Arc<Semaphore>);
+
+pub type Turn = OwnedSemaphorePermit;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    Shared,
+    Alone,
 }
 
-/// Either kind lasts until it is dropped.
-pub struct Turn<'a> {
-    _shared: Option<RwLockReadGuard<'a, ()>>,
-    _alone: Option<RwLockWriteGuard<'a, ()>>,
-}
+impl Access {
+    fn turns(self) -> u32 {
+        if self == Self::Alone { ALL_TURNS } else { 1 }
+    }
 
-/// No step is sent while one exists.
-pub struct Hold<'a>(&'a Quarantine);
+    pub fn of(turn: &Turn) -> Self {
+        if turn.num_permits() > 1 { Self::Alone } else { Self::Shared }
+    }
+}
 
 impl Quarantine {
-    pub async fn turn(&self, alone: bool) -> Turn<'_> {
-        if alone {
-            Turn { _shared: None, _alone: Some(self.readings.write().await) }
-        } else {
-            Turn { _shared: Some(self.readings.read().await), _alone: None }
-        }
+    pub fn new() -> Self {
+        Self(Arc::new(Semaphore::new(ALL_TURNS as usize)))
     }
 
-    pub fn hold_steps(&self) -> Hold<'_> {
-        self.holds.send_modify(|count| *count += 1);
-        Hold(self)
+    pub fn turn(&self, access: Access) -> impl Future<Output = Turn> + use<> {
+        let turn = self.0.clone().acquire_many_owned(access.turns());
+        async { turn.await.expect("the semaphore is never closed") }
     }
 
-    pub fn holds(&self) -> watch::Receiver<usize> {
-        self.holds.subscribe()
-    }
-}
-
-impl Drop for Hold<'_> {
-    fn drop(&mut self) {
-        self.0.holds.send_modify(|count| *count -= 1);
+    pub fn try_turn(&self, access: Access) -> Option<Turn> {
+        self.0.clone().try_acquire_many_owned(access.turns()).ok()
     }
 }

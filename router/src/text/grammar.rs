@@ -137,7 +137,7 @@ impl Grammar {
 
     pub fn mask_after(&mut self, token: u32) -> Result<Mask, String> {
         let mask = self.matcher.consume_token(token).and_then(|()| next_mask(&mut self.matcher));
-        mask.map_err(|error| format!("the output cannot continue within its grammar: {}", brief(&error)))
+        mask.map_err(|error| brief(&error))
     }
 }
 

@@ -10,6 +10,7 @@ use crate::error::Result;
 const MARGIN: usize = 128;
 /// More than ordinary text has, so that a prompt within its limit is tokenized only once.
 const BYTES_PER_TOKEN: usize = 8;
+const PIECE_BYTES: usize = 32 << 10;
 
 /// The sizes of ever larger parts of `text`, short of the whole.
 fn windows(text: &str, tokens: usize) -> impl Iterator<Item = usize> {
@@ -18,14 +19,18 @@ fn windows(text: &str, tokens: usize) -> impl Iterator<Item = usize> {
 }
 
 impl TextModel {
-    /// Whether the text's start alone has over `most` tokens.
+    /// Counts piece by piece and stops early, since a token takes some 300 bytes while it is being made.
     pub fn surely_exceeds(&self, text: &str, most: usize) -> Result<bool> {
-        for bytes in windows(text, most) {
-            if self.encode(&text[..text.floor_char_boundary(bytes)], false)?.len() > most + MARGIN {
-                return Ok(true);
-            }
+        if text.len() <= most.max(PIECE_BYTES) {
+            return Ok(false);
         }
-        Ok(false)
+        let (mut rest, mut fewest) = (text, 0);
+        while !rest.is_empty() && fewest <= most {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            fewest += self.encode(piece, false)?.len().saturating_sub(MARGIN);
+            rest = after;
+        }
+        Ok(fewest > most)
     }
 
     /// At most `most` tokens, cut as the tokenizers library does it: the special ones all stay.

@@ -21,9 +21,12 @@ use super::errors::{NativeErrorBody, native_body};
 use super::replies::{self, Headers};
 use super::reports::ItsReport;
 use super::{App, AppState};
-use crate::error::Result;
+use crate::error::{Result, invalid};
 use crate::inference::{Generation, Job};
 use crate::telemetry::Report;
+
+/// Unless the model takes more. That many need some 40 MiB while their reply is made.
+const MAX_TOKENIZED: usize = 1 << 17;
 
 /// A request whose body has parsed.
 struct Call {
@@ -181,8 +184,16 @@ pub(super) async fn tokenize(
 ) -> Result<Response> {
     let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
     let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
+    let most = MAX_TOKENIZED.max(app.inference.limits.max_total_tokens);
     let response = app.inference.with_text(adapter, report, inputs.len(), move |model| {
+        let too_long = || invalid("inputs", format!("may have at most {most} tokens. Send it in parts"));
+        if model.surely_exceeds(&inputs, most)? {
+            return Err(too_long());
+        }
         let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
+        if encoding.len() > most {
+            return Err(too_long());
+        }
         let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
             .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });
         Ok(Json(spans.collect::<Vec<_>>()).into_response())
