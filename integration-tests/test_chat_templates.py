@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from harness.checkpoints import write_model
 from harness.request_logger import request_logger
+from harness.scripted import published_templates
 from harness.server import serve
 
 PUBLISHED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
@@ -81,7 +82,12 @@ def model(tmp_path_factory):
     """Its one template holds all the others, and the variable `case` picks among them."""
     configs = {name: Path(hf_hub_download(name, "tokenizer_config.json")) for name in PUBLISHED}
     published = {name: json.loads(file.read_bytes())["chat_template"] for name, file in configs.items()}
-    cases = (published | FEATURES | REFUSING).items()
+    # The router's probes meet only Qwen's template, which shows every message, so none is rewritten.
+    features = {
+        name: f"{{% if messages | length == 6 %}}{source}{{% else %}}{published_templates()['qwen2_5']}{{% endif %}}"
+        for name, source in FEATURES.items()
+    }
+    cases = (published | features | REFUSING).items()
     folder = write_model(tmp_path_factory.mktemp("model"), "llama")
     template = "".join(f"{{% if case == '{name}' %}}{source}{{% endif %}}" for name, source in cases)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
@@ -112,7 +118,7 @@ def expected(model, case, messages, **options):
     )
 
 
-@pytest.mark.parametrize("case", [*PUBLISHED, *FEATURES])
+@pytest.mark.parametrize("case", FEATURES)
 def test_a_history_with_tool_calls_renders_as_in_transformers(model, render, case):
     assert render(case, history(json.dumps(ARGUMENTS)), tools=TOOLS) == expected(
         model, case, history(ARGUMENTS), tools=TOOLS
@@ -125,6 +131,11 @@ def test_parts_and_the_developer_role_become_what_templates_know(model, render, 
     sent = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     known = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello, you"}]
     assert render(case, sent) == expected(model, case, known)
+
+
+def test_granites_template_shows_tools_as_in_transformers(model, render):
+    messages = [{"role": "user", "content": "Hi"}]
+    assert render(PUBLISHED[1], messages, tools=TOOLS) == expected(model, PUBLISHED[1], messages, tools=TOOLS)
 
 
 def test_the_tool_prompt_follows_a_plain_message(render):

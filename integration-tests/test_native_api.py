@@ -198,7 +198,7 @@ def test_tokenize_gives_pieces_and_character_offsets(smollm, tokenizer):
         ({"best_of": 3, "do_sample": True}, "at most 2"),
         ({"best_of": 2}, "do_sample"),
         ({"best_of": 2, "do_sample": True, "seed": 1}, "seed"),
-        ({"stop": list("abcde")}, "at most 4"),
+        ({"stop": ["a"] * 65}, "at most 64"),
         ({"stop": [""]}, "1 to 1024 bytes"),
         ({"merged_adapters": {"ids": ["a"], "weights": [1], "merge_strategy": "odd"}}, "one of linear, ties"),
     ],

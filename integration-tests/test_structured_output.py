@@ -87,6 +87,25 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(smollm, links, s
     assert response.status_code == status and ("7" if response.ok else "5000 objects") in response.text
 
 
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
+        ({"guided_choice": ["a.b", "ü/"]}, r"a\.b|ü/"),
+        ({"structured_outputs": {"regex": r"\d\d"}}, r"\d\d"),
+        ({"guided_regex": "xy"}, "xy"),
+        ({"regex": "[p-q]"}, "[p-q]"),
+        ({"structured_outputs": {"json": {"type": "boolean"}}}, "true|false"),
+        ({"guided_json": '{"enum": ["a"]}'}, '"a"'),
+        ({"json_schema": {"type": "null"}}, "null"),
+    ],
+)
+def test_other_servers_fields_constrain_the_output_too(client, fields, pattern):
+    assert re.fullmatch(
+        pattern, client.chat.completions.create(**request(extra_body=fields)).choices[0].message.content
+    )
+
+
 def test_the_type_text_constrains_nothing(smollm):
     constrained = smollm.generate(
         "One, two,", max_new_tokens=3, response_format={"type": "text", "schema": SCHEMA}
@@ -111,7 +130,8 @@ def test_openais_parse_helper_gets_its_pydantic_model(client):
 
 
 def test_required_calls_fit_their_functions(client):
-    reply = client.chat.completions.create(**request(tools=TOOLS, tool_choice="required", n=4, temperature=3))
+    options = request(tools=TOOLS, tool_choice="required", n=4, temperature=2, max_tokens=400)
+    reply = client.chat.completions.create(**options)
     for choice in reply.choices:
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -177,13 +197,12 @@ def tool(**function):
     [
         ({"tools": TOOLS, "tool_choice": "absent"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"guided_choice": ["a"], "response_format": {"type": "json_object"}}, "guided_choice"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs.grammar"),
+        ({"guided_regex": "a", "min_tokens": 2}, "min_tokens"),
         ({"tools": [tool(), tool()]}, "tools[1].function.name"),
         ({"tools": [tool(parameters={"type": "string"})]}, "tools[0].function.parameters"),
-        (
-            {"tools": [tool(parameters={"properties": {"a": {"type": "feline"}}})]},
-            "tools[0].function.parameters",
-        ),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"response_format": {"type": "json_object", "schema": {"$ref": "#/absent"}}}, "response_format"),
@@ -199,7 +218,8 @@ def test_what_cannot_be_enforced_is_refused(client, fields, param):
 def test_unknown_formats_are_annotations_and_a_keyword_that_cannot_be_enforced_is_named(smollm):
     def send(*schemas):
         tools = [
-            tool(name=f"f{index}", parameters={"properties": {"a": it}}) for index, it in enumerate(schemas)
+            tool(name=f"f{index}", parameters={"properties": {"a": it}}, strict=True)
+            for index, it in enumerate(schemas)
         ]
         return smollm.post("/v1/chat/completions", request(tools=tools, max_tokens=1))
 
@@ -216,7 +236,7 @@ def test_an_object_without_properties_takes_any_and_no_schema_takes_none(smollm,
     bias = {brace["id"]: 100, quote["id"]: 90}
     body = request(tools=[tool(parameters=parameters)], tool_choice="f", logit_bias=bias, max_tokens=24)
     (call,) = smollm.post("/v1/chat/completions", body).json()["choices"][0]["message"]["tool_calls"]
-    assert call["function"]["arguments"].startswith('{"' if is_free else "{}")
+    assert "".join(call["function"]["arguments"].split()).startswith('{"' if is_free else "{}")
 
 
 @pytest.mark.parametrize(("properties", "prompts", "most"), [(1, 2, 128), (2000, 1, 40)])

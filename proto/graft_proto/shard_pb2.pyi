@@ -168,7 +168,8 @@ class ExportTokenizerRequest(_message.Message):
       tokenizer.json  for the `tokenizers` library, with no padding or truncation
       text.json       {"eos_token_ids": [int], "special_tokens": {"bos_token": str, ...},
                        "chat_templates": {"default": str, "tool_use": str, ...},
-                       "added_tokens": {str: int}}
+                       "added_tokens": {str: int},
+                       "embedding_input": {"prefix": str, "max_tokens": int, "truncate_left": bool} or null}
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -678,6 +679,8 @@ class Sampling(_message.Message):
     WATERMARK_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     RAW_LOGPROBS_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    END_TOKENS_FIELD_NUMBER: _builtins.int
     draw: _builtins.bool
     """Draw from the distribution; otherwise take the likeliest token."""
     seed: _builtins.int
@@ -700,8 +703,12 @@ class Sampling(_message.Message):
     """Report the model's own log-probabilities rather than those after the controls above.
     Scored positions always report the model's own.
     """
+    min_tokens: _builtins.int
+    """Until the output has `min_tokens` tokens, `end_tokens` are ruled out, along with the bias."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -720,10 +727,12 @@ class Sampling(_message.Message):
         watermark: _builtins.bool = ...,
         alternatives: _builtins.int = ...,
         raw_logprobs: _builtins.bool = ...,
+        min_tokens: _builtins.int = ...,
+        end_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "draw", b"draw", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "draw", b"draw", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,4 +1,4 @@
-"""Makes real shards fail on the cue of files in the folder FAULTS."""
+"""Makes real shards fail, or follow a script, on the cue of files in the folder FAULTS."""
 
 import json
 import os
@@ -20,12 +20,30 @@ def strike(fault):
         raise {"device error": RuntimeError("an illegal memory access"), "no memory": MemoryError()}[fault]
 
 
+def follow_script(script):
+    """The model wants the script's next token most, and its last token next. A grammar may forbid both."""
+    from graft_server.sampling.sampler import Sampler
+
+    start = Sampler.start
+
+    def scripted_start(self, logits, positions, *rest):
+        tokens = json.loads(script.read_text())
+        for row, position in enumerate(positions):
+            logits[row, tokens[-1]] += 100
+            logits[row, tokens[min(len(position.tokens) - position.prompt_length, len(tokens) - 1)]] += 200
+        return start(self, logits, positions, *rest)
+
+    Sampler.start = scripted_start
+
+
 def install(command):
     if "FAULTS" not in os.environ:
         return
     cues, rank = Path(os.environ["FAULTS"]), next(word for word in command if word.startswith("--rank="))[7:]
     if (cues / "no start").exists():
         os._exit(7)
+    if (cues / "script").exists():
+        follow_script(cues / "script")
     from graft_server.runner import Runner
     from graft_server.shard import Shard
 

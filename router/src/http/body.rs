@@ -13,7 +13,7 @@ use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::App;
-use super::keys::bearer_token;
+use super::caller::Caller;
 use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::inference::Workers;
 
@@ -30,7 +30,7 @@ pub struct BodyLimits {
 
 pub struct JsonBody {
     pub json: Value,
-    pub(super) bearer_token: Option<String>,
+    pub(super) caller: Caller,
 }
 
 #[derive(Deserialize)]
@@ -80,29 +80,22 @@ impl FromRequest<Arc<App>> for JsonBody {
                 ErrorKind::WrongContentType.because("the Content-Type header must be application/json")
             );
         }
+        let (bytes_read, fields) = (bytes.len(), app.fields.clone());
+        let path = head.uri.path().to_owned();
+        let parse = move || parse_object(&bytes).and_then(|json| fields.check(&path, &json).map(|()| json));
         // A long body takes long enough to parse that it would delay a step.
-        let mut json = if bytes.len() <= Workers::SHORT_BYTES {
-            parse_object(&bytes)?
-        } else {
-            app.inference.workers.read(bytes.len(), move || parse_object(&bytes)).await?
+        let mut json = match bytes_read <= Workers::SHORT_BYTES {
+            true => parse()?,
+            false => app.inference.workers.read(bytes_read, parse).await?,
         };
-        // The server's own keys must never reach an adapter's source.
-        for place in ["/api_token", "/parameters/api_token"] {
-            if let Some(token) = json.pointer_mut(place)
-                && token.as_str().is_some_and(|token| app.keys.include(token))
-            {
-                token.take();
-            }
-        }
-        let bearer_token = bearer_token(&head.headers).filter(|token| !app.keys.include(token));
-        Ok(Self { json, bearer_token: bearer_token.map(Into::into) })
+        Ok(Self { caller: Caller::of(&head.headers, &mut json, &app.keys), json })
     }
 }
 
 impl JsonBody {
     /// Frees the JSON, which may be far larger than its text, before the request waits for anything.
-    pub fn into_bearer_token(self) -> Option<String> {
-        self.bearer_token
+    pub fn into_caller(self) -> Caller {
+        self.caller
     }
 
     /// serde forgets the path of a flattened field, so those are first read on their own.

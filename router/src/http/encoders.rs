@@ -51,7 +51,7 @@ pub(super) async fn embed(
     body: JsonBody,
 ) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
-    let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
+    let adapter = parameters.unwrap_or_default().into_choice(body.into_caller().bearer_token)?;
     let headers = headers(&app, &adapter, inputs.chars().count());
     let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
     let mut encoded = app.inference.embed("inputs", inputs, adapter, report).await?;
@@ -75,7 +75,7 @@ pub(super) async fn classify(
 ) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
     let batch = BatchRequest { inputs: vec![inputs], parameters };
-    let (headers, mut entities) = classify_all(&app, batch, body.into_bearer_token(), report).await?;
+    let (headers, mut entities) = classify_all(&app, batch, body.into_caller().bearer_token, report).await?;
     Ok(replies::json(headers, entities.remove(0)).await)
 }
 
@@ -89,7 +89,8 @@ pub(super) async fn classify_batch(
     Extension(report): ItsReport,
     body: JsonBody,
 ) -> Result<Response> {
-    let (headers, entities) = classify_all(&app, body.parse()?, body.into_bearer_token(), report).await?;
+    let (headers, entities) =
+        classify_all(&app, body.parse()?, body.into_caller().bearer_token, report).await?;
     Ok(replies::json(headers, entities).await)
 }
 

@@ -3,11 +3,13 @@
 mod adapter_fields;
 mod admin;
 mod body;
+mod caller;
 mod connections;
 mod controls;
 mod cors;
 mod encoders;
 mod errors;
+mod fields;
 mod keys;
 #[cfg(test)]
 mod mutations;
@@ -29,6 +31,7 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use self::body::BodyLimits;
 pub use self::connections::serve;
+use self::fields::Fields;
 use self::keys::Keys;
 use self::status::Info;
 use crate::inference::Inference;
@@ -44,6 +47,7 @@ struct App {
     started_at: u64,
     keys: Keys,
     bodies: BodyLimits,
+    fields: Arc<Fields>,
 }
 
 type AppState = axum::extract::State<Arc<App>>;
@@ -85,6 +89,7 @@ pub fn routes(
     reporter: Reporter,
 ) -> anyhow::Result<Router> {
     let info = Info::new(options, shards, &inference);
+    let document = ApiDocument::openapi();
     let app = Arc::new(App {
         inference,
         info,
@@ -93,9 +98,10 @@ pub fn routes(
         started_at: openai::unix_time(),
         keys: Keys::new(options),
         bodies: BodyLimits::new(options.client_timeout),
+        fields: Arc::new(Fields::new(&serde_json::to_value(&document)?, &options.model_id)),
     });
     let docs = SwaggerUi::new("/docs")
-        .url("/api-doc/openapi.json", ApiDocument::openapi())
+        .url("/api-doc/openapi.json", document)
         .config(Config::default().validator_url("none"));
     let inference_routes = Router::new()
         .route("/", post(native::generate_or_stream))

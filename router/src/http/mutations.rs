@@ -102,5 +102,5 @@ pub fn mutated(valid: Value) -> impl Strategy<Value = Option<Value>> {
 }
 
 pub fn body(json: Value) -> JsonBody {
-    JsonBody { json, bearer_token: None }
+    JsonBody { json, caller: Default::default() }
 }

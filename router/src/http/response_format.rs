@@ -1,18 +1,19 @@
 //! How a request asks for structured output, in either API.
 
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::error::{Result, invalid};
-use crate::text::Constraint;
+use crate::text::{Constraint, Shape};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ResponseFormat {
     r#type: FormatType,
     /// A JSON Schema, or a string that holds one. Without it, any JSON object is allowed.
-    #[serde(alias = "value")]
     schema: Option<Value>,
+    /// huggingface_hub's name for `schema`.
+    value: Option<Value>,
     /// OpenAI's place for the schema.
     json_schema: Option<NamedSchema>,
     /// For the type `regex`. The whole output matches it.
@@ -34,33 +35,107 @@ struct NamedSchema {
     schema: Option<Value>,
 }
 
+/// The same wish, as vLLM, SGLang and llama.cpp spell it on OpenAI's routes.
+#[derive(Deserialize, ToSchema)]
+pub struct ConstraintFields {
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
+    guided_json: Option<Value>,
+    guided_regex: Option<String>,
+    guided_choice: Option<Vec<String>>,
+    json_schema: Option<Value>,
+    regex: Option<String>,
+}
+
+/// Only one may be set.
+#[derive(Default, Deserialize, ToSchema)]
+struct StructuredOutputs {
+    /// A JSON Schema, or a string that holds one.
+    json: Option<Value>,
+    json_object: Option<bool>,
+    regex: Option<String>,
+    /// The output is one of these.
+    choice: Option<Vec<String>>,
+}
+
 impl ResponseFormat {
-    pub fn into_constraint(self) -> Result<Option<Constraint>> {
-        let schema = self.json_schema.and_then(|named| named.schema).or(self.schema);
-        let constraint = match (self.r#type, schema) {
+    /// `field` is where the request has it.
+    pub fn into_constraint(self, field: &'static str) -> Result<Option<Constraint>> {
+        let inner = |name: &str| format!("{field}.{name}");
+        let schema = self.json_schema.and_then(|named| named.schema).or(self.schema).or(self.value);
+        let shape = match (self.r#type, schema) {
             (FormatType::Text, _) => return Ok(None),
             (FormatType::Regex, schema) => {
                 let pattern = self.regex.or_else(|| schema?.as_str().map(str::to_owned));
-                Constraint::Regex(pattern.ok_or_else(|| invalid("response_format.regex", "is required"))?)
+                Shape::Regex(pattern.ok_or_else(|| invalid(&inner("regex"), "is required"))?)
             }
             (FormatType::JsonSchema, None) => {
-                return Err(invalid(
-                    "response_format.json_schema.schema",
-                    "is required for the type json_schema",
-                ));
+                return Err(invalid(&inner("json_schema.schema"), "is required for the type json_schema"));
             }
-            (_, schema) => Constraint::JsonSchema(read_schema(schema.unwrap_or(json!({"type": "object"})))?),
+            (_, schema) => read_schema(&inner("schema"), schema.unwrap_or_else(any_object))?,
         };
-        Ok(Some(constraint))
+        Ok(Some(Constraint { field, shape }))
     }
 }
 
-fn read_schema(schema: Value) -> Result<Map<String, Value>> {
+impl ConstraintFields {
+    pub fn into_constraint(self) -> Result<Option<Constraint>> {
+        let structured = self.structured_outputs.unwrap_or_default();
+        let schemas = [
+            ("structured_outputs.json", structured.json),
+            (
+                "structured_outputs.json_object",
+                structured.json_object.filter(|&is_on| is_on).map(|_| any_object()),
+            ),
+            ("guided_json", self.guided_json),
+            ("json_schema", self.json_schema),
+        ];
+        let patterns = [
+            ("structured_outputs.regex", structured.regex),
+            ("guided_regex", self.guided_regex),
+            ("regex", self.regex),
+        ];
+        let choices =
+            [("structured_outputs.choice", structured.choice), ("guided_choice", self.guided_choice)];
+        let shapes = (schemas.into_iter().filter_map(|(field, it)| Some((field, read_schema(field, it?)))))
+            .chain(patterns.into_iter().filter_map(|(field, it)| Some((field, Ok(Shape::Regex(it?))))))
+            .chain(choices.into_iter().filter_map(|(field, it)| Some((field, read_choices(field, it?)))));
+        let format = self.response_format.map(|format| format.into_constraint("response_format"));
+        only_one(
+            format
+                .into_iter()
+                .chain(shapes.map(|(field, shape)| Ok(Some(Constraint { field, shape: shape? })))),
+        )
+    }
+}
+
+pub fn only_one(given: impl Iterator<Item = Result<Option<Constraint>>>) -> Result<Option<Constraint>> {
+    let mut given = given.filter_map(Result::transpose);
+    match (given.next().transpose()?, given.next().transpose()?) {
+        (Some(first), Some(second)) => {
+            Err(invalid(second.field, format!("must be null when `{}` is set", first.field)))
+        }
+        (first, _) => Ok(first),
+    }
+}
+
+fn any_object() -> Value {
+    json!({"type": "object"})
+}
+
+fn read_schema(field: &str, schema: Value) -> Result<Shape> {
     let schema = match schema {
-        Value::Object(schema) => Some(schema),
-        Value::String(text) => serde_json::from_str(&text).ok(),
-        Value::Bool(true) => Some(Map::new()),
-        _ => None,
+        Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
+        Value::Bool(true) => json!({}),
+        other => other,
     };
-    schema.ok_or_else(|| invalid("response_format.schema", "must be a JSON Schema: an object"))
+    let schema = Some(schema).filter(Value::is_object).map(Shape::JsonSchema);
+    schema.ok_or_else(|| invalid(field, "must be a JSON Schema: an object"))
+}
+
+fn read_choices(field: &str, choices: Vec<String>) -> Result<Shape> {
+    if choices.is_empty() || choices.iter().any(String::is_empty) {
+        return Err(invalid(field, "must have at least one text, and none that is empty"));
+    }
+    Ok(Shape::Choice(choices))
 }

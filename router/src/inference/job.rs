@@ -7,12 +7,12 @@ use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::options::Limits;
 use crate::proto::Sampling;
 use crate::scheduler::Request;
-use crate::text::{Constraint, Conversation, Grammar, TextModel};
+use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
 
 pub enum Input {
     Text(String),
     Tokens(Vec<u32>),
-    Chat(Conversation),
+    Chat(Box<Conversation>),
 }
 
 impl Input {
@@ -32,39 +32,19 @@ impl Input {
         model: &TextModel,
         longest: usize,
     ) -> Result<Vec<u32>> {
-        let (Self::Text(text), Some(settings)) = (&self, model.embedding_input()) else {
-            return Ok(self.tokenize(field, model, longest, None)?.0);
-        };
-        let text = settings.prefix.clone() + text;
-        let tokens = model.encode_truncated(&text, settings.max_tokens, settings.truncate_left)?;
-        check_tokens(field, &tokens, model, longest).map(|()| tokens)
-    }
-
-    /// Its checked tokens, or the last `kept` of them, and the text that they stand for.
-    pub(super) fn tokenize(
-        self,
-        field: &str,
-        model: &TextModel,
-        longest: usize,
-        kept: Option<usize>,
-    ) -> Result<(Vec<u32>, String)> {
-        let (text, add_special_tokens) = match self {
-            Self::Text(text) => (text, true),
-            Self::Chat(conversation) => (model.templates.render(conversation)?, false),
-            Self::Tokens(tokens) => {
-                check_tokens(field, &tokens, model, longest)?;
-                return model.decode(&tokens).map(|text| (tokens, text));
+        let tokens = match (self, model.embedding_input()) {
+            (Self::Tokens(tokens), _) => tokens,
+            (Self::Text(text), Some(settings)) => {
+                let text = settings.prefix.clone() + &text;
+                model.encode_truncated(&text, settings.max_tokens, settings.truncate_left)?
             }
-        };
-        let tokens = match kept {
-            Some(kept) => model.encode_tail(&text, add_special_tokens, kept)?,
-            None => {
+            (Self::Text(text), None) => {
                 check_length(field, &text, model, longest)?;
-                model.encode(&text, add_special_tokens)?
+                model.encode(&text, true)?
             }
+            (Self::Chat(_), _) => return Err(invalid(field, "must be a text or tokens")),
         };
-        check_tokens(field, &tokens, model, longest)?;
-        Ok((tokens, text))
+        check_tokens(field, &tokens, model, longest).map(|()| tokens)
     }
 }
 
@@ -84,9 +64,13 @@ pub struct Job {
     pub sampling: Sampling,
     /// Unset: as many as the limit on all tokens allows.
     pub max_new_tokens: Option<usize>,
-    /// Keeps this many of a text's last tokens.
+    /// Keeps this many of a prompt's last tokens.
     pub truncate: Option<usize>,
+    /// Unset: for a text, but not for a chat, whose template writes its own.
+    pub add_special_tokens: Option<bool>,
     pub stops: Vec<String>,
+    /// They end the output as the model's end tokens do, even where those are ignored.
+    pub stop_token_ids: Vec<u32>,
     pub keep_stop_text: bool,
     pub ignore_end_tokens: bool,
     pub score_prompt: bool,
@@ -102,6 +86,8 @@ pub struct Prompt {
     pub max_new_tokens: usize,
     /// Whether the output is a text of its own, as a chat's reply is, and not the rest of this one.
     pub output_stands_alone: bool,
+    pub reply: Arc<ReplyRules>,
+    pub stop_token_ids: Vec<u32>,
 }
 
 pub(super) struct PlannedSequence {
@@ -113,9 +99,8 @@ pub(super) struct PlannedSequence {
 impl Job {
     /// Templates, tokenizes and checks the inputs. This is slow.
     pub(super) fn read_inputs(&mut self, text: &TextModel, limits: &Limits) -> Result<Vec<Prompt>> {
-        if let Some(token) = self.sampling.logit_bias.keys().find(|&&id| id as usize >= text.logit_count) {
-            return Err(unknown_token("logit_bias", *token, text));
-        }
+        check_ids("logit_bias", self.sampling.logit_bias.keys(), text)?;
+        check_ids("stop_token_ids", &self.stop_token_ids, text)?;
         std::mem::take(&mut self.inputs).into_iter().map(|input| self.read(input, text, limits)).collect()
     }
 
@@ -128,6 +113,8 @@ impl Job {
     ) -> Vec<PlannedSequence> {
         // A finished grammar allows nothing but the end.
         let ignore_end_tokens = self.ignore_end_tokens && grammar.is_none();
+        let end_tokens =
+            [if ignore_end_tokens { &[] } else { text.end_tokens() }, &self.stop_token_ids].concat();
 
         let mut sequences = Vec::new();
         for prompt in prompts.into_iter().map(Arc::new) {
@@ -139,10 +126,15 @@ impl Job {
                     cache_salt: self.cache_salt.clone(),
                     sampling: Sampling {
                         seed: self.sampling.seed.wrapping_add(copy),
+                        end_tokens: if self.sampling.min_tokens > 0 {
+                            end_tokens.clone()
+                        } else {
+                            Vec::new()
+                        },
                         ..self.sampling.clone()
                     },
                     max_new_tokens: prompt.max_new_tokens,
-                    end_tokens: if ignore_end_tokens { Vec::new() } else { text.end_tokens().to_vec() },
+                    end_tokens: end_tokens.clone(),
                     score_prompt: self.score_prompt && copy == 0,
                     first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
                 };
@@ -154,11 +146,37 @@ impl Job {
     }
 
     fn read(&self, input: Input, model: &TextModel, limits: &Limits) -> Result<Prompt> {
-        // A pattern decides for itself whether the output starts with a space.
-        let output_stands_alone =
-            matches!(input, Input::Chat(_)) && !matches!(self.constraint, Some(Constraint::Regex(_)));
+        let (field, shape) =
+            (self.fields.input, self.constraint.as_ref().map(|constraint| &constraint.shape));
+        let (mut reply, mut output_stands_alone) = (ReplyRules::default(), false);
         let longest = limits.max_input_length.min(limits.max_total_tokens.saturating_sub(1));
-        let (tokens, text) = input.tokenize(self.fields.input, model, longest, self.truncate)?;
+        let encode = |text: String, is_raw: bool| {
+            let add_special_tokens = self.add_special_tokens.unwrap_or(is_raw);
+            let tokens = match self.truncate {
+                Some(kept) => model.encode_tail(&text, add_special_tokens, kept)?,
+                None => {
+                    check_length(field, &text, model, longest)?;
+                    model.encode(&text, add_special_tokens)?
+                }
+            };
+            check_tokens(field, &tokens, model, longest).map(|()| (tokens, text))
+        };
+        let (tokens, text) = match input {
+            Input::Text(text) => encode(text, true)?,
+            Input::Chat(conversation) => {
+                // A pattern decides for itself whether the output starts with a space.
+                output_stands_alone = !conversation.continues_final_message
+                    && !matches!(shape, Some(Shape::Regex(_) | Shape::Choice(_)));
+                let text;
+                (text, reply) = conversation.render(&model.templates, shape)?;
+                encode(text, false)?
+            }
+            Input::Tokens(mut tokens) => {
+                tokens.drain(..self.truncate.map_or(0, |kept| tokens.len().saturating_sub(kept)));
+                check_tokens(field, &tokens, model, longest)?;
+                model.decode(&tokens).map(|text| (tokens, text))?
+            }
+        };
 
         let room = limits.max_total_tokens - tokens.len();
         let max_new_tokens = self.max_new_tokens.unwrap_or(room);
@@ -171,7 +189,21 @@ impl Job {
             );
             return Err(too_long(self.fields.max_new_tokens, complaint));
         }
-        Ok(Prompt { text, tokens, max_new_tokens, output_stands_alone })
+        if self.sampling.min_tokens as usize > max_new_tokens {
+            return Err(invalid(
+                "min_tokens",
+                format!("must be at most {max_new_tokens}, the output's limit"),
+            ));
+        }
+        let stop_token_ids = self.stop_token_ids.clone();
+        Ok(Prompt {
+            stop_token_ids,
+            text,
+            tokens,
+            max_new_tokens,
+            output_stands_alone,
+            reply: Arc::new(reply),
+        })
     }
 }
 
@@ -188,16 +220,18 @@ pub(super) fn check_tokens(field: &str, tokens: &[u32], model: &TextModel, longe
         let complaint = format!("must have from 1 to {longest} tokens, but has {}", tokens.len());
         return Err(if tokens.is_empty() { invalid(field, complaint) } else { too_long(field, complaint) });
     }
-    match tokens.iter().find(|&&id| id as usize >= model.logit_count) {
-        Some(&token) => Err(unknown_token(field, token, model)),
-        None => Ok(()),
-    }
+    check_ids(field, tokens, model)
 }
 
 fn too_long(field: &str, complaint: String) -> RequestError {
     ErrorKind::ContextLength.in_field(field, complaint)
 }
 
-fn unknown_token(field: &str, token: u32, model: &TextModel) -> RequestError {
-    invalid(field, format!("must have token ids below {}, but has {token}", model.logit_count))
+fn check_ids<'a>(field: &str, ids: impl IntoIterator<Item = &'a u32>, model: &TextModel) -> Result<()> {
+    match ids.into_iter().find(|&&id| id as usize >= model.logit_count) {
+        Some(id) => {
+            Err(invalid(field, format!("must have token ids below {}, but has {id}", model.logit_count)))
+        }
+        None => Ok(()),
+    }
 }

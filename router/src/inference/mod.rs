@@ -26,7 +26,7 @@ use crate::proto::{ShardState, Task};
 use crate::scheduler::{Event, Request};
 use crate::shards::Engine;
 use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
-use crate::text::{Entity, StopMatcher, TextModel, TextModels, find_entities};
+use crate::text::{Entity, GrammarSource, StopMatcher, TextModel, TextModels, find_entities};
 
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 
@@ -112,23 +112,14 @@ impl Inference {
     }
 
     pub async fn generate(&self, mut job: Job, report: Report) -> Result<Generation> {
-        let input_count = job.inputs.len();
-        let admission = self.admit_job(&mut job, input_count, report).await?;
-        self.generate_admitted(job, admission).await
-    }
-
-    /// For a caller who needs the adapter's text model to write the job's inputs.
-    pub async fn admit_job(&self, job: &mut Job, input_count: usize, report: Report) -> Result<Admission> {
-        let sequence_count = input_count * job.copies;
+        let sequence_count = job.inputs.len() * job.copies;
         let (field, limit) = (job.fields.input, self.places.most_for_one_request());
         if sequence_count > limit {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
-        self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await
-    }
-
-    pub async fn generate_admitted(&self, mut job: Job, admission: Admission) -> Result<Generation> {
+        let admission =
+            self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await?;
         let stops = StopMatcher::new(std::mem::take(&mut job.stops));
         let (keep_stop_text, copies, limits) = (job.keep_stop_text, job.copies, self.limits);
         let bytes = job.inputs.iter().map(Input::bytes).sum();
@@ -137,13 +128,19 @@ impl Inference {
         admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
         admission.report.note_prompt_tokens(prompts.iter().map(|prompt| prompt.tokens.len()).sum());
         let text = admission.text.clone();
-        let sequences = match job.constraint.take() {
+        let sequences = match GrammarSource::new(job.constraint.take(), prompts[0].reply.clone()) {
             None => job.plan(prompts, None, &text),
-            Some(constraint) => {
-                let field = constraint.field();
+            Some(source) => {
+                let field = source.field();
+                // A grammar that is complete allows nothing but the end.
+                if job.sampling.min_tokens > 0 {
+                    return Err(
+                        ErrorKind::Validation.in_field("min_tokens", format!("must be 0 with `{field}`"))
+                    );
+                }
                 let plan = move || {
-                    constraint.check_copies(prompts.len() * copies)?;
-                    Ok(job.plan(prompts, Some(text.compile(constraint)?), &text))
+                    source.check_copies(sequence_count)?;
+                    Ok(job.plan(prompts, Some(text.compile(&source)?), &text))
                 };
                 let compiled = async {
                     self.workers.compile(MAX_COMPILE_TIME, plan).await.ok_or_else(|| {
@@ -154,16 +151,14 @@ impl Inference {
                 admission.deadline.wait_for("its grammar", compiled).await?
             }
         };
-        let sequence_count = sequences.len();
         let scoring = sequences.iter().enumerate().filter(|(_, planned)| planned.request.score_prompt);
         let unscored = scoring.map(|(index, _)| (index, Vec::new())).collect();
 
         let (outputs, requests) = sequences
             .into_iter()
             .map(|planned| {
-                let sampling = &planned.request.sampling;
-                let seed = sampling.draw.then_some(sampling.seed);
-                let output = Output::new(planned.prompt, seed, stops.clone(), keep_stop_text);
+                let output =
+                    Output::new(planned.prompt, &planned.request.sampling, stops.clone(), keep_stop_text);
                 (output, (planned.request, planned.grammar))
             })
             .unzip();

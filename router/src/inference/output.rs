@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Prompt;
+use crate::proto::Sampling;
 use crate::scheduler::ScoredToken;
-use crate::text::{Detokenizer, StopMatcher, Vocabulary};
+use crate::text::{Detokenizer, Scan, StopMatcher, Vocabulary};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
@@ -43,13 +44,15 @@ pub struct Output {
     detokenizer: Detokenizer,
     stops: StopMatcher,
     keep_stop_text: bool,
+    /// No stop string ends the output before it has more tokens than this.
+    min_tokens: usize,
     at_start_of_text: bool,
 }
 
 impl Output {
     pub(super) fn new(
         prompt: Arc<Prompt>,
-        seed: Option<u64>,
+        sampling: &Sampling,
         stops: StopMatcher,
         keep_stop_text: bool,
     ) -> Self {
@@ -57,7 +60,8 @@ impl Output {
             at_start_of_text: prompt.output_stands_alone,
             prompt,
             prompt_scores: Arc::default(),
-            seed,
+            seed: sampling.draw.then_some(sampling.seed),
+            min_tokens: sampling.min_tokens as usize,
             text: String::new(),
             token_count: 0,
             skipped_count: 0,
@@ -84,9 +88,13 @@ impl Output {
         self.skipped_count += usize::from(scored.skipped);
         self.logprob_sum += f64::from(scored.logprob);
         self.ending = ending;
-        let special = vocabulary.is_special(scored.id) || ending == Some(Ending::EndToken);
+        let keeps_text = self.keep_stop_text && self.prompt.stop_token_ids.contains(&scored.id);
+        let special = vocabulary.is_special(scored.id) || (ending == Some(Ending::EndToken) && !keeps_text);
+        let may_stop = self.token_count > self.min_tokens;
         let own_text = special.then(|| vocabulary.text(scored.id).into_owned());
-        if ending != Some(Ending::EndToken) && own_text.as_ref().is_some_and(|text| self.stops.is_stop(text))
+        if may_stop
+            && ending != Some(Ending::EndToken)
+            && own_text.as_ref().is_some_and(|text| self.stops.is_stop(text))
         {
             self.ending = Some(Ending::StopString);
         }
@@ -103,11 +111,13 @@ impl Output {
         {
             decoded.remove(0);
         }
-        let mut scan = self.stops.push(&decoded);
+        let mut scan =
+            if may_stop { self.stops.push(&decoded) } else { Scan { cleared: decoded.clone(), found: None } };
         if let Some(found) = scan.found {
             decoded.truncate(found.end);
             self.ending = Some(Ending::StopString);
-        } else if self.ending.is_some() {
+        } else if self.ending.is_some() || special {
+            // A special token may be a marker, which must not overtake the text before it.
             scan.cleared += &self.stops.finish();
         }
         let added = if self.keep_stop_text { decoded.clone() } else { scan.cleared };

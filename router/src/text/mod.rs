@@ -1,16 +1,13 @@
 //! Between text and tokens, in both directions.
 
+mod chat;
 mod detokenizer;
 mod entities;
 mod grammar;
 mod long_texts;
 mod own;
-mod python_json;
-mod python_values;
-mod schema;
+mod reply;
 mod stops;
-mod template;
-mod tool_calls;
 mod vocabulary;
 
 use std::collections::BTreeMap;
@@ -22,15 +19,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::{Encoding, Tokenizer};
 
+pub use self::chat::{CALL_ID_LENGTH, ChatTemplates, Conversation, Tools};
 pub use self::detokenizer::Detokenizer;
 pub use self::entities::{Entity, find_entities};
 use self::grammar::GrammarCompiler;
-pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar};
+pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar, GrammarSource, Shape};
 pub use self::own::{OwnText, TextModels};
-pub use self::python_json::to_python_json;
-pub use self::stops::StopMatcher;
-pub use self::template::{ChatTemplates, Conversation};
-pub use self::tool_calls::{CallFormat, CallParser, CallRules, Function, ReplyPart};
+pub use self::reply::{CallChoice, Function, ReplyParser, ReplyPart, ReplyRules};
+pub use self::stops::{Scan, StopMatcher};
 pub use self::vocabulary::Vocabulary;
 use crate::error::{ErrorKind, RequestError, Result};
 
@@ -131,13 +127,13 @@ impl TextModel {
         self.lexicon.tokenizer.id_to_token(token).unwrap_or_default()
     }
 
-    pub fn compile(&self, constraint: Constraint) -> Result<Grammar> {
+    pub fn compile(&self, source: &GrammarSource) -> Result<Grammar> {
         let compiler = || GrammarCompiler::new(&self.lexicon.vocabulary, self.logit_count, self.end_tokens());
         self.grammars
             .get_or_init(compiler)
             .as_ref()
             .map_err(Clone::clone)?
-            .compile(constraint, &self.lexicon.vocabulary)
+            .compile(source, &self.lexicon.vocabulary)
     }
 }
 

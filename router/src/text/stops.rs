@@ -14,7 +14,6 @@ pub struct Scan {
 }
 
 pub struct Found {
-    pub stop: String,
     /// Where it ends in the latest piece.
     pub end: usize,
 }
@@ -31,7 +30,7 @@ impl StopMatcher {
         let mut text = std::mem::take(&mut self.held) + piece;
         let matches = self.stops.iter().filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at)));
         if let Some((end, start)) = matches.min() {
-            let found = Found { stop: text[start..end].into(), end: end - held_before };
+            let found = Found { end: end - held_before };
             text.truncate(start);
             return Scan { cleared: text, found: Some(found) };
         }
@@ -76,9 +75,9 @@ mod tests {
                 let scan = matcher.push(piece);
                 cleared += &scan.cleared;
                 if let Some(found) = scan.found {
-                    prop_assert!(stops.contains(&found.stop));
                     prop_assert_eq!(Some(&*(seen + &piece[..found.end])), first_end);
-                    prop_assert_eq!(Some(&*(cleared + &found.stop)), first_end);
+                    let stop = first_end.and_then(|text| text.strip_prefix(&cleared));
+                    prop_assert!(stops.iter().any(|each| Some(each.as_str()) == stop));
                     return Ok(());
                 }
                 seen += piece;

@@ -8,6 +8,7 @@ use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
     special: Vec<bool>,
+    special_ids: HashMap<String, u32>,
     /// As SentencePiece does, since it spells a text's first word with a space too.
     pub drops_first_space: bool,
 }
@@ -20,6 +21,7 @@ impl Vocabulary {
         let mut vocabulary = Self {
             bytes: vec![Box::default(); size],
             special: vec![false; size],
+            special_ids: HashMap::new(),
             drops_first_space: speller.drops_first_space(),
         };
         for (piece, id) in pieces {
@@ -29,6 +31,7 @@ impl Vocabulary {
             if added.special {
                 vocabulary.special[id as usize] = true;
                 vocabulary.bytes[id as usize] = added.content.as_bytes().into();
+                vocabulary.special_ids.insert(added.content, id);
             }
         }
         vocabulary
@@ -49,7 +52,7 @@ impl Vocabulary {
     }
 
     pub fn find_special(&self, text: &str) -> Option<u32> {
-        (0..self.bytes.len() as u32).find(|&id| self.is_special(id) && self.bytes(id) == text.as_bytes())
+        self.special_ids.get(text).copied()
     }
 }
 

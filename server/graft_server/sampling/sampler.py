@@ -93,6 +93,8 @@ class Sampler:
                 controls.penalize_counts(logits[row], position.tokens, position.prompt_length, sampling)
             if sampling.logit_bias:
                 controls.add_bias(logits[row], sampling.logit_bias)
+            if len(position.tokens) - position.prompt_length < sampling.min_tokens:
+                controls.add_bias(logits[row], dict.fromkeys(sampling.end_tokens, -math.inf))
             if position.allowed is not None:
                 masks[row] = position.allowed
             if sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p or sampling.min_p:

@@ -1,6 +1,6 @@
 """How a request wants its tokens chosen. The protocol's `Sampling` documents the fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
@@ -21,6 +21,8 @@ class Sampling:
     watermark: bool = False
     alternatives: int = 0
     raw_logprobs: bool = False
+    min_tokens: int = 0
+    end_tokens: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,11 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
 
 
 def _read_sampling(message: pb.Sampling) -> Sampling:
-    return Sampling(**_values(message, Sampling, logit_bias=dict(message.logit_bias)))
+    return Sampling(
+        **_values(
+            message, Sampling, logit_bias=dict(message.logit_bias), end_tokens=tuple(message.end_tokens)
+        )
+    )
 
 
 def _values(message: object, like: type, **converted: object) -> dict[str, Any]:

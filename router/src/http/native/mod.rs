@@ -53,8 +53,12 @@ impl Call {
         let choice = std::mem::take(&mut parameters.adapter).into_choice(None);
         let name = choice.as_ref().ok().and_then(|choice| app.inference.adapters.name(choice));
         let job = choice.and_then(|mut adapter| {
-            adapter.token = adapter.token.or(body.into_bearer_token());
-            Ok(Job { adapter, ..parameters.into_job(request.inputs, stream, &app.inference.limits)? })
+            let caller = body.into_caller();
+            adapter.token = adapter.token.or(caller.bearer_token.clone());
+            Ok(Job {
+                adapter,
+                ..parameters.into_job(request.inputs, stream, &app.inference.limits, &caller)?
+            })
         });
         let headers = Headers::new(&app.info.model_id, name.as_ref(), characters);
         Ok(Self { app, report, job, reply, headers, stream })
@@ -183,7 +187,7 @@ pub(super) async fn tokenize(
     body: JsonBody,
 ) -> Result<Response> {
     let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
-    let adapter = parameters.unwrap_or_default().into_choice(body.into_bearer_token())?;
+    let adapter = parameters.unwrap_or_default().into_choice(body.into_caller().bearer_token)?;
     let most = MAX_TOKENIZED.max(app.inference.limits.max_total_tokens);
     let response = app.inference.with_text(adapter, report, inputs.len(), move |model| {
         let too_long = || invalid("inputs", format!("may have at most {most} tokens. Send it in parts"));

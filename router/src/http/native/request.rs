@@ -6,8 +6,9 @@ use utoipa::ToSchema;
 
 use crate::error::{Result, invalid};
 use crate::http::adapter_fields::AdapterFields;
-use crate::http::controls::{SamplingControls, checked_stops, count, non_empty, short};
-use crate::http::response_format::ResponseFormat;
+use crate::http::caller::Caller;
+use crate::http::controls::{SamplingControls, checked_stops, count, non_empty};
+use crate::http::response_format::{ResponseFormat, only_one};
 use crate::inference::{FieldNames, Input, Job};
 use crate::options::Limits;
 use crate::proto::Sampling;
@@ -81,7 +82,7 @@ impl Parameters {
     }
 
     /// Leaves the adapter to the caller.
-    pub fn into_job(self, inputs: String, stream: bool, limits: &Limits) -> Result<Job> {
+    pub fn into_job(self, inputs: String, stream: bool, limits: &Limits, caller: &Caller) -> Result<Job> {
         let inputs = non_empty("inputs", inputs)?;
         if inputs.contains("![](data:image/") {
             return Err(invalid("inputs", "has an image, but only text is supported. Leave the image out"));
@@ -92,7 +93,7 @@ impl Parameters {
         }
         let copies = self.checked_best_of(stream, limits)?;
         let alternatives = count("return_k_alternatives", self.return_k_alternatives, 1..=MAX_ALTERNATIVES)?;
-        let format = self.response_format.or(self.grammar);
+        let formats = [("response_format", self.response_format), ("grammar", self.grammar)];
         Ok(Job {
             inputs: vec![if self.apply_chat_template == Some(true) {
                 as_chat(inputs)
@@ -111,8 +112,10 @@ impl Parameters {
             keep_stop_text: true,
             ignore_end_tokens: self.ignore_eos_token == Some(true),
             score_prompt,
-            constraint: format.map_or(Ok(None), ResponseFormat::into_constraint)?,
-            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
+            constraint: only_one(
+                formats.into_iter().filter_map(|(field, it)| Some(it?.into_constraint(field))),
+            )?,
+            cache_salt: caller.cache_salt(self.cache_salt)?,
             fields: FieldNames { input: "inputs", max_new_tokens: "max_new_tokens" },
             ..Job::default()
         })
@@ -136,7 +139,7 @@ fn as_chat(inputs: String) -> Input {
     let messages = listed
         .filter(|messages| !messages.is_empty() && messages.iter().all(|message| message["role"].is_string()))
         .unwrap_or_else(|| vec![json!({"role": "user", "content": inputs})]);
-    Input::Chat(Conversation { messages, ..Conversation::default() })
+    Input::Chat(Box::new(Conversation { messages, ..Conversation::default() }))
 }
 
 #[cfg(test)]
@@ -161,7 +164,7 @@ mod tests {
         let request: GenerateRequest = body(json).parse()?;
         let mut parameters = request.parameters.unwrap_or_default();
         std::mem::take(&mut parameters.adapter).into_choice(None)?;
-        parameters.into_job(request.inputs, request.stream == Some(true), &LIMITS)
+        parameters.into_job(request.inputs, request.stream == Some(true), &LIMITS, &Caller::default())
     }
 
     #[test]

@@ -9,17 +9,17 @@ use utoipa::ToSchema;
 
 use super::chat_reply::{ChatChoice, ChatChunk, ChatWriter};
 use super::envelope::{self, Reply, Selection};
-use super::messages::{Message, append_to_last_turn, for_template};
+use super::messages::{Message, for_template};
 use super::request::{MAX_TOP_LOGPROBS, SharedFields};
-use super::tools::{ToolFields, describe_tools};
-use crate::error::{ErrorKind, Result, invalid};
+use super::tools::ToolFields;
+use crate::error::{Result, invalid};
 use crate::http::AppState;
 use crate::http::body::JsonBody;
 use crate::http::controls::count;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::reports::ItsReport;
-use crate::inference::{FieldNames, Input, Job};
-use crate::text::{Constraint, Conversation};
+use crate::inference::{FieldNames, Input, Job, Output};
+use crate::text::{Conversation, Tools};
 
 #[derive(Deserialize, ToSchema)]
 struct ChatRequest {
@@ -42,6 +42,15 @@ struct ChatRequest {
     /// Further variables for the chat template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
+    /// The model goes on with the last message, and starts no new one.
+    continue_final_message: Option<bool>,
+    /// Whether the prompt ends with the start of the assistant's turn. The default is true.
+    add_generation_prompt: Option<bool>,
+    /// For templates that read it or `enable_thinking`, which `none` turns off.
+    reasoning_effort: Option<String>,
+    /// For templates that show them, each with a `title` and a `text`.
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<Vec<Value>>,
 }
 
 /// Write the assistant's next message
@@ -59,8 +68,7 @@ pub(in crate::http) async fn chat(
     SharedFields::check(&body)?;
     body.parse::<ToolFields>()?;
     let request: ChatRequest = body.parse()?;
-    // As the caller wrote them, since the order of their keys shows in the prompt.
-    let tools = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
+    let definitions = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let (copies, delivery) = (request.shared.choice_count()?, request.shared.delivery());
     let logprobs = request.logprobs == Some(true);
     let alternatives = count("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
@@ -72,46 +80,36 @@ pub(in crate::http) async fn chat(
         None => ("max_tokens", request.shared.max_tokens),
     };
 
-    let mut job = Job {
+    let mut variables = request.chat_template_kwargs.unwrap_or_default();
+    variables.extend(request.guideline.map(|guideline| ("guideline".into(), guideline.into())));
+    variables.extend(request.add_generation_prompt.map(|adds| ("add_generation_prompt".into(), adds.into())));
+    let is_set = |name| variables.get(name) == Some(&Value::Bool(true));
+    let continues_final_message = request.continue_final_message.unwrap_or(is_set("continue_final_message"));
+    if continues_final_message && is_set("add_generation_prompt") {
+        return Err(invalid("add_generation_prompt", "must be false with `continue_final_message`").into());
+    }
+    let conversation = Conversation {
+        messages: for_template(request.messages)?,
+        tools: request.tools.into_choice()?.map(|choice| Tools {
+            definitions,
+            choice,
+            prompt: request.tool_prompt,
+        }),
+        variables,
+        reasoning_effort: request.reasoning_effort,
+        documents: request.documents,
+        continues_final_message,
+        separates_reasoning: true,
+    };
+    let limits = &app.inference.limits;
+    let job = Job {
+        inputs: vec![Input::Chat(conversation.into())],
         copies,
         max_new_tokens: count(length_field, max_tokens, 1..)?,
         fields: FieldNames { input: "messages", max_new_tokens: length_field },
-        ..request.shared.into_job(
-            &app.info.model_id,
-            &app.inference.limits,
-            body.into_bearer_token(),
-            true,
-            alternatives,
-        )?
+        ..request.shared.into_job(&app.info.model_id, limits, body.into_caller(), true, alternatives)?
     };
-    // The adapter comes first, since its template decides the form of tools and messages.
-    let admission = app.inference.admit_job(&mut job, 1, report).await?;
-    let templates = &admission.text.templates;
-    let rules = request.tools.into_rules(templates.source(true))?;
-    let template = templates.source(rules.is_some());
-    let mut conversation = Conversation {
-        messages: for_template(request.messages, template)?,
-        tools: None,
-        variables: request.chat_template_kwargs.unwrap_or_default(),
-    };
-    conversation.variables.extend(request.guideline.map(|guideline| ("guideline".into(), guideline.into())));
-    if let Some(rules) = &rules {
-        let description = (!template.contains("tools")).then(|| describe_tools(&tools, rules.format));
-        for text in request.tool_prompt.iter().chain(&description) {
-            append_to_last_turn(&mut conversation.messages, text);
-        }
-        conversation.tools = Some(tools);
-    }
-
-    job.inputs = vec![Input::Chat(conversation)];
-    if let Some(rules) = &rules
-        && job.constraint.replace(Constraint::ToolCalls(rules.clone())).is_some()
-    {
-        return Err(ErrorKind::Tool
-            .in_field("response_format", "must be of the type text when there are `tools`")
-            .into());
-    }
-    let new_writer = move || ChatWriter::new(rules.clone(), logprobs);
-    let generation = app.inference.generate_admitted(job, admission).await?;
+    let generation = app.inference.generate(job, report).await?;
+    let new_writer = |output: &Output| ChatWriter::new(output.prompt.reply.clone(), logprobs);
     Ok(envelope::run(&app, generation, delivery, Selection::Best(copies), new_writer).await?)
 }

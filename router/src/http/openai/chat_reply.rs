@@ -1,5 +1,7 @@
 //! The assistant's message, piece by piece and as a whole.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -7,10 +9,7 @@ use super::envelope::{ChoiceWriter, FinishReason};
 use super::random_id;
 use crate::inference::{Ending, Output, Piece};
 use crate::scheduler::ScoredToken;
-use crate::text::{CallParser, CallRules, ReplyPart, Vocabulary};
-
-/// Mistral's templates refuse any other length, when the call comes back in the history.
-const CALL_ID_LENGTH: usize = 9;
+use crate::text::{CALL_ID_LENGTH, ReplyParser, ReplyPart, ReplyRules, Vocabulary};
 
 #[derive(Serialize, ToSchema)]
 pub struct ChatChoice {
@@ -34,6 +33,11 @@ struct AssistantMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
+    /// The same, since clients read one or the other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     tool_calls: Vec<ToolCall>,
@@ -81,6 +85,12 @@ struct TokenLogprob {
 }
 
 impl AssistantMessage {
+    fn add_reasoning(&mut self, text: &str) {
+        for reasoning in [&mut self.reasoning, &mut self.reasoning_content] {
+            *reasoning.get_or_insert_default() += text;
+        }
+    }
+
     /// Arguments join the call that they continue.
     fn add_call(&mut self, call: ToolCall) {
         match self.tool_calls.last_mut() {
@@ -91,21 +101,23 @@ impl AssistantMessage {
 }
 
 pub struct ChatWriter {
-    parser: Option<CallParser>,
+    /// `None` if all of the reply is its answer.
+    parser: Option<ReplyParser>,
     logprobs: bool,
     call_count: usize,
 }
 
 impl ChatWriter {
-    pub fn new(rules: Option<CallRules>, logprobs: bool) -> Self {
-        Self { parser: rules.map(CallParser::new), logprobs, call_count: 0 }
+    pub fn new(rules: Arc<ReplyRules>, logprobs: bool) -> Self {
+        let has_parts = rules.reasoning.is_some() || rules.calls.is_some();
+        Self { parser: has_parts.then(|| ReplyParser::new(rules)), logprobs, call_count: 0 }
     }
 
     fn split(&mut self, piece: &Piece) -> Vec<ReplyPart> {
         let Some(parser) = &mut self.parser else { return vec![ReplyPart::Text(piece.text.clone())] };
-        let mut parts = parser.push(&piece.text);
+        let mut parts = parser.push(&piece.text, false);
         if piece.token.special {
-            parts.extend(parser.push_special(&piece.token.text));
+            parts.extend(parser.push(&piece.token.text, true));
         }
         if piece.ending.is_some() {
             parts.extend(parser.finish());
@@ -126,6 +138,7 @@ impl ChoiceWriter for ChatWriter {
         let mut delta = AssistantMessage { role, ..AssistantMessage::default() };
         for part in self.split(&piece) {
             match part {
+                ReplyPart::Reasoning(text) => delta.add_reasoning(&text),
                 ReplyPart::Text(text) => *delta.content.get_or_insert_default() += &text,
                 ReplyPart::Call { name } => {
                     delta.add_call(ToolCall {
@@ -143,8 +156,9 @@ impl ChoiceWriter for ChatWriter {
                 }),
             }
         }
-        // Only the end token shows that the grammar is complete, and with it the arguments.
-        let has_called = self.call_count > 0 && piece.ending == Some(Ending::EndToken);
+        let has_called = self.call_count > 0
+            && piece.ending == Some(Ending::EndToken)
+            && self.parser.as_ref().is_some_and(ReplyParser::has_whole_calls);
         ChatChunk {
             index: piece.sequence,
             delta,
@@ -163,6 +177,9 @@ impl ChoiceWriter for ChatWriter {
         let mut text = String::new();
         for chunk in chunks {
             text.extend(chunk.delta.content);
+            if let Some(reasoning) = &chunk.delta.reasoning {
+                choice.message.add_reasoning(reasoning);
+            }
             for call in chunk.delta.tool_calls {
                 choice.message.add_call(call);
             }

@@ -93,17 +93,11 @@ pub(in crate::http) async fn complete(
         max_new_tokens: max_tokens.map(|count| count.max(1)),
         score_prompt: echo && logprobs.is_some(),
         fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
-        ..shared.into_job(
-            &app.info.model_id,
-            limits,
-            body.into_bearer_token(),
-            draw,
-            logprobs.unwrap_or(0),
-        )?
+        ..shared.into_job(&app.info.model_id, limits, body.into_caller(), draw, logprobs.unwrap_or(0))?
     };
     let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
-    Ok(envelope::run(&app, app.inference.generate(job, report).await?, delivery, selection, move || writer)
+    Ok(envelope::run(&app, app.inference.generate(job, report).await?, delivery, selection, move |_| writer)
         .await?)
 }
 
@@ -129,12 +123,21 @@ impl Writer {
         into.token_logprobs.push(score.map(|score| score.logprob));
         into.top_logprobs.push(score.map(|score| {
             let mut likeliest = IndexMap::new();
-            for &(id, logprob) in score.alternatives.iter().chain([&(score.id, score.logprob)]) {
-                likeliest.entry(vocabulary.text(id).into_owned()).or_insert(logprob);
+            let chosen = (score.id, score.logprob);
+            let is_listed = score.alternatives.iter().any(|(id, _)| *id == score.id);
+            for &(id, logprob) in score.alternatives.iter().chain((!is_listed).then_some(&chosen)) {
+                let (name, taken) = (token_name(vocabulary.bytes(id)), format!("token_id:{id}"));
+                likeliest.insert(if likeliest.contains_key(&name) { taken } else { name }, logprob);
             }
             likeliest
         }));
     }
+}
+
+/// Its text or, if it holds part of a character, its bytes as OpenAI writes them.
+fn token_name(bytes: &[u8]) -> String {
+    let escaped = |_| bytes.iter().fold("bytes:".to_owned(), |name, byte| name + &format!("\\x{byte:02x}"));
+    std::str::from_utf8(bytes).map_or_else(escaped, str::to_owned)
 }
 
 /// Takes a token's characters off a prompt, and counts them. Tokenizers add special tokens and

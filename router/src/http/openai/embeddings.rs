@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::request::Prompts;
-use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
 use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
@@ -20,9 +19,12 @@ use crate::http::reports::ItsReport;
 use crate::http::{App, AppState};
 use crate::inference::Input;
 
+const OPENAI_MODELS: [&str; 3] =
+    ["text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large"];
+
 #[derive(Deserialize, ToSchema)]
 struct EmbeddingRequest {
-    /// An adapter's id. It is ignored beside `parameters`, and where it cannot name an adapter.
+    /// An adapter's id, or the base model's. An `adapter_id` wins over it.
     model: String,
     input: Prompts,
     #[serde(flatten)]
@@ -89,14 +91,10 @@ pub(in crate::http) async fn embed(
     let body = body?;
     body.parse::<AdapterFields>()?;
     let request: EmbeddingRequest = body.parse()?;
-    let model = if request.parameters.is_some() { String::new() } else { request.model };
     let fields = request.parameters.unwrap_or_default().or(request.adapter);
-    let mut choice = fields.into_choice(body.into_bearer_token())?;
+    let mut choice = fields.into_choice(body.into_caller().bearer_token)?;
     if choice.id.as_deref().is_none_or(str::is_empty) {
-        choice.id = short("model", Some(model))?;
-        if !may_be_an_adapter(&app, &choice) {
-            choice.id = None;
-        }
+        choice.id = short("model", Some(request.model))?.filter(|id| !stands_for_the_base(&app, id));
     }
     let adapter = app.inference.adapters.name(&choice);
     let inputs = request.input.into_inputs("input", MAX_INPUTS)?;
@@ -134,13 +132,9 @@ pub(in crate::http) async fn embed(
     .await)
 }
 
-/// LoRAX never read `model` on this route, so its callers send anything, such as one of OpenAI's names.
-fn may_be_an_adapter(app: &App, choice: &AdapterChoice) -> bool {
-    let (adapters, base) = (&app.inference.adapters, app.info.model_id.as_str());
-    let id = choice.id.as_deref().unwrap_or_default();
-    if id == "__base_model__" || adapters.public_ids().contains(id) {
-        return true;
-    }
+/// LoRAX never read `model` on this route, so its callers leave their client's default, or shorten the id.
+fn stands_for_the_base(app: &App, id: &str) -> bool {
+    let base = app.info.model_id.as_str();
     let is_base = id == base || base.trim_end_matches('/').rsplit('/').next() == Some(id);
-    !is_base && adapters.name(choice).is_some_and(|name| name.source != "hub" || id.contains('/'))
+    (is_base || OPENAI_MODELS.contains(&id)) && !app.inference.adapters.public_ids().contains(id)
 }

@@ -86,7 +86,7 @@ pub async fn run<Writer: ChoiceWriter>(
     generation: Generation,
     delivery: Delivery,
     selection: Selection,
-    new_writer: impl Fn() -> Writer,
+    new_writer: impl Fn(&Output) -> Writer,
 ) -> Result<Response> {
     let (adapter, copies) = (generation.adapter_name().cloned(), generation.copies);
     let characters =
@@ -98,7 +98,7 @@ pub async fn run<Writer: ChoiceWriter>(
         created: unix_time(),
         model: adapter.map_or_else(|| app.info.model_id.clone(), |adapter| adapter.id),
         copies,
-        writers: generation.outputs.iter().map(|_| new_writer()).collect(),
+        writers: generation.outputs.iter().map(new_writer).collect(),
     };
     match delivery {
         Delivery::Whole => envelope.whole(generation, selection, headers).await,

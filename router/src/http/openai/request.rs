@@ -9,16 +9,17 @@ use crate::adapters::AdapterChoice;
 use crate::error::{Result, invalid};
 use crate::http::adapter_fields::AdapterFields;
 use crate::http::body::JsonBody;
+use crate::http::caller::Caller;
 use crate::http::controls::{
     SamplingControls, check_entries, checked_stops, count, non_empty, short, within,
 };
-use crate::http::response_format::ResponseFormat;
+use crate::http::response_format::ConstraintFields;
 use crate::inference::{Input, Job};
 use crate::options::Limits;
 use crate::proto::Sampling;
 
 const MAX_CHOICES: i64 = 128;
-const MAX_BIASES: usize = 1024;
+const MAX_LISTED_TOKENS: usize = 1024;
 pub const MAX_TOP_LOGPROBS: i64 = 20;
 
 #[derive(Deserialize, ToSchema)]
@@ -37,11 +38,23 @@ pub struct SharedFields {
     seed: Option<Seed>,
     /// The output ends before the first of these to appear.
     stop: Option<Stop>,
+    /// They end the output as the model's end tokens do.
+    stop_token_ids: Option<Vec<u32>>,
+    /// Keeps the stop string or the stop token in the text.
+    include_stop_str_in_output: Option<bool>,
+    /// Nothing but the limit ends the output before it has this many tokens.
+    #[schema(minimum = 0)]
+    min_tokens: Option<i64>,
+    /// Keeps this many of the prompt's last tokens. With -1, as many as a prompt may have.
+    truncate_prompt_tokens: Option<i64>,
+    /// Whether the tokenizer adds its own, such as BOS. The default is true for a prompt, and false for a chat.
+    add_special_tokens: Option<bool>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     /// From a token's id to a number from -100 to 100, which is added to its logit.
     logit_bias: Option<BTreeMap<String, f64>>,
-    response_format: Option<ResponseFormat>,
+    #[serde(flatten)]
+    constraint: ConstraintFields,
     ignore_eos: Option<bool>,
     ignore_eos_token: Option<bool>,
     /// Only requests with the same salt share the prefix cache.
@@ -79,6 +92,7 @@ impl SharedFields {
     pub fn check(body: &JsonBody) -> Result<()> {
         body.parse::<AdapterFields>()?;
         body.parse::<SamplingControls>()?;
+        body.parse::<ConstraintFields>()?;
         body.parse::<Self>().map(drop)
     }
 
@@ -97,10 +111,12 @@ impl SharedFields {
         mut self,
         base_model: &str,
         limits: &Limits,
-        api_key: Option<String>,
+        caller: Caller,
         draw: bool,
         alternatives: usize,
     ) -> Result<Job> {
+        // vLLM's and SGLang's ways to say "off".
+        self.controls.top_k.take_if(|top_k| matches!(top_k, -1 | 0));
         // OpenAI takes a `top_p` of zero, which leaves one token.
         if self.controls.top_p.take_if(|top_p| *top_p == 0.0).is_some() {
             self.controls.top_k = Some(1);
@@ -113,19 +129,31 @@ impl SharedFields {
             Stop::One(stop) => vec![stop],
             Stop::Several(stops) => stops,
         });
+        let stop_token_ids = self.stop_token_ids.unwrap_or_default();
+        if !stop_token_ids.is_empty() {
+            check_entries("stop_token_ids", stop_token_ids.len(), MAX_LISTED_TOKENS)?;
+        }
+        let longest = limits.max_input_length as i64;
+        let truncate = self.truncate_prompt_tokens.map(|kept| if kept == -1 { longest } else { kept });
         Ok(Job {
-            adapter: choose_adapter(base_model, self.model, self.adapter, api_key)?,
+            cache_salt: caller.cache_salt(self.cache_salt)?,
+            adapter: choose_adapter(base_model, self.model, self.adapter, caller.bearer_token)?,
+            truncate: count("truncate_prompt_tokens", truncate, 1..=longest)?,
+            add_special_tokens: self.add_special_tokens,
+            stop_token_ids,
+            keep_stop_text: self.include_stop_str_in_output == Some(true),
             sampling: Sampling {
                 openai_penalties: true,
                 raw_logprobs: true,
+                min_tokens: count("min_tokens", self.min_tokens, 0..=i64::from(u32::MAX))?.unwrap_or(0)
+                    as u32,
                 alternatives: alternatives as u32,
                 logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
                 ..self.controls.to_sampling(draw, seed)?
             },
             stops: checked_stops(stops, limits.max_stop_sequences)?,
             ignore_end_tokens: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
-            constraint: self.response_format.map_or(Ok(None), ResponseFormat::into_constraint)?,
-            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
+            constraint: self.constraint.into_constraint()?,
             ..Job::default()
         })
     }
@@ -133,7 +161,7 @@ impl SharedFields {
 
 fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
     if !biases.is_empty() {
-        check_entries("logit_bias", biases.len(), MAX_BIASES)?;
+        check_entries("logit_bias", biases.len(), MAX_LISTED_TOKENS)?;
     }
     let read = |(token, bias): (String, f64)| {
         within("logit_bias", Some(bias), -100.0..=100.0)?;

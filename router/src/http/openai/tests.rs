@@ -1,15 +1,23 @@
 //! No body may panic a parser, or get values past it that later stages rule out.
 
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::messages::{append_to_last_turn, for_template};
+use super::messages::for_template;
 use super::request::{Prompts, SharedFields};
-use super::tools::{ToolFields, describe_tools};
+use super::tools::ToolFields;
 use crate::error::Result;
 use crate::http::mutations::{LIMITS, body, mutated, seeded};
 use crate::inference::Job;
-use crate::text::{CallParser, to_python_json};
+use crate::text::{ChatTemplates, Conversation, Tools};
+
+/// It shows so little that the messages must be rewritten.
+static TEMPLATES: LazyLock<ChatTemplates> = LazyLock::new(|| {
+    let source = "{% for it in messages if it.role in ('user', 'assistant') %}{{ it.content }}{% endfor %}";
+    ChatTemplates::new([("default".into(), source.into())].into(), Default::default()).unwrap()
+});
 
 fn valid() -> Value {
     let schema = json!({"type": "object", "properties": {"a": {"format": "path"}}, "required": ["a"]});
@@ -31,16 +39,21 @@ fn read(json: Value) -> Result<Job> {
     let body = body(json);
     SharedFields::check(&body)?;
     let shared: SharedFields = body.parse()?;
-    let mut messages = for_template(field(&body.json, "messages")?, "")?;
-    if let Some(rules) = body.parse::<ToolFields>()?.into_rules("")? {
-        let tools = body.json["tools"].as_array().expect("there are rules only where there are tools");
-        append_to_last_turn(&mut messages, &describe_tools(tools, rules.format));
-        CallParser::new(rules).push(&to_python_json(&body.json));
-    }
+    let definitions = body.json["tools"].as_array().cloned().unwrap_or_default();
+    let conversation = Conversation {
+        messages: for_template(field(&body.json, "messages")?)?,
+        tools: body.parse::<ToolFields>()?.into_choice()?.map(|choice| Tools {
+            definitions,
+            choice,
+            prompt: None,
+        }),
+        ..Conversation::default()
+    };
+    conversation.render(&TEMPLATES, None)?;
     Ok(Job {
         inputs: field::<Prompts>(&body.json, "prompt")?.into_inputs("prompt", 8)?,
         copies: shared.choice_count()?,
-        ..shared.into_job("base", &LIMITS, None, true, 0)?
+        ..shared.into_job("base", &LIMITS, Default::default(), true, 0)?
     })
 }
 
@@ -63,13 +76,5 @@ proptest! {
             prop_assert!(sampling.logit_bias.values().all(|bias| bias.abs() <= 100.0));
             prop_assert!(!sampling.draw || sampling.temperature.is_normal());
         }
-    }
-
-    #[test]
-    fn pythons_json_reads_back_with_the_same_shape(json in mutated(valid())) {
-        // Both sides go through the parser, which may round a float's last digit.
-        let json = Value::from(json);
-        let read_back = |text: String| serde_json::from_str::<Value>(&text).unwrap();
-        prop_assert_eq!(read_back(to_python_json(&json)), read_back(json.to_string()));
     }
 }

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::error::{ErrorKind, Result, invalid};
 use crate::http::controls::check_entries;
-use crate::text::{CallFormat, CallRules, Function, to_python_json};
+use crate::text::{CallChoice, Function};
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
@@ -17,8 +17,6 @@ pub struct ToolFields {
     tool_choice: Option<ToolChoice>,
     /// False allows one call at most.
     parallel_tool_calls: Option<bool>,
-    /// Not served: use `tools`.
-    functions: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -41,6 +39,8 @@ struct FunctionDefinition {
     /// The JSON Schema of an object.
     #[schema(value_type = Option<Object>)]
     parameters: Option<Map<String, Value>>,
+    /// Refuses a schema that cannot be enforced in full.
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -63,33 +63,25 @@ struct FunctionName {
 
 impl ToolFields {
     /// `None` if no call may be made.
-    pub fn into_rules(self, template: &str) -> Result<Option<CallRules>> {
-        if self.functions.is_some() {
-            return Err(invalid("functions", "is not supported. Use `tools`"));
-        }
+    pub fn into_choice(self) -> Result<Option<CallChoice>> {
         let mut functions = read_functions(self.tools.unwrap_or_default())?;
-        let mut allow_several = self.parallel_tool_calls != Some(false);
-        let allow_text = match self.tool_choice.unwrap_or(ToolChoice::Word("auto".into())) {
+        let mut allows_several = self.parallel_tool_calls != Some(false);
+        let is_required = match self.tool_choice.unwrap_or(ToolChoice::Word("auto".into())) {
             ToolChoice::Word(word) if word == "none" || (word == "auto" && functions.is_empty()) => {
                 return Ok(None);
             }
-            ToolChoice::Word(word) if word == "auto" || word == "required" => word == "auto",
+            ToolChoice::Word(word) if word == "auto" || word == "required" => word == "required",
             ToolChoice::Word(name) | ToolChoice::Named { function: FunctionName { name } } => {
                 functions.retain(|function| function.name == name);
-                allow_several = false;
-                false
+                allows_several = false;
+                true
             }
         };
         if functions.is_empty() {
             let complaint = "must be auto, none or, with `tools`, required or one of their functions";
             return Err(ErrorKind::Tool.in_field("tool_choice", complaint));
         }
-        Ok(Some(CallRules {
-            format: CallFormat::of_template(template),
-            functions,
-            allow_text,
-            allow_several,
-        }))
+        Ok(Some(CallChoice { functions, is_required, allows_several }))
     }
 }
 
@@ -98,14 +90,19 @@ fn read_functions(tools: Vec<Tool>) -> Result<Vec<Function>> {
         check_entries("tools", tools.len(), MAX_TOOLS)?;
     }
     let mut functions: Vec<Function> = Vec::new();
-    for (index, Tool { function: FunctionDefinition { name, parameters }, .. }) in
+    for (index, Tool { function: FunctionDefinition { name, parameters, strict }, .. }) in
         tools.into_iter().enumerate()
     {
         let field = |name: &str| format!("tools[{index}].function.{name}");
-        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || functions.iter().any(|other| other.name == name) {
+        if !(1..=MAX_NAME_BYTES).contains(&name.len())
+            || name.trim() != name
+            || functions.iter().any(|other| other.name == name)
+        {
             return Err(invalid(
                 &field("name"),
-                format!("must be unique, and have 1 to {MAX_NAME_BYTES} bytes"),
+                format!(
+                    "must be unique, and have 1 to {MAX_NAME_BYTES} bytes with no white space at either end"
+                ),
             ));
         }
         let mut parameters = parameters.unwrap_or_default();
@@ -118,7 +115,12 @@ fn read_functions(tools: Vec<Tool>) -> Result<Vec<Function>> {
             // Otherwise the grammar would let the model invent arguments.
             parameters.entry("additionalProperties").or_insert(json!(false));
         }
-        functions.push(Function { index, name, parameters });
+        functions.push(Function {
+            index,
+            name,
+            parameters: parameters.into(),
+            is_strict: strict == Some(true),
+        });
     }
     Ok(functions)
 }
@@ -130,11 +132,4 @@ fn lists_all_its_properties(schema: &Map<String, Value>) -> bool {
     schema.contains_key("properties")
         && required.into_iter().flatten().all(is_listed)
         && !["$ref", "allOf", "anyOf", "oneOf", "minProperties"].iter().any(|key| schema.contains_key(*key))
-}
-
-/// For a model whose chat template does not show it the tools.
-pub fn describe_tools(tools: &[Value], format: CallFormat) -> String {
-    let functions: Vec<String> = tools.iter().map(|tool| to_python_json(&tool["function"])).collect();
-    let (functions, head) = (functions.join("\n"), format.call_head("NAME"));
-    format!("You can call these functions:\n{functions}\nTo call one, reply with only {head}{{...}}}}")
 }

@@ -102,6 +102,14 @@ fn float(number: f64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
+    #[test]
+    fn it_reads_back_as_the_same_value() {
+        let value = json!({"a\"\n": [1, -0.5, 1e30, u64::MAX, null, true, {}, [], "\0é😀"], "": {"b": [[]]}});
+        assert_eq!(serde_json::from_str::<Value>(&super::to_python_json(&value)).unwrap(), value);
+    }
+
     #[test]
     fn floats_are_written_as_python_writes_them() {
         for text in

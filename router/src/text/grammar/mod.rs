@@ -1,15 +1,24 @@
 //! Structured output: llguidance turns a schema or a pattern into the tokens allowed at each step.
 
+mod alternatives;
+mod lark;
+mod objects;
+mod reply;
+mod schema;
+mod values;
+
 use std::sync::Arc;
 
 use anyhow::ensure;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
-use serde_json::{Map, Value};
+use llguidance::{Matcher, ParserFactory, regex_to_lark};
+use serde_json::Value;
 
-use super::schema::{MAX_SOURCE_BYTES, prepare_schema, schema_bytes};
-use super::{CallRules, Function, Vocabulary};
+pub use self::alternatives::{ArgumentTypes, JsonType};
+use self::lark::{Lark, any_of, literal};
+use self::schema::{MAX_SOURCE_BYTES, answer_rule};
+use super::{ReplyRules, Vocabulary};
 use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::scheduler::Mask;
 
@@ -19,13 +28,35 @@ const MAX_COPIED_BYTES: usize = 2 << 20;
 /// Several times what the deepest schema that is allowed needs. Only touched pages cost memory.
 pub const COMPILER_STACK_BYTES: usize = 128 << 20;
 
-pub enum Constraint {
-    JsonSchema(Map<String, Value>),
-    Regex(String),
-    ToolCalls(CallRules),
+/// llguidance's defaults fail in the middle of an object that has a few hundred optional properties.
+const MAX_ITEMS_IN_ROW: usize = 100_000;
+const MAX_ITEMS_IN_STEP: usize = 4_000_000;
+
+/// What an answer must look like.
+pub struct Constraint {
+    /// The request's field that asked for it.
+    pub field: &'static str,
+    pub shape: Shape,
 }
 
-pub struct GrammarCompiler(ParserFactory);
+pub enum Shape {
+    JsonSchema(Value),
+    Regex(String),
+    /// Never empty, nor is any of them.
+    Choice(Vec<String>),
+}
+
+/// All that a request's output is held to.
+pub struct GrammarSource {
+    pub constraint: Option<Constraint>,
+    pub reply: Arc<ReplyRules>,
+}
+
+pub struct GrammarCompiler {
+    factory: ParserFactory,
+    /// Those that do not end the output.
+    special_tokens: Vec<u32>,
+}
 
 /// One sequence's position in a grammar.
 pub struct Grammar {
@@ -54,27 +85,20 @@ impl GrammarCompiler {
             ErrorKind::Unservable.because(format!("no grammar fits this tokenizer: {error}"))
         })?;
         // Verbose errors would quote the whole grammar and the output so far.
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self(factory))
+        let limits = factory.quiet().limits_mut();
+        limits.verbose_errors = false;
+        (limits.max_items_in_row, limits.step_max_items) = (MAX_ITEMS_IN_ROW, MAX_ITEMS_IN_STEP);
+        let is_listed = |id: &u32| vocabulary.is_special(*id) && !end_tokens.contains(id);
+        Ok(Self { factory, special_tokens: (0..logit_count as u32).filter(is_listed).collect() })
     }
 
-    pub fn compile(&self, constraint: Constraint, vocabulary: &Vocabulary) -> Result<Grammar> {
-        let compile = |source: anyhow::Result<TopLevelGrammar>| {
-            let mut matcher = Matcher::new(self.0.create_parser(source?));
-            let first_mask = next_mask(&mut matcher)?;
-            Ok(Grammar { matcher, first_mask })
-        };
-        compile(constraint.to_source(vocabulary)).map_err(|error| {
-            // The error quotes the grammar of all the tools, which the caller never wrote.
-            if let Constraint::ToolCalls(rules) = &constraint {
-                for Function { index, parameters, .. } in &rules.functions {
-                    if let Err(error) = compile(schema_source(parameters)) {
-                        return unenforceable(&format!("tools[{index}].function.parameters"), &error);
-                    }
-                }
-            }
-            unenforceable(constraint.field(), &error)
-        })
+    pub fn compile(&self, source: &GrammarSource, vocabulary: &Vocabulary) -> Result<Grammar> {
+        let mut lark = Lark::new(vocabulary, &self.special_tokens);
+        let start = reply::reply_rule(&mut lark, &source.reply, source.constraint.as_ref())?;
+        let mut matcher =
+            Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark.finish(&start))));
+        let first_mask = next_mask(&mut matcher).map_err(|error| unenforceable(source.field(), &error))?;
+        Ok(Grammar { matcher, first_mask })
     }
 }
 
@@ -88,21 +112,47 @@ fn unenforceable(field: &str, error: &anyhow::Error) -> RequestError {
     ErrorKind::Unservable.in_field(field, format!("cannot be enforced: {cause}"))
 }
 
-fn schema_source(schema: &Map<String, Value>) -> anyhow::Result<TopLevelGrammar> {
-    prepare_schema(schema.clone()).map(TopLevelGrammar::from_json_schema)
+impl Constraint {
+    fn rule(&self, lark: &mut Lark) -> Result<String> {
+        let mut rule = || {
+            ensure!(
+                self.bytes() <= MAX_SOURCE_BYTES || matches!(self.shape, Shape::JsonSchema(_)),
+                "it may have at most {MAX_SOURCE_BYTES} bytes"
+            );
+            match &self.shape {
+                Shape::JsonSchema(schema) => answer_rule(lark, schema),
+                Shape::Regex(pattern) => Ok(lark.lexeme(&format!("/{}/", regex_to_lark(pattern, "")))),
+                Shape::Choice(choices) => {
+                    Ok(lark.lexeme(&any_of(choices.iter().map(|choice| literal(choice)))))
+                }
+            }
+        };
+        rule().map_err(|error| unenforceable(self.field, &error))
+    }
+
+    fn bytes(&self) -> usize {
+        match &self.shape {
+            Shape::JsonSchema(schema) => schema.to_string().len(),
+            Shape::Regex(pattern) => pattern.len(),
+            Shape::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
+        }
+    }
 }
 
-impl Constraint {
+impl GrammarSource {
+    /// `None` if the output is free.
+    pub fn new(constraint: Option<Constraint>, reply: Arc<ReplyRules>) -> Option<Self> {
+        (constraint.is_some() || reply.calls.is_some()).then_some(Self { constraint, reply })
+    }
+
     pub fn field(&self) -> &'static str {
-        if matches!(self, Self::ToolCalls(_)) { "tools" } else { "response_format" }
+        self.constraint.as_ref().map_or("tools", |constraint| constraint.field)
     }
 
     pub fn check_copies(&self, sequences: usize) -> Result<()> {
-        let bytes: usize = match self {
-            Self::JsonSchema(schema) => schema_bytes(schema),
-            Self::Regex(pattern) => pattern.len(),
-            Self::ToolCalls(rules) => rules.functions.iter().map(|it| schema_bytes(&it.parameters)).sum(),
-        };
+        let functions = self.reply.calls.iter().flat_map(|calls| &calls.choice.functions);
+        let tools: usize = functions.map(|function| function.parameters.to_string().len()).sum();
+        let bytes = tools + self.constraint.as_ref().map_or(0, Constraint::bytes);
         let most = (MAX_COPIED_BYTES / bytes.max(1)).clamp(1, MAX_COPIES);
         if sequences <= most {
             return Ok(());
@@ -112,20 +162,6 @@ impl Constraint {
              Send fewer prompts or choices at once"
         );
         Err(invalid(self.field(), complaint))
-    }
-
-    fn to_source(&self, vocabulary: &Vocabulary) -> anyhow::Result<TopLevelGrammar> {
-        Ok(match self {
-            Self::JsonSchema(schema) => schema_source(schema)?,
-            Self::Regex(pattern) => {
-                ensure!(
-                    pattern.len() <= MAX_SOURCE_BYTES,
-                    "a pattern may have at most {MAX_SOURCE_BYTES} bytes"
-                );
-                TopLevelGrammar::from_regex(pattern)
-            }
-            Self::ToolCalls(rules) => TopLevelGrammar::from_lark(rules.to_lark(vocabulary)?),
-        })
     }
 }
 

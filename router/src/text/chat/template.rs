@@ -1,51 +1,32 @@
 //! Chat templates, in the environment that transformers gives them.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use lru::LruCache;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error as JinjaError, ErrorKind as JinjaErrorKind};
 use serde_json::{Map, Value};
 
+use super::probe::Traits;
 use super::python_json::JsonStyle;
 use super::python_values;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, RequestError, Result};
 
 /// minijinja takes one fuel for an instruction, or for 64 bytes that a template makes. A million is some
 /// tens of milliseconds' work.
 const FUEL: u64 = 8_000_000;
 const MAX_OUTPUT_BYTES: usize = 8 << 20;
 const MAX_JSON_DEPTH: usize = 128;
-
-#[derive(Default)]
-pub struct Conversation {
-    pub messages: Vec<Value>,
-    pub tools: Option<Vec<Value>>,
-    /// Further variables for the template.
-    pub variables: Map<String, Value>,
-}
-
-impl Conversation {
-    /// Roughly its size as JSON.
-    pub fn bytes(&self) -> usize {
-        let tools = self.tools.iter().flatten();
-        self.messages.iter().chain(tools).chain(self.variables.values()).map(json_bytes).sum()
-    }
-}
-
-fn json_bytes(value: &Value) -> usize {
-    4 + match value {
-        Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(json_bytes).sum(),
-        Value::Object(fields) => fields.iter().map(|(key, item)| key.len() + json_bytes(item)).sum(),
-        _ => 0,
-    }
-}
+const REMEMBERED_PROBES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 pub struct ChatTemplates {
     environment: Environment<'static>,
     sources: BTreeMap<String, String>,
     special_tokens: Map<String, Value>,
+    traits: Mutex<LruCache<blake3::Hash, Arc<Traits>>>,
 }
 
 impl ChatTemplates {
@@ -65,47 +46,60 @@ impl ChatTemplates {
         let loadable = sources.clone();
         environment
             .set_loader(move |name| Ok(loadable.get(name).map(|source| without_generation_tags(source))));
-        Ok(Self { environment, sources, special_tokens })
+        Ok(Self {
+            environment,
+            sources,
+            special_tokens,
+            traits: Mutex::new(LruCache::new(REMEMBERED_PROBES)),
+        })
     }
 
     fn name(&self, has_tools: bool) -> &'static str {
         if has_tools && self.sources.contains_key("tool_use") { "tool_use" } else { "default" }
     }
 
-    /// Empty if the model has no template.
-    pub fn source(&self, has_tools: bool) -> &str {
-        self.sources.get(self.name(has_tools)).map_or("", String::as_str)
+    pub(super) fn remembered_traits(&self, key: blake3::Hash, find: impl FnOnce() -> Traits) -> Arc<Traits> {
+        let table = || self.traits.lock().unwrap_or_else(PoisonError::into_inner);
+        let remembered = table().get(&key).cloned();
+        let traits = remembered.unwrap_or_else(|| Arc::new(find()));
+        table().put(key, traits.clone());
+        traits
     }
 
-    /// The prompt for the assistant's next turn.
-    pub fn render(&self, conversation: Conversation) -> Result<String> {
-        let name = self.name(conversation.tools.is_some());
-        if !self.sources.contains_key(name) {
+    /// Refuses a chat that no messages could mend.
+    pub(super) fn check(&self, has_tools: bool, variables: &Map<String, Value>) -> Result<()> {
+        let name = self.name(has_tools);
+        let Some(source) = self.sources.get(name) else {
             let cause =
                 "the model has no chat template. Send a plain prompt, or start with --tokenizer-config-path";
             return Err(ErrorKind::Template.because(cause));
-        }
-        let failure = |error: JinjaError| {
-            let cause = match error.kind() {
-                JinjaErrorKind::OutOfFuel => "it takes too much work. Send fewer messages".into(),
-                _ => error.detail().map_or_else(|| error.to_string(), str::to_owned),
-            };
-            ErrorKind::Template.because(format!("the chat template cannot render `messages`: {cause:.1000}"))
         };
         let template = self.environment.get_template(name).map_err(failure)?;
-        if !conversation.variables.contains_key("guideline")
-            && self.sources[name].contains("guideline")
+        // The search only spares most chats the look at the template's variables.
+        if !variables.contains_key("guideline")
+            && source.contains("guideline")
             && template.undeclared_variables(false).contains("guideline")
         {
             let complaint = "is required by this model's chat template";
             return Err(ErrorKind::MissingTemplateVariable.in_field("guideline", complaint));
         }
+        Ok(())
+    }
+
+    /// Unless the variables say otherwise, it ends with the start of the assistant's next turn.
+    pub(super) fn render(
+        &self,
+        messages: Vec<Value>,
+        tools: Option<Vec<Value>>,
+        variables: &Map<String, Value>,
+    ) -> Result<String> {
+        let template = self.environment.get_template(self.name(tools.is_some())).map_err(failure)?;
         let mut context = self.special_tokens.clone();
         context.insert("documents".into(), Value::Null);
         context.insert("add_generation_prompt".into(), true.into());
-        context.extend(conversation.variables);
-        context.insert("messages".into(), conversation.messages.into());
-        context.insert("tools".into(), conversation.tools.into());
+        context.extend(variables.clone());
+        context.insert("messages".into(), messages.into());
+        context.insert("tools".into(), tools.into());
         let prompt = template.render(Serde(&context)).map_err(failure)?;
         if prompt.len() > MAX_OUTPUT_BYTES {
             let cause = format!("the chat template wrote over {MAX_OUTPUT_BYTES} bytes. Send fewer messages");
@@ -113,6 +107,14 @@ impl ChatTemplates {
         }
         Ok(prompt)
     }
+}
+
+fn failure(error: JinjaError) -> RequestError {
+    let cause = match error.kind() {
+        JinjaErrorKind::OutOfFuel => "it takes too much work. Send fewer messages".into(),
+        _ => error.detail().map_or_else(|| error.to_string(), str::to_owned),
+    };
+    ErrorKind::Template.because(format!("the chat template cannot render `messages`: {cause:.1000}"))
 }
 
 /// `{% generation %}` only marks text for training. A block that always runs treats the white space
@@ -202,7 +204,7 @@ mod tests {
         ] {
             let templates =
                 ChatTemplates::new([("default".into(), source.into())].into(), Map::new()).unwrap();
-            let refusal = templates.render(Conversation::default()).unwrap_err().message;
+            let refusal = templates.render(Vec::new(), None, &Map::new()).unwrap_err().message;
             assert!(refusal.contains(words), "{source}: {refusal}");
         }
     }

@@ -1,0 +1,98 @@
+//! The parts of an assistant's reply: reasoning, an answer and tool calls.
+
+mod arguments;
+mod formats;
+mod literals;
+mod parser;
+#[cfg(test)]
+mod tests;
+mod words;
+
+use serde_json::Value;
+
+pub use self::formats::{
+    Arguments, BARE_CALLS, CallFormat, GEMMA_QUOTE, MARKED_CALLS, Notation, REASONING_FORMATS,
+    ReasoningFormat,
+};
+pub use self::parser::{ReplyParser, ReplyPart};
+pub use self::words::{Word, around_arguments, markers, spell};
+use super::grammar::ArgumentTypes;
+
+#[derive(Clone)]
+pub struct Function {
+    /// Among the request's tools.
+    pub index: usize,
+    pub name: String,
+    /// The JSON Schema of an object.
+    pub parameters: Value,
+    /// Whether all of the schema must be enforced, and not just what can be.
+    pub is_strict: bool,
+}
+
+/// What the caller allows.
+#[derive(Clone)]
+pub struct CallChoice {
+    /// Never empty.
+    pub functions: Vec<Function>,
+    /// Otherwise the model may answer, before its calls or in their place.
+    pub is_required: bool,
+    pub allows_several: bool,
+}
+
+pub struct CallRules {
+    pub format: &'static CallFormat,
+    pub choice: CallChoice,
+    names: Vec<String>,
+    /// For each function, if its arguments are tagged.
+    argument_types: Vec<ArgumentTypes>,
+}
+
+impl CallRules {
+    /// This is slow for large schemas.
+    pub fn new(format: &'static CallFormat, choice: CallChoice) -> Self {
+        let is_tagged = matches!(format.arguments, Arguments::Tagged { .. });
+        let tagged = choice.functions.iter().filter(|_| is_tagged);
+        Self {
+            format,
+            names: choice.functions.iter().map(|function| function.name.clone()).collect(),
+            argument_types: tagged.map(|function| ArgumentTypes::of(&function.parameters)).collect(),
+            choice,
+        }
+    }
+}
+
+/// Where the prompt leaves the model.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Beginning {
+    InReasoning,
+    MayReason,
+    AfterReasoning,
+    #[default]
+    InAnswer,
+}
+
+/// All that a reply's grammar and its parser must agree on.
+#[derive(Default)]
+pub struct ReplyRules {
+    pub reasoning: Option<&'static ReasoningFormat>,
+    pub beginning: Beginning,
+    pub calls: Option<CallRules>,
+    /// Whether an answer follows a schema or a pattern, so that no call can come after it.
+    pub has_constraint: bool,
+}
+
+impl ReplyRules {
+    /// What comes before an answer in words, for a model that writes in channels.
+    pub fn answer_prefix(&self) -> &'static [Word] {
+        self.reasoning.filter(|_| self.beginning != Beginning::InAnswer).map_or(&[], |format| &format.answer)
+    }
+
+    pub fn allows_answer(&self) -> bool {
+        self.calls.as_ref().is_none_or(|calls| !calls.choice.is_required)
+    }
+
+    /// Whether any text may follow the reasoning, with no word of the format before it.
+    pub fn begins_with_free_text(&self) -> bool {
+        self.answer_prefix().is_empty() && self.allows_answer() && !self.has_constraint
+    }
+}
