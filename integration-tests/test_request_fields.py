@@ -155,6 +155,13 @@ def test_truncate_prompt_tokens_keeps_the_end(smollm, tokenizer):
         )
 
 
+@pytest.mark.parametrize("length", [5000, 5001])
+def test_truncation_inside_one_long_word_gives_the_whole_texts_tokens(smollm, tokenizer, length):
+    prompt = "The line: " + "=" * length
+    reply = smollm.generate(prompt, truncate=2, max_new_tokens=1, decoder_input_details=True)
+    assert [token["id"] for token in reply["details"]["prefill"]] == tokenizer.encode(prompt)[-2:]
+
+
 def test_tokens_that_are_parts_of_characters_stay_apart_among_the_likeliest(smollm):
     (choice,) = answer(smollm, COMPLETIONS, prompt="吾輩は猫である。名前は", echo=True, logprobs=5)["choices"]
     likeliest = choice["logprobs"]["top_logprobs"][1:]

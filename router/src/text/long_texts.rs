@@ -3,7 +3,7 @@
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
 use super::{TextModel, tokenizer_failure};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// How many tokens beside a cut may differ from those of the whole text. WordPiece reads up to 100
 /// letters as pieces, and a longer word as one unknown token.
@@ -11,11 +11,26 @@ const MARGIN: usize = 128;
 /// More than ordinary text has, so that a prompt within its limit is tokenized only once.
 const BYTES_PER_TOKEN: usize = 8;
 const PIECE_BYTES: usize = 32 << 10;
+const MAX_WORD_BYTES: usize = 128 << 10;
 
 /// The sizes of ever larger parts of `text`, short of the whole.
 fn windows(text: &str, tokens: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some((tokens + MARGIN) * BYTES_PER_TOKEN), |bytes| Some(bytes * 2))
         .take_while(|&bytes| bytes < text.len())
+}
+
+/// At least the text's last `bytes`, from the start of a word: how a number is split, say, depends on that.
+fn tail(text: &str, bytes: usize) -> Result<&str> {
+    let cut = text.floor_char_boundary(text.len() - bytes);
+    let kind = |letter: char| (letter.is_alphabetic(), letter.is_numeric(), letter.is_whitespace());
+    let at_cut = text[cut..].chars().next().map(kind);
+    let start = text[..cut].trim_end_matches(|letter| Some(kind(letter)) == at_cut).len();
+    if cut - start > MAX_WORD_BYTES {
+        let cause =
+            format!("the input cannot be truncated inside a word of over {MAX_WORD_BYTES} bytes. Shorten it");
+        return Err(ErrorKind::Validation.because(cause));
+    }
+    Ok(&text[start..])
 }
 
 impl TextModel {
@@ -39,7 +54,7 @@ impl TextModel {
         let mut encoding = Encoding::default();
         for bytes in windows(text, most).chain([text.len()]) {
             let part = match cut_left {
-                true => &text[text.floor_char_boundary(text.len() - bytes)..],
+                true => tail(text, bytes)?,
                 false => &text[..text.floor_char_boundary(bytes)],
             };
             encoding = tokenizer.encode_fast(part, false).map_err(tokenizer_failure)?;
@@ -58,8 +73,7 @@ impl TextModel {
     pub fn encode_tail(&self, text: &str, add_special_tokens: bool, kept: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         for bytes in windows(text, kept).chain([text.len()]) {
-            tokens =
-                self.encode(&text[text.floor_char_boundary(text.len() - bytes)..], add_special_tokens)?;
+            tokens = self.encode(tail(text, bytes)?, add_special_tokens)?;
             if tokens.len() > kept + MARGIN {
                 break;
             }

@@ -81,8 +81,10 @@ export class Answer {
   #add(token) {
     this.#times.push(performance.now());
     this.text += token.text;
-    if (token.text) {
-      const span = element("span", token.text, `token ${shade(Math.exp(token.logprob))}`);
+    const shown = (token.reasoning ?? "") + token.text;
+    if (shown) {
+      const span = element("span", shown, `token ${shade(Math.exp(token.logprob))}`);
+      span.classList.toggle("reasoning", Boolean(token.reasoning));
       this.#tokens.set(span, token);
       this.#output.append(span);
     }

@@ -49,7 +49,7 @@ async function* events(response) {
 function chatToken({ delta, logprobs }) {
   const { token, logprob, top_logprobs } = logprobs.content[0];
   const rivals = top_logprobs.map((rival) => [rival.token, rival.logprob]);
-  return { text: delta.content ?? "", token, logprob, rivals };
+  return { text: delta.content ?? "", reasoning: delta.reasoning, token, logprob, rivals };
 }
 
 function promptToken({ text, logprobs }) {
