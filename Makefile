@@ -76,6 +76,7 @@ lint: $(VENV)/dependencies.stamp
 		for file in "$$fresh"/graft_proto/*; do \
 			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
 		done
+	$(BIN)/python scripts/check_router_layers.py
 	cd router && cargo fmt --check && cargo clippy --release --locked --all-targets -- -D warnings
 
 format: $(VENV)/dependencies.stamp

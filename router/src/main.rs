@@ -1,19 +1,19 @@
 //! Graft's router. It speaks HTTP and makes every decision; the shards only run its steps.
 //!
 //! A request passes through `http` (its API's shape), `inference` (its adapter, tokens and limits),
-//! `shards::engine` and `scheduler` (its rows in each step), and comes back through `text`.
+//! `engine` and `scheduler` (its rows in each step) and `shards`, and comes back through `text`.
+//! Imports point one way, in the order that `scripts/check_router_layers.py` holds.
 
 mod adapters;
-mod error;
+mod engine;
 mod http;
 mod inference;
 mod launcher;
-mod options;
-mod proto;
 mod scheduler;
 mod shards;
 mod telemetry;
 mod text;
+mod types;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -22,12 +22,13 @@ use anyhow::Result;
 use clap::Parser;
 
 use crate::adapters::Adapters;
+use crate::engine::Engine;
 use crate::inference::Inference;
 use crate::launcher::Notes;
-use crate::options::Options;
-use crate::shards::{Engine, Shards};
+use crate::shards::Shards;
 use crate::telemetry::{Collector, Logs, Metrics, Reporter, RequestLog};
 use crate::text::{TextModel, TextModels};
+use crate::types::options::Options;
 
 fn main() -> ExitCode {
     let options = Options::parse();
@@ -68,7 +69,7 @@ async fn start(options: &Options, reporter: Reporter, logs: &Logs, notes: &Notes
     let request_log = RequestLog::new(options.request_logger_url.as_deref(), &options.model_id)?;
     let shards = Arc::new(Shards::connect(&options.shard_sockets).await?);
     shards.check_limits(&options.limits)?;
-    let metrics = Metrics::install(options, &shards, logs.lost_lines())?;
+    let metrics = Metrics::install(options, &shards.state, &shards.plan, logs.lost_lines())?;
     let text = TextModel::load(&options.tokenizer_folder, shards.state.vocab_size as usize)?;
     let texts = Arc::new(TextModels::new(text));
     let (engine, engine_failure) = Engine::start(&shards, options);

@@ -1,7 +1,7 @@
 //! What the shards read to make one adapter: one stored folder, or several and how to merge them.
 
-use crate::proto::prepare_adapter_request::Files as Request;
-use crate::proto::{Merge, StoredAdapter};
+use crate::types::proto::prepare_adapter_request::Files as Request;
+use crate::types::proto::{Merge, StoredAdapter};
 
 #[derive(Clone, Debug)]
 pub struct Files {

@@ -10,11 +10,12 @@ use tonic::{Code, Status};
 
 use super::files::Files;
 use super::residency::{Action, AdapterUse, Budget, Residency, Ticket};
-use crate::error::{ErrorKind, RequestError, Result};
-use crate::scheduler::AdapterHandle;
-use crate::shards::{Engine, Shards};
+use crate::engine::Engine;
+use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
 use crate::text::{OwnText, TextModels};
+use crate::types::AdapterHandle;
+use crate::types::error::{ErrorKind, RequestError, Result};
 
 pub struct Loader {
     messages: mpsc::UnboundedSender<Message>,

@@ -23,14 +23,16 @@ pub use self::names::{Named, Version};
 pub use self::residency::{AdapterUse, Budget};
 use self::store::Store;
 use self::waiting::Waiting;
-use crate::error::{ErrorKind, RequestError, Result};
+use crate::engine::Engine;
 use crate::launcher::{self, Notes};
-use crate::options::AdapterOptions;
-use crate::proto::{AdapterLocation, Merge, StoredAdapter};
 use crate::scheduler::InstalledAdapter;
-use crate::shards::{Engine, Shards};
+use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
 use crate::text::{OwnText, TextModels};
+use crate::types::AdapterName;
+use crate::types::error::{ErrorKind, RequestError, Result};
+use crate::types::options::AdapterOptions;
+use crate::types::proto::{AdapterLocation, Merge, StoredAdapter};
 
 /// Well within the minute for which the store keeps whatever it has just handed out.
 const HOLD_PERIOD: Duration = Duration::from_secs(5);
@@ -47,12 +49,6 @@ pub struct AdapterChoice {
     pub token: Option<String>,
     /// An OpenAI client's API key, which is often a placeholder or meant for somebody else.
     pub api_key: Option<String>,
-}
-
-#[derive(Clone, PartialEq)]
-pub struct AdapterName {
-    pub id: String,
-    pub source: String,
 }
 
 /// The adapter stays installed while any clone of its lease lives.

@@ -9,10 +9,10 @@ use utoipa::ToSchema;
 
 use super::files::Files;
 use super::{AdapterName, Adapters};
-use crate::error::{ErrorKind, RequestError, Result, invalid};
 use crate::launcher::{self, Notes};
-use crate::proto::StoredAdapter;
 use crate::telemetry::{Span, metrics};
+use crate::types::error::{ErrorKind, RequestError, Result, invalid};
+use crate::types::proto::StoredAdapter;
 
 /// For a version that did not load. It doubles while the files stay the same, since they may crash the shards.
 pub(super) const RETRY_PERIOD: Duration = Duration::from_secs(15);

@@ -11,8 +11,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::files::Files;
-use crate::error::{ErrorKind, RequestError};
-use crate::scheduler::AdapterHandle;
+use crate::types::AdapterHandle;
+use crate::types::error::{ErrorKind, RequestError};
+use crate::types::stats::TierUse;
 
 /// Adapters that are being read or wait for room hold memory outside the budget, so they are few.
 pub const MAX_LOADS: usize = 4;
@@ -27,6 +28,17 @@ pub struct Budget {
     pub host_bytes: u64,
     pub adapters: usize,
     pub cycle_time: Duration,
+}
+
+impl Budget {
+    /// The device's tier, and the host's.
+    pub fn tiers(&self, adapters: &[AdapterUse]) -> [TierUse; 2] {
+        [("device", self.bytes), ("host", self.host_bytes)].map(|(place, max_bytes)| {
+            let sizes =
+                || adapters.iter().filter(|adapter| adapter.place == place).map(|adapter| adapter.bytes);
+            TierUse { adapters: sizes().count() as u64, bytes: sizes().sum(), max_bytes }
+        })
+    }
 }
 
 #[derive(Debug)]

@@ -8,13 +8,13 @@ use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use super::loader::adapter_failure;
-use crate::error::{ErrorKind, RequestError, Result};
-use crate::proto::store_client::StoreClient;
-use crate::proto::{
+use crate::telemetry::{Span, metrics};
+use crate::types::error::{ErrorKind, RequestError, Result};
+use crate::types::proto::store_client::StoreClient;
+use crate::types::proto::{
     AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, StoredAdapter, is_broken_connection,
     unix_endpoint,
 };
-use crate::telemetry::{Span, metrics};
 
 /// How long a request waits for the launcher to replace a store that died.
 const RESTART_TIME: Duration = Duration::from_secs(30);

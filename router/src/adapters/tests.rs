@@ -7,9 +7,9 @@ use proptest::test_runner::RngSeed;
 
 use super::files::Files;
 use super::residency::{Action, Budget, MAX_LOADS, Residency, Ticket};
-use crate::error::ErrorKind;
-use crate::proto::StoredAdapter;
-use crate::scheduler::AdapterHandle;
+use crate::types::AdapterHandle;
+use crate::types::error::ErrorKind;
+use crate::types::proto::StoredAdapter;
 
 const CYCLE: Duration = Duration::from_secs(2);
 

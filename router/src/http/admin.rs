@@ -8,23 +8,24 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::AppState;
-use super::body::JsonBody;
-use super::controls::{non_empty, short};
 use super::errors::{OpenAiError, OpenAiErrorBody};
-use super::keys::Operator;
-use super::reports::ItsReport;
 use crate::adapters::{AdapterUse, Named, Version};
-use crate::error::{Result, invalid};
+use crate::http::fields::controls::{non_empty, short};
+use crate::http::server::body::JsonBody;
+use crate::http::server::keys::Operator;
+use crate::http::server::reports::ItsReport;
+use crate::types::error::{Result, invalid};
+use crate::types::stats::TierUse;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Inventory {
     /// Those in memory, most recently used first.
     adapters: Vec<AdapterUse>,
     names: BTreeMap<String, Name>,
-    device: Tier,
+    device: TierUse,
     /// Beyond those on the device.
-    host: Tier,
-    disk: Tier,
+    host: TierUse,
+    disk: TierUse,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -45,14 +46,6 @@ impl From<&Named> for Name {
     }
 }
 
-/// Memory is for one shard.
-#[derive(Serialize, ToSchema)]
-struct Tier {
-    adapters: u64,
-    bytes: u64,
-    max_bytes: u64,
-}
-
 /// The adapters in memory, the names, and how full each tier is
 #[utoipa::path(get, path = "/adapters", tag = "Admin", responses(
     (status = 200, description = "The inventory", body = Inventory),
@@ -61,14 +54,11 @@ struct Tier {
 pub(super) async fn inventory(_: Operator, State(app): AppState) -> Result<Json<Inventory>, OpenAiError> {
     let all = &app.inference.adapters;
     let (disk, adapters) = (all.store.describe().await?, all.in_memory().await);
-    let tier = |place, max_bytes| {
-        let sizes = || adapters.iter().filter(|adapter| adapter.place == place).map(|adapter| adapter.bytes);
-        Tier { adapters: sizes().count() as u64, bytes: sizes().sum(), max_bytes }
-    };
+    let [device, host] = all.budget.tiers(&adapters);
     Ok(Json(Inventory {
-        device: tier("device", all.budget.bytes),
-        host: tier("host", all.budget.host_bytes),
-        disk: Tier { adapters: disk.adapters, bytes: disk.bytes, max_bytes: disk.max_bytes },
+        device,
+        host,
+        disk: disk.into(),
         names: all.names.table().iter().map(|(name, named)| (name.clone(), named.into())).collect(),
         adapters,
     }))

@@ -6,7 +6,7 @@ use axum::{Extension, Json};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::error::{ErrorKind, RequestError};
+use crate::types::error::{ErrorKind, RequestError};
 
 #[derive(Serialize, ToSchema)]
 pub struct NativeErrorBody {

@@ -1,24 +1,15 @@
 //! The HTTP routes: LoRAX's native API, OpenAI's, the server's status and the playground.
 
-mod adapter_fields;
 mod admin;
-mod body;
-mod caller;
-mod connections;
-mod controls;
-mod cors;
-mod encoders;
 mod errors;
 mod fields;
-mod keys;
 #[cfg(test)]
 mod mutations;
 mod native;
 mod openai;
 mod playground;
 mod replies;
-mod reports;
-mod response_format;
+mod server;
 mod status;
 
 use std::sync::Arc;
@@ -29,15 +20,16 @@ use axum::routing::{get, post};
 use utoipa::OpenApi;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use self::body::BodyLimits;
-pub use self::connections::serve;
-use self::fields::Fields;
-use self::keys::Keys;
+use self::fields::unknown::Fields;
+use self::server::body::BodyLimits;
+pub use self::server::connections::serve;
+use self::server::keys::Keys;
+use self::server::{cors, keys, reports};
 use self::status::Info;
 use crate::inference::Inference;
-use crate::options::Options;
 use crate::shards::Shards;
 use crate::telemetry::{Metrics, Reporter};
+use crate::types::options::Options;
 
 struct App {
     inference: Inference,
@@ -61,9 +53,9 @@ type AppState = axum::extract::State<Arc<App>>;
         native::generate_or_stream,
         native::invocations,
         native::tokenize,
-        encoders::embed,
-        encoders::classify,
-        encoders::classify_batch,
+        native::encoders::embed,
+        native::encoders::classify,
+        native::encoders::classify_batch,
         openai::models,
         openai::completions::complete,
         openai::chat::chat,
@@ -108,9 +100,9 @@ pub fn routes(
         .route("/invocations", post(native::invocations))
         .route("/generate", post(native::generate))
         .route("/generate_stream", post(native::generate_stream))
-        .route("/embed", post(encoders::embed))
-        .route("/classify", post(encoders::classify))
-        .route("/classify_batch", post(encoders::classify_batch))
+        .route("/embed", post(native::encoders::embed))
+        .route("/classify", post(native::encoders::classify))
+        .route("/classify_batch", post(native::encoders::classify_batch))
         .route("/v1/completions", post(openai::completions::complete))
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/embeddings", post(openai::embeddings::embed))

@@ -6,8 +6,8 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::body::{JsonBody, parse_object};
-use crate::options::Limits;
+use crate::http::server::body::{JsonBody, parse_object};
+use crate::types::options::Limits;
 
 pub const LIMITS: Limits = Limits {
     max_concurrent_requests: 8,

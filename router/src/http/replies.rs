@@ -11,10 +11,11 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 
-use crate::adapters::AdapterName;
-use crate::error::{RequestError, Result};
-use crate::inference::{Generation, Piece, Timings};
+use crate::inference::{Generation, Piece};
 use crate::telemetry::Report;
+use crate::types::AdapterName;
+use crate::types::error::{RequestError, Result};
+use crate::types::stats::Timings;
 
 pub const KEEP_ALIVE_PERIOD: Duration = Duration::from_secs(15);
 

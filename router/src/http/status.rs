@@ -9,13 +9,13 @@ use utoipa::ToSchema;
 
 use super::errors::NativeErrorBody;
 use super::{App, AppState};
-use crate::error::{ErrorKind, Result};
 use crate::inference::Inference;
-use crate::options::Options;
 use crate::scheduler::{Event, Request};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::telemetry::metrics::{Snapshot, families};
+use crate::types::error::{ErrorKind, Result};
+use crate::types::options::Options;
 
 #[derive(Serialize, ToSchema)]
 pub struct Info {
@@ -177,10 +177,9 @@ async fn snapshot(app: &App) -> Snapshot {
     Snapshot {
         is_ready: readiness(app).is_ok(),
         load: engine.load(),
-        budget: adapters.budget,
+        tiers: adapters.budget.tiers(&in_memory),
         waiting_for_adapter,
         awaited_ids: waiting.into_keys().filter(|id| !resident_ids.contains(id)).collect(),
         resident_ids,
-        adapters: in_memory,
     }
 }

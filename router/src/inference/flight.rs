@@ -5,27 +5,12 @@ use std::time::{Duration, Instant};
 
 use super::places::Held;
 use crate::adapters::Lease;
-use crate::error::{ErrorKind, Result};
+use crate::engine::{Engine, Submission, Update};
 use crate::scheduler::{Event, Request};
-use crate::shards::{Engine, Submission, Update};
 use crate::telemetry::{Report, Stage, Stopwatch, metrics};
 use crate::text::{Grammar, TextModel};
-
-#[derive(Clone, Copy, Default)]
-pub struct Timings {
-    pub validation: Duration,
-    /// Waiting for the adapter, and then for a step.
-    pub queue: Duration,
-    pub inference: Duration,
-    /// From the request's arrival.
-    pub first_result: Duration,
-}
-
-impl Timings {
-    pub fn total(&self) -> Duration {
-        self.validation + self.queue + self.inference
-    }
-}
+use crate::types::error::{ErrorKind, Result};
+use crate::types::stats::Timings;
 
 /// When a request that has no first token yet is turned away.
 #[derive(Clone, Copy)]

@@ -3,13 +3,16 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::flight::{Flight, Timings};
+use super::flight::Flight;
 use super::output::{Ending, Output, Piece, Token};
-use crate::adapters::{AdapterName, Lease};
-use crate::error::Result;
+use crate::adapters::Lease;
 use crate::scheduler::Event;
-use crate::telemetry::{Report, RequestLog, metrics};
+use crate::telemetry::metrics::{self, SequenceCounts};
+use crate::telemetry::{Report, RequestLog};
 use crate::text::Vocabulary;
+use crate::types::AdapterName;
+use crate::types::error::Result;
+use crate::types::stats::Timings;
 
 pub struct Generation {
     /// Input by input, and copy by copy.
@@ -108,8 +111,14 @@ impl Generation {
     fn end(&mut self, sequence: usize) {
         self.flight.submission.cancel(sequence);
         self.unfinished -= 1;
-        let output @ Output { prompt, token_count, text, .. } = &self.outputs[sequence];
-        metrics::observe_sequence(output, self.flight.timings.inference);
+        let Output { prompt, token_count, skipped_count, text, .. } = &self.outputs[sequence];
+        let counts = SequenceCounts {
+            prompt_tokens: prompt.tokens.len(),
+            max_new_tokens: prompt.max_new_tokens,
+            generated_tokens: *token_count,
+            skipped_tokens: *skipped_count,
+        };
+        metrics::observe_sequence(counts, self.flight.timings.inference);
         if let Some(log) = &self.request_log {
             let adapter_id = self.adapter_name().map_or("", |name| &name.id);
             log.post(prompt.tokens.len() + token_count, adapter_id, &prompt.text, text);

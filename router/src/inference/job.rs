@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use crate::adapters::AdapterChoice;
-use crate::error::{ErrorKind, RequestError, Result, invalid};
-use crate::options::Limits;
-use crate::proto::Sampling;
 use crate::scheduler::Request;
 use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
+use crate::types::error::{ErrorKind, RequestError, Result, invalid};
+use crate::types::options::Limits;
+use crate::types::proto::Sampling;
 
 pub enum Input {
     Text(String),

@@ -11,7 +11,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use self::flight::Timings;
 use self::flight::{Admission, Flight, QueueDeadline};
 pub use self::generation::Generation;
 pub use self::job::{FieldNames, Input, Job, Prompt};
@@ -20,13 +19,14 @@ pub use self::output::{Ending, Output, Piece, Token};
 use self::places::Places;
 pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
-use crate::error::{ErrorKind, Result};
-use crate::options::{Limits, Options};
-use crate::proto::{ShardState, Task};
+use crate::engine::Engine;
 use crate::scheduler::{Event, Request};
-use crate::shards::Engine;
 use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
 use crate::text::{Entity, GrammarSource, StopMatcher, TextModel, TextModels, find_entities};
+use crate::types::error::{ErrorKind, Result};
+use crate::types::options::{Limits, Options};
+use crate::types::proto::{ShardState, Task};
+use crate::types::stats::Timings;
 
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 

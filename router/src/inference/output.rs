@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Prompt;
-use crate::proto::Sampling;
 use crate::scheduler::ScoredToken;
 use crate::text::{Detokenizer, Scan, StopMatcher, Vocabulary};
+use crate::types::proto::Sampling;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::error::{ErrorKind, Result};
+use crate::types::error::{ErrorKind, Result};
 
 /// An adapter's id, or `None` for the base model.
 type Holder = Option<String>;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::{Semaphore, oneshot};
 
-use crate::error::{ErrorKind, RequestError, Result};
 use crate::text::COMPILER_STACK_BYTES;
+use crate::types::error::{ErrorKind, RequestError, Result};
 
 /// Ordinary grammars take a few milliseconds. One that runs for longer gives up its worker.
 const QUICK_COMPILE_TIME: Duration = Duration::from_millis(200);

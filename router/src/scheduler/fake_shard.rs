@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{Config, Request};
-use crate::proto::{EncoderOutput, NewRequest, RowFailure, Step, StepReply};
+use crate::types::proto::{EncoderOutput, NewRequest, RowFailure, Step, StepReply};
 
 pub const VOCABULARY: u32 = 4;
 

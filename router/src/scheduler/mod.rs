@@ -18,10 +18,12 @@ use std::time::Duration;
 
 use self::blocks::BlockPool;
 use self::pace::Pace;
-pub use self::request::{AdapterHandle, Event, InstalledAdapter, Mask, Request, RequestId, ScoredToken};
+pub use self::request::{Event, InstalledAdapter, Request, ScoredToken};
 use self::sequence::{Row, Sequence};
-use crate::options::Speculation;
-use crate::proto::Step;
+use crate::types::options::Speculation;
+use crate::types::proto::Step;
+use crate::types::stats::Totals;
+use crate::types::{AdapterHandle, Mask, RequestId};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -62,16 +64,6 @@ impl RopeRegimes {
             prompt_length
         }
     }
-}
-
-/// Since the start.
-#[derive(Clone, Copy, Default)]
-pub struct Totals {
-    pub preemptions: u64,
-    pub cache_lookup_tokens: u64,
-    pub cache_hit_tokens: u64,
-    pub draft_tokens: u64,
-    pub accepted_draft_tokens: u64,
 }
 
 struct SentStep {

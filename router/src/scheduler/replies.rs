@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::{Event, RequestId, Scheduler, ScoredToken, SentStep};
-use crate::proto::StepReply;
+use crate::types::proto::StepReply;
 
 impl Scheduler {
     /// Takes the reply to the oldest step in flight. An error means that the shards cannot be trusted.

@@ -1,12 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
-use crate::proto::Sampling;
-
-/// Increases with arrival, so it is also a request's age.
-pub type RequestId = u64;
-pub type AdapterHandle = u64;
-/// One bit for each token that may come next.
-pub type Mask = Vec<u8>;
+use crate::types::proto::Sampling;
+use crate::types::{AdapterHandle, Mask, RequestId};
 
 #[derive(Clone, Debug)]
 pub struct InstalledAdapter {

@@ -3,8 +3,9 @@
 use super::Config;
 use super::blocks::{BlockId, BlockKey, BlockPool};
 use super::drafts::Drafter;
-use super::request::{AdapterHandle, Event, Mask, Request, RequestId, ScoredToken};
-use crate::proto::{NewRequest, Step, TokenMask};
+use super::request::{Event, Request, ScoredToken};
+use crate::types::proto::{NewRequest, Step, TokenMask};
+use crate::types::{AdapterHandle, Mask, RequestId};
 
 /// Stands for a token that is still on the shard.
 const LAST_SAMPLED: i32 = -1;

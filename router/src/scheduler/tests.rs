@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
 use super::*;
-use crate::proto::{Sampling, StepReply};
+use crate::types::proto::{Sampling, StepReply};
 
 const LONGEST_PROMPT: usize = 20;
 const MOST_NEW_TOKENS: usize = 12;

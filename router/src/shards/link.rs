@@ -14,8 +14,8 @@ use tonic::Status;
 use tonic::transport::Channel;
 
 use super::{Phase, Shards};
-use crate::proto::shard_client::ShardClient;
-use crate::proto::{HealthRequest, ShardState, Step, StepReply};
+use crate::types::proto::shard_client::ShardClient;
+use crate::types::proto::{HealthRequest, ShardState, Step, StepReply};
 
 const PULSE_PERIOD: Duration = Duration::from_secs(1);
 /// A shard answers on another thread than its steps, so only a frozen process is this late.

@@ -1,7 +1,5 @@
 //! The connections to the shards, which act as one.
 
-mod driver;
-mod engine;
 mod link;
 mod quarantine;
 
@@ -16,18 +14,19 @@ use tokio::sync::watch;
 use tonic::Status;
 use tonic::transport::Channel;
 
-pub use self::engine::{Engine, Load, Submission, Update};
-use self::quarantine::{Access, Quarantine};
+pub use self::link::{Link, LinkEvent};
+use self::quarantine::Quarantine;
+pub use self::quarantine::{Access, Turn};
 use crate::launcher;
-use crate::options::Limits;
-use crate::proto::prepare_adapter_request::Files;
-use crate::proto::shard_client::ShardClient;
-use crate::proto::{
+use crate::telemetry::Span;
+use crate::types::AdapterHandle;
+use crate::types::options::Limits;
+use crate::types::proto::prepare_adapter_request::Files;
+use crate::types::proto::shard_client::ShardClient;
+use crate::types::proto::{
     HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, Task, is_broken_connection,
     unix_endpoint,
 };
-use crate::scheduler::AdapterHandle;
-use crate::telemetry::Span;
 
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
 /// Only the first time is anything else running, which costs each request one strike at most.
@@ -46,9 +45,9 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy)]
-struct Condition {
-    epoch: u64,
-    phase: Phase,
+pub struct Condition {
+    pub epoch: u64,
+    pub phase: Phase,
 }
 
 impl Condition {
@@ -65,7 +64,7 @@ pub struct Shards {
     condition: watch::Sender<Condition>,
     /// What each handle stands for, and the epoch in which the shards last read it.
     adapters: Mutex<HashMap<AdapterHandle, (Files, u64)>>,
-    quarantine: Quarantine,
+    pub quarantine: Quarantine,
 }
 
 impl Shards {
@@ -90,19 +89,19 @@ impl Shards {
         Ok(Self { ranks, state, plan, condition, adapters: Mutex::default(), quarantine: Quarantine::new() })
     }
 
-    fn condition(&self) -> Condition {
+    pub fn condition(&self) -> Condition {
         *self.condition.borrow()
     }
 
-    fn set_phase(&self, phase: Phase) {
+    pub fn set_phase(&self, phase: Phase) {
         self.condition.send_modify(|condition| condition.phase = phase);
     }
 
-    fn begin_epoch(&self, epoch: u64) {
+    pub fn begin_epoch(&self, epoch: u64) {
         self.condition.send_replace(Condition { epoch, phase: Phase::Ready });
     }
 
-    fn stages(&self) -> usize {
+    pub fn stages(&self) -> usize {
         self.plan.layer_bounds.len().saturating_sub(1).max(1)
     }
 
@@ -141,7 +140,7 @@ impl Shards {
         Ok(prepared)
     }
 
-    async fn prepare_again(&self, handle: AdapterHandle) -> Result<(), String> {
+    pub async fn prepare_again(&self, handle: AdapterHandle) -> Result<(), String> {
         let Some((files, _)) = self.adapters().get(&handle).cloned() else { return Ok(()) };
         let read = self.read_through_restarts(handle, &files, &Span::default()).await;
         let (_, epoch) = read.map_err(|status| status.message().to_owned())?;
@@ -149,16 +148,16 @@ impl Shards {
         Ok(())
     }
 
-    fn forget_adapter(&self, handle: AdapterHandle) {
+    pub fn forget_adapter(&self, handle: AdapterHandle) {
         self.adapters().remove(&handle);
     }
 
-    fn knows(&self, handle: AdapterHandle) -> bool {
+    pub fn knows(&self, handle: AdapterHandle) -> bool {
         self.adapters().contains_key(&handle)
     }
 
     /// Whether the shards that run now have read it.
-    fn holds(&self, handle: AdapterHandle) -> bool {
+    pub fn holds(&self, handle: AdapterHandle) -> bool {
         let now = self.condition();
         now.is_alive() && self.adapters().get(&handle).is_some_and(|(_, epoch)| *epoch == now.epoch)
     }

@@ -14,7 +14,7 @@ use tokio::runtime::Runtime;
 use tonic::transport::{Certificate, ClientTlsConfig};
 
 use super::metrics;
-use crate::options::TelemetryOptions;
+use crate::types::options::TelemetryOptions;
 
 /// How long the last spans may hold up a stop.
 const FLUSH_TIME: Duration = Duration::from_secs(2);

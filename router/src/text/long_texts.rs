@@ -3,7 +3,7 @@
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
 use super::{TextModel, tokenizer_failure};
-use crate::error::{ErrorKind, Result};
+use crate::types::error::{ErrorKind, Result};
 
 /// How many tokens beside a cut may differ from those of the whole text. WordPiece reads up to 100
 /// letters as pieces, and a longer word as one unknown token.

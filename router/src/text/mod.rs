@@ -28,7 +28,7 @@ pub use self::own::{OwnText, TextModels};
 pub use self::reply::{CallChoice, Function, ReplyParser, ReplyPart, ReplyRules};
 pub use self::stops::{Scan, StopMatcher};
 pub use self::vocabulary::Vocabulary;
-use crate::error::{ErrorKind, RequestError, Result};
+use crate::types::error::{ErrorKind, RequestError, Result};
 
 /// A tokenizer, which many adapters may share.
 struct Lexicon {

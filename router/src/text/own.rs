@@ -8,7 +8,7 @@ use anyhow::Result;
 use lru::LruCache;
 
 use super::{Lexicon, TextModel, TextSettings};
-use crate::proto::AdapterText;
+use crate::types::proto::AdapterText;
 
 /// A tokenizer takes tens of megabytes. One that was dropped is read again when it is needed.
 const CACHED: NonZeroUsize = NonZeroUsize::new(16).unwrap();

@@ -1,5 +1,6 @@
 //! LoRAX's routes for generating and tokenizing text.
 
+pub(super) mod encoders;
 mod request;
 mod response;
 
@@ -14,16 +15,16 @@ use utoipa::ToSchema;
 
 use self::request::{GenerateRequest, ReplyOptions};
 use self::response::{GenerateResponse, StreamResponse};
-use super::adapter_fields::AdapterFields;
-use super::body::JsonBody;
-use super::controls::SamplingControls;
 use super::errors::{NativeErrorBody, native_body};
 use super::replies::{self, Headers};
-use super::reports::ItsReport;
 use super::{App, AppState};
-use crate::error::{Result, invalid};
+use crate::http::fields::adapter::AdapterFields;
+use crate::http::fields::controls::SamplingControls;
+use crate::http::server::body::JsonBody;
+use crate::http::server::reports::ItsReport;
 use crate::inference::{Generation, Job};
 use crate::telemetry::Report;
+use crate::types::error::{Result, invalid};
 
 /// Unless the model takes more. That many need some 40 MiB while their reply is made.
 const MAX_TOKENIZED: usize = 1 << 17;

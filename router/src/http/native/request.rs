@@ -4,15 +4,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::error::{Result, invalid};
-use crate::http::adapter_fields::AdapterFields;
-use crate::http::caller::Caller;
-use crate::http::controls::{SamplingControls, checked_stops, count, non_empty};
-use crate::http::response_format::{ResponseFormat, only_one};
+use crate::http::fields::adapter::AdapterFields;
+use crate::http::fields::controls::{SamplingControls, checked_stops, count, non_empty};
+use crate::http::fields::response_format::{ResponseFormat, only_one};
+use crate::http::server::caller::Caller;
 use crate::inference::{FieldNames, Input, Job};
-use crate::options::Limits;
-use crate::proto::Sampling;
 use crate::text::Conversation;
+use crate::types::error::{Result, invalid};
+use crate::types::options::Limits;
+use crate::types::proto::Sampling;
 
 const MAX_ALTERNATIVES: i64 = 128;
 

@@ -12,14 +12,14 @@ use super::envelope::{self, Reply, Selection};
 use super::messages::{Message, for_template};
 use super::request::{MAX_TOP_LOGPROBS, SharedFields};
 use super::tools::ToolFields;
-use crate::error::{Result, invalid};
 use crate::http::AppState;
-use crate::http::body::JsonBody;
-use crate::http::controls::count;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
-use crate::http::reports::ItsReport;
+use crate::http::fields::controls::count;
+use crate::http::server::body::JsonBody;
+use crate::http::server::reports::ItsReport;
 use crate::inference::{FieldNames, Input, Job, Output};
 use crate::text::{Conversation, Tools};
+use crate::types::error::{Result, invalid};
 
 #[derive(Deserialize, ToSchema)]
 struct ChatRequest {

@@ -10,15 +10,15 @@ use utoipa::ToSchema;
 
 use super::envelope::{self, ChoiceWriter, FinishReason, Reply, Selection};
 use super::request::{Delivery, MAX_TOP_LOGPROBS, Prompts, SharedFields};
-use crate::error::{Result, invalid};
 use crate::http::AppState;
-use crate::http::body::JsonBody;
-use crate::http::controls::count;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
-use crate::http::reports::ItsReport;
+use crate::http::fields::controls::count;
+use crate::http::server::body::JsonBody;
+use crate::http::server::reports::ItsReport;
 use crate::inference::{FieldNames, Job, Output, Piece};
 use crate::scheduler::ScoredToken;
 use crate::text::Vocabulary;
+use crate::types::error::{Result, invalid};
 
 #[derive(Deserialize, ToSchema)]
 struct CompletionRequest {

@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::request::Prompts;
-use crate::error::{Result, invalid};
-use crate::http::adapter_fields::AdapterFields;
-use crate::http::body::JsonBody;
-use crate::http::controls::short;
-use crate::http::encoders::MAX_INPUTS;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
+use crate::http::fields::adapter::AdapterFields;
+use crate::http::fields::controls::short;
+use crate::http::native::encoders::MAX_INPUTS;
 use crate::http::replies::{self, Headers};
-use crate::http::reports::ItsReport;
+use crate::http::server::body::JsonBody;
+use crate::http::server::reports::ItsReport;
 use crate::http::{App, AppState};
 use crate::inference::Input;
+use crate::types::error::{Result, invalid};
 
 const OPENAI_MODELS: [&str; 3] =
     ["text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large"];

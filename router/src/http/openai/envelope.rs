@@ -7,12 +7,12 @@ use utoipa::ToSchema;
 
 use super::request::Delivery;
 use super::{random_id, unix_time};
-use crate::error::Result;
 use crate::http::App;
 use crate::http::errors::openai_body;
 use crate::http::replies::{self, Headers, json_event};
 use crate::inference::{Ending, Generation, Output, Piece};
 use crate::text::Vocabulary;
+use crate::types::error::Result;
 
 /// Turns one sequence's pieces into one choice.
 pub trait ChoiceWriter: Send + 'static {

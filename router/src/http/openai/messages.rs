@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::error::{Result, invalid};
+use crate::types::error::{Result, invalid};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Message {

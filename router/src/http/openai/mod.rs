@@ -21,7 +21,7 @@ use utoipa::ToSchema;
 
 use super::errors::OpenAiError;
 use super::{App, AppState};
-use crate::error::ErrorKind;
+use crate::types::error::ErrorKind;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct ModelList {

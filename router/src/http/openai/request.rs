@@ -6,17 +6,17 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::adapters::AdapterChoice;
-use crate::error::{Result, invalid};
-use crate::http::adapter_fields::AdapterFields;
-use crate::http::body::JsonBody;
-use crate::http::caller::Caller;
-use crate::http::controls::{
+use crate::http::fields::adapter::AdapterFields;
+use crate::http::fields::controls::{
     SamplingControls, check_entries, checked_stops, count, non_empty, short, within,
 };
-use crate::http::response_format::ConstraintFields;
+use crate::http::fields::response_format::ConstraintFields;
+use crate::http::server::body::JsonBody;
+use crate::http::server::caller::Caller;
 use crate::inference::{Input, Job};
-use crate::options::Limits;
-use crate::proto::Sampling;
+use crate::types::error::{Result, invalid};
+use crate::types::options::Limits;
+use crate::types::proto::Sampling;
 
 const MAX_CHOICES: i64 = 128;
 const MAX_LISTED_TOKENS: usize = 1024;

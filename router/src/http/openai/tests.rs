@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::messages::for_template;
 use super::request::{Prompts, SharedFields};
 use super::tools::ToolFields;
-use crate::error::Result;
 use crate::http::mutations::{LIMITS, body, mutated, seeded};
 use crate::inference::Job;
 use crate::text::{ChatTemplates, Conversation, Tools};
+use crate::types::error::Result;
 
 /// It shows so little that the messages must be rewritten.
 static TEMPLATES: LazyLock<ChatTemplates> = LazyLock::new(|| {

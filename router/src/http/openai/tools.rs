@@ -4,9 +4,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::error::{ErrorKind, Result, invalid};
-use crate::http::controls::check_entries;
+use crate::http::fields::controls::check_entries;
 use crate::text::{CallChoice, Function};
+use crate::types::error::{ErrorKind, Result, invalid};
 
 const MAX_TOOLS: usize = 128;
 const MAX_NAME_BYTES: usize = 128;

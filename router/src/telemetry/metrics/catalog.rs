@@ -3,8 +3,8 @@
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, histogram};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder};
 
-use crate::options::Limits;
-use crate::proto::Task;
+use crate::types::options::Limits;
+use crate::types::proto::Task;
 
 const COUNTERS: &[(&str, &str)] = &[
     ("lorax_request_count", "Requests for the model"),

@@ -11,8 +11,9 @@ use metrics::{counter, gauge, histogram};
 
 pub use self::labels::PerAdapter;
 pub use self::scrape::{Metrics, Snapshot, families};
-use crate::inference::{Output, Timings};
-use crate::proto::{CacheUse, Step, Task};
+use crate::types::proto::{CacheUse, Step, Task};
+use crate::types::stats::TierUse;
+use crate::types::stats::Timings;
 
 #[derive(Clone, Copy)]
 pub struct StepShape {
@@ -72,13 +73,20 @@ pub fn observe_timings(timings: &Timings) {
     histogram!("lorax_request_inference_duration").record(timings.inference);
 }
 
-pub fn observe_sequence(output: &Output, inference: Duration) {
-    let Output { prompt, token_count, skipped_count, .. } = output;
-    histogram!("lorax_request_input_length").record(prompt.tokens.len() as f64);
-    histogram!("lorax_request_max_new_tokens").record(prompt.max_new_tokens as f64);
-    histogram!("lorax_request_generated_tokens").record(*token_count as f64);
-    histogram!("lorax_request_skipped_tokens").record(*skipped_count as f64);
-    histogram!("lorax_request_mean_time_per_token_duration").record(inference / *token_count.max(&1) as u32);
+pub struct SequenceCounts {
+    pub prompt_tokens: usize,
+    pub max_new_tokens: usize,
+    pub generated_tokens: usize,
+    pub skipped_tokens: usize,
+}
+
+pub fn observe_sequence(counts: SequenceCounts, inference: Duration) {
+    histogram!("lorax_request_input_length").record(counts.prompt_tokens as f64);
+    histogram!("lorax_request_max_new_tokens").record(counts.max_new_tokens as f64);
+    histogram!("lorax_request_generated_tokens").record(counts.generated_tokens as f64);
+    histogram!("lorax_request_skipped_tokens").record(counts.skipped_tokens as f64);
+    let time_per_token = inference / counts.generated_tokens.max(1) as u32;
+    histogram!("lorax_request_mean_time_per_token_duration").record(time_per_token);
 }
 
 pub fn observe_inputs(lengths: impl ExactSizeIterator<Item = usize>) {
@@ -132,10 +140,10 @@ pub fn count_adapter_eviction(tier: &'static str) {
 }
 
 pub fn set_disk_tier(disk: CacheUse) {
-    set_adapter_tier("disk", disk.adapters, disk.bytes, disk.max_bytes);
+    set_adapter_tier("disk", disk.into());
 }
 
-fn set_adapter_tier(tier: &'static str, adapters: u64, bytes: u64, max_bytes: u64) {
+fn set_adapter_tier(tier: &'static str, TierUse { adapters, bytes, max_bytes }: TierUse) {
     gauge!("graft_adapters", "tier" => tier).set(adapters as f64);
     gauge!("graft_adapter_bytes", "tier" => tier).set(bytes as f64);
     gauge!("graft_adapter_capacity_bytes", "tier" => tier).set(max_bytes as f64);

@@ -10,10 +10,10 @@ use serde::Serialize;
 use super::gateway::Gateway;
 use super::labels::label_value;
 use super::{catalog, set_adapter_tier};
-use crate::adapters::{AdapterUse, Budget};
-use crate::options::Options;
-use crate::shards::{Load, Shards};
 use crate::telemetry::logs::LostLines;
+use crate::types::options::Options;
+use crate::types::proto::{Plan, ShardState};
+use crate::types::stats::{Load, TierUse};
 
 /// Samples pile up until they are folded into their buckets.
 const UPKEEP_PERIOD: Duration = Duration::from_secs(5);
@@ -29,8 +29,8 @@ pub struct Metrics {
 pub struct Snapshot {
     pub is_ready: bool,
     pub load: Load,
-    pub adapters: Vec<AdapterUse>,
-    pub budget: Budget,
+    /// On the device, and on the host.
+    pub tiers: [TierUse; 2],
     pub waiting_for_adapter: usize,
     /// Only those that anyone may see.
     pub resident_ids: BTreeSet<String>,
@@ -50,7 +50,12 @@ struct Sample {
 }
 
 impl Metrics {
-    pub fn install(options: &Options, shards: &Shards, lost_lines: LostLines) -> anyhow::Result<Self> {
+    pub fn install(
+        options: &Options,
+        state: &ShardState,
+        plan: &Plan,
+        lost_lines: LostLines,
+    ) -> anyhow::Result<Self> {
         let recorded =
             catalog::with_buckets(PrometheusBuilder::new(), &options.limits)?.install_recorder()?;
         let upkeep = recorded.clone();
@@ -61,14 +66,14 @@ impl Metrics {
             }
         });
         catalog::describe();
-        catalog::start_at_zero(shards.state.task());
+        catalog::start_at_zero(state.task());
         let gateway = Gateway {
-            kv_blocks: shards.plan.kv_blocks as usize,
-            block_tokens: shards.state.block_tokens as usize,
+            kv_blocks: plan.kv_blocks as usize,
+            block_tokens: state.block_tokens as usize,
             max_adapters: options.adapters.max_active_adapters,
         };
         gauge!("graft_kv_capacity_tokens").set((gateway.kv_blocks * gateway.block_tokens) as f64);
-        let (model, kernels) = (label_value(&options.model_id), shards.plan.kernels.clone());
+        let (model, kernels) = (label_value(&options.model_id), plan.kernels.clone());
         gauge!("graft_info", "version" => env!("CARGO_PKG_VERSION"), "model" => model, "kernels" => kernels)
             .set(1);
         Ok(Self { recorded, gateway, lost_lines })
@@ -100,9 +105,8 @@ impl Snapshot {
         counter!("graft_prefix_cache_hit_tokens").absolute(totals.cache_hit_tokens);
         counter!("graft_draft_tokens").absolute(totals.draft_tokens);
         counter!("graft_accepted_draft_tokens").absolute(totals.accepted_draft_tokens);
-        for (tier, max_bytes) in [("device", self.budget.bytes), ("host", self.budget.host_bytes)] {
-            let sizes = || self.adapters.iter().filter(|it| it.place == tier).map(|it| it.bytes);
-            set_adapter_tier(tier, sizes().count() as u64, sizes().sum(), max_bytes);
+        for (name, tier) in std::iter::zip(["device", "host"], self.tiers) {
+            set_adapter_tier(name, tier);
         }
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tracing::Level;
 
 use super::{Facts, MAX_NAME_BYTES, MAX_TEXT_BYTES, Record, Stage, clipped};
-use crate::error::ErrorKind;
-use crate::proto::Task;
 use crate::telemetry::metrics;
+use crate::types::error::ErrorKind;
+use crate::types::proto::Task;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {

@@ -12,10 +12,10 @@ use opentelemetry_sdk::trace::SdkTracer;
 
 use super::Span;
 use super::metrics::{self, PerAdapter};
-use crate::adapters::AdapterName;
-use crate::error::RequestError;
-use crate::options::TelemetryOptions;
-use crate::proto::Task;
+use crate::types::AdapterName;
+use crate::types::error::RequestError;
+use crate::types::options::TelemetryOptions;
+use crate::types::proto::Task;
 
 /// Of a caller's text in a log line or a span.
 const MAX_NAME_BYTES: usize = 256;

@@ -17,7 +17,7 @@ use self::python_json::to_python_json;
 pub use self::template::ChatTemplates;
 use super::grammar::Shape;
 use super::reply::{Beginning, CallChoice, CallRules, ReasoningFormat, ReplyRules, spell};
-use crate::error::{ErrorKind, Result, invalid};
+use crate::types::error::{ErrorKind, Result, invalid};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 const MAX_OTHER_ROLES: usize = 8;

@@ -6,11 +6,11 @@ use serde_json::{Map, Value, json};
 
 use super::ChatTemplates;
 use super::history::Adaptation;
-use crate::error::Result;
 use crate::text::reply::{
     BARE_CALLS, CallChoice, CallFormat, CallRules, Function, MARKED_CALLS, REASONING_FORMATS,
     ReasoningFormat, ReplyParser, ReplyPart, ReplyRules, markers, spell,
 };
+use crate::types::error::Result;
 
 const MARK: &str = "probe7mark";
 const MARK_COUNT: usize = 8;

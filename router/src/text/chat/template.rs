@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use super::probe::Traits;
 use super::python_json::JsonStyle;
 use super::python_values;
-use crate::error::{ErrorKind, RequestError, Result};
+use crate::types::error::{ErrorKind, RequestError, Result};
 
 /// minijinja takes one fuel for an instruction, or for 64 bytes that a template makes. A million is some
 /// tens of milliseconds' work.

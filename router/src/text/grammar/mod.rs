@@ -19,8 +19,8 @@ pub use self::alternatives::{ArgumentTypes, JsonType};
 use self::lark::{Lark, any_of, literal};
 use self::schema::{MAX_SOURCE_BYTES, answer_rule};
 use super::{ReplyRules, Vocabulary};
-use crate::error::{ErrorKind, RequestError, Result, invalid};
-use crate::scheduler::Mask;
+use crate::types::Mask;
+use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 
 /// Each sequence has its own copy of the grammar, of some twenty times its source's size.
 const MAX_COPIES: usize = 128;

@@ -4,10 +4,10 @@ use super::lark::{Gaps, ID, Lark, any_of, literal};
 use super::schema::{check_schema, library_rule};
 use super::values::ValueRules;
 use super::{Constraint, unenforceable};
-use crate::error::Result;
 use crate::text::reply::{
     Arguments, Beginning, CallRules, Function, Notation, ReplyRules, Word, around_arguments, markers,
 };
+use crate::types::error::Result;
 
 /// After the reasoning. The parser drops them.
 const LINE_BREAKS: &str = r"/\n{1,4}/?";

@@ -1,4 +1,6 @@
-//! How the rest of the router hands requests and adapters to the driver.
+//! How the rest of the router hands requests and adapters to the engine core, which runs the steps.
+
+mod core;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,15 +10,15 @@ use std::time::Instant;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
-use super::driver::Driver;
-use super::{Phase, Shards};
-use crate::options::Options;
-use crate::proto::Task;
-use crate::scheduler::{
-    AdapterHandle, Config, Event, Mask, Request, RequestId, RopeRegimes, Scheduler, Totals,
-};
+use self::core::Driver;
+use crate::scheduler::{Config, Event, Request, RopeRegimes, Scheduler};
+use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::text::Grammar;
+use crate::types::options::Options;
+use crate::types::proto::Task;
+use crate::types::stats::Load;
+use crate::types::{AdapterHandle, Mask, RequestId};
 
 /// A request may have thousands of sequences, and each of these has a span on every rank.
 const MAX_TRACED_SEQUENCES: usize = 8;
@@ -26,16 +28,7 @@ pub struct Engine {
     commands: mpsc::UnboundedSender<Command>,
     next_id: Arc<AtomicU64>,
     shards: Arc<Shards>,
-    pub(super) load: watch::Sender<Load>,
-}
-
-/// The scheduler's figures after its last turn.
-#[derive(Clone, Copy, Default)]
-pub struct Load {
-    pub waiting: usize,
-    pub running: usize,
-    pub held_tokens: usize,
-    pub totals: Totals,
+    load: watch::Sender<Load>,
 }
 
 /// When the first row of a submission was sent, and what the prefix cache spared that sequence.
@@ -59,7 +52,7 @@ pub struct Update {
     pub event: Event,
 }
 
-pub(super) enum Command {
+enum Command {
     Submit(RequestId, Box<(Request, Listener)>),
     Cancel(RequestId),
     MaskReady(RequestId, Result<(Box<Grammar>, Mask), String>),
@@ -70,7 +63,7 @@ pub(super) enum Command {
     Restored(AdapterHandle, Result<(), String>),
 }
 
-pub(super) struct Listener {
+struct Listener {
     pub index: usize,
     pub adapter: Option<AdapterHandle>,
     pub updates: mpsc::UnboundedSender<Update>,
@@ -157,7 +150,7 @@ impl Engine {
         self.send(Command::Evict(handle));
     }
 
-    pub(super) fn send(&self, command: Command) {
+    fn send(&self, command: Command) {
         // If the engine has stopped, the listener is dropped here, and that ends its submission.
         let _ = self.commands.send(command);
     }

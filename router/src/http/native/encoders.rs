@@ -6,18 +6,18 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::adapter_fields::AdapterFields;
-use super::body::JsonBody;
-use super::controls::{check_entries, non_empty};
-use super::errors::NativeErrorBody;
-use super::replies::{self, Headers};
-use super::reports::ItsReport;
-use super::{App, AppState};
 use crate::adapters::AdapterChoice;
-use crate::error::Result;
+use crate::http::errors::NativeErrorBody;
+use crate::http::fields::adapter::AdapterFields;
+use crate::http::fields::controls::{check_entries, non_empty};
+use crate::http::replies::{self, Headers};
+use crate::http::server::body::JsonBody;
+use crate::http::server::reports::ItsReport;
+use crate::http::{App, AppState};
 use crate::inference::Input;
 use crate::telemetry::Report;
 use crate::text::Entity;
+use crate::types::error::Result;
 
 pub const MAX_INPUTS: usize = 2048;
 
@@ -45,7 +45,7 @@ struct EmbedResponse {
     (status = 200, description = "The embedding", body = EmbedResponse),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn embed(
+pub(in crate::http) async fn embed(
     State(app): AppState,
     Extension(report): ItsReport,
     body: JsonBody,
@@ -68,7 +68,7 @@ pub(super) async fn embed(
     (status = 200, description = "The entities", body = Vec<Entity>),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn classify(
+pub(in crate::http) async fn classify(
     State(app): AppState,
     Extension(report): ItsReport,
     body: JsonBody,
@@ -84,7 +84,7 @@ pub(super) async fn classify(
     (status = 200, description = "The entities of each text", body = Vec<Vec<Entity>>),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
-pub(super) async fn classify_batch(
+pub(in crate::http) async fn classify_batch(
     State(app): AppState,
     Extension(report): ItsReport,
     body: JsonBody,

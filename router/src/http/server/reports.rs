@@ -8,8 +8,8 @@ use axum::http::{HeaderName, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use crate::error::RequestError;
 use crate::telemetry::{Report, Reporter};
+use crate::types::error::RequestError;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;

@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 use tokio_io_timeout::TimeoutWriter;
 
 use crate::launcher;
-use crate::options::Options;
+use crate::types::options::Options;
 
 const DRAIN_TIME: Duration = Duration::from_secs(90);
 /// For open requests to receive their errors once the scheduler has failed.

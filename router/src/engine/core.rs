@@ -9,21 +9,21 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::engine::{Command, Engine, Listener, Load, Start, Update};
-use super::link::{Link, LinkEvent};
-use super::quarantine::{Access, Turn};
-use super::{Phase, Shards};
+use super::{Command, Engine, Listener, Start, Update};
 use crate::launcher;
-use crate::options::Timeouts;
-use crate::proto::{Step, StepReply};
-use crate::scheduler::{AdapterHandle, Event, RequestId, Scheduler};
+use crate::scheduler::{Event, Scheduler};
+use crate::shards::{Access, Link, LinkEvent, Phase, Shards, Turn};
 use crate::telemetry::metrics::{self, StepShape};
+use crate::types::options::Timeouts;
+use crate::types::proto::{Step, StepReply};
+use crate::types::stats::Load;
+use crate::types::{AdapterHandle, RequestId};
 
 /// How long a step is held back for token masks. Most take microseconds, and a row that misses its
 /// step loses a whole turn.
 const MASK_PATIENCE: Duration = Duration::from_millis(2);
 
-pub struct Driver {
+pub(super) struct Driver {
     scheduler: Scheduler,
     shards: Arc<Shards>,
     link: Link,

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-use crate::error::{Result, invalid};
 use crate::text::{Constraint, Shape};
+use crate::types::error::{Result, invalid};
 
 #[derive(Deserialize, ToSchema)]
 pub struct ResponseFormat {

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::App;
-use super::caller::Caller;
-use crate::error::{ErrorKind, RequestError, Result, invalid};
+use crate::http::App;
+use crate::http::server::caller::Caller;
 use crate::inference::Workers;
+use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 
 const MAX_BYTES: usize = 2 << 20;
 /// For all the long bodies that are being read or wait to be parsed. Short ones never lack room.
@@ -30,7 +30,7 @@ pub struct BodyLimits {
 
 pub struct JsonBody {
     pub json: Value,
-    pub(super) caller: Caller,
+    pub(in crate::http) caller: Caller,
 }
 
 #[derive(Deserialize)]
@@ -116,7 +116,7 @@ impl JsonBody {
     }
 }
 
-pub(super) fn parse_object(bytes: &[u8]) -> Result<Value> {
+pub(in crate::http) fn parse_object(bytes: &[u8]) -> Result<Value> {
     match serde_json::from_slice(bytes) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(ErrorKind::Validation.because("the body must be a JSON object")),

@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::controls::{check_entries, non_empty, short, within};
 use crate::adapters::AdapterChoice;
-use crate::error::{Result, invalid};
-use crate::proto::Merge;
+use crate::http::fields::controls::{check_entries, non_empty, short, within};
+use crate::types::error::{Result, invalid};
+use crate::types::proto::Merge;
 
 const MAX_MERGED: usize = 32;
 

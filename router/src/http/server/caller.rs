@@ -3,9 +3,9 @@
 use axum::http::HeaderMap;
 use serde_json::{Value, json};
 
-use super::controls::short;
-use super::keys::{Keys, bearer_token};
-use crate::error::Result;
+use crate::http::fields::controls::short;
+use crate::http::server::keys::{Keys, bearer_token};
+use crate::types::error::Result;
 
 const TOKEN_PLACES: [&str; 2] = ["/api_token", "/parameters/api_token"];
 

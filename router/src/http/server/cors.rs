@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, ensure};
 use axum::http::{HeaderName, HeaderValue, Method};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, Any, CorsLayer, ExposeHeaders};
 
-use crate::options::CorsOptions;
+use crate::types::options::CorsOptions;
 
 pub fn layer(options: &CorsOptions, needs_key: bool) -> Result<CorsLayer> {
     let credentials = options.cors_allow_credentials;

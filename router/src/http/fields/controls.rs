@@ -6,8 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use crate::error::{Result, invalid};
-use crate::proto::Sampling;
+use crate::types::error::{Result, invalid};
+use crate::types::proto::Sampling;
 
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 4096;

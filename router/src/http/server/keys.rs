@@ -8,10 +8,10 @@ use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 
-use super::errors::{OpenAiError, refuse};
-use super::{App, AppState, playground};
-use crate::error::ErrorKind;
-use crate::options::Options;
+use crate::http::errors::{OpenAiError, refuse};
+use crate::http::{App, AppState, playground};
+use crate::types::error::ErrorKind;
+use crate::types::options::Options;
 
 const HEALTH_CHECKS: [&str; 4] = ["/", "/health", "/ping", "/ready"];
 
@@ -41,7 +41,7 @@ fn hash(key: &str) -> blake3::Hash {
     blake3::hash(key.trim().as_bytes())
 }
 
-pub(super) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
+pub(in crate::http) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
     let path = request.uri().path();
     let is_open = [Method::GET, Method::HEAD].contains(request.method())
         && (HEALTH_CHECKS.contains(&path) || playground::has_path(path));
@@ -55,7 +55,7 @@ pub(super) async fn guard(State(app): AppState, request: Request, next: Next) ->
 }
 
 /// Proof that the caller has an admin key.
-pub(super) struct Operator;
+pub(in crate::http) struct Operator;
 
 impl FromRequestParts<Arc<App>> for Operator {
     type Rejection = OpenAiError;
