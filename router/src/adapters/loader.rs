@@ -13,7 +13,7 @@ use super::residency::{Action, AdapterUse, Budget, Residency, Ticket};
 use crate::engine::Engine;
 use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
-use crate::text::{OwnText, TextModels};
+use crate::text::{AdapterTokenizer, TextModels};
 use crate::types::AdapterHandle;
 use crate::types::error::{ErrorKind, RequestError, Result};
 
@@ -26,7 +26,7 @@ pub struct Loader {
 pub struct Loaded {
     pub handle: AdapterHandle,
     pub invocation: Vec<u32>,
-    pub text: Option<OwnText>,
+    pub text: Option<AdapterTokenizer>,
     bytes: u64,
 }
 

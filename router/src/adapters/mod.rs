@@ -28,7 +28,7 @@ use crate::launcher::{self, Notes};
 use crate::scheduler::InstalledAdapter;
 use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
-use crate::text::{OwnText, TextModels};
+use crate::text::{AdapterTokenizer, TextModels};
 use crate::types::AdapterName;
 use crate::types::error::{ErrorKind, RequestError, Result};
 use crate::types::options::AdapterOptions;
@@ -63,7 +63,7 @@ impl Lease {
         &self.pin.files.digest
     }
 
-    pub fn own_text(&self) -> Option<&OwnText> {
+    pub fn tokenizer(&self) -> Option<&AdapterTokenizer> {
         self.pin.loaded.text.as_ref()
     }
 

@@ -9,10 +9,10 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{Command, Engine, Listener, Start, Update};
+use super::{Command, Engine, EngineOutput, Listener, Start};
 use crate::launcher;
 use crate::scheduler::{Event, Scheduler};
-use crate::shards::{Access, Link, LinkEvent, Phase, Shards, Turn};
+use crate::shards::{Access, Link, LinkEvent, Permit, Phase, Shards};
 use crate::telemetry::metrics::{self, StepShape};
 use crate::types::options::Timeouts;
 use crate::types::proto::{Step, StepReply};
@@ -23,7 +23,7 @@ use crate::types::{AdapterHandle, RequestId};
 /// step loses a whole turn.
 const MASK_PATIENCE: Duration = Duration::from_millis(2);
 
-pub(super) struct Driver {
+pub(super) struct EngineCore {
     scheduler: Scheduler,
     shards: Arc<Shards>,
     link: Link,
@@ -36,7 +36,7 @@ pub(super) struct Driver {
     mask_workers: Arc<Semaphore>,
     awaited_masks: HashSet<RequestId>,
     mask_deadline: Instant,
-    in_flight: VecDeque<(Instant, StepShape, Turn)>,
+    in_flight: VecDeque<(Instant, StepShape, Permit)>,
     last_reply: Instant,
     /// When the shards were lost, until they are back or overdue.
     lost_at: Option<Instant>,
@@ -46,10 +46,10 @@ pub(super) struct Driver {
     adapters: HashSet<AdapterHandle>,
     restoring: HashSet<AdapterHandle>,
     /// While a suspect has the shards, or waits for them.
-    awaited_turn: Option<BoxFuture<'static, Turn>>,
+    awaited_permit: Option<BoxFuture<'static, Permit>>,
 }
 
-impl Driver {
+impl EngineCore {
     pub fn new(
         scheduler: Scheduler,
         shards: Arc<Shards>,
@@ -61,7 +61,7 @@ impl Driver {
         Self {
             scheduler,
             link: Link::open(&shards),
-            awaited_turn: None,
+            awaited_permit: None,
             shards,
             timeouts,
             engine,
@@ -80,7 +80,7 @@ impl Driver {
         }
     }
 
-    pub async fn turn(&mut self) -> Result<()> {
+    pub async fn run_once(&mut self) -> Result<()> {
         let step_began = self.in_flight.front().map(|(sent, ..)| self.last_reply.max(*sent));
         let step_deadline = step_began.and_then(|began| began.checked_add(self.timeouts.step));
         let recovery_deadline = self.lost_at.and_then(|lost| lost.checked_add(self.timeouts.recovery));
@@ -99,8 +99,8 @@ impl Driver {
             () = until(recovery_deadline) => self.give_up_waiting(),
             Some(command) = self.commands.recv() => self.obey(command),
             () = until(mask_deadline) => self.awaited_masks.clear(),
-            Some(turn) = OptionFuture::from(self.awaited_turn.as_mut()) => {
-                (granted, self.awaited_turn) = (Some(turn), None);
+            Some(permit) = OptionFuture::from(self.awaited_permit.as_mut()) => {
+                (granted, self.awaited_permit) = (Some(permit), None);
             }
         }
         while let Ok(command) = self.commands.try_recv() {
@@ -113,7 +113,7 @@ impl Driver {
         self.engine.load.send_replace(Load {
             waiting: self.scheduler.waiting_count(),
             running: self.scheduler.running_count(),
-            held_tokens: self.scheduler.held_tokens(),
+            kv_cache_tokens: self.scheduler.kv_cache_tokens(),
             totals: self.scheduler.totals,
         });
         Ok(())
@@ -168,19 +168,19 @@ impl Driver {
         self.undelivered.push((id, failure));
     }
 
-    fn send_steps(&mut self, mut granted: Option<Turn>) {
-        while self.link.is_open() && self.awaited_masks.is_empty() && self.awaited_turn.is_none() {
+    fn send_steps(&mut self, mut granted: Option<Permit>) {
+        while self.link.is_open() && self.awaited_masks.is_empty() && self.awaited_permit.is_none() {
             let access = if self.scheduler.has_a_suspect_to_try() { Access::Alone } else { Access::Shared };
-            let granted = granted.take().filter(|turn| Access::of(turn) == access);
-            let Some(turn) = granted.or_else(|| self.shards.quarantine.try_turn(access)) else {
-                return self.awaited_turn = Some(self.shards.quarantine.turn(access).boxed());
+            let granted = granted.take().filter(|permit| Access::of(permit) == access);
+            let Some(permit) = granted.or_else(|| self.shards.quarantine.try_acquire(access)) else {
+                return self.awaited_permit = Some(self.shards.quarantine.acquire(access).boxed());
             };
-            let Some(step) = self.scheduler.next_step() else { return };
-            self.send_step(step, turn);
+            let Some(step) = self.scheduler.schedule() else { return };
+            self.send_step(step, permit);
         }
     }
 
-    fn send_step(&mut self, mut step: Step, turn: Turn) {
+    fn send_step(&mut self, mut step: Step, permit: Permit) {
         let now = Instant::now();
         for added in &mut step.added_requests {
             if let Some(listener) = self.listeners.get(&added.id) {
@@ -188,7 +188,7 @@ impl Driver {
                 added.traceparent = listener.traceparent.clone().unwrap_or_default();
             }
         }
-        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task()), turn));
+        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task()), permit));
         self.link.send(&step);
     }
 
@@ -286,7 +286,7 @@ impl Driver {
         }
         self.awaited_masks.insert(id);
         let (engine, workers, caller) =
-            (self.engine.clone(), self.mask_workers.clone(), listener.updates.clone());
+            (self.engine.clone(), self.mask_workers.clone(), listener.outputs.clone());
         tokio::spawn(async move {
             let _worker = workers.acquire().await;
             if caller.is_closed() {
@@ -307,7 +307,7 @@ impl Driver {
                 metrics::observe_token_gap(self.last_reply - before);
             }
             let is_last = event.is_last();
-            let _ = listener.updates.send(Update { index: listener.index, event });
+            let _ = listener.outputs.send(EngineOutput { index: listener.index, event });
             if is_last {
                 self.listeners.remove(&id);
             }

@@ -10,7 +10,7 @@ use std::time::Instant;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
-use self::core::Driver;
+use self::core::EngineCore;
 use crate::scheduler::{Config, Event, Request, RopeRegimes, Scheduler};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
@@ -18,7 +18,7 @@ use crate::text::Grammar;
 use crate::types::options::Options;
 use crate::types::proto::Task;
 use crate::types::stats::Load;
-use crate::types::{AdapterHandle, Mask, RequestId};
+use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 /// A request may have thousands of sequences, and each of these has a span on every rank.
 const MAX_TRACED_SEQUENCES: usize = 8;
@@ -42,11 +42,11 @@ pub struct Start {
 pub struct Submission {
     engine: Engine,
     ids: Range<RequestId>,
-    updates: mpsc::UnboundedReceiver<Update>,
+    outputs: mpsc::UnboundedReceiver<EngineOutput>,
     start: Arc<OnceLock<Start>>,
 }
 
-pub struct Update {
+pub struct EngineOutput {
     /// Which of the submission's requests this is for.
     pub index: usize,
     pub event: Event,
@@ -55,7 +55,7 @@ pub struct Update {
 enum Command {
     Submit(RequestId, Box<(Request, Listener)>),
     Cancel(RequestId),
-    MaskReady(RequestId, Result<(Box<Grammar>, Mask), String>),
+    MaskReady(RequestId, Result<(Box<Grammar>, TokenBitmask), String>),
     Install(AdapterHandle),
     Offload(AdapterHandle),
     Evict(AdapterHandle),
@@ -66,7 +66,7 @@ enum Command {
 struct Listener {
     pub index: usize,
     pub adapter: Option<AdapterHandle>,
-    pub updates: mpsc::UnboundedSender<Update>,
+    pub outputs: mpsc::UnboundedSender<EngineOutput>,
     pub start: Arc<OnceLock<Start>>,
     pub last_token_at: Option<Instant>,
     pub traceparent: Option<String>,
@@ -97,10 +97,10 @@ impl Engine {
             encoder: shards.state.task() != Task::Generate,
         });
         scheduler.begin_epoch(shards.state.epoch);
-        let mut driver = Driver::new(scheduler, shards.clone(), options.timeouts, engine.clone(), commands);
+        let mut core = EngineCore::new(scheduler, shards.clone(), options.timeouts, engine.clone(), commands);
         let failure = tokio::spawn(async move {
             loop {
-                if let Err(error) = driver.turn().await {
+                if let Err(error) = core.run_once().await {
                     return error;
                 }
             }
@@ -119,7 +119,7 @@ impl Engine {
     pub fn submit(&self, requests: Vec<(Request, Option<Grammar>)>, span: &Span) -> Submission {
         let first = self.next_id.fetch_add(requests.len() as u64, Ordering::Relaxed);
         let ids = first..first + requests.len() as u64;
-        let (sender, updates) = mpsc::unbounded_channel();
+        let (sender, outputs) = mpsc::unbounded_channel();
         let group = (requests.len() > 1).then_some(ids.end);
         let (start, traceparent) = (Arc::<OnceLock<Start>>::default(), span.traceparent());
         for (index, (mut request, grammar)) in requests.into_iter().enumerate() {
@@ -127,7 +127,7 @@ impl Engine {
             let listener = Listener {
                 index,
                 adapter: request.adapter.as_ref().map(|adapter| adapter.handle),
-                updates: sender.clone(),
+                outputs: sender.clone(),
                 start: start.clone(),
                 last_token_at: None,
                 traceparent: traceparent.clone().filter(|_| index < MAX_TRACED_SEQUENCES),
@@ -135,7 +135,7 @@ impl Engine {
             };
             self.send(Command::Submit(first + index as u64, Box::new((request, listener))));
         }
-        Submission { engine: self.clone(), ids, updates, start }
+        Submission { engine: self.clone(), ids, outputs, start }
     }
 
     pub fn install_adapter(&self, handle: AdapterHandle) {
@@ -158,8 +158,8 @@ impl Engine {
 
 impl Submission {
     /// `None` once all the requests have ended, or the shards are overdue.
-    pub async fn next(&mut self) -> Option<Update> {
-        self.updates.recv().await
+    pub async fn next(&mut self) -> Option<EngineOutput> {
+        self.outputs.recv().await
     }
 
     pub fn start(&self) -> Option<Start> {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::flight::Flight;
+use super::in_flight::InFlightRequest;
 use super::output::{Ending, Output, Piece, Token};
 use crate::adapters::Lease;
 use crate::scheduler::Event;
@@ -23,7 +23,7 @@ pub struct Generation {
     /// By the first copy of each prompt that it has yet to score: what the other copies made meanwhile.
     pub(super) unscored: HashMap<usize, Vec<(usize, Event)>>,
     pub(super) released: VecDeque<(usize, Event)>,
-    pub(super) flight: Flight,
+    pub(super) in_flight: InFlightRequest,
     pub(super) request_log: Option<Arc<RequestLog>>,
 }
 
@@ -34,8 +34,8 @@ impl Generation {
             let (sequence, event) = self.next_event().await?;
             let output = &mut self.outputs[sequence];
             match event {
-                Event::PromptScores(scores) => Arc::make_mut(&mut output.prompt_scores).extend(scores),
-                // Steps do not wait for text, so tokens may still arrive after a stop string.
+                Event::PromptLogprobs(scores) => Arc::make_mut(&mut output.prompt_logprobs).extend(scores),
+                // Steps do not wait for text, so tokens may still arrive after a stop sequence.
                 Event::Token { token, is_end_token, at_limit } if output.ending.is_none() => {
                     let ending =
                         is_end_token.then_some(Ending::EndToken).or(at_limit.then_some(Ending::Length));
@@ -59,7 +59,7 @@ impl Generation {
             if let Some(released) = self.released.pop_front() {
                 return Ok(released);
             }
-            let (sequence, event) = self.flight.next().await?;
+            let (sequence, event) = self.in_flight.next().await?;
             let first = sequence - sequence % self.copies;
             match self.unscored.get_mut(&first) {
                 Some(held) if sequence != first => {
@@ -68,9 +68,9 @@ impl Generation {
                 }
                 Some(_) if matches!(event, Event::Token { .. }) => {
                     self.released.extend(self.unscored.remove(&first).into_iter().flatten());
-                    let scores = self.outputs[first].prompt_scores.clone();
+                    let scores = self.outputs[first].prompt_logprobs.clone();
                     for copy in &mut self.outputs[first..first + self.copies] {
-                        copy.prompt_scores = scores.clone();
+                        copy.prompt_logprobs = scores.clone();
                     }
                 }
                 _ => {}
@@ -93,23 +93,23 @@ impl Generation {
     }
 
     pub fn adapter_name(&self) -> Option<&AdapterName> {
-        self.flight.admission.lease.as_ref().map(|lease| &lease.name)
+        self.in_flight.admission.lease.as_ref().map(|lease| &lease.name)
     }
 
     pub fn adapter_digest(&self) -> Option<&str> {
-        self.flight.admission.lease.as_ref().map(Lease::digest)
+        self.in_flight.admission.lease.as_ref().map(Lease::digest)
     }
 
     pub fn timings(&self) -> Timings {
-        self.flight.timings
+        self.in_flight.timings
     }
 
     pub fn report(&self) -> &Report {
-        &self.flight.admission.report
+        &self.in_flight.admission.report
     }
 
     fn end(&mut self, sequence: usize) {
-        self.flight.submission.cancel(sequence);
+        self.in_flight.submission.cancel(sequence);
         self.unfinished -= 1;
         let Output { prompt, token_count, skipped_count, text, .. } = &self.outputs[sequence];
         let counts = SequenceCounts {
@@ -118,13 +118,13 @@ impl Generation {
             generated_tokens: *token_count,
             skipped_tokens: *skipped_count,
         };
-        metrics::observe_sequence(counts, self.flight.timings.inference);
+        metrics::observe_sequence(counts, self.in_flight.timings.inference);
         if let Some(log) = &self.request_log {
             let adapter_id = self.adapter_name().map_or("", |name| &name.id);
             log.post(prompt.tokens.len() + token_count, adapter_id, &prompt.text, text);
         }
         if self.is_finished() {
-            self.flight.succeed();
+            self.in_flight.succeed();
         }
     }
 }
@@ -134,7 +134,7 @@ impl Drop for Generation {
         let Some(first) = self.outputs.first() else { return };
         let finish = first.ending.map(|ending| match ending {
             Ending::EndToken => "eos_token",
-            Ending::StopString => "stop_sequence",
+            Ending::StopSequence => "stop_sequence",
             Ending::Length => "length",
         });
         let tokens = self.outputs.iter().map(|output| output.token_count).sum();

@@ -71,9 +71,9 @@ pub struct Job {
     pub stops: Vec<String>,
     /// They end the output as the model's end tokens do, even where those are ignored.
     pub stop_token_ids: Vec<u32>,
-    pub keep_stop_text: bool,
-    pub ignore_end_tokens: bool,
-    pub score_prompt: bool,
+    pub include_stop_sequence: bool,
+    pub ignore_eos: bool,
+    pub prompt_logprobs: bool,
     pub constraint: Option<Constraint>,
     pub cache_salt: String,
     pub fields: FieldNames,
@@ -112,9 +112,8 @@ impl Job {
         text: &TextModel,
     ) -> Vec<PlannedSequence> {
         // A finished grammar allows nothing but the end.
-        let ignore_end_tokens = self.ignore_end_tokens && grammar.is_none();
-        let end_tokens =
-            [if ignore_end_tokens { &[] } else { text.end_tokens() }, &self.stop_token_ids].concat();
+        let ignore_eos = self.ignore_eos && grammar.is_none();
+        let end_tokens = [if ignore_eos { &[] } else { text.eos_token_ids() }, &self.stop_token_ids].concat();
 
         let mut sequences = Vec::new();
         for prompt in prompts.into_iter().map(Arc::new) {
@@ -135,7 +134,7 @@ impl Job {
                     },
                     max_new_tokens: prompt.max_new_tokens,
                     end_tokens: end_tokens.clone(),
-                    score_prompt: self.score_prompt && copy == 0,
+                    prompt_logprobs: self.prompt_logprobs && copy == 0,
                     first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
                 };
                 let grammar = grammar.as_ref().map(Grammar::fork);

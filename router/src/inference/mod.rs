@@ -1,22 +1,22 @@
 //! A request's path between its API and the scheduler: admission, adapter, tokens, then results.
 
-mod flight;
+mod concurrency;
 mod generation;
+mod in_flight;
 mod job;
 mod output;
-mod places;
 mod workers;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::flight::{Admission, Flight, QueueDeadline};
+use self::concurrency::ConcurrencyLimiter;
 pub use self::generation::Generation;
+use self::in_flight::{Admission, InFlightRequest, QueueDeadline};
 pub use self::job::{FieldNames, Input, Job, Prompt};
 use self::job::{check_length, check_tokens};
 pub use self::output::{Ending, Output, Piece, Token};
-use self::places::Places;
 pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::engine::Engine;
@@ -39,7 +39,7 @@ pub struct Inference {
     pub workers: Workers,
     texts: Arc<TextModels>,
     labels: Vec<String>,
-    places: Arc<Places>,
+    limiter: Arc<ConcurrencyLimiter>,
 }
 
 /// An encoder's results, one for each input.
@@ -67,7 +67,7 @@ impl Inference {
             engine,
             request_log: request_log.map(Arc::new),
             labels: shard.labels.clone(),
-            places: Places::new(
+            limiter: ConcurrencyLimiter::new(
                 options.limits.max_concurrent_requests,
                 options.limits.max_requests_per_adapter,
             ),
@@ -77,7 +77,7 @@ impl Inference {
 
     /// The adapter's own, or else the base model's.
     async fn text_model(&self, lease: Option<&Lease>) -> Result<Arc<TextModel>> {
-        let Some(own) = lease.and_then(Lease::own_text).cloned() else { return Ok(self.texts.base.clone()) };
+        let Some(own) = lease.and_then(Lease::tokenizer).cloned() else { return Ok(self.texts.base.clone()) };
         if let Some(model) = self.texts.cached(&own) {
             return Ok(model);
         }
@@ -87,7 +87,7 @@ impl Inference {
         self.workers.read(usize::MAX, move || texts.model(&own).map_err(fault)).await
     }
 
-    /// Works on `bytes` of input with the adapter's text model. Only an adapter needs a place for that.
+    /// Works on `bytes` of input with the adapter's text model. Only an adapter needs a slot for that.
     pub async fn with_text<T: Send + 'static>(
         &self,
         adapter: AdapterChoice,
@@ -113,7 +113,7 @@ impl Inference {
 
     pub async fn generate(&self, mut job: Job, report: Report) -> Result<Generation> {
         let sequence_count = job.inputs.len() * job.copies;
-        let (field, limit) = (job.fields.input, self.places.most_for_one_request());
+        let (field, limit) = (job.fields.input, self.limiter.most_for_one_request());
         if sequence_count > limit {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
@@ -121,7 +121,7 @@ impl Inference {
         let admission =
             self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await?;
         let stops = StopMatcher::new(std::mem::take(&mut job.stops));
-        let (keep_stop_text, copies, limits) = (job.keep_stop_text, job.copies, self.limits);
+        let (include_stop_sequence, copies, limits) = (job.include_stop_sequence, job.copies, self.limits);
         let bytes = job.inputs.iter().map(Input::bytes).sum();
         let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
         let (prompts, mut job) = self.tokenize(&admission, bytes, read).await?;
@@ -151,14 +151,18 @@ impl Inference {
                 admission.deadline.wait_for("its grammar", compiled).await?
             }
         };
-        let scoring = sequences.iter().enumerate().filter(|(_, planned)| planned.request.score_prompt);
+        let scoring = sequences.iter().enumerate().filter(|(_, planned)| planned.request.prompt_logprobs);
         let unscored = scoring.map(|(index, _)| (index, Vec::new())).collect();
 
         let (outputs, requests) = sequences
             .into_iter()
             .map(|planned| {
-                let output =
-                    Output::new(planned.prompt, &planned.request.sampling, stops.clone(), keep_stop_text);
+                let output = Output::new(
+                    planned.prompt,
+                    &planned.request.sampling,
+                    stops.clone(),
+                    include_stop_sequence,
+                );
                 (output, (planned.request, planned.grammar))
             })
             .unzip();
@@ -169,7 +173,7 @@ impl Inference {
             unfinished: sequence_count,
             unscored,
             released: VecDeque::new(),
-            flight: Flight::launch(&self.engine, admission, requests).await?,
+            in_flight: InFlightRequest::launch(&self.engine, admission, requests).await?,
             request_log: self.request_log.clone(),
         })
     }
@@ -227,21 +231,21 @@ impl Inference {
         admission.report.note_prompt_tokens(token_count);
         let mut results = vec![Vec::new(); prompts.len()];
         let requests = prompts.into_iter().map(|prompt| (Request { prompt, ..Request::default() }, None));
-        let mut flight = Flight::launch(&self.engine, admission, requests.collect()).await?;
+        let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect()).await?;
         for _ in 0..results.len() {
-            if let (index, Event::Encoded(values)) = flight.next().await? {
+            if let (index, Event::Encoded(values)) = in_flight.next().await? {
                 results[index] = values;
             }
         }
-        flight.succeed();
-        let adapter_digest = flight.admission.lease.as_ref().map(|lease| lease.digest().into());
-        Ok(Encoded { results, token_count, timings: flight.timings, adapter_digest })
+        in_flight.succeed();
+        let adapter_digest = in_flight.admission.lease.as_ref().map(|lease| lease.digest().into());
+        Ok(Encoded { results, token_count, timings: in_flight.timings, adapter_digest })
     }
 
     async fn admit(
         &self,
         task: Task,
-        places: usize,
+        slots: usize,
         adapter: AdapterChoice,
         report: Report,
     ) -> Result<Admission> {
@@ -255,7 +259,7 @@ impl Inference {
         }
         let name = self.adapters.name(&adapter);
         report.note_work(task, name.clone());
-        let places = self.places.take(name.as_ref().map(|name| name.id.clone()), places)?;
+        let slots = self.limiter.take(name.as_ref().map(|name| name.id.clone()), slots)?;
         let waiting = name.map(|_| report.time(Stage::Adapter));
         let span = waiting.as_ref().map_or_else(Span::default, |waiting| waiting.span.clone());
         let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter, &span)).await?;
@@ -265,6 +269,6 @@ impl Inference {
         }
         drop((waiting, span));
         let validating = Some(report.time(Stage::Validation));
-        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, _places: places })
+        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, _slots: slots })
     }
 }

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use super::Prompt;
-use crate::scheduler::ScoredToken;
+use crate::scheduler::TokenLogprobs;
 use crate::text::{Detokenizer, Scan, StopMatcher, Vocabulary};
 use crate::types::proto::Sampling;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     EndToken,
-    StopString,
+    StopSequence,
     Length,
 }
 
 pub struct Token {
-    pub scored: ScoredToken,
-    /// The characters that it completes, up to the end of any stop string.
+    pub scored: TokenLogprobs,
+    /// The characters that it completes, up to the end of any stop sequence.
     pub text: String,
     pub special: bool,
 }
@@ -25,7 +25,7 @@ pub struct Token {
 pub struct Piece {
     pub sequence: usize,
     pub token: Token,
-    /// Never a special token's text. It lags behind the tokens while a stop string may be forming.
+    /// Never a special token's text. It lags behind the tokens while a stop sequence may be forming.
     pub text: String,
     pub ending: Option<Ending>,
 }
@@ -33,7 +33,7 @@ pub struct Piece {
 pub struct Output {
     pub prompt: Arc<Prompt>,
     /// For the prompt's tokens after the first, if they were asked for. A prompt's copies share them.
-    pub(super) prompt_scores: Arc<Vec<ScoredToken>>,
+    pub(super) prompt_logprobs: Arc<Vec<TokenLogprobs>>,
     /// Unset if the sequence is greedy.
     pub seed: Option<u64>,
     pub text: String,
@@ -43,8 +43,8 @@ pub struct Output {
     logprob_sum: f64,
     detokenizer: Detokenizer,
     stops: StopMatcher,
-    keep_stop_text: bool,
-    /// No stop string ends the output before it has more tokens than this.
+    include_stop_sequence: bool,
+    /// No stop sequence ends the output before it has more tokens than this.
     min_tokens: usize,
     at_start_of_text: bool,
 }
@@ -54,12 +54,12 @@ impl Output {
         prompt: Arc<Prompt>,
         sampling: &Sampling,
         stops: StopMatcher,
-        keep_stop_text: bool,
+        include_stop_sequence: bool,
     ) -> Self {
         Self {
             at_start_of_text: prompt.output_stands_alone,
             prompt,
-            prompt_scores: Arc::default(),
+            prompt_logprobs: Arc::default(),
             seed: sampling.draw.then_some(sampling.seed),
             min_tokens: sampling.min_tokens as usize,
             text: String::new(),
@@ -69,7 +69,7 @@ impl Output {
             logprob_sum: 0.0,
             detokenizer: Detokenizer::default(),
             stops,
-            keep_stop_text,
+            include_stop_sequence,
         }
     }
 
@@ -77,10 +77,10 @@ impl Output {
         self.logprob_sum / self.token_count.max(1) as f64
     }
 
-    /// `ending` is the scheduler's, which knows nothing of stop strings.
+    /// `ending` is the scheduler's, which knows nothing of stop sequences.
     pub(super) fn push(
         &mut self,
-        scored: ScoredToken,
+        scored: TokenLogprobs,
         ending: Option<Ending>,
         vocabulary: &Vocabulary,
     ) -> (Token, String) {
@@ -88,7 +88,7 @@ impl Output {
         self.skipped_count += usize::from(scored.skipped);
         self.logprob_sum += f64::from(scored.logprob);
         self.ending = ending;
-        let keeps_text = self.keep_stop_text && self.prompt.stop_token_ids.contains(&scored.id);
+        let keeps_text = self.include_stop_sequence && self.prompt.stop_token_ids.contains(&scored.id);
         let special = vocabulary.is_special(scored.id) || (ending == Some(Ending::EndToken) && !keeps_text);
         let may_stop = self.token_count > self.min_tokens;
         let own_text = special.then(|| vocabulary.text(scored.id).into_owned());
@@ -96,7 +96,7 @@ impl Output {
             && ending != Some(Ending::EndToken)
             && own_text.as_ref().is_some_and(|text| self.stops.is_stop(text))
         {
-            self.ending = Some(Ending::StopString);
+            self.ending = Some(Ending::StopSequence);
         }
 
         let mut decoded =
@@ -115,20 +115,20 @@ impl Output {
             if may_stop { self.stops.push(&decoded) } else { Scan { cleared: decoded.clone(), found: None } };
         if let Some(found) = scan.found {
             decoded.truncate(found.end);
-            self.ending = Some(Ending::StopString);
+            self.ending = Some(Ending::StopSequence);
         } else if self.ending.is_some() || special {
             // A special token may be a marker, which must not overtake the text before it.
             scan.cleared += &self.stops.finish();
         }
-        let added = if self.keep_stop_text { decoded.clone() } else { scan.cleared };
+        let added = if self.include_stop_sequence { decoded.clone() } else { scan.cleared };
         self.text += &added;
         (Token { scored, text: own_text.unwrap_or(decoded), special }, added)
     }
 
     /// Each of the prompt's tokens: its id, its text and, after the first, its score.
-    pub fn scored_prompt(&self, vocabulary: &Vocabulary) -> Vec<(u32, String, Option<&ScoredToken>)> {
+    pub fn scored_prompt(&self, vocabulary: &Vocabulary) -> Vec<(u32, String, Option<&TokenLogprobs>)> {
         let mut detokenizer = Detokenizer::default();
-        let scores = std::iter::once(None).chain(self.prompt_scores.iter().map(Some));
+        let scores = std::iter::once(None).chain(self.prompt_logprobs.iter().map(Some));
         let tokens = self.prompt.tokens.iter().zip(scores);
         tokens.map(|(&id, score)| (id, detokenizer.push(vocabulary.bytes(id)), score)).collect()
     }

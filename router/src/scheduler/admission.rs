@@ -59,9 +59,9 @@ impl Scheduler {
             return;
         }
         if self.running.contains_key(&id) {
-            self.add_decoding_rows(id, id);
-            if self.draft_rows.is_empty() {
-                self.add_chunk(id);
+            self.add_decode_rows(id, id);
+            if self.pending_rows.is_empty() {
+                self.add_prefill_chunk(id);
             }
         } else {
             while !self.admit(id, 0) && !self.running.is_empty() {
@@ -81,13 +81,13 @@ impl Scheduler {
         }
         // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
         let coming = self.running.values().filter_map(Sequence::next_prompt_block);
-        let coming: Vec<_> = coming.filter(|(_, key)| !self.pool.has(key)).collect();
+        let coming: Vec<_> = coming.filter(|(_, hash)| !self.pool.has(hash)).collect();
         let (mut next, mut fewest) = (None, usize::MAX);
         for (&id, sequence) in &self.waiting {
             let running = running_by_adapter.get(&sequence.adapter()).copied().unwrap_or(0);
             // The costly checks come last, so that few requests of a long queue reach them.
             if running < fewest
-                && sequence.unsent_tokens() <= longest
+                && sequence.num_unscheduled_tokens() <= longest
                 && self.can_start(id)
                 && !coming.iter().any(|block| sequence.could_reuse(block))
             {
@@ -108,18 +108,23 @@ impl Scheduler {
         let budget = self.budget_left();
         let Some(sequence) = self.waiting.get_mut(&id) else { return false };
         let fits = match self.config.encoder {
-            true => sequence.unsent_tokens() <= budget,
+            true => sequence.num_unscheduled_tokens() <= budget,
             false => sequence.take_blocks(&mut self.pool, spare),
         };
         let Some(mut sequence) = fits.then(|| self.waiting.remove(&id)).flatten() else { return false };
-        self.totals.cache_lookup_tokens += (sequence.sent_tokens() + sequence.unsent_tokens()) as u64;
-        self.totals.cache_hit_tokens += sequence.sent_tokens() as u64;
-        sequence.introduce(&mut self.draft);
+        self.totals.cache_lookup_tokens +=
+            (sequence.num_scheduled_tokens() + sequence.num_unscheduled_tokens()) as u64;
+        self.totals.cache_hit_tokens += sequence.num_scheduled_tokens() as u64;
+        sequence.introduce(&mut self.pending_step);
         if self.config.encoder {
-            self.draft_rows.push(sequence.write_row(&mut self.draft, sequence.unsent_tokens(), false));
+            self.pending_rows.push(sequence.write_row(
+                &mut self.pending_step,
+                sequence.num_unscheduled_tokens(),
+                false,
+            ));
         }
         self.running.insert(id, sequence);
-        self.add_chunk(id);
+        self.add_prefill_chunk(id);
         true
     }
 }

@@ -7,21 +7,21 @@ use lru::LruCache;
 
 pub type BlockId = u32;
 /// A hash of everything that decides a full block's contents.
-pub type BlockKey = blake3::Hash;
+pub type BlockHash = blake3::Hash;
 
 #[derive(Clone, Default)]
 struct Block {
-    holders: u32,
-    key: Option<BlockKey>,
+    ref_count: u32,
+    hash: Option<BlockHash>,
 }
 
 pub struct BlockPool {
     blocks: Vec<Block>,
     /// Not held, and with nothing worth keeping.
     blank: Vec<BlockId>,
-    /// Not held, but still found by key.
+    /// Not held, but still found by hash.
     cached: LruCache<BlockId, ()>,
-    by_key: HashMap<BlockKey, BlockId>,
+    by_hash: HashMap<BlockHash, BlockId>,
 }
 
 impl BlockPool {
@@ -30,7 +30,7 @@ impl BlockPool {
             blocks: vec![Block::default(); size as usize],
             blank: (0..size).rev().collect(),
             cached: LruCache::unbounded(),
-            by_key: HashMap::new(),
+            by_hash: HashMap::new(),
         }
     }
 
@@ -45,28 +45,28 @@ impl BlockPool {
     pub fn take(&mut self) -> Option<BlockId> {
         let id = self.blank.pop().or_else(|| self.cached.pop_lru().map(|(id, ())| id))?;
         let block = &mut self.blocks[id as usize];
-        if let Some(key) = block.key.take() {
-            self.by_key.remove(&key);
+        if let Some(hash) = block.hash.take() {
+            self.by_hash.remove(&hash);
         }
-        block.holders = 1;
+        block.ref_count = 1;
         Some(id)
     }
 
-    pub fn has(&self, key: &BlockKey) -> bool {
-        self.by_key.contains_key(key)
+    pub fn has(&self, hash: &BlockHash) -> bool {
+        self.by_hash.contains_key(hash)
     }
 
-    /// The longest prefix of `keys` whose last `reach` blocks are cached, which are all that later
+    /// The longest prefix of `block_hashes` whose last `reach` blocks are cached, which are all that later
     /// tokens read: the range of those blocks.
-    pub fn find(&self, keys: &[BlockKey], reach: usize) -> Range<usize> {
+    pub fn find(&self, block_hashes: &[BlockHash], reach: usize) -> Range<usize> {
         let (mut found, mut run_start) = (0..0, 0);
-        for (end, key) in (1_usize..).zip(keys) {
-            if !self.has(key) {
+        for (end, hash) in (1_usize..).zip(block_hashes) {
+            if !self.has(hash) {
                 run_start = end;
             }
             if run_start <= end.saturating_sub(reach) {
                 found = end.saturating_sub(reach)..end;
-            } else if reach >= keys.len() {
+            } else if reach >= block_hashes.len() {
                 break;
             }
         }
@@ -74,24 +74,24 @@ impl BlockPool {
     }
 
     /// Takes the cached blocks of `found` and `fresh` more, if that leaves `spare`.
-    pub fn take_table(&mut self, found: &[BlockKey], fresh: usize, spare: usize) -> Option<Vec<BlockId>> {
-        let mut table: Vec<BlockId> = found.iter().map(|key| self.by_key[key]).collect();
-        let unheld = table.iter().filter(|&&id| self.blocks[id as usize].holders == 0).count();
+    pub fn take_table(&mut self, found: &[BlockHash], fresh: usize, spare: usize) -> Option<Vec<BlockId>> {
+        let mut table: Vec<BlockId> = found.iter().map(|hash| self.by_hash[hash]).collect();
+        let unheld = table.iter().filter(|&&id| self.blocks[id as usize].ref_count == 0).count();
         if unheld + fresh + spare > self.available() {
             return None;
         }
         for id in &table {
             self.cached.pop(id);
-            self.blocks[*id as usize].holders += 1;
+            self.blocks[*id as usize].ref_count += 1;
         }
         table.extend((0..fresh).map_while(|_| self.take()));
         Some(table)
     }
 
     /// Offers a full block to later requests. Of two blocks with the same contents, the first stays.
-    pub fn publish(&mut self, id: BlockId, key: BlockKey) {
-        if *self.by_key.entry(key).or_insert(id) == id {
-            self.blocks[id as usize].key = Some(key);
+    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+        if *self.by_hash.entry(hash).or_insert(id) == id {
+            self.blocks[id as usize].hash = Some(hash);
         }
     }
 
@@ -99,11 +99,11 @@ impl BlockPool {
         // Last first, so that a prefix outlives its continuations, which are useless without it.
         for &id in table.iter().rev() {
             let block = &mut self.blocks[id as usize];
-            block.holders -= 1;
-            if block.holders > 0 {
+            block.ref_count -= 1;
+            if block.ref_count > 0 {
                 continue;
             }
-            if block.key.is_some() {
+            if block.hash.is_some() {
                 self.cached.put(id, ());
             } else {
                 self.blank.push(id);

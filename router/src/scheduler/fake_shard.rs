@@ -55,7 +55,7 @@ pub fn expected_output(request: &Request) -> (Vec<f32>, Vec<u32>) {
     let mut states = Vec::new();
     request.prompt.iter().for_each(|&token| advance(&mut states, token, &new));
     let mut scores: Vec<f32> = states.iter().copied().map(score).collect();
-    scores.truncate(if request.score_prompt { request.prompt.len() - 1 } else { 0 });
+    scores.truncate(if request.prompt_logprobs { request.prompt.len() - 1 } else { 0 });
     let mut tokens: Vec<u32> = Vec::new();
     let mut mask = request.first_mask.clone();
     while tokens.len() < request.max_new_tokens

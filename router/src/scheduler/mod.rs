@@ -2,11 +2,11 @@
 
 mod admission;
 mod blocks;
-mod decoding;
-mod drafts;
+mod decode;
 #[cfg(test)]
 mod fake_shard;
-mod pace;
+mod prefill_budget;
+mod prompt_lookup;
 mod replies;
 mod request;
 mod sequence;
@@ -17,13 +17,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
 
 use self::blocks::BlockPool;
-use self::pace::Pace;
-pub use self::request::{Event, InstalledAdapter, Request, ScoredToken};
+use self::prefill_budget::PrefillBudget;
+pub use self::request::{Event, InstalledAdapter, Request, TokenLogprobs};
 use self::sequence::{Row, Sequence};
 use crate::types::options::Speculation;
 use crate::types::proto::Step;
 use crate::types::stats::Totals;
-use crate::types::{AdapterHandle, Mask, RequestId};
+use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -85,11 +85,11 @@ pub struct Scheduler {
     /// Where an encoder's round of the waiting requests goes on.
     next_in_round: RequestId,
     /// The next step, which gathers changes until it is sent.
-    draft: Step,
-    draft_rows: Vec<Row>,
+    pending_step: Step,
+    pending_rows: Vec<Row>,
     /// The most tokens that the next step may take.
     budget: usize,
-    pace: Option<Pace>,
+    prefill_budget: Option<PrefillBudget>,
     in_flight: VecDeque<SentStep>,
 }
 
@@ -105,10 +105,10 @@ impl Scheduler {
             suspects: BTreeSet::new(),
             short_of_blocks: false,
             next_in_round: 0,
-            draft: Step::default(),
-            draft_rows: Vec::new(),
+            pending_step: Step::default(),
+            pending_rows: Vec::new(),
             budget: config.max_step_tokens,
-            pace: config.max_token_gap.map(Pace::new),
+            prefill_budget: config.max_token_gap.map(PrefillBudget::new),
             in_flight: VecDeque::new(),
         }
     }
@@ -121,7 +121,7 @@ impl Scheduler {
         self.running.len()
     }
 
-    pub fn held_tokens(&self) -> usize {
+    pub fn kv_cache_tokens(&self) -> usize {
         (self.config.kv_blocks as usize - self.pool.available()) * self.config.block_tokens
     }
 
@@ -135,7 +135,7 @@ impl Scheduler {
         self.take_off_shards(id);
     }
 
-    pub fn set_mask(&mut self, id: RequestId, mask: Mask) {
+    pub fn set_mask(&mut self, id: RequestId, mask: TokenBitmask) {
         if let Some(sequence) = self.running.get_mut(&id).or(self.waiting.get_mut(&id)) {
             sequence.mask = Some(mask);
         }
@@ -143,23 +143,23 @@ impl Scheduler {
 
     pub fn install_adapter(&mut self, handle: AdapterHandle) {
         self.installed.insert(handle);
-        self.draft.installed_adapters.push(handle);
+        self.pending_step.installed_adapters.push(handle);
     }
 
     pub fn offload_adapter(&mut self, handle: AdapterHandle) {
         self.withdraw_installation(handle);
-        self.draft.offloaded_adapters.push(handle);
+        self.pending_step.offloaded_adapters.push(handle);
     }
 
     pub fn evict_adapter(&mut self, handle: AdapterHandle) {
         self.withdraw_installation(handle);
-        self.draft.evicted_adapters.push(handle);
+        self.pending_step.evicted_adapters.push(handle);
     }
 
     /// A step installs last, which would undo a later decision.
     fn withdraw_installation(&mut self, handle: AdapterHandle) {
         self.installed.remove(&handle);
-        self.draft.installed_adapters.retain(|&installed| installed != handle);
+        self.pending_step.installed_adapters.retain(|&installed| installed != handle);
     }
 
     /// Forgets all that the shards held: requests go on from their tokens, and adapters must be
@@ -172,7 +172,7 @@ impl Scheduler {
             self.waiting.insert(id, sequence);
         }
         self.pool = BlockPool::new(self.config.kv_blocks);
-        self.draft = Step { number: self.draft.number, ..Step::default() };
+        self.pending_step = Step { number: self.pending_step.number, ..Step::default() };
         self.installed.clear();
         let mut culprits = Vec::new();
         for id in present {
@@ -185,64 +185,65 @@ impl Scheduler {
     }
 
     pub fn begin_epoch(&mut self, epoch: u64) {
-        self.draft.epoch = epoch;
+        self.pending_step.epoch = epoch;
     }
 
     /// The step to send now, if there is anything to do and room for another in flight.
-    pub fn next_step(&mut self) -> Option<Step> {
+    pub fn schedule(&mut self) -> Option<Step> {
         if self.in_flight.len() >= self.config.steps_in_flight {
             return None;
         }
         self.budget = self.config.max_step_tokens;
-        let mut decoding_tokens = 0;
+        let mut decode_tokens = 0;
         if let Some(id) = self.next_suspect() {
             self.try_suspect(id);
         } else if self.config.encoder {
             self.admit_encoder_inputs();
         } else {
-            self.add_decoding_rows(0, RequestId::MAX);
-            decoding_tokens = self.draft.tokens.len();
-            if let Some(pace) = &self.pace
-                && self.running.values().any(Sequence::has_begun_its_answer)
+            self.add_decode_rows(0, RequestId::MAX);
+            decode_tokens = self.pending_step.tokens.len();
+            if let Some(prefill_budget) = &self.prefill_budget
+                && self.running.values().any(Sequence::is_decoding)
             {
-                self.budget = self.budget.min(decoding_tokens.saturating_add(pace.prompt_tokens));
+                self.budget = self.budget.min(decode_tokens.saturating_add(prefill_budget.prompt_tokens));
             }
-            let unfinished_prompts = self.unfinished_prompts();
+            let partial_prefills = self.partial_prefills();
             self.admit_short_prompts();
-            unfinished_prompts.into_iter().for_each(|id| self.add_chunk(id));
+            partial_prefills.into_iter().for_each(|id| self.add_prefill_chunk(id));
             self.admit_in_turn();
         }
         let Step {
             requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..
-        } = &self.draft;
+        } = &self.pending_step;
         let changes = [requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters];
         if changes.iter().all(|ids| ids.is_empty()) {
             return None;
         }
-        let next = Step { epoch: self.draft.epoch, number: self.draft.number + 1, ..Step::default() };
+        let next =
+            Step { epoch: self.pending_step.epoch, number: self.pending_step.number + 1, ..Step::default() };
         self.in_flight.push_back(SentStep {
-            number: self.draft.number,
-            rows: std::mem::take(&mut self.draft_rows),
-            prompt_tokens: self.draft.tokens.len() - decoding_tokens,
+            number: self.pending_step.number,
+            rows: std::mem::take(&mut self.pending_rows),
+            prompt_tokens: self.pending_step.tokens.len() - decode_tokens,
         });
-        Some(std::mem::replace(&mut self.draft, next))
+        Some(std::mem::replace(&mut self.pending_step, next))
     }
 
     fn budget_left(&self) -> usize {
-        self.budget - self.draft.tokens.len()
+        self.budget - self.pending_step.tokens.len()
     }
 
-    fn unfinished_prompts(&self) -> Vec<RequestId> {
-        self.running.iter().filter(|(_, sequence)| sequence.is_reading()).map(|(&id, _)| id).collect()
+    fn partial_prefills(&self) -> Vec<RequestId> {
+        self.running.iter().filter(|(_, sequence)| sequence.is_prefilling()).map(|(&id, _)| id).collect()
     }
 
-    fn add_chunk(&mut self, id: RequestId) {
+    fn add_prefill_chunk(&mut self, id: RequestId) {
         let budget = self.budget_left();
         let Some(sequence) = self.running.get_mut(&id) else { return };
-        let unsent = sequence.unsent_tokens();
+        let unsent = sequence.num_unscheduled_tokens();
         let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_sample())));
         if length > 0 {
-            self.draft_rows.push(sequence.write_row(&mut self.draft, length, length == unsent));
+            self.pending_rows.push(sequence.write_row(&mut self.pending_step, length, length == unsent));
         }
     }
 
@@ -258,7 +259,7 @@ impl Scheduler {
     fn take_off_shards(&mut self, id: RequestId) -> Option<Sequence> {
         let mut sequence = self.running.remove(&id)?;
         sequence.release_blocks(&mut self.pool);
-        self.draft.dropped_requests.push(id);
+        self.pending_step.dropped_requests.push(id);
         Some(sequence)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Event, RequestId, Scheduler, ScoredToken, SentStep};
+use super::{Event, RequestId, Scheduler, SentStep, TokenLogprobs};
 use crate::types::proto::StepReply;
 
 impl Scheduler {
@@ -12,7 +12,7 @@ impl Scheduler {
     pub fn complete(&mut self, reply: StepReply, took: Duration) -> Result<Vec<(RequestId, Event)>> {
         let SentStep { number, rows, prompt_tokens } =
             self.in_flight.pop_front().context("a shard answered a step that was not sent")?;
-        ensure!(reply.epoch == self.draft.epoch, "a shard answered in epoch {}", reply.epoch);
+        ensure!(reply.epoch == self.pending_step.epoch, "a shard answered in epoch {}", reply.epoch);
         ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
         let positions: usize = rows.iter().map(|row| row.scores + row.sampled_positions()).sum();
         let outputs = if self.config.encoder { rows.len() } else { 0 };
@@ -22,8 +22,8 @@ impl Scheduler {
                 && reply.outputs.len() == outputs,
             "a shard's reply to step {number} does not match its rows"
         );
-        if let Some(pace) = &mut self.pace {
-            pace.observe(prompt_tokens, took);
+        if let Some(prefill_budget) = &mut self.prefill_budget {
+            prefill_budget.observe(prompt_tokens, took);
         }
 
         let mut events = Vec::with_capacity(rows.len());
@@ -61,14 +61,14 @@ impl Scheduler {
     }
 }
 
-fn unpack_tokens(reply: &StepReply) -> Vec<ScoredToken> {
+fn unpack_tokens(reply: &StepReply) -> Vec<TokenLogprobs> {
     // JSON has no infinity, and clients expect a number.
     let finite = |logprob: f32| logprob.max(f32::MIN);
     let mut counts = reply.alternative_counts.iter();
     let mut alternatives = std::iter::zip(&reply.alternative_tokens, &reply.alternative_logprobs)
         .map(|(&id, &logprob)| (id, finite(logprob)));
     std::iter::zip(&reply.tokens, &reply.logprobs)
-        .map(|(&id, &logprob)| ScoredToken {
+        .map(|(&id, &logprob)| TokenLogprobs {
             id,
             logprob: finite(logprob),
             skipped: false,

@@ -1,7 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
 use crate::types::proto::Sampling;
-use crate::types::{AdapterHandle, Mask, RequestId};
+use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 #[derive(Clone, Debug)]
 pub struct InstalledAdapter {
@@ -24,14 +24,14 @@ pub struct Request {
     pub sampling: Sampling,
     pub max_new_tokens: usize,
     pub end_tokens: Vec<u32>,
-    pub score_prompt: bool,
+    pub prompt_logprobs: bool,
     /// A request that starts with a mask waits for a new one after each token.
-    pub first_mask: Option<Mask>,
+    pub first_mask: Option<TokenBitmask>,
 }
 
 /// A token that was sampled, or a prompt's token that was scored.
 #[derive(Clone, Debug, PartialEq)]
-pub struct ScoredToken {
+pub struct TokenLogprobs {
     pub id: u32,
     pub logprob: f32,
     /// Ids and log-probabilities, likeliest first.
@@ -43,9 +43,9 @@ pub struct ScoredToken {
 #[derive(Debug)]
 pub enum Event {
     /// The next of the prompt's tokens. Its first token has no score.
-    PromptScores(Vec<ScoredToken>),
+    PromptLogprobs(Vec<TokenLogprobs>),
     Token {
-        token: ScoredToken,
+        token: TokenLogprobs,
         is_end_token: bool,
         at_limit: bool,
     },
@@ -58,7 +58,7 @@ pub enum Event {
 impl Event {
     pub fn is_last(&self) -> bool {
         match self {
-            Self::PromptScores(_) => false,
+            Self::PromptLogprobs(_) => false,
             Self::Token { is_end_token, at_limit, .. } => *is_end_token || *at_limit,
             Self::Encoded(_) | Self::Failed(_) | Self::GrammarFailed(_) => true,
         }

@@ -1,11 +1,11 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
 use super::Config;
-use super::blocks::{BlockId, BlockKey, BlockPool};
-use super::drafts::Drafter;
-use super::request::{Event, Request, ScoredToken};
+use super::blocks::{BlockHash, BlockId, BlockPool};
+use super::prompt_lookup::PromptLookup;
+use super::request::{Event, Request, TokenLogprobs};
 use crate::types::proto::{NewRequest, Step, TokenMask};
-use crate::types::{AdapterHandle, Mask, RequestId};
+use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 /// Stands for a token that is still on the shard.
 const LAST_SAMPLED: i32 = -1;
@@ -38,15 +38,15 @@ pub struct Sequence {
     /// How many of the prompt's positions have had their scores reported.
     scored: usize,
     /// Kept until its token arrives, since preemption may repeat the row.
-    pub mask: Option<Mask>,
+    pub mask: Option<TokenBitmask>,
     constrained: bool,
     in_pipeline: bool,
     /// How often the shards were lost during one of its rows, since it last proved sound.
     crashes: u32,
     samples_since_crash: u32,
-    root_key: Option<BlockKey>,
-    keys: Vec<BlockKey>,
-    drafter: Drafter,
+    root_hash: Option<BlockHash>,
+    block_hashes: Vec<BlockHash>,
+    prompt_lookup: PromptLookup,
     placement: Placement,
 }
 
@@ -55,7 +55,7 @@ pub struct Sequence {
 struct Placement {
     first_step: u64,
     /// Drafts count only once they are accepted.
-    sent_tokens: usize,
+    num_scheduled_tokens: usize,
     has_drafts_in_flight: bool,
     samples_in_flight: usize,
     blocks: Vec<BlockId>,
@@ -67,7 +67,7 @@ struct Placement {
 
 impl Sequence {
     pub fn new(id: RequestId, mut request: Request, config: Config) -> Self {
-        let root_key = match config.prefix_caching {
+        let root_hash = match config.prefix_caching {
             true => Some(blake3::derive_key("graft prefix cache salt", request.cache_salt.as_bytes())),
             false => request.group.map(|group| blake3::derive_key("graft group", &group.to_le_bytes())),
         };
@@ -77,19 +77,19 @@ impl Sequence {
             block_tokens: config.block_tokens.max(1),
             window: config.window,
             tokens: request.prompt.clone(),
-            scored: if request.score_prompt { 0 } else { request.prompt.len() - 1 },
+            scored: if request.prompt_logprobs { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
             in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
-            root_key: root_key.filter(|_| !config.encoder).map(|key| blake3::keyed_hash(&key, &regime)),
+            root_hash: root_hash.filter(|_| !config.encoder).map(|hash| blake3::keyed_hash(&hash, &regime)),
             crashes: 0,
             samples_since_crash: 0,
-            keys: Vec::new(),
-            drafter: Drafter::default(),
+            block_hashes: Vec::new(),
+            prompt_lookup: PromptLookup::default(),
             placement: Placement::default(),
             request,
         };
-        sequence.extend_keys(usize::MAX);
+        sequence.extend_block_hashes(usize::MAX);
         sequence
     }
 
@@ -110,12 +110,12 @@ impl Sequence {
         self.crashes >= 2
     }
 
-    pub fn sent_tokens(&self) -> usize {
-        self.placement.sent_tokens
+    pub fn num_scheduled_tokens(&self) -> usize {
+        self.placement.num_scheduled_tokens
     }
 
-    pub fn unsent_tokens(&self) -> usize {
-        self.tokens.len() + self.placement.samples_in_flight - self.placement.sent_tokens
+    pub fn num_unscheduled_tokens(&self) -> usize {
+        self.tokens.len() + self.placement.samples_in_flight - self.placement.num_scheduled_tokens
     }
 
     pub fn has_sample_in_flight(&self) -> bool {
@@ -131,11 +131,11 @@ impl Sequence {
     }
 
     /// Whether it has more to compute than one token.
-    pub fn is_reading(&self) -> bool {
-        self.unsent_tokens() > 1
+    pub fn is_prefilling(&self) -> bool {
+        self.num_unscheduled_tokens() > 1
     }
 
-    pub fn has_begun_its_answer(&self) -> bool {
+    pub fn is_decoding(&self) -> bool {
         self.generated() > 0 || self.has_sample_in_flight()
     }
 
@@ -144,8 +144,8 @@ impl Sequence {
         if most == 0 || self.constrained || self.generated() == 0 {
             return 0;
         }
-        self.drafter.follow(&self.tokens);
-        most.min(self.drafter.confidence()).min(self.request.max_new_tokens - self.generated() - 1)
+        self.prompt_lookup.follow(&self.tokens);
+        most.min(self.prompt_lookup.confidence()).min(self.request.max_new_tokens - self.generated() - 1)
     }
 
     /// False for a step that was sent before the sequence was last preempted.
@@ -163,48 +163,51 @@ impl Sequence {
         (if is_scored { self.tokens.len() - 1 } else { self.scored }) / self.block_tokens
     }
 
-    /// The index and key of the next block of its prompt that it will offer to others.
-    pub fn next_prompt_block(&self) -> Option<(usize, BlockKey)> {
+    /// The index and hash of the next block of its prompt that it will offer to others.
+    pub fn next_prompt_block(&self) -> Option<(usize, BlockHash)> {
         let index = self.placement.published_blocks;
-        let key = self.keys.get(index).filter(|_| index < self.request.prompt.len() / self.block_tokens)?;
-        Some((index, *key))
+        let hash =
+            self.block_hashes.get(index).filter(|_| index < self.request.prompt.len() / self.block_tokens)?;
+        Some((index, *hash))
     }
 
-    pub fn could_reuse(&self, (index, key): &(usize, BlockKey)) -> bool {
-        *index < self.reusable_blocks() && self.keys.get(*index) == Some(key)
+    pub fn could_reuse(&self, (index, hash): &(usize, BlockHash)) -> bool {
+        *index < self.reusable_blocks() && self.block_hashes.get(*index) == Some(hash)
     }
 
     /// Takes blocks for the known tokens, from the prefix cache where it has them.
     pub fn take_blocks(&mut self, pool: &mut BlockPool, spare: usize) -> bool {
         let reusable = self.reusable_blocks();
-        self.extend_keys(reusable);
+        self.extend_block_hashes(reusable);
         let reach = self.window.map_or(usize::MAX, |window| (window - 1).div_ceil(self.block_tokens));
-        let found = pool.find(&self.keys[..reusable.min(self.keys.len())], reach);
+        let found = pool.find(&self.block_hashes[..reusable.min(self.block_hashes.len())], reach);
         let fresh = self.tokens.len().div_ceil(self.block_tokens) - found.end;
-        let Some(held) = pool.take_table(&self.keys[found.clone()], fresh, spare) else { return false };
+        let Some(held) = pool.take_table(&self.block_hashes[found.clone()], fresh, spare) else {
+            return false;
+        };
         // Entries before the window are never read, but the shards want a block's id in each.
         self.placement.blocks = [vec![held[0]; found.start], held].concat();
         self.placement.freed_blocks = found.start;
         self.placement.published_blocks = found.end;
-        self.placement.sent_tokens = found.end * self.block_tokens;
+        self.placement.num_scheduled_tokens = found.end * self.block_tokens;
         true
     }
 
     /// Takes blocks for the next `tokens`, and returns how many of those have one.
     pub fn grow(&mut self, pool: &mut BlockPool, tokens: usize) -> usize {
-        let Placement { blocks, sent_tokens, .. } = &mut self.placement;
-        let needed = (*sent_tokens + tokens).div_ceil(self.block_tokens);
+        let Placement { blocks, num_scheduled_tokens, .. } = &mut self.placement;
+        let needed = (*num_scheduled_tokens + tokens).div_ceil(self.block_tokens);
         blocks.extend((blocks.len()..needed).map_while(|_| pool.take()));
-        tokens.min(blocks.len() * self.block_tokens - *sent_tokens)
+        tokens.min(blocks.len() * self.block_tokens - *num_scheduled_tokens)
     }
 
     /// Offers the blocks that are now full to others, and frees those that no later token sees.
     pub fn settle_blocks(&mut self, pool: &mut BlockPool, computed_tokens: usize) {
         let full = computed_tokens / self.block_tokens;
-        self.extend_keys(full);
+        self.extend_block_hashes(full);
         let Placement { blocks, published_blocks, freed_blocks, .. } = &mut self.placement;
-        for (&id, &key) in blocks[..full].iter().zip(&self.keys).skip(*published_blocks) {
-            pool.publish(id, key);
+        for (&id, &hash) in blocks[..full].iter().zip(&self.block_hashes).skip(*published_blocks) {
+            pool.publish(id, hash);
         }
         *published_blocks = full;
         if let Some(window) = self.window {
@@ -221,20 +224,20 @@ impl Sequence {
         pool.release(&blocks[freed_blocks..]);
     }
 
-    fn extend_keys(&mut self, blocks: usize) {
-        let Some(root_key) = self.root_key else { return };
-        for tokens in self.tokens.chunks_exact(self.block_tokens).take(blocks).skip(self.keys.len()) {
+    fn extend_block_hashes(&mut self, blocks: usize) {
+        let Some(root_hash) = self.root_hash else { return };
+        for tokens in self.tokens.chunks_exact(self.block_tokens).take(blocks).skip(self.block_hashes.len()) {
             let mut hasher = blake3::Hasher::new();
-            hasher.update(self.keys.last().unwrap_or(&root_key).as_bytes());
+            hasher.update(self.block_hashes.last().unwrap_or(&root_hash).as_bytes());
             for token in tokens {
                 hasher.update(&token.to_le_bytes());
             }
             // Blocks that end before the adapter starts are the base model's, and are shared with it.
-            let end = (self.keys.len() + 1) * self.block_tokens;
+            let end = (self.block_hashes.len() + 1) * self.block_tokens;
             if let Some(adapter) = self.request.adapter.as_ref().filter(|adapter| adapter.start < end) {
                 hasher.update(&adapter.start.to_le_bytes()).update(adapter.digest.as_bytes());
             }
-            self.keys.push(hasher.finalize());
+            self.block_hashes.push(hasher.finalize());
         }
     }
 
@@ -246,7 +249,7 @@ impl Sequence {
             adapter_start: self.request.adapter.as_ref().map_or(0, |adapter| adapter.start as u32),
             sampling: Some(self.request.sampling.clone()),
             prompt_length: self.request.prompt.len() as u32,
-            cached_tokens: self.tokens[..self.placement.sent_tokens].to_vec(),
+            cached_tokens: self.tokens[..self.placement.num_scheduled_tokens].to_vec(),
             ..NewRequest::default()
         });
     }
@@ -256,13 +259,13 @@ impl Sequence {
         self.write(step, length, samples, Vec::new())
     }
 
-    pub fn write_decoding_row(&mut self, step: &mut Step, drafts: usize) -> Row {
-        self.write(step, 1, true, self.drafter.guess(&self.tokens, drafts))
+    pub fn write_decode_row(&mut self, step: &mut Step, drafts: usize) -> Row {
+        self.write(step, 1, true, self.prompt_lookup.guess(&self.tokens, drafts))
     }
 
     fn write(&mut self, step: &mut Step, length: usize, samples: bool, drafts: Vec<u32>) -> Row {
         let placement = &mut self.placement;
-        let start = placement.sent_tokens;
+        let start = placement.num_scheduled_tokens;
         let end = start + length;
         let scored_positions = start.max(self.scored)..end.min(self.request.prompt.len() - 1);
         let blocks = (end + drafts.len()).div_ceil(self.block_tokens);
@@ -284,20 +287,20 @@ impl Sequence {
         step.new_blocks.extend(new_blocks);
         step.score_targets.extend(scored_positions.clone().map(|at| self.tokens[at + 1]));
 
-        placement.sent_tokens = end;
+        placement.num_scheduled_tokens = end;
         placement.sent_blocks = blocks;
         placement.samples_in_flight += usize::from(samples);
         placement.has_drafts_in_flight = !drafts.is_empty();
         Row { request: self.id, end, scores: scored_positions.len(), samples, drafts }
     }
 
-    pub fn accept_scores(&mut self, scores: Vec<ScoredToken>) -> Event {
+    pub fn accept_scores(&mut self, scores: Vec<TokenLogprobs>) -> Event {
         self.scored += scores.len();
-        Event::PromptScores(scores)
+        Event::PromptLogprobs(scores)
     }
 
     /// Takes a row's samples for as long as its drafts had guessed the ones before.
-    pub fn accept_tokens(&mut self, sampled: Vec<ScoredToken>, drafts: &[u32]) -> Vec<Event> {
+    pub fn accept_tokens(&mut self, sampled: Vec<TokenLogprobs>, drafts: &[u32]) -> Vec<Event> {
         let mut events = Vec::new();
         for (index, token) in sampled.into_iter().enumerate() {
             let was_guessed = drafts.get(index) == Some(&token.id);
@@ -305,7 +308,7 @@ impl Sequence {
             let is_end_token = self.request.end_tokens.contains(&token.id);
             let at_limit = self.generated() >= self.request.max_new_tokens;
             events.push(Event::Token {
-                token: ScoredToken { skipped: index > 0, ..token },
+                token: TokenLogprobs { skipped: index > 0, ..token },
                 is_end_token,
                 at_limit,
             });
@@ -314,7 +317,7 @@ impl Sequence {
             }
         }
         if let Some(accepted) = events.len().checked_sub(1) {
-            self.placement.sent_tokens += accepted;
+            self.placement.num_scheduled_tokens += accepted;
             self.placement.samples_in_flight -= 1;
             self.placement.has_drafts_in_flight = false;
             self.mask = None;

@@ -41,7 +41,7 @@ struct World {
     shard: FakeShard,
     steps: Vec<Step>,
     replies: VecDeque<StepReply>,
-    due_masks: VecDeque<(RequestId, Mask)>,
+    due_masks: VecDeque<(RequestId, TokenBitmask)>,
     requests: Vec<(Request, Outcome)>,
     blamed: Vec<RequestId>,
 }
@@ -67,7 +67,7 @@ impl World {
     }
 
     fn send(&mut self) -> bool {
-        let Some(step) = self.scheduler.next_step() else { return false };
+        let Some(step) = self.scheduler.schedule() else { return false };
         self.replies.push_back(self.shard.run(&step));
         assert!(self.replies.len() <= self.scheduler.config.steps_in_flight);
         self.steps.push(step);
@@ -83,7 +83,7 @@ impl World {
             assert!(!outcome.ended && !outcome.cancelled, "request {id} got an event after its end");
             outcome.ended = event.is_last();
             match event {
-                Event::PromptScores(scores) => outcome.scores.extend(scores.iter().map(|it| it.logprob)),
+                Event::PromptLogprobs(scores) => outcome.scores.extend(scores.iter().map(|it| it.logprob)),
                 Event::Token { token, .. } => {
                     outcome.tokens.push(token.id);
                     self.due_masks.extend(request.first_mask.as_ref().map(|_| (id, mask_after(token.id))));
@@ -153,7 +153,7 @@ prop_compose! {
         own in vec(0..VOCABULARY, 1..=4),
         max_new_tokens in 1..=MOST_NEW_TOKENS,
         (handle, salt, seed) in (prop_oneof![Just(0), 0..4_u64], prop_oneof![Just(0), 0..2_u32], 0..3_u64),
-        (score_prompt, constrained) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2)),
+        (prompt_logprobs, constrained) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2)),
         (can_end, fails) in (any::<bool>(), prop::bool::weighted(0.05)),
         start in prop_oneof![Just(0), 0..LONGEST_PROMPT],
     ) -> Request {
@@ -163,7 +163,7 @@ prop_compose! {
             group: (seed > 0).then_some(salt.into()),
             sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
             end_tokens: if can_end { vec![0] } else { Vec::new() },
-            score_prompt,
+            prompt_logprobs,
             first_mask: constrained.then(|| mask_after(0)),
             ..request(std::iter::repeat_n(1, shared).chain(own), max_new_tokens)
         }
@@ -314,7 +314,7 @@ fn the_cache_is_shared_by_content_and_salt_and_never_holds_the_last_token() {
     let prompt = || request([1; 12], 1);
     assert_eq!(world.cost_of(prompt()), 12);
     assert_eq!(world.cost_of(prompt()), 4);
-    assert_eq!(world.cost_of(Request { score_prompt: true, ..prompt() }), 12);
+    assert_eq!(world.cost_of(Request { prompt_logprobs: true, ..prompt() }), 12);
     assert_eq!(world.cost_of(Request { cache_salt: "other".into(), ..prompt() }), 12);
     assert_eq!(world.cost_of(Request { adapter: adapter(1), ..prompt() }), 12);
     assert_eq!(world.cost_of(Request { adapter: adapter(2), ..prompt() }), 12);

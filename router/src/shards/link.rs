@@ -1,4 +1,4 @@
-//! The router's tie to one life of the shards: their step streams and their pulse, or the wait for
+//! The router's tie to one life of the shards: their step streams and their heartbeat, or the wait for
 //! their next life. Dropping a link silences it.
 
 use std::sync::Arc;
@@ -17,10 +17,10 @@ use super::{Phase, Shards};
 use crate::types::proto::shard_client::ShardClient;
 use crate::types::proto::{HealthRequest, ShardState, Step, StepReply};
 
-const PULSE_PERIOD: Duration = Duration::from_secs(1);
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 /// A shard answers on another thread than its steps, so only a frozen process is this late.
-const PULSE_LATE: Duration = Duration::from_secs(2);
-const PULSE_LOST: Duration = Duration::from_secs(10);
+const HEARTBEAT_LATE: Duration = Duration::from_secs(2);
+const HEARTBEAT_LOST: Duration = Duration::from_secs(10);
 const RESTART_POLL_PERIOD: Duration = Duration::from_millis(100);
 
 pub enum LinkEvent {
@@ -58,7 +58,7 @@ impl Link {
             });
         }
         let shards = shards.clone();
-        tasks.spawn(async move { _ = sender.send(LinkEvent::Lost(watch_pulse(&shards).await)) });
+        tasks.spawn(async move { _ = sender.send(LinkEvent::Lost(watch_heartbeat(&shards).await)) });
         Self { steps, events, _tasks: tasks }
     }
 
@@ -105,14 +105,14 @@ async fn states(shards: &Shards) -> Result<Vec<ShardState>, Status> {
 }
 
 /// Returns once a rank has stopped answering. A dead one shows in its stream too.
-async fn watch_pulse(shards: &Shards) -> String {
+async fn watch_heartbeat(shards: &Shards) -> String {
     loop {
-        sleep(PULSE_PERIOD).await;
-        let mut pulse = std::pin::pin!(states(shards));
-        if timeout(PULSE_LATE, &mut pulse).await.is_err() {
+        sleep(HEARTBEAT_PERIOD).await;
+        let mut heartbeat = std::pin::pin!(states(shards));
+        if timeout(HEARTBEAT_LATE, &mut heartbeat).await.is_err() {
             shards.set_phase(Phase::Silent);
-            if timeout(PULSE_LOST - PULSE_LATE, pulse).await.is_err() {
-                return format!("A shard has not answered for {PULSE_LOST:?}.");
+            if timeout(HEARTBEAT_LOST - HEARTBEAT_LATE, heartbeat).await.is_err() {
+                return format!("A shard has not answered for {HEARTBEAT_LOST:?}.");
             }
             shards.set_phase(Phase::Ready);
         }
@@ -123,7 +123,7 @@ async fn next_epoch(shards: &Shards) -> Result<u64> {
     let lost = shards.condition().epoch;
     loop {
         sleep(RESTART_POLL_PERIOD).await;
-        let Ok(Ok(states)) = timeout(PULSE_LATE, states(shards)).await else { continue };
+        let Ok(Ok(states)) = timeout(HEARTBEAT_LATE, states(shards)).await else { continue };
         if states.iter().all(|state| state.epoch > lost && state.epoch == states[0].epoch) {
             let same = states.iter().all(|state| state.plan_digest == shards.state.plan_digest);
             ensure!(same, "the restarted shards run another plan. Did the model's files change?");

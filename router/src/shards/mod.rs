@@ -16,7 +16,7 @@ use tonic::transport::Channel;
 
 pub use self::link::{Link, LinkEvent};
 use self::quarantine::Quarantine;
-pub use self::quarantine::{Access, Turn};
+pub use self::quarantine::{Access, Permit};
 use crate::launcher;
 use crate::telemetry::Span;
 use crate::types::AdapterHandle;
@@ -31,7 +31,7 @@ use crate::types::proto::{
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
 /// Only the first time is anything else running, which costs each request one strike at most.
 const READ_ATTEMPTS: usize = 3;
-/// A call can fail a moment before the driver hears that its shard is gone.
+/// A call can fail a moment before the engine core hears that its shard is gone.
 const LOSS_NOTICE_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -174,7 +174,8 @@ impl Shards {
     ) -> Result<(PreparedAdapter, u64), Status> {
         let mut condition = self.condition.subscribe();
         for attempt in 1..=READ_ATTEMPTS {
-            let _turn = self.quarantine.turn(if attempt == 1 { Access::Shared } else { Access::Alone }).await;
+            let _permit =
+                self.quarantine.acquire(if attempt == 1 { Access::Shared } else { Access::Alone }).await;
             let _ = condition.wait_for(|now| now.phase != Phase::Recovering).await;
             let Condition { epoch, phase } = self.condition();
             if phase == Phase::Overdue {

@@ -1,13 +1,13 @@
 //! Between text and tokens, in both directions.
 
+mod adapter_tokenizers;
 mod chat;
 mod detokenizer;
 mod entities;
 mod grammar;
 mod long_texts;
-mod own;
 mod reply;
-mod stops;
+mod stop_sequences;
 mod vocabulary;
 
 use std::collections::BTreeMap;
@@ -19,14 +19,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokenizers::{Encoding, Tokenizer};
 
+pub use self::adapter_tokenizers::{AdapterTokenizer, TextModels};
 pub use self::chat::{CALL_ID_LENGTH, ChatTemplates, Conversation, Tools};
 pub use self::detokenizer::Detokenizer;
 pub use self::entities::{Entity, find_entities};
 use self::grammar::GrammarCompiler;
 pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar, GrammarSource, Shape};
-pub use self::own::{OwnText, TextModels};
 pub use self::reply::{CallChoice, Function, ReplyParser, ReplyPart, ReplyRules};
-pub use self::stops::{Scan, StopMatcher};
+pub use self::stop_sequences::{Scan, StopMatcher};
 pub use self::vocabulary::Vocabulary;
 use crate::types::error::{ErrorKind, RequestError, Result};
 
@@ -99,7 +99,7 @@ impl TextModel {
         self.lexicon.vocabulary.clone()
     }
 
-    pub fn end_tokens(&self) -> &[u32] {
+    pub fn eos_token_ids(&self) -> &[u32] {
         &self.settings.eos_token_ids
     }
 
@@ -128,7 +128,8 @@ impl TextModel {
     }
 
     pub fn compile(&self, source: &GrammarSource) -> Result<Grammar> {
-        let compiler = || GrammarCompiler::new(&self.lexicon.vocabulary, self.logit_count, self.end_tokens());
+        let compiler =
+            || GrammarCompiler::new(&self.lexicon.vocabulary, self.logit_count, self.eos_token_ids());
         self.grammars
             .get_or_init(compiler)
             .as_ref()

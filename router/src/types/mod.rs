@@ -9,7 +9,7 @@ pub mod stats;
 pub type RequestId = u64;
 pub type AdapterHandle = u64;
 /// One bit for each token that may come next.
-pub type Mask = Vec<u8>;
+pub type TokenBitmask = Vec<u8>;
 
 #[derive(Clone, PartialEq)]
 pub struct AdapterName {

@@ -23,12 +23,12 @@ impl Timings {
     }
 }
 
-/// The scheduler's figures after its last turn.
+/// The scheduler's figures after its last step.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     pub waiting: usize,
     pub running: usize,
-    pub held_tokens: usize,
+    pub kv_cache_tokens: usize,
     pub totals: Totals,
 }
 

@@ -87,8 +87,8 @@ impl Parameters {
         if inputs.contains("![](data:image/") {
             return Err(invalid("inputs", "has an image, but only text is supported. Leave the image out"));
         }
-        let score_prompt = self.decoder_input_details == Some(true);
-        if stream && score_prompt {
+        let prompt_logprobs = self.decoder_input_details == Some(true);
+        if stream && prompt_logprobs {
             return Err(invalid("decoder_input_details", "must be false in a stream"));
         }
         let copies = self.checked_best_of(stream, limits)?;
@@ -109,9 +109,9 @@ impl Parameters {
             max_new_tokens: count("max_new_tokens", self.max_new_tokens, 1..)?,
             truncate: count("truncate", self.truncate, 1..=limits.max_input_length as i64)?,
             stops: checked_stops(self.stop.unwrap_or_default(), limits.max_stop_sequences)?,
-            keep_stop_text: true,
-            ignore_end_tokens: self.ignore_eos_token == Some(true),
-            score_prompt,
+            include_stop_sequence: true,
+            ignore_eos: self.ignore_eos_token == Some(true),
+            prompt_logprobs,
             constraint: only_one(
                 formats.into_iter().filter_map(|(field, it)| Some(it?.into_constraint(field))),
             )?,

@@ -173,7 +173,7 @@ impl ReplyOptions {
 fn finish_reason(output: &Output) -> FinishReason {
     match output.ending.filter(|_| output.token_count < output.prompt.max_new_tokens) {
         Some(Ending::EndToken) => FinishReason::EosToken,
-        Some(Ending::StopString) => FinishReason::StopSequence,
+        Some(Ending::StopSequence) => FinishReason::StopSequence,
         Some(Ending::Length) | None => FinishReason::Length,
     }
 }

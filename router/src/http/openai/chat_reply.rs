@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::envelope::{ChoiceWriter, FinishReason};
 use super::random_id;
 use crate::inference::{Ending, Output, Piece};
-use crate::scheduler::ScoredToken;
+use crate::scheduler::TokenLogprobs;
 use crate::text::{CALL_ID_LENGTH, ReplyParser, ReplyPart, ReplyRules, Vocabulary};
 
 #[derive(Serialize, ToSchema)]
@@ -197,7 +197,7 @@ impl ChoiceWriter for ChatWriter {
     }
 }
 
-fn logprobs(token: &ScoredToken, vocabulary: &Vocabulary) -> ChatLogprobs {
+fn logprobs(token: &TokenLogprobs, vocabulary: &Vocabulary) -> ChatLogprobs {
     let describe = |&(id, logprob): &(u32, f32)| TokenLogprob {
         token: vocabulary.text(id).into(),
         logprob,

@@ -16,7 +16,7 @@ use crate::http::fields::controls::count;
 use crate::http::server::body::JsonBody;
 use crate::http::server::reports::ItsReport;
 use crate::inference::{FieldNames, Job, Output, Piece};
-use crate::scheduler::ScoredToken;
+use crate::scheduler::TokenLogprobs;
 use crate::text::Vocabulary;
 use crate::types::error::{Result, invalid};
 
@@ -91,7 +91,7 @@ pub(in crate::http) async fn complete(
         copies,
         // Every sequence samples a token, even where it is thrown away.
         max_new_tokens: max_tokens.map(|count| count.max(1)),
-        score_prompt: echo && logprobs.is_some(),
+        prompt_logprobs: echo && logprobs.is_some(),
         fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
         ..shared.into_job(&app.info.model_id, limits, body.into_caller(), draw, logprobs.unwrap_or(0))?
     };
@@ -115,7 +115,7 @@ impl Writer {
         &mut self,
         into: &mut CompletionLogprobs,
         text: String,
-        score: Option<&ScoredToken>,
+        score: Option<&TokenLogprobs>,
         vocabulary: &Vocabulary,
     ) {
         into.text_offset.push(self.offset);

@@ -40,7 +40,7 @@ pub struct SharedFields {
     stop: Option<Stop>,
     /// They end the output as the model's end tokens do.
     stop_token_ids: Option<Vec<u32>>,
-    /// Keeps the stop string or the stop token in the text.
+    /// Keeps the stop sequence or the stop token in the text.
     include_stop_str_in_output: Option<bool>,
     /// Nothing but the limit ends the output before it has this many tokens.
     #[schema(minimum = 0)]
@@ -141,7 +141,7 @@ impl SharedFields {
             truncate: count("truncate_prompt_tokens", truncate, 1..=longest)?,
             add_special_tokens: self.add_special_tokens,
             stop_token_ids,
-            keep_stop_text: self.include_stop_str_in_output == Some(true),
+            include_stop_sequence: self.include_stop_str_in_output == Some(true),
             sampling: Sampling {
                 openai_penalties: true,
                 raw_logprobs: true,
@@ -152,7 +152,7 @@ impl SharedFields {
                 ..self.controls.to_sampling(draw, seed)?
             },
             stops: checked_stops(stops, limits.max_stop_sequences)?,
-            ignore_end_tokens: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
+            ignore_eos: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
             constraint: self.constraint.into_constraint()?,
             ..Job::default()
         })

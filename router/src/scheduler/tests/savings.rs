@@ -12,7 +12,7 @@ fn blocks_that_leave_the_window_are_freed() {
     world.submit(request([1; 40], 60));
     let mut held = Vec::new();
     while world.send() && world.receive() {
-        held.push(world.scheduler.held_tokens());
+        held.push(world.scheduler.kv_cache_tokens());
     }
     assert_eq!(held[..5], [40, 32, 24, 16, 8]);
     assert_eq!(held[5..].iter().max(), Some(&8));

@@ -17,7 +17,7 @@ pub struct Gateway {
 impl Gateway {
     pub fn render(self, now: &Snapshot) -> String {
         let Self { kv_blocks, block_tokens, max_adapters } = self;
-        let kv_share = now.load.held_tokens as f64 / (kv_blocks * block_tokens).max(1) as f64;
+        let kv_share = now.load.kv_cache_tokens as f64 / (kv_blocks * block_tokens).max(1) as f64;
         let (running, waiting) = (list(&now.resident_ids), list(&now.awaited_ids));
         let adapters = format!(
             r#"{{max_lora="{max_adapters}",running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"}}"#

@@ -94,11 +94,11 @@ impl Snapshot {
     }
 
     fn set_gauges(&self) {
-        let Load { running, held_tokens, totals, .. } = self.load;
+        let Load { running, kv_cache_tokens, totals, .. } = self.load;
         gauge!("graft_ready").set(u8::from(self.is_ready));
         gauge!("lorax_queue_length").set(self.queue_length() as f64);
         gauge!("lorax_batch_current_size").set(running as f64);
-        gauge!("lorax_batch_current_max_tokens").set(held_tokens as f64);
+        gauge!("lorax_batch_current_max_tokens").set(kv_cache_tokens as f64);
         gauge!("graft_requests_waiting_for_adapter").set(self.waiting_for_adapter as f64);
         counter!("graft_preemptions").absolute(totals.preemptions);
         counter!("graft_prefix_cache_lookup_tokens_total").absolute(totals.cache_lookup_tokens);

@@ -19,7 +19,7 @@ pub use self::alternatives::{ArgumentTypes, JsonType};
 use self::lark::{Lark, any_of, literal};
 use self::schema::{MAX_SOURCE_BYTES, answer_rule};
 use super::{ReplyRules, Vocabulary};
-use crate::types::Mask;
+use crate::types::TokenBitmask;
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 
 /// Each sequence has its own copy of the grammar, of some twenty times its source's size.
@@ -61,7 +61,7 @@ pub struct GrammarCompiler {
 /// One sequence's position in a grammar.
 pub struct Grammar {
     matcher: Matcher,
-    pub first_mask: Mask,
+    pub first_mask: TokenBitmask,
 }
 
 impl GrammarCompiler {
@@ -171,13 +171,13 @@ impl Grammar {
         Self { matcher: self.matcher.deep_clone(), first_mask: self.first_mask.clone() }
     }
 
-    pub fn mask_after(&mut self, token: u32) -> Result<Mask, String> {
+    pub fn mask_after(&mut self, token: u32) -> Result<TokenBitmask, String> {
         let mask = self.matcher.consume_token(token).and_then(|()| next_mask(&mut self.matcher));
         mask.map_err(|error| brief(&error))
     }
 }
 
-fn next_mask(matcher: &mut Matcher) -> anyhow::Result<Mask> {
+fn next_mask(matcher: &mut Matcher) -> anyhow::Result<TokenBitmask> {
     Ok(matcher.compute_mask_or_eos()?.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
 }
 

@@ -7,12 +7,12 @@ const FEWEST_TOKENS: usize = 8;
 /// Steps aim this many times below the bound, since one may take much longer than its neighbours.
 const MARGIN: u32 = 3;
 
-pub struct Pace {
+pub struct PrefillBudget {
     aim: Duration,
     pub prompt_tokens: usize,
 }
 
-impl Pace {
+impl PrefillBudget {
     pub fn new(bound: Duration) -> Self {
         Self { aim: bound / MARGIN, prompt_tokens: FEWEST_TOKENS }
     }

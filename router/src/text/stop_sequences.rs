@@ -1,14 +1,14 @@
-//! Finds stop strings in a text that arrives in pieces, wherever the pieces are cut.
+//! Finds stop sequences in a text that arrives in pieces, wherever the pieces are cut.
 
 #[derive(Clone)]
 pub struct StopMatcher {
     stops: Vec<String>,
-    /// The end of the text so far, while it could be the start of a stop string.
+    /// The end of the text so far, while it could be the start of a stop sequence.
     held: String,
 }
 
 pub struct Scan {
-    /// Text that is now known to come before any stop string.
+    /// Text that is now known to come before any stop sequence.
     pub cleared: String,
     pub found: Option<Found>,
 }
@@ -19,12 +19,12 @@ pub struct Found {
 }
 
 impl StopMatcher {
-    /// No stop string may be empty.
+    /// No stop sequence may be empty.
     pub fn new(stops: Vec<String>) -> Self {
         Self { stops, held: String::new() }
     }
 
-    /// The stop string that ends first wins, and of those the longest.
+    /// The stop sequence that ends first wins, and of those the longest.
     pub fn push(&mut self, piece: &str) -> Scan {
         let held_before = self.held.len();
         let mut text = std::mem::take(&mut self.held) + piece;
@@ -45,7 +45,7 @@ impl StopMatcher {
         self.stops.iter().any(|stop| stop == text)
     }
 
-    /// The text that was held back, for when the output ends without a stop string.
+    /// The text that was held back, for when the output ends without a stop sequence.
     pub fn finish(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

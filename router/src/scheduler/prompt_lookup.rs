@@ -9,7 +9,7 @@ const KEY_TOKENS: usize = 3;
 const LONGEST_MEASURED: usize = 64;
 
 #[derive(Default)]
-pub struct Drafter {
+pub struct PromptLookup {
     /// For each run of tokens, the position after its last occurrence.
     ends: HashMap<[u32; KEY_TOKENS], usize>,
     /// The sequence's length when it was last followed.
@@ -19,7 +19,7 @@ pub struct Drafter {
     matched: usize,
 }
 
-impl Drafter {
+impl PromptLookup {
     /// Takes in the tokens that are new since the last call.
     pub fn follow(&mut self, tokens: &[u32]) {
         for end in self.seen + 1..=tokens.len() {
@@ -53,10 +53,14 @@ mod tests {
 
     fn guess(text: &str) -> String {
         let tokens: Vec<u32> = text.bytes().map(u32::from).collect();
-        let mut drafter = Drafter::default();
-        drafter.follow(&tokens[..2]);
-        drafter.follow(&tokens);
-        drafter.guess(&tokens, drafter.confidence()).iter().map(|&token| token as u8 as char).collect()
+        let mut prompt_lookup = PromptLookup::default();
+        prompt_lookup.follow(&tokens[..2]);
+        prompt_lookup.follow(&tokens);
+        prompt_lookup
+            .guess(&tokens, prompt_lookup.confidence())
+            .iter()
+            .map(|&token| token as u8 as char)
+            .collect()
     }
 
     #[test]

@@ -5,7 +5,7 @@ use super::{RequestId, Scheduler};
 impl Scheduler {
     /// A request that is short of a block first waits for its token in flight. Were it to preempt
     /// itself and lose that token, it could do so for ever.
-    pub(super) fn add_decoding_rows(&mut self, mut next_id: RequestId, last_id: RequestId) {
+    pub(super) fn add_decode_rows(&mut self, mut next_id: RequestId, last_id: RequestId) {
         let running = self.running.len();
         // Each of a pipeline's steps takes its share of the rows, so that all stages have work at once.
         let most_rows = running.div_ceil(self.config.stages);
@@ -13,17 +13,17 @@ impl Scheduler {
         let most_drafts = if speculates { self.config.speculation.tokens } else { 0 };
         let mut spare_tokens = self.budget_left().saturating_sub(most_rows);
         while self.budget_left() > 0
-            && self.draft_rows.len() < most_rows
+            && self.pending_rows.len() < most_rows
             && let Some((&id, sequence)) = self.running.range_mut(next_id..).next()
             && id <= last_id
         {
-            if sequence.unsent_tokens() == 1 && sequence.may_sample() {
+            if sequence.num_unscheduled_tokens() == 1 && sequence.may_sample() {
                 let drafts = sequence.drafts_worth_trying(most_drafts).min(spare_tokens);
                 if drafts > 0 && sequence.has_sample_in_flight() {
                     // Drafts follow on from that token, and gain more than a step ahead would.
                 } else if let room @ 1.. = sequence.grow(&mut self.pool, 1 + drafts) {
                     spare_tokens -= room - 1;
-                    self.draft_rows.push(sequence.write_decoding_row(&mut self.draft, room - 1));
+                    self.pending_rows.push(sequence.write_decode_row(&mut self.pending_step, room - 1));
                 } else if !sequence.has_sample_in_flight() {
                     // Rows are added oldest first, so the youngest has none in this step yet.
                     self.preempt_youngest();

@@ -1,4 +1,4 @@
-//! Which requests get in. Each sequence holds a place from its arrival to its end.
+//! Which requests get in. Each sequence holds a slot from its arrival to its end.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -9,7 +9,7 @@ use crate::types::error::{ErrorKind, Result};
 /// An adapter's id, or `None` for the base model.
 type Holder = Option<String>;
 
-pub struct Places {
+pub struct ConcurrencyLimiter {
     most: usize,
     most_per_adapter: usize,
     taken: Mutex<Taken>,
@@ -22,14 +22,14 @@ struct Taken {
     by_holder: HashMap<Holder, usize>,
 }
 
-/// Gives its places back when it is dropped.
-pub struct Held {
-    places: Arc<Places>,
+/// Gives its slots back when it is dropped.
+pub struct Slots {
+    limiter: Arc<ConcurrencyLimiter>,
     holder: Holder,
     count: usize,
 }
 
-impl Places {
+impl ConcurrencyLimiter {
     pub fn new(most: usize, most_per_adapter: Option<NonZeroUsize>) -> Arc<Self> {
         let most_per_adapter = most_per_adapter.map_or(usize::MAX, usize::from);
         Arc::new(Self { most, most_per_adapter, taken: Mutex::default() })
@@ -39,7 +39,7 @@ impl Places {
         self.most.min(self.most_per_adapter)
     }
 
-    pub fn take(self: &Arc<Self>, holder: Holder, count: usize) -> Result<Held> {
+    pub fn take(self: &Arc<Self>, holder: Holder, count: usize) -> Result<Slots> {
         let mut taken = self.taken();
         let refusal = |who, limit, flag| {
             let cause = format!("{who} is at its limit of {limit} requests ({flag}). Retry shortly");
@@ -49,7 +49,7 @@ impl Places {
             let who = if holder.is_some() { "this adapter" } else { "the base model" };
             return refusal(who, self.most_per_adapter, "--max-requests-per-adapter");
         }
-        // Otherwise one adapter's callers, who refill each place as it frees, would lock all others out.
+        // Otherwise one adapter's callers, who refill each slot as it frees, would lock all others out.
         let is_crowded_out =
             || taken.by_holder.iter().any(|(other, held)| *other != holder && 2 * held > self.most);
         let total = taken.total + count;
@@ -58,7 +58,7 @@ impl Places {
         }
         taken.total = total;
         *taken.by_holder.entry(holder.clone()).or_default() += count;
-        Ok(Held { places: self.clone(), holder, count })
+        Ok(Slots { limiter: self.clone(), holder, count })
     }
 
     fn taken(&self) -> MutexGuard<'_, Taken> {
@@ -66,9 +66,9 @@ impl Places {
     }
 }
 
-impl Drop for Held {
+impl Drop for Slots {
     fn drop(&mut self) {
-        let mut taken = self.places.taken();
+        let mut taken = self.limiter.taken();
         taken.total -= self.count;
         if let Some(held) = taken.by_holder.remove(&self.holder).filter(|&held| held > self.count) {
             taken.by_holder.insert(self.holder.take(), held - self.count);
@@ -80,30 +80,30 @@ impl Drop for Held {
 mod tests {
     use super::*;
 
-    fn take(places: &Arc<Places>, adapter: &str, count: usize) -> Option<Held> {
-        places.take(Some(adapter.into()), count).ok()
+    fn take(limiter: &Arc<ConcurrencyLimiter>, adapter: &str, count: usize) -> Option<Slots> {
+        limiter.take(Some(adapter.into()), count).ok()
     }
 
     #[test]
     fn others_get_a_further_quarter_only_while_one_holds_over_half() {
-        let places = Places::new(10, None);
-        let halves = [take(&places, "a", 5).unwrap(), take(&places, "b", 5).unwrap()];
-        assert!(take(&places, "c", 1).is_none());
+        let limiter = ConcurrencyLimiter::new(10, None);
+        let halves = [take(&limiter, "a", 5).unwrap(), take(&limiter, "b", 5).unwrap()];
+        assert!(take(&limiter, "c", 1).is_none());
         drop(halves);
 
-        let _most = [take(&places, "a", 6).unwrap(), take(&places, "b", 4).unwrap()];
-        assert!(take(&places, "a", 1).is_none());
-        let _further = [take(&places, "b", 1).unwrap(), places.take(None, 1).unwrap()];
-        assert!(take(&places, "c", 1).is_none());
+        let _most = [take(&limiter, "a", 6).unwrap(), take(&limiter, "b", 4).unwrap()];
+        assert!(take(&limiter, "a", 1).is_none());
+        let _further = [take(&limiter, "b", 1).unwrap(), limiter.take(None, 1).unwrap()];
+        assert!(take(&limiter, "c", 1).is_none());
     }
 
     #[test]
     fn names_leave_nothing_behind_whether_admitted_or_refused() {
-        let places = Places::new(10, NonZeroUsize::new(2));
-        let held: Vec<_> = (0..300).filter_map(|name| take(&places, &(name / 3).to_string(), 1)).collect();
-        assert_eq!((held.len(), places.taken().by_holder.len()), (10, 5));
+        let limiter = ConcurrencyLimiter::new(10, NonZeroUsize::new(2));
+        let held: Vec<_> = (0..300).filter_map(|name| take(&limiter, &(name / 3).to_string(), 1)).collect();
+        assert_eq!((held.len(), limiter.taken().by_holder.len()), (10, 5));
         drop(held);
-        let taken = places.taken();
+        let taken = limiter.taken();
         assert_eq!((taken.total, taken.by_holder.len()), (0, 0));
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::places::Held;
+use super::concurrency::Slots;
 use crate::adapters::Lease;
-use crate::engine::{Engine, Submission, Update};
+use crate::engine::{Engine, EngineOutput, Submission};
 use crate::scheduler::{Event, Request};
 use crate::telemetry::{Report, Stage, Stopwatch, metrics};
 use crate::text::{Grammar, TextModel};
@@ -30,7 +30,7 @@ impl QueueDeadline {
     }
 }
 
-/// A request that has its place under the concurrency limit, and its adapter.
+/// A request that has its slot under the concurrency limit, and its adapter.
 pub struct Admission {
     pub deadline: QueueDeadline,
     pub admitted: Instant,
@@ -39,10 +39,10 @@ pub struct Admission {
     pub report: Report,
     /// Runs until the request is launched.
     pub validating: Option<Stopwatch>,
-    pub _places: Held,
+    pub _slots: Slots,
 }
 
-pub(super) struct Flight {
+pub(super) struct InFlightRequest {
     // Fields drop in order: the requests are cancelled before their adapter can be evicted.
     pub submission: Submission,
     pub admission: Admission,
@@ -54,7 +54,7 @@ pub(super) struct Flight {
     first_event: Option<(usize, Event)>,
 }
 
-impl Flight {
+impl InFlightRequest {
     /// With a deadline, this waits for the first result, so that even a stream is refused by its status.
     pub async fn launch(
         engine: &Engine,
@@ -67,7 +67,7 @@ impl Flight {
         let timings = Timings { validation: admission.admitted.elapsed(), ..Timings::default() };
         admission.validating = None;
         let deadline = admission.deadline;
-        let mut flight = Self {
+        let mut in_flight = Self {
             launched: Instant::now(),
             submission: engine.submit(requests, admission.report.span()),
             admission,
@@ -77,9 +77,9 @@ impl Flight {
             first_event: None,
         };
         if deadline.allowed.is_some() {
-            flight.first_event = Some(deadline.wait_for("its first token", flight.next()).await?);
+            in_flight.first_event = Some(deadline.wait_for("its first token", in_flight.next()).await?);
         }
-        Ok(flight)
+        Ok(in_flight)
     }
 
     /// Never yields a failure as an event: one sequence's is the whole request's.
@@ -88,15 +88,14 @@ impl Flight {
             return Ok(event);
         }
         match self.submission.next().await {
-            Some(Update { event: Event::Failed(cause), .. }) => {
+            Some(EngineOutput { event: Event::Failed(cause), .. }) => {
                 Err(ErrorKind::Generation.because(format!("the model failed on this request: {cause}")))
             }
-            Some(Update { event: Event::GrammarFailed(cause), .. }) => {
-                Err(ErrorKind::Unservable.because(format!(
+            Some(EngineOutput { event: Event::GrammarFailed(cause), .. }) => Err(ErrorKind::Unservable
+                .because(format!(
                     "the output cannot go on within its schema, pattern or tools: {cause}. Simplify them"
-                )))
-            }
-            Some(Update { index, event }) => {
+                ))),
+            Some(EngineOutput { index, event }) => {
                 self.note_times(&event);
                 Ok((index, event))
             }
@@ -112,7 +111,7 @@ impl Flight {
         let started = self.submission.start().map_or(now, |start| start.at);
         self.timings.queue = (started - arrived).saturating_sub(self.timings.validation);
         self.timings.inference = now - started;
-        if self.timings.first_result.is_zero() && !matches!(event, Event::PromptScores(_)) {
+        if self.timings.first_result.is_zero() && !matches!(event, Event::PromptLogprobs(_)) {
             self.timings.first_result = now - arrived;
         }
         if self.first_token_at.is_none() && matches!(event, Event::Token { .. }) {
@@ -128,7 +127,7 @@ impl Flight {
     }
 }
 
-impl Drop for Flight {
+impl Drop for InFlightRequest {
     fn drop(&mut self) {
         let (report, start) = (&self.admission.report, self.submission.start());
         let end = self.landed.unwrap_or_else(Instant::now);

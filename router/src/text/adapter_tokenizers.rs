@@ -15,7 +15,7 @@ const CACHED: NonZeroUsize = NonZeroUsize::new(16).unwrap();
 
 /// All that is needed to make an adapter's text model again.
 #[derive(Clone)]
-pub struct OwnText {
+pub struct AdapterTokenizer {
     key: blake3::Hash,
     tokenizer: Option<(blake3::Hash, PathBuf)>,
     settings: Arc<TextSettings>,
@@ -54,7 +54,7 @@ impl TextModels {
     }
 
     /// `None` if the adapter reads and writes text just as the base model does.
-    pub fn own(&self, text: AdapterText, logit_count: usize) -> Result<Option<OwnText>> {
+    pub fn own(&self, text: AdapterText, logit_count: usize) -> Result<Option<AdapterTokenizer>> {
         let AdapterText { settings: stated, tokenizer_file, tokenizer_digest } = text;
         let settings: TextSettings = serde_json::from_str(&stated)?;
         let tokenizer = (!tokenizer_file.is_empty())
@@ -63,15 +63,15 @@ impl TextModels {
             return Ok(None);
         }
         let key = blake3::hash(format!("{logit_count} {tokenizer_digest} {stated}").as_bytes());
-        Ok(Some(OwnText { key, tokenizer, settings: Arc::new(settings), logit_count }))
+        Ok(Some(AdapterTokenizer { key, tokenizer, settings: Arc::new(settings), logit_count }))
     }
 
-    pub fn cached(&self, own: &OwnText) -> Option<Arc<TextModel>> {
+    pub fn cached(&self, own: &AdapterTokenizer) -> Option<Arc<TextModel>> {
         self.models.0.lock().unwrap_or_else(PoisonError::into_inner).get(&own.key)?.get()?.clone().ok()
     }
 
     /// It may read a file: keep it off the runtime.
-    pub fn model(&self, own: &OwnText) -> Result<Arc<TextModel>> {
+    pub fn model(&self, own: &AdapterTokenizer) -> Result<Arc<TextModel>> {
         let make =
             || TextModel::new(self.lexicon(own.tokenizer.as_ref())?, own.settings.clone(), own.logit_count);
         self.models.get(own.key, make)
