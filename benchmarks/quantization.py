@@ -19,8 +19,18 @@ from graft_server.shard import Plan, Shard
 from graft_server.step import NewRequest, Step, StepRow
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-# The first is the baseline. Every other value of --quantize, and every checkpoint, has one of these layouts.
-FORMATS = ("", "eetq", "fp8", "fp8-kv", "hqq-4bit", "bitsandbytes-nf4", "bitsandbytes-fp4")
+# The first is the baseline. Every other value of --quantize has one of these layouts.
+FORMATS = (
+    "",
+    "eetq",
+    "fp8",
+    "fp8-kv",
+    "hqq-4bit",
+    "hqq-3bit",
+    "hqq-2bit",
+    "bitsandbytes-nf4",
+    "bitsandbytes-fp4",
+)
 WINDOW_TOKENS = 512
 PROMPT_TOKENS, NEW_TOKENS = 48, 8
 BLOCKS = range(WINDOW_TOKENS // BLOCK_TOKENS)
