@@ -16,12 +16,12 @@ GROUP_SIZE = 64
 MOST_STEPS = 20
 # The error's norm, and the weight of the quadratic term beside it.
 P, BETA = 0.7, 10
-# Shrinking leaves nothing of an error below this, and nearly all errors are.
+# Shrinking leaves nothing of an error below this, and most errors are.
 LEAST_OUTLIER = BETA ** (-1 / (2 - P))
 # Codes for each unit of weight. The package keeps them within float16, and gives a flat group one.
 LARGEST_GAIN, FLAT_SPAN = 2e4, 1e-4
 # So many groups stay in the CPU's cache through a step's several passes.
-CHUNK_GROUPS = 2048
+CHUNK_GROUPS = 4096
 
 
 @dataclass(frozen=True)
@@ -68,22 +68,35 @@ def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
         zeros.round_()
     # From here on, weights are in units of one code.
     weights *= gains
-    chunks = list(zip(*(torch.split(each, CHUNK_GROUPS) for each in (weights, gains, zeros)), strict=True))
-    least_error = math.inf
-    for _ in range(MOST_STEPS):
-        error = sum(_step(top, *chunk) for chunk in chunks)
-        if error >= least_error:
-            break
-        least_error = error
+    _search_zeros(weights, gains, zeros, top)
     return weights.add_(zeros).round_().clamp_(0, top).to(torch.uint8), 1 / gains, zeros
 
 
-def _step(top: int, weights: Tensor, gains: Tensor, zeros: Tensor) -> float:
-    """Moves the zeros in place, and returns the sum of the errors from before."""
+def _search_zeros(weights: Tensor, gains: Tensor, zeros: Tensor, top: int) -> None:
+    """In place, until the whole matrix's error stops falling. A zero that stayed once stays for good."""
+    moving, errors, least_error = torch.arange(len(weights)), torch.empty(len(weights)), math.inf
+    for _ in range(MOST_STEPS):
+        before = zeros[moving]
+        for chunk in torch.split(moving, CHUNK_GROUPS):
+            zeros[chunk], errors[chunk] = _step(
+                weights.index_select(0, chunk), gains[chunk], zeros[chunk], top
+            )
+        moving = moving[(zeros[moving] != before).flatten()]
+        error = float(errors.sum(dtype=torch.float64))
+        if error >= least_error or not len(moving):
+            return
+        least_error = error
+
+
+def _step(weights: Tensor, gains: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Each group's next zero, and its error with this one."""
     offsets = (weights + zeros).round_().clamp_(0, top).sub_(weights)
-    errors = (zeros - offsets).div_(gains)
-    sizes = errors.abs()
-    if sizes.max() > LEAST_OUTLIER:
-        offsets += (sizes - sizes.pow(P - 1) / BETA).clamp_(min=0).copysign_(errors).mul_(gains)
-    torch.mean(offsets, dim=1, keepdim=True, out=zeros)
-    return float(sizes.sum(1).double().sum())
+    sizes = (zeros - offsets).abs_().div_(gains)
+    moved = offsets.mean(1, keepdim=True)
+    if len(outlying := (sizes.amax(1) > LEAST_OUTLIER).nonzero().flatten()):
+        # The clamp spares the logarithm a zero, and changes no result.
+        large = sizes.index_select(0, outlying).clamp_(min=LEAST_OUTLIER / 2)
+        shrunk = large.sub_(large.log().mul_(P - 1).exp_(), alpha=1 / BETA).clamp_(min=0)
+        signs = zeros[outlying] - offsets.index_select(0, outlying)
+        moved[outlying] += shrunk.copysign_(signs).mean(1, keepdim=True) * gains[outlying]
+    return moved, sizes.sum(1)
