@@ -60,6 +60,12 @@ def test_a_mark_that_was_saved_into_a_template_is_dropped(sharded, tmp_path):
     assert TextShard(model).settings[NO_ADAPTER]["chat_templates"] == {"default": "Hi"}
 
 
+def test_an_empty_template_is_refused(sharded, tmp_path):
+    (shutil.copytree(sharded, tmp_path / "model") / "chat_template.jinja").write_text("\n")
+    with pytest.raises(RefusalError, match=r"chat_template\.jinja is empty"):
+        TextShard(tmp_path / "model")
+
+
 def test_a_git_lfs_pointer_in_place_of_any_file_is_named(sharded, tmp_path, subtests):
     clean = tmp_path / "clean"
     shutil.copytree(sharded, clean / "model")

@@ -61,6 +61,12 @@ def read_templates(folder: Path) -> dict[str, str]:
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     if files:
-        return {name: read_text(file) for name, file in files.items()}
+        return {name: _read_template(file) for name, file in files.items()}
     stated = (read_object(folder / name).get("chat_template") for name in (CONFIG, "chat_template.json"))
     return templates_by_name(next(filter(None, stated), None))
+
+
+def _read_template(file: Path) -> str:
+    if not (template := read_text(file)).strip():
+        raise RefusalError(f"{file.name} is empty, so no message would reach the model. Save it again.")
+    return template
