@@ -53,7 +53,7 @@ def weight(kernels, kind="dense", ordered=False, site=1, slices=1):
     )
 
 
-def run_every_job(kernels):
+def run_every_job(kernels, kinds):
     update = Update(torch.zeros(1, WIDTH), torch.zeros(WIDTH, 1), 1)
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [update]})))
     batches = [kernels.new_batch([Row([0] * n, 0, [0] * 32, adapter)]) for n in (1, 64, 512)]
@@ -68,7 +68,7 @@ def run_every_job(kernels):
         cache, qkv = kernels.new_cache(1, 1, size, fp8), buffer(6 * size)
         ops.append(kernels.rotate_and_cache(qkv, buffer(size), cache))
         ops.append(kernels.attention(qkv, cache, Heads((0, 4), 1), buffer(4 * size)))
-    for kind in ("dense", *BITS):
+    for kind in ("dense", *kinds):
         experts = [weight(kernels, kind, slices=2)], [weight(kernels, kind)]
         ops.append(kernels.experts(x, buffer(1), 1, *experts, "silu", out))
     ops.append(kernels.linear(x, weight(kernels, "int4", ordered=True), out))
@@ -79,7 +79,7 @@ def run_every_job(kernels):
     kernels.pick(x, [0])
 
 
-def configurations(capability):
+def configurations(capability, kinds):
     """By name, the first launch of each."""
     launches = {}
 
@@ -95,7 +95,7 @@ def configurations(capability):
 
     launch, JITFunction.run = JITFunction.run, note
     for dtype in DTYPES:
-        run_every_job(TritonKernels(META, Tiles(dtype, SHARED_MEMORY[capability] * 1024)))
+        run_every_job(TritonKernels(META, Tiles(dtype, SHARED_MEMORY[capability] * 1024)), kinds)
     JITFunction.run = launch
     return launches
 
@@ -104,7 +104,9 @@ def compile_for(capability, turn, turns):
     """Takes every `turns`th configuration, and the first of each kernel. Returns the faults."""
     triton.runtime.driver.set_active(AbsentGpu(capability))
     faults, seen, compiled, most = [], set(), 0, 0
-    launches = configurations(capability)
+    # These two run only lines that int4 and hqq3 run too, so a short run leaves them out.
+    kinds = [kind for kind in BITS if turns == 1 or kind not in ("hqq4", "hqq2")]
+    launches = configurations(capability, kinds)
     for index, (name, (kernel, arguments, options)) in enumerate(launches.items()):
         if kernel in seen and index % turns != turn % turns:
             continue
