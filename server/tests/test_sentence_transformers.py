@@ -144,6 +144,7 @@ def test_a_plain_adapter_keeps_the_bases_settings_whatever_its_tokenizer_was_tra
         (TRANSFORMER, {"config_args": {"num_hidden_layers": 1}}, "config_args.num_hidden_layers"),
         (TRANSFORMER, {"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special_tokens"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling median"),
+        ("1_Pooling/config.json", {"pooling_mode": ["max"] * 17}, "at most 16"),
         ("2_Dense/config.json", {"activation_function": "mine.Tanh"}, "activation_function mine.Tanh"),
         ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("2_Dense/config.json", {"out_features": 10}, r"In 2_Dense: .*linear.weight .* \[10, 72\]"),

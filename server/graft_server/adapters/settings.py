@@ -23,7 +23,7 @@ def with_own_settings(
             "Serve it on an encoder that does."
         )
     if spec.task == "generate":
-        adapter = replace(adapter, suppressed_tokens=read_suppressed_tokens(folder))
+        adapter = replace(adapter, suppressed_tokens=read_suppressed_tokens(folder, adapter.vocab_size))
     embedding = read_embedding_config(folder)
     if tokenizers:
         own_input = embedding.input if embedding else None

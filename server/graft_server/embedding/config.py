@@ -15,6 +15,8 @@ TRANSFORMER_CONFIGS = tuple(
     f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")
 )
 AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
+# An adapter's author writes these lists, and every request of the step waits while they run.
+MOST_MODULES = MOST_POOLING_MODES = 16
 # Each mode with the switch that older configs set for it, in the order in which those are joined.
 POOLING_SWITCHES = {
     "cls": "pooling_mode_cls_token",
@@ -99,6 +101,8 @@ def _modules(folder: Path) -> list[Module]:
         ) from None
     if len(listed) < 2:
         raise RefusalError(f"{MODULES} has no Pooling module, so it defines no embedding. Add one.")
+    if len(listed) > MOST_MODULES:
+        raise RefusalError(f"{MODULES} lists {len(listed)} modules, and at most {MOST_MODULES} are served.")
     modules = []
     for position, (name, path) in enumerate(listed):
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
@@ -134,6 +138,10 @@ def _pooling_modes(pooling: Module) -> tuple[str, ...]:
     switched = [mode for mode, switch in POOLING_SWITCHES.items() if pooling.settings.get(switch)]
     stated = pooling.settings.get("pooling_mode") or switched or "mean"
     modes = tuple(map(str, stated if isinstance(stated, list) else [stated]))
+    if len(modes) > MOST_POOLING_MODES:
+        raise RefusalError(
+            f"pooling_mode has {len(modes)} modes, and at most {MOST_POOLING_MODES} are served."
+        )
     unknown = [mode for mode in modes if mode not in POOLING_SWITCHES] + [
         key
         for key, value in pooling.settings.items()

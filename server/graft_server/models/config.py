@@ -78,7 +78,7 @@ def read_config(folder: Path, quantize: str = "") -> ModelConfig:
         ropes,
         read_embedding_config(folder) if spec.task == "embed" else None,
         read_scheme(folder, stated, quantize),
-        tuple(read_suppressed_tokens(folder) or ()) if spec.task == "generate" else (),
+        tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
     )
 
 

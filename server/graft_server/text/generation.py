@@ -27,7 +27,7 @@ def read_stop_ids(folder: Path, added_tokens: Mapping[str, int]) -> tuple[list[i
     return token_ids(stated, "eos_token_id", FILE), [added_tokens[each] for each in strings]
 
 
-def read_suppressed_tokens(folder: Path) -> list[int] | None:
+def read_suppressed_tokens(folder: Path, vocab_size: int) -> list[int] | None:
     """The tokens that are never generated, or None if the folder says nothing of them."""
     stated = read_object(folder / FILE)
     for name in UNSERVED_FIELDS:
@@ -43,7 +43,8 @@ def read_suppressed_tokens(folder: Path) -> list[int] | None:
     banned = token_ids({"bad_words_ids": [token for (token,) in words]}, "bad_words_ids", FILE)
     # As in transformers, a bad word cannot keep an answer from ending.
     ends = token_ids(stated, "eos_token_id", FILE)
-    return token_ids(stated, "suppress_tokens", FILE) + [token for token in banned if token not in ends]
+    suppressed = set(token_ids(stated, "suppress_tokens", FILE)) | (set(banned) - set(ends))
+    return sorted(token for token in suppressed if token < vocab_size)
 
 
 def token_ids(stated: Mapping[str, Any], name: str, file: str) -> list[int]:
