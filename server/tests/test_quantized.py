@@ -78,7 +78,9 @@ def test_rounding_to_four_bits_is_that_of_bitsandbytes(kind):
 def test_hqq_gives_the_weights_of_the_hqq_package(name, bits):
     saved = load_file(FIXTURES / "hqq-rounding.safetensors")
     quantized = Hqq(f"hqq{bits}").share(saved[name], slice(None), slice(None))
-    torch.testing.assert_close(quantized.dense(), saved[f"{name}-{bits}bit"], atol=1e-5, rtol=1e-5)
+    # float32's rounding grows with the weights. A wrong code would be thousands of times more.
+    tolerance = 1e-5 * float(saved[name].abs().max())
+    torch.testing.assert_close(quantized.dense(), saved[f"{name}-{bits}bit"], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
