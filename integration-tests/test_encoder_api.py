@@ -73,14 +73,14 @@ def test_an_adapter_changes_its_own_embeddings(embedder, client, tmp_path):
     assert embedder.post("/embed", {"inputs": TEXTS[0]}).json()["embeddings"] != expected[0]
 
 
-def test_model_is_ignored_where_it_cannot_be_meant_as_an_adapter(embedder, tmp_path):
+def test_model_names_an_adapter_unless_it_stands_for_the_base(embedder, tmp_path):
     def answered_by(**fields):
         return embedder.post("/v1/embeddings", {"input": "a"} | fields).json().get("model")
 
     adapter = str(write_adapter(tmp_path, EMBEDDER, target_modules=["query"]))
     assert answered_by(model="text-embedding-ada-002", adapter_source="hub") == EMBEDDER
     assert answered_by(model="all-MiniLM-L6-v2") == EMBEDDER
-    assert answered_by(model="any/thing", parameters={}) == EMBEDDER
+    assert answered_by(model=adapter, parameters={}) == adapter
     assert answered_by(model="any/thing", parameters={"adapter_id": adapter}) == adapter
     assert answered_by(model="", adapter_id=adapter, parameters={}) == adapter
     assert answered_by(model=adapter, adapter_id="") == adapter
