@@ -83,8 +83,9 @@ def model(tmp_path_factory):
     configs = {name: Path(hf_hub_download(name, "tokenizer_config.json")) for name in PUBLISHED}
     published = {name: json.loads(file.read_bytes())["chat_template"] for name, file in configs.items()}
     # The router's probes meet only Qwen's template, which shows every message, so none is rewritten.
+    qwens = published_templates()["qwen2_5"]
     features = {
-        name: f"{{% if messages | length == 6 %}}{source}{{% else %}}{published_templates()['qwen2_5']}{{% endif %}}"
+        name: f"{{% if messages | length == 6 %}}{source}{{% else %}}{qwens}{{% endif %}}"
         for name, source in FEATURES.items()
     }
     cases = (published | features | REFUSING).items()

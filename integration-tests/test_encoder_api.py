@@ -3,7 +3,9 @@
 import openai
 import pytest
 import torch
+from peft import LoraConfig
 from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 from transformers import AutoTokenizer, pipeline
 
 from harness.checkpoints import write_adapter
@@ -71,6 +73,17 @@ def test_an_adapter_changes_its_own_embeddings(embedder, client, tmp_path):
     adapted = embedder.post("/embed", {"inputs": TEXTS[0], "parameters": {"adapter_id": adapter}})
     assert adapted.json()["embeddings"] == expected[0]
     assert embedder.post("/embed", {"inputs": TEXTS[0]}).json()["embeddings"] != expected[0]
+
+
+def test_an_adapter_saved_by_sentence_transformers_brings_its_modules_and_prompt(client, tmp_path):
+    modules = [SentenceTransformer(EMBEDDER)[0], Pooling(384, "max", include_prompt=False), Dense(384, 16)]
+    model = SentenceTransformer(modules=modules, prompts={"query": "Find: "}, default_prompt_name="query")
+    model.max_seq_length = 9
+    model.add_adapter(LoraConfig(target_modules=["query"], init_lora_weights=False))
+    model.save(str(tmp_path), create_model_card=False)
+    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS).tolist()
+    reply = client.embeddings.create(model=str(tmp_path), input=TEXTS)
+    assert [item.embedding for item in reply.data] == [pytest.approx(each, abs=1e-4) for each in expected]
 
 
 def test_model_names_an_adapter_unless_it_stands_for_the_base(embedder, tmp_path):

@@ -51,6 +51,12 @@ def test_every_form_of_id_finds_the_adapter_and_not_its_neighbour(s3, store, pre
     assert "not an S3 id" in predibase_store.refusal("s3", "../other")
 
 
+def test_sentence_transformers_files_come_with_an_adapter(s3, store):
+    files = adapter_files() | {"modules.json": b"m", "1_Pooling/config.json": b"p"}
+    s3.upload("models/team/sentences", files | {"checkpoint-1/config.json": b"c"})
+    assert contents(store.fetch("s3", "s3://models/team/sentences")) == files
+
+
 def test_callers_reach_only_the_buckets_and_prefixes_that_the_operator_named(
     s3, store, predibase_store, monkeypatch
 ):

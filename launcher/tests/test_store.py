@@ -54,6 +54,19 @@ def test_only_an_adapters_files_are_taken_and_the_source_does_not_change_its_dig
     assert sorted(repository.downloads) == sorted(wanted)
 
 
+def test_sentence_transformers_files_come_with_an_adapter(store, hub, tmp_path):
+    wanted = adapter_files() | {
+        "modules.json": b"m",
+        "sentence_bert_config.json": b"s",
+        "1_Pooling/config.json": b"p",
+        "2_Dense/model.safetensors": b"d",
+    }
+    files = wanted | {"2_Dense/optimizer.pt": b"o", "checkpoint-1/config.json": b"c"}
+    hub.publish("org/sentences", files)
+    assert contents(store.fetch("local", write(tmp_path, files))) == wanted
+    assert contents(store.fetch("hub", "org/sentences")) == wanted
+
+
 def test_one_file_of_weights_is_taken_by_preference(store, tmp_path):
     preferred = [
         "adapter_model.bin",

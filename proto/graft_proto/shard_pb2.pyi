@@ -170,6 +170,7 @@ class ExportTokenizerRequest(_message.Message):
                        "chat_templates": {"default": str, "tool_use": str, ...},
                        "added_tokens": {str: int},
                        "embedding_input": {"prefix": str, "max_tokens": int, "truncate_left": bool} or null}
+                      The shards also keep "adds_bos" and "prompt_tokens" there.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -35,6 +35,13 @@ TOKENIZER_FILES = frozenset(
         "chat_template.json",
     )
 )
+MODULES = "modules.json"
+# What sentence-transformers saves: its settings, and for each module a folder such as 1_Pooling.
+MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
+SENTENCE_FILE = re.compile(
+    r"modules\.json|config_sentence_transformers\.json|sentence_[\w-]+_config\.json"
+    rf"|{MODULE_FOLDER.pattern}/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
 MAX_FILES = 64
 MAX_IDS_SHOWN = 8
 # gRPC drops a status of more than a few kilobytes.
@@ -85,9 +92,11 @@ def select_adapter_files(
             "Save it with PEFT's save_pretrained."
         )
     text_files = [name for name in names if is_tokenizer_file(name) or name == GENERATION_CONFIG]
+    if MODULES in names:
+        text_files += filter(SENTENCE_FILE.fullmatch, names)
     if len(text_files) > MAX_FILES:
         raise AdapterError(
-            f"Adapter {adapter_id!r} has over {MAX_FILES} tokenizer files: remove some templates."
+            f"Adapter {adapter_id!r} has over {MAX_FILES} tokenizer and module files: remove some templates."
         )
     return sorted([CONFIG, weights[0], *text_files])
 

@@ -15,6 +15,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from graft_launcher.store.adapter_files import (
     CONFIG,
+    MODULES,
     adapter_folders,
     read_chunks,
     select_adapter_files,
@@ -92,7 +93,8 @@ class Hub:
         place = f"hub:{constants.ENDPOINT}/{where.repository}/{where.prefix}"
         return RemoteVersion(
             name=f"{place}@{where.revision or 'main'}",
-            origin=f"{place}#{commit}",
+            # A cache may hold a copy of this commit that was made without sentence-transformers' files.
+            origin=f"{place}#{commit}" + "+modules" * (MODULES in names),
             sizes={name: listing.sizes[name] for name in names},
             read=read,
             is_public=listing.is_public,

@@ -15,6 +15,8 @@ from cachetools import LRUCache
 from graft_launcher.store.adapter_files import (
     CHUNK_BYTES,
     CONFIG,
+    MODULE_FOLDER,
+    MODULES,
     TEMPLATE_FOLDER,
     adapter_folders,
     check_size,
@@ -202,13 +204,16 @@ def _list_files(place: Place) -> set[str]:
         return {entry.name for entry in os.scandir(inner) if entry.is_symlink() or entry.is_file()}
 
     folder = place.folder
-    names, templates = files_in(folder), folder / TEMPLATE_FOLDER
+    names = files_in(folder)
     if CONFIG not in names:
         inner = [Path(entry) for entry in os.scandir(folder) if not entry.is_file(follow_symlinks=False)]
         configs = [each / CONFIG for each in inner if place.admits(each / CONFIG)]
         names.update(f"{each.parent.name}/{CONFIG}" for each in filter(os.path.isfile, configs))
-    elif templates.is_dir() and place.admits(templates):
-        names.update(f"{TEMPLATE_FOLDER}/{name}" for name in files_in(templates))
+        return names
+    modules = filter(MODULE_FOLDER.fullmatch, os.listdir(folder)) if MODULES in names else ()  # noqa: PTH208
+    for subfolder in (folder / name for name in (TEMPLATE_FOLDER, *modules)):
+        if subfolder.is_dir() and place.admits(subfolder):
+            names.update(f"{subfolder.name}/{name}" for name in files_in(subfolder))
     return names
 
 

@@ -22,7 +22,7 @@ SETTINGS_FILES = (
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
-    "sentence_bert_config.json",
+    *(f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")),
     "config_sentence_transformers.json",
 )
 

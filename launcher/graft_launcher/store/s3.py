@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from graft_launcher.store.adapter_files import (
     CHUNK_BYTES,
     CONFIG,
+    MODULES,
     TEMPLATE_FOLDER,
     adapter_folders,
     select_adapter_files,
@@ -118,7 +119,7 @@ class S3:
 
     def _adapter_objects(self, folder: S3Folder) -> dict[str, S3Object]:
         found = self._top(folder)
-        inner = f"{TEMPLATE_FOLDER}/" if CONFIG in found else ""
+        inner = f"{TEMPLATE_FOLDER}/" if CONFIG in found and MODULES not in found else ""
         found.update(itertools.islice(self._objects(folder, inner, delimiter=""), MAX_KEYS))
         if not found:
             raise _not_found(folder)

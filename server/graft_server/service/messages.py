@@ -31,7 +31,7 @@ def read_adapter_files(message: pb.PrepareAdapterRequest) -> Path | Merge:
 
 def write_adapter(adapter: ResidentAdapter) -> pb.PreparedAdapter:
     message = pb.PreparedAdapter(
-        bytes=adapter.packed.nbytes,
+        bytes=adapter.nbytes,
         warnings=[each.encode(errors="replace").decode() for each in adapter.warnings],
         vocab_size=adapter.vocab_size,
         invocation_tokens=adapter.invocation_tokens,

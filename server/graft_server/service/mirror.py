@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import grpc
+from grpc_interceptor.exceptions import Unavailable
 
 from graft_proto.store_pb2 import AdapterLocation
 from graft_proto.store_pb2_grpc import StoreStub
 from graft_server.adapters.merging import Merge
-from graft_server.errors import RefusalError
 
 
 class Mirror:
@@ -26,5 +26,6 @@ class Mirror:
             # The launcher replaces a store that has died.
             stored = self._store.FetchAdapter(AdapterLocation(id=digest, digest=digest), wait_for_ready=True)
         except grpc.RpcError as error:
-            raise RefusalError(f"On another node: {error.details()}") from None
+            # Node 0 has these files, so the caller is not to blame.
+            raise Unavailable(f"On another node: {error.details()}") from None
         return Path(stored.folder)
