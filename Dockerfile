@@ -74,7 +74,10 @@ RUN cmake -G Ninja -B build -D CMAKE_BUILD_TYPE=Release -D GRAFT_BUILD_ROUTER=OF
     && cmake --build build && cmake --install build --prefix server --strip
 COPY pyproject.toml LICENSE ./
 COPY proto proto
+COPY common common
+COPY store store
 COPY launcher launcher
+COPY tools tools
 COPY server server
 RUN uv build --wheel --no-build-isolation --config-setting wheel.cmake=false --out-dir /wheels
 

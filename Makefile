@@ -8,7 +8,7 @@ PORT ?= 3000
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
-FROM_CHECKOUT := PYTHONPATH=server:launcher:$$PYTHONPATH $(PYTHON)
+FROM_CHECKOUT := PYTHONPATH=server:common:$$PYTHONPATH $(PYTHON)
 COMPILE_LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header
 
 CPP_SOURCES := $(wildcard server/csrc/*.cpp server/csrc/*.h)

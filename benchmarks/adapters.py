@@ -13,7 +13,7 @@ import typer
 
 from benchmarks.server import Server, serve
 from benchmarks.workloads import MODEL, RANK, write_adapters
-from graft_launcher.bench.workloads import WORKLOADS
+from graft_tools.bench.workloads import WORKLOADS
 from lorax import Client
 
 MIXED = WORKLOADS["mixed"]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.workloads import RANK
-from graft_launcher.bench.workloads import Workload
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.models.spec import Spec
+from graft_tools.bench.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.serving import Workloads, save
 from benchmarks.workloads import MODEL, NAMED, write_adapters
-from graft_launcher.bench.workloads import WORKLOADS, Workload
+from graft_tools.bench.workloads import WORKLOADS, Workload
 
 
 def seconds(model: torch.nn.Module, workload: Workload) -> float:

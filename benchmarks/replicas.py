@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.server import load_or_exit
 from benchmarks.workloads import MODEL, write_adapters
-from graft_launcher.bench.apis import Target
-from graft_launcher.bench.workloads import Request
+from graft_tools.bench.apis import Target
+from graft_tools.bench.workloads import Request
 
 LOADS = "graft_adapter_loads_total"
 NEW_TOKENS = 8

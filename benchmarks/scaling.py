@@ -14,7 +14,7 @@ import typer
 
 from benchmarks.server import Server, serve
 from benchmarks.workloads import MODEL, write_adapters
-from graft_launcher.bench.workloads import WORKLOADS, Workload
+from graft_tools.bench.workloads import WORKLOADS, Workload
 
 app = typer.Typer(add_completion=False)
 

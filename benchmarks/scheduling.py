@@ -15,7 +15,7 @@ import typer
 
 from benchmarks.server import Server, serve
 from benchmarks.workloads import MODEL, write_adapters
-from graft_launcher.bench.workloads import Workload
+from graft_tools.bench.workloads import Workload
 from lorax import Client
 
 PASSAGE = (

@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
-from graft_launcher.bench.apis import Target
-from graft_launcher.bench.load import run_load
-from graft_launcher.bench.workloads import Request, Workload, new_prompt
+from graft_tools.bench.apis import Target
+from graft_tools.bench.load import run_load
+from graft_tools.bench.workloads import Request, Workload, new_prompt
 from lorax import Client
 
 

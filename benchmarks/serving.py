@@ -15,9 +15,9 @@ from huggingface_hub import hf_hub_download
 from benchmarks.machine import measure_machine
 from benchmarks.server import load_or_exit, serve
 from benchmarks.workloads import MODEL, MOST_ADAPTERS, NAMED, write_adapters
-from graft_launcher.bench.apis import Api, Target
-from graft_launcher.bench.workloads import WORKLOADS, Workload, plan_requests
 from graft_server.models.config import read_config
+from graft_tools.bench.apis import Api, Target
+from graft_tools.bench.workloads import WORKLOADS, Workload, plan_requests
 
 ADAPTER_COUNTS = (1, 4, 16)
 RATES = (0.4, 0.8, 1.6, 2.4, 3.6)

@@ -8,7 +8,7 @@ import typer
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from graft_launcher.bench.workloads import WORKLOADS, Workload
+from graft_tools.bench.workloads import WORKLOADS, Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = 16

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from graft_launcher.bench.apis import Target
-from graft_launcher.bench.load import run_load
-from graft_launcher.bench.results import Failure, Results, Timing
-from graft_launcher.bench.workloads import Request, Workload, plan_requests
+from graft_tools.bench.apis import Target
+from graft_tools.bench.load import run_load
+from graft_tools.bench.results import Failure, Results, Timing
+from graft_tools.bench.workloads import Request, Workload, plan_requests
 from harness.server import GRAFT, REQUEST_SECONDS
 
 ADAPTERS = Path(__file__).parents[1] / "examples" / "adapters"

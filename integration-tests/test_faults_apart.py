@@ -17,7 +17,7 @@ from harness.server import serve, wait_until
 
 ADMIN = {"Authorization": "Bearer admin"}
 WEIGHTS = "adapter_model.safetensors"
-STORE, ROUTER, SHARD = "graft_launcher.store", "graft-router", "graft_server"
+STORE, ROUTER, SHARD = "graft_store", "graft-router", "graft_server"
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ def test_a_request_whose_logits_are_not_finite_fails_alone(server, folder, tmp_p
 
 def test_a_dead_store_is_replaced_unnoticed(server, folder):
     expected = server.generate(PROMPT, adapter_id=str(folder / "first"), **LONG)
-    (store,) = find(server, "graft_launcher.store")
+    (store,) = find(server, "graft_store")
     store.kill()
     assert server.generate(PROMPT, adapter_id=str(folder / "first"), **LONG) == expected
 

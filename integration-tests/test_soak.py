@@ -115,7 +115,7 @@ def holdings(server):
         return is_ready(server) and pins == metric(server, "lorax_batch_current_max_tokens") == 0
 
     wait_until(is_idle, "every block and pin to be released")
-    kinds = {word: find(server, word) for word in ("graft-router", "graft_launcher.store", "graft_server")}
+    kinds = {word: find(server, word) for word in ("graft-router", "graft_store", "graft_server")}
     kinds["launcher"] = [psutil.Process(server.process.pid)]
     return {
         kind: (sum(each.num_fds() for each in found), sum(each.memory_info().rss for each in found) // 2**20)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from graft_launcher.nodes.addresses import free_port
+from graft_launcher.cluster.addresses import free_port
 
 CLONE_NEWNET = 0x40000000
 

@@ -10,7 +10,7 @@ from harness.server import is_running
 
 
 def find(server, word):
-    """Those whose command line has this word: graft_server, graft_launcher.store or graft-router."""
+    """Those whose command line has this word: graft_server, graft_store or graft-router."""
     found = []
     for child in filter(is_running, server.children()):
         with contextlib.suppress(psutil.Error):

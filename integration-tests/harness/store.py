@@ -7,11 +7,11 @@ from pathlib import Path
 
 import grpc
 
-from graft_launcher.private_folder import private_folder
-from graft_launcher.shards import EAGER_RECONNECT
-from graft_launcher.store.settings import StoreSettings
+from graft_launcher.processes.private_folder import private_folder
+from graft_launcher.processes.shards import EAGER_RECONNECT
 from graft_proto.store_pb2 import AdapterLocation, DescribeCacheRequest, HeldAdapters
 from graft_proto.store_pb2_grpc import StoreStub
+from graft_store.settings import StoreSettings
 
 CALL = {"wait_for_ready": True, "timeout": 120}
 

@@ -11,18 +11,17 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from graft_launcher.bench.command import app as bench_app
-from graft_launcher.bug_report import bug_report
-from graft_launcher.checks import check_flags, check_port, flag_notices, listen_address, shard_count
-from graft_launcher.downloads import download_ahead
-from graft_launcher.dry_run import dry_run
-from graft_launcher.environment import read_flag_variables, variables_in_effect
-from graft_launcher.flags import Flags, Group, startup_adapters
-from graft_launcher.log_stream import lossy_output
-from graft_launcher.logs import configure_logging, exit_on_failure
-from graft_launcher.store.hub_access import hub_cache_folder, server_token
-from graft_launcher.store.model import ModelName
-from graft_launcher.supervisor import run_server
+from graft_common.log_stream import lossy_output
+from graft_common.logs import configure_logging, exit_on_failure
+from graft_launcher.config.checks import check_flags, check_port, flag_notices, listen_address, shard_count
+from graft_launcher.config.environment import read_flag_variables, variables_in_effect
+from graft_launcher.config.flags import Flags, Group, startup_adapters
+from graft_launcher.reports.bug_report import bug_report
+from graft_launcher.reports.dry_run import dry_run
+from graft_launcher.supervisor.server import run_server
+from graft_store.downloads import download_ahead
+from graft_store.models.sources import ModelName
+from graft_store.sources.hub_access import hub_cache_folder, server_token
 
 logger = logging.getLogger(__name__)
 
@@ -84,10 +83,8 @@ def build_command() -> GroupedCommand:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["check"]:  # It needs torch, which the launcher never imports.
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_server", *sys.argv[1:]])
-    if sys.argv[1:2] == ["bench"]:
-        bench_app(sys.argv[2:], prog_name="graft bench")
+    if sys.argv[1:2] in (["bench"], ["check"]):  # The tools may import torch, which the launcher never does.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_tools", *sys.argv[1:]])
     command = build_command()
     try:
         flags = command.main(prog_name="graft", standalone_mode=False)

@@ -4,14 +4,14 @@ from pathlib import Path
 
 from typer.core import TyperOption
 
+from graft_common.sizes import format_bytes
 from graft_launcher.cli import build_command
-from graft_launcher.flags import Group
-from graft_launcher.sizes import format_bytes
+from graft_launcher.config.flags import Group
 
 INTRODUCTION = """\
 # Flags
 
-<!-- Generated from launcher/graft_launcher/flags.py by `make docs`. -->
+<!-- Generated from launcher/graft_launcher/config/flags.py by `make docs`. -->
 
 `graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
 set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value

@@ -1,7 +1,7 @@
 import pytest
 
-from graft_launcher.crash_loop import CrashLoop
-from graft_launcher.errors import LaunchError
+from graft_common.errors import LaunchError
+from graft_launcher.supervisor.crash_loop import CrashLoop
 
 
 def test_pauses_grow_and_the_first_cause_is_the_last_word():

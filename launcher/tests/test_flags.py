@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import typer
 
+from graft_common.errors import LaunchError
+from graft_common.logs import ConsoleHandler
 from graft_launcher import flag_docs
-from graft_launcher.checks import check_flags, collector_url, flag_notices, listen_address, shard_count
 from graft_launcher.cli import build_command
-from graft_launcher.errors import LaunchError
-from graft_launcher.logs import ConsoleHandler
-from graft_launcher.overrides import ModelOverrides
-from graft_launcher.store.model import ModelName
+from graft_launcher.config.checks import check_flags, collector_url, flag_notices, listen_address, shard_count
+from graft_launcher.config.overrides import ModelOverrides
+from graft_store.models.sources import ModelName
 
 LORAX_WORKING_FLAGS = """
     --model-id org/model --revision v1 --source hub --adapter-id org/a --adapter-source hub
@@ -285,6 +285,6 @@ def test_the_flags_page_is_current():
 
 
 def test_neither_the_launcher_nor_the_store_imports_torch_boto3_or_tracing():
-    code = "import sys, graft_launcher.cli, graft_launcher.store.service; print(*sys.modules)"
+    code = "import sys, graft_launcher.cli, graft_store.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "boto3", "botocore", "opentelemetry"} & set(modules)

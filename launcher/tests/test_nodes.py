@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from graft_launcher.flags import Flags
-from graft_launcher.nodes.gate import WORD_BYTES, WrongSecretError, closing_after, dial, open_gate
-from graft_launcher.nodes.session import Session, exit_to, open_entrance
-from graft_launcher.nodes.view import disagreement, own_view
+from graft_launcher.cluster.gate import WORD_BYTES, WrongSecretError, closing_after, dial, open_gate
+from graft_launcher.cluster.session import Session, exit_to, open_entrance
+from graft_launcher.config.flags import Flags
+from graft_launcher.planning.node_view import disagreement, own_view
 from graft_proto.shard_pb2 import Description
 
 HOST, SECRET = "127.0.0.1", "sixteen characters"

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graft_launcher.errors import LaunchError
-from graft_launcher.flags import Flags
-from graft_launcher.plan import TokenLimits, make_plan
-from graft_launcher.shards import check_agreement
-from graft_launcher.sizes import GIB
-from graft_launcher.stages import head_bounds, layer_bounds
+from graft_common.errors import LaunchError
+from graft_common.sizes import GIB
+from graft_launcher.config.flags import Flags
+from graft_launcher.planning.plan import TokenLimits, make_plan
+from graft_launcher.planning.stages import head_bounds, layer_bounds
+from graft_launcher.processes.shards import check_agreement
 from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
 
 SMALL = {

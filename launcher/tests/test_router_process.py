@@ -3,8 +3,8 @@
 import asyncio
 import sys
 
-from graft_launcher import router
-from graft_launcher.processes import Children
+from graft_launcher.processes import router
+from graft_launcher.processes.children import Children
 
 FREEZING = """
 import json, os, signal

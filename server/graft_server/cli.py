@@ -1,4 +1,4 @@
-"""`graft-server`, also installed as `lorax-server`. Commands import torch only if they need it."""
+"""The shard's commands: `python -m graft_server`. They import torch only if they need it."""
 
 import gc
 import os
@@ -9,13 +9,9 @@ from typing import Annotated
 
 import typer
 
-from graft_launcher.logs import configure_logging
-from graft_launcher.server_commands import download_weights
-from graft_server.check.command import check
+from graft_common.logs import configure_logging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(download_weights)
-app.command()(check)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -56,15 +52,6 @@ def env() -> None:
     from graft_server.environment import describe_environment
 
     print("\n".join(describe_environment()))
-
-
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
-def quantize() -> None:
-    """Refused: Graft serves GPTQ checkpoints, and does not write them."""
-    sys.exit(
-        "Graft does not write quantized checkpoints. To quantize at start, use `graft --quantize` with "
-        "bitsandbytes-nf4, eetq or fp8. For GPTQ, serve what GPTQModel or llm-compressor writes."
-    )
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.gpus import gpu_fault, survey_gpus
 
 CGROUP = Path("/sys/fs/cgroup")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from graft_server.errors import first_line
+from graft_common.errors import first_line
 
 WAY_OUT = "To serve without a GPU, use --device cpu."
 

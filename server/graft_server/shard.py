@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loading import load_adapter
 from graft_server.adapters.merging import Merge
@@ -13,7 +14,6 @@ from graft_server.adapters.resident import ResidentAdapter
 from graft_server.adapters.settings import with_own_settings
 from graft_server.device import thread_count, use_device
 from graft_server.embedding.pooler import Pooler, load_pooler
-from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.layers.binder import Binder

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.step import Step
 from harness.adapter_kinds import KINDS
 from harness.checkpoints import write_adapter

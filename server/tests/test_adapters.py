@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.sampling.settings import Sampling
 from harness.adapter_kinds import KINDS
 from harness.checkpoints import load_model, write_adapter, write_model

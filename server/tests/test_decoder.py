@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.sampling.settings import Sampling
 from harness.checkpoints import DECODERS, every_projection, load_model, write_adapter, write_model
 from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from graft_common.errors import RefusalError
 from graft_server.device import free_memory, thread_count
-from graft_server.errors import RefusalError
 from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.cpu.variants import runnable_variants

@@ -8,8 +8,8 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.merging import Merge
-from graft_server.errors import RefusalError
 from harness.checkpoints import (
     DECODERS,
     SERVED_FAMILIES,

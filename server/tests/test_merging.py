@@ -2,9 +2,9 @@ import pytest
 import torch
 from peft import PeftModel
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.merging import Merge, read_merge
 from graft_server.adapters.reading import read_adapter
-from graft_server.errors import RefusalError
 from harness.checkpoints import every_projection, load_model, write_adapter
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import reference_model

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import BertTokenizer
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.step import NO_ADAPTER
 from harness.checkpoints import byte_tokenizer, write_adapter, write_model
 from harness.text_shard import TextShard

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.models.config import read_config
 from graft_server.sampling.settings import Sampling
 from graft_server.weights.quantization.hqq import Hqq

@@ -2,8 +2,8 @@
 
 import pytest
 
-from graft_launcher.overrides import ModelOverrides, RopeScaling
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
+from graft_launcher.config.overrides import ModelOverrides, RopeScaling
 from graft_server.models.config import read_config
 from harness.checkpoints import LENGTH_DEPENDENT, write_model
 from harness.driver import ALL_KERNELS, Driver, Generation, random_tokens

@@ -18,8 +18,8 @@ from sentence_transformers.sentence_transformer.modules import (
 )
 from transformers import BertTokenizer
 
+from graft_common.errors import RefusalError
 from graft_server.embedding.config import POOLING_SWITCHES
-from graft_server.errors import RefusalError
 from harness.checkpoints import write_adapter, write_model
 from harness.text_shard import TextShard
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, processors
 from transformers import AutoTokenizer
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.step import NO_ADAPTER
 from harness.checkpoints import byte_tokenizer, load_model, write_adapter
 from harness.driver import Driver, Generation

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from graft_common.errors import RefusalError
+from graft_common.files import read_json
 from graft_server.adapters.matching import Matcher, Targets
-from graft_server.errors import RefusalError
-from graft_server.files import read_json
 
 LARGEST_FILE_BYTES = 16 * 2**20
 

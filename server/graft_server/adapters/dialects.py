@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.models.spec import Spec
 
 Stated = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import regex
 
-from graft_server.errors import RefusalError, first_line
+from graft_common.errors import RefusalError, first_line
 
 TOTAL_SECONDS = 5.0
 # Compiling cannot be interrupted, and it unrolls counted repeats.

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
 from graft_server.adapters.reading import read_adapter
-from graft_server.errors import RefusalError
 
 STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
 SIGN_METHODS = ("total", "frequency")

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
 from graft_server.adapters.config import LoraConfig, parse_config, read_config_file
 from graft_server.adapters.dialects import as_peft
 from graft_server.adapters.shapes import Shapes, matrix_change, require_shapes, stacked_change
 from graft_server.adapters.tables import read_tables
 from graft_server.adapters.tensors import Module, by_module, read_tensors
-from graft_server.errors import RefusalError
 from graft_server.weights.layout import Layout
 
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from pathlib import Path
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.resident import ResidentAdapter
 from graft_server.embedding.config import MODULES, read_embedding_config
 from graft_server.embedding.pooler import load_pooler
-from graft_server.errors import RefusalError
 from graft_server.models.spec import Spec
 from graft_server.text.generation import read_suppressed_tokens
 from graft_server.text.own import read_own_text

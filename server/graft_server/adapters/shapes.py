@@ -1,9 +1,9 @@
 """Checks a module's tensors against the base model and the config."""
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import MatrixChange
 from graft_server.adapters.config import LoraConfig
 from graft_server.adapters.tensors import Module, Role
-from graft_server.errors import RefusalError
 
 Shapes = dict[Role, tuple[int, ...]]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange, TableChange
 from graft_server.adapters.config import LoraConfig
 from graft_server.adapters.shapes import Shapes, matrix_change, require_shapes
 from graft_server.adapters.tensors import Module
-from graft_server.errors import RefusalError
 
 # Rows that are compared with the base's at once.
 CHUNK_ROWS = 4096

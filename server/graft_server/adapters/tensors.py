@@ -9,8 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from graft_server.errors import RefusalError, first_line
-from graft_server.files import refuse_lfs_pointer
+from graft_common.errors import RefusalError, first_line
+from graft_common.files import refuse_lfs_pointer
 
 MOST_TENSORS = 200_000
 # Small tensors are copied sooner than mapped, but a copy of a large file would take its memory twice.

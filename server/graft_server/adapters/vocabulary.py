@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, MatrixChange, TableChange
 from graft_server.adapters.projections import dora_gain, no_update, with_lora
-from graft_server.errors import RefusalError
 from graft_server.kernels.interface import TokenRows, Update
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graft_server.errors import RefusalError
-from graft_server.files import read_json, read_object
+from graft_common.errors import RefusalError
+from graft_common.files import read_json, read_object
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"

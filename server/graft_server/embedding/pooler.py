@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from graft_common.errors import RefusalError
 from graft_server.embedding.config import EmbeddingConfig, Module
-from graft_server.errors import RefusalError
 from graft_server.weights.files import TensorFiles
 
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish", "Softplus")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 
 OLDEST_FOR_TRITON = (8, 0)
 # What Triton's tiles are sized for: sm_86, sm_89 and sm_120 have this much for a block.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graft_server.errors import RefusalError, first_line
+from graft_common.errors import RefusalError, first_line
 from graft_server.kernels.candidates import Traits, candidates
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.cpu.variants import runnable_variants

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.models.spec import Spec
 
 KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")

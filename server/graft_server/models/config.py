@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from graft_common.errors import RefusalError, first_line
+from graft_common.files import read_json
 from graft_server.embedding.config import EmbeddingConfig, read_embedding_config
-from graft_server.errors import RefusalError, first_line
-from graft_server.files import read_json
 from graft_server.layers.rope import Rope, read_ropes
 from graft_server.models.families import FAMILIES
 from graft_server.models.spec import Spec

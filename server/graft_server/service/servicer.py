@@ -17,10 +17,10 @@ import torch
 from grpc_interceptor import ExceptionToStatusInterceptor
 from grpc_interceptor.exceptions import FailedPrecondition, GrpcException
 
+from graft_common.errors import RefusalError, first_line
 from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
 from graft_server.device import device_name, free_memory, pick_device, use_device
-from graft_server.errors import RefusalError, first_line
 from graft_server.kernels.choice import read_traits
 from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.models.config import read_config

@@ -12,7 +12,7 @@ from opentelemetry.instrumentation.grpc import server_interceptor
 from opentelemetry.propagate import extract
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 
-from graft_launcher.traces import is_traced, start_tracing
+from graft_common.traces import is_traced, start_tracing
 from graft_proto import shard_pb2 as pb
 
 

@@ -6,7 +6,7 @@ Its purpose comes on the standard input.
 import sys
 from pathlib import Path
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.text.purpose import Purpose
 
 # Tokenizers need no torch, whose import would take most of the time.

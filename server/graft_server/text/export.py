@@ -9,9 +9,9 @@ from typing import Any
 from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 
+from graft_common.errors import RefusalError, first_line
+from graft_common.files import read_object
 from graft_server.embedding.config import InputConfig
-from graft_server.errors import RefusalError, first_line
-from graft_server.files import read_object
 from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
 from graft_server.text.framing import Frame, read_frame, set_frame
 from graft_server.text.generation import read_stop_ids, token_ids

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from graft_server.errors import RefusalError
-from graft_server.files import read_object, read_text, refuse_lfs_pointer
+from graft_common.errors import RefusalError
+from graft_common.files import read_object, read_text, refuse_lfs_pointer
 
 VOCABULARIES = (
     "tokenizer.json",

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from graft_server.errors import RefusalError
-from graft_server.files import read_object
+from graft_common.errors import RefusalError
+from graft_common.files import read_object
 
 FILE = "generation_config.json"
 UNSERVED_FIELDS = ("begin_suppress_tokens", "forced_bos_token_id", "forced_decoder_ids", "sequence_bias")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from graft_common.errors import RefusalError
 from graft_server.embedding.config import InputConfig
-from graft_server.errors import RefusalError
 from graft_server.text.files import read_templates
 from graft_server.text.generation import read_stop_ids
 from graft_server.text.own_tokenizers import Export, OwnTokenizers

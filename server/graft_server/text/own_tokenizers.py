@@ -16,9 +16,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from graft_common.errors import RefusalError
+from graft_common.files import read_json, read_object
 from graft_server.embedding.config import InputConfig
-from graft_server.errors import RefusalError
-from graft_server.files import read_json, read_object
 from graft_server.text.files import COMPANIONS, CONFIG, VOCABULARIES, clean_bytes, is_spare
 from graft_server.text.purpose import Purpose
 

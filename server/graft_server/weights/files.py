@@ -11,10 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from graft_launcher.errors import LaunchError
-from graft_launcher.store.weight_files import INDEXES, weight_files
-from graft_server.errors import RefusalError, first_line
-from graft_server.files import refuse_lfs_pointer
+from graft_common.errors import LaunchError, RefusalError, first_line
+from graft_common.files import refuse_lfs_pointer
+from graft_common.weight_files import INDEXES, weight_files
 
 # Names that early BERT checkpoints and multimodal ones use, and today's.
 RENAMED = {

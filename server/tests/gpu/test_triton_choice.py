@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.gpus import Survey, gpu_fault
 from graft_server.kernels import choice
 from graft_server.kernels.candidates import Candidates, Traits, candidates

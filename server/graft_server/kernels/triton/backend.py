@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.kernels.interface import Activation, AdapterTensors, Heads, Narrowing, Norm, Op, Picks, Row
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order

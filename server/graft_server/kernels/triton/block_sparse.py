@@ -10,7 +10,7 @@ from stk import Matrix, ops
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.kernels.triton.routing import Routing
 from graft_server.kernels.triton.weights import DeviceWeight
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from graft_server.errors import RefusalError, first_line
+from graft_common.errors import RefusalError, first_line
 from graft_server.kernels.interface import Op
 from graft_server.kernels.triton.batch import Device, StepBatch
 

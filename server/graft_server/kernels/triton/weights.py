@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import CODE_VALUES, Quantized
 from graft_server.kernels.triton.tiles import MOST_EXPERTS
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.models.families.parts import activation_named
 from graft_server.models.spec import Names, Spec
 

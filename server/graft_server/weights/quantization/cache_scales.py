@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.weights.files import TensorFiles
 
 # "other" is for integers, or for scales that follow groups or tokens.

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import Kind
 from graft_server.weights.files import BELONGING, TensorFiles
 from graft_server.weights.layout import Spelling

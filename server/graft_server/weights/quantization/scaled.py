@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from graft_server.errors import RefusalError
+from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import Kind, unpack
 from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind
 from graft_server.weights.quantization.format import Stored, unserved

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graft_server.errors import RefusalError
-from graft_server.files import read_json
+from graft_common.errors import RefusalError
+from graft_common.files import read_json
 from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS
 from graft_server.weights.quantization.bitsandbytes import USUAL_BLOCK, Bitsandbytes
 from graft_server.weights.quantization.cache_scales import CacheFormat, stated_cache_format

@@ -1,0 +1,1 @@
+"""What several of Graft's processes share. Imports none of its other packages."""

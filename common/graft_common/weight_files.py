@@ -1,0 +1,39 @@
+"""Which of a model's files are its weights. What the launcher fetches is what the shards read."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from graft_common.errors import LaunchError
+from graft_common.json_files import read_json
+
+SAFETENSORS = "model.safetensors"
+PICKLE = "pytorch_model.bin"
+INDEXES = {whole: f"{whole}.index.json" for whole in (SAFETENSORS, PICKLE)}
+# Files that repositories hold beside the weights.
+COPIES = ("consolidated", "adapter_")
+
+
+def weight_files(names: Collection[str], folder: Path) -> list[str]:
+    """One copy of the weights, in transformers' order of preference. The folder must hold the indexes."""
+    loose = [
+        name
+        for name in names
+        if name.endswith(".safetensors") and "/" not in name and not name.startswith(COPIES)
+    ]
+    return _standard(SAFETENSORS, names, folder) or sorted(loose) or _standard(PICKLE, names, folder)
+
+
+def is_weight_file(name: str) -> bool:
+    return name.removesuffix(".index.json").endswith((".safetensors", ".bin"))
+
+
+def _standard(whole: str, names: Collection[str], folder: Path) -> list[str]:
+    if whole in names:
+        return [whole]
+    if INDEXES[whole] not in names:
+        return []
+    index = folder / INDEXES[whole]
+    try:
+        return sorted(set(read_json(index)["weight_map"].values()))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise LaunchError(f"{index} has no valid weight_map: fetch the model again.") from None

@@ -1,0 +1,1 @@
+"""What the operator has asked for: the flags, the environment, and their checks."""

@@ -1,0 +1,35 @@
+"""The store's settings, from the flags."""
+
+import os
+from pathlib import Path
+
+from graft_launcher.config.checks import collector_url
+from graft_launcher.config.flags import Flags, startup_adapters
+from graft_store.settings import StoreSettings
+
+
+def store_settings(
+    flags: Flags, socket: Path, hub_cache: Path, upstream_socket: Path | None = None
+) -> StoreSettings:
+    if flags.adapter_cache:
+        adapter_cache = flags.adapter_cache
+    elif flags.huggingface_hub_cache:  # A container's one volume.
+        adapter_cache = hub_cache / "graft-adapters"
+    else:
+        adapter_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "graft" / "adapters"
+    return StoreSettings(
+        socket=socket,
+        adapter_cache=adapter_cache.expanduser(),
+        hub_cache=hub_cache,
+        adapter_roots=tuple(flags.adapter_root or ()),
+        adapter_buckets=tuple(flags.adapter_bucket or ()),
+        startup_s3_ids=tuple(each for source, each in startup_adapters(flags) if source == "s3"),
+        disk_bytes=flags.adapter_disk,
+        max_adapter_bytes=min(flags.adapter_max_size, flags.adapter_disk),
+        recheck_seconds=flags.adapter_recheck_s,
+        grace_seconds=flags.adapter_grace_s,
+        timeout_seconds=flags.adapter_timeout_s,
+        json_output=flags.json_output,
+        otlp_endpoint=collector_url(flags),
+        upstream_socket=upstream_socket,
+    )

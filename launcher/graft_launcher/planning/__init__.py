@@ -1,0 +1,1 @@
+"""From the configuration and the shards' descriptions to one plan for all ranks."""

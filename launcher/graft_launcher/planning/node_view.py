@@ -1,0 +1,59 @@
+"""What a node believes that it serves. Node 0 admits only nodes that believe the same."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from graft_common.weight_files import weight_files
+from graft_launcher.config.flags import Flags
+from graft_launcher.planning.plan import served_dtype
+from graft_proto.shard_pb2 import Description
+
+# Reading whole files would double the time of a start, and a fine-tune differs all over.
+SAMPLES, SAMPLE_BYTES = 256, 4096
+DIGITS = 12
+
+View = dict[str, str]
+
+
+def own_view(flags: Flags, shards: int, description: Description, folder: Path, commit: str | None) -> View:
+    """Without a commit to stand for the weights, they must be in the folder."""
+    config = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
+    view = {
+        "version": description.version,
+        "model": f"{description.model_type} with config {config[:DIGITS]}",
+        "revision": commit[:DIGITS] if commit else f"files {_fingerprint(folder)[:DIGITS]}",
+        "device": description.device_type,
+        "--nnodes": str(flags.nnodes),
+        "--num-shard": str(shards),
+    }
+    # Another node may leave these to the plan.
+    if flags.node_rank == 0 or flags.dtype:
+        view["--dtype"] = served_dtype(flags, description)
+    if flags.node_rank == 0 or flags.quantize:
+        view["--quantize"] = flags.quantize or "none"
+    if flags.node_rank == 0 or flags.pipeline_stages:
+        view["--pipeline-stages"] = str(flags.pipeline_stages or flags.nnodes)
+    return view
+
+
+def disagreement(first: Mapping[str, str], other: Mapping[str, str], rank: int) -> str | None:
+    keys = [key for key in other if first.get(key) != other[key]]
+    if not keys:
+        return None
+    theirs, ours = (", ".join(f"{key} {view.get(key)}" for key in keys) for view in (other, first))
+    return f"it has {theirs}, but node 0 has {ours}. Start node {rank} with node 0's Graft, model and flags."
+
+
+def _fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    names = {file.name for file in folder.iterdir()}
+    for name in sorted(names.intersection(weight_files(names, folder))):
+        file = folder / name
+        size = file.stat().st_size
+        digest.update(os.fsencode(f"{file.name}\0{size}\0"))
+        with file.open("rb", buffering=0) as reader:
+            for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+                digest.update(os.pread(reader.fileno(), SAMPLE_BYTES, offset))
+    return digest.hexdigest()

@@ -1,0 +1,291 @@
+"""From the flags and the shards' descriptions to one plan for all ranks. No I/O."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from graft_common.errors import LaunchError
+from graft_common.sizes import GIB, MIB, format_bytes
+from graft_launcher.config.flags import Flags, flag_name
+from graft_launcher.planning.stages import RankShare, head_bounds, layer_bounds
+from graft_proto.shard_pb2 import TASK_GENERATE, Description
+
+ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+DEFAULT_CONTEXT_TOKENS = 4096
+DEFAULT_ADAPTER_SHARE = 0.1
+DEFAULT_HOST_ADAPTER_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class DeviceDefaults:
+    step_tokens: int
+    # For a rank's allocator, libraries and requests, beside a step's buffers.
+    margin_bytes: int
+    kv_share: float
+    max_kv_bytes: float
+
+
+# A CPU's memory belongs to other programs too, and its steps are slow enough for a long one to be felt.
+CPU_DEFAULTS = DeviceDefaults(step_tokens=512, margin_bytes=256 * MIB, kv_share=0.5, max_kv_bytes=4 * GIB)
+GPU_DEFAULTS = DeviceDefaults(step_tokens=4096, margin_bytes=GIB, kv_share=0.9, max_kv_bytes=math.inf)
+
+
+@dataclass(frozen=True)
+class TokenLimits:
+    input: int
+    total: int
+    step: int
+
+
+@dataclass(frozen=True)
+class DeviceBudget:
+    """One memory: a GPU's, or a host's, which all of its ranks share."""
+
+    free_bytes: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    adapter_bytes: int
+    working_bytes: int = 0
+    node: int = 0
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.free_bytes - self.weight_bytes - self.adapter_bytes - self.working_bytes
+
+
+@dataclass(frozen=True)
+class ServingPlan:
+    dtype: str
+    head_bounds: list[int]
+    layer_bounds: list[int]
+    limits: TokenLimits
+    kv_blocks: int
+    adapter_bytes_per_rank: int
+    host_adapter_bytes_per_rank: int
+    notices: list[str]
+    # Of the memory that runs out first.
+    budget: DeviceBudget
+
+
+def served_dtype(flags: Flags, model: Description) -> str:
+    return flags.dtype or (
+        "float16" if model.dtype == "float32" and model.device_type != "cpu" else model.dtype
+    )
+
+
+def make_plan(
+    flags: Flags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: Sequence[int] = ()
+) -> ServingPlan:
+    """Both lists go rank by rank, over all nodes.
+
+    `peak_bytes` is what the weights and the largest step were measured to take, once that is known.
+    """
+    model = descriptions[0]
+    on_cpu = model.device_type == "cpu"
+    defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
+    dtype = served_dtype(flags, model)
+    ranks_per_node = len(descriptions) // flags.nnodes
+    sharing = ranks_per_node if on_cpu else 1
+    bounds, layers = _cut(flags, descriptions, sharing)
+    decodes = model.task == TASK_GENERATE
+    limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
+    step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
+    held_dtype = "float32" if dtype == "bfloat16" and model.lacks_bfloat16 else dtype
+    shares = [RankShare(range(*own), range(*heads)) for own in pairwise(layers) for heads in pairwise(bounds)]
+    budgets = []
+    for first in range(0, len(descriptions), sharing):
+        own = slice(first, first + sharing)
+        free = min(description.free_memory_bytes for description in descriptions[own])
+        budget = _budget(flags, model, free, shares[own], held_dtype, len(descriptions))
+        working_bytes = sharing * (defaults.margin_bytes + step_bytes)
+        if peak_bytes:
+            working_bytes = max(peak_bytes[own]) - budget.weight_bytes + defaults.margin_bytes
+        budgets.append(replace(budget, working_bytes=working_bytes, node=first // ranks_per_node))
+    budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
+    kv_blocks = 0
+    if decodes:
+        kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
+    _check_fit(flags, model, budget, kv_blocks * model.block_tokens, held_dtype)
+    notices = _notices(flags, model, limits)
+    if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
+        notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
+    host_adapter_bytes = flags.adapter_host_memory
+    if host_adapter_bytes is None:
+        host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
+    elif host_adapter_bytes > host_bytes:
+        raise LaunchError(f"--adapter-host-memory is over the host's {format_bytes(host_bytes)}: lower it.")
+    per_rank = min(each.adapter_bytes for each in budgets) // sharing, host_adapter_bytes // ranks_per_node
+    return ServingPlan(dtype, bounds, layers, limits, kv_blocks, *per_rank, notices, budget)
+
+
+def _cut(flags: Flags, descriptions: Sequence[Description], sharing: int) -> tuple[list[int], list[int]]:
+    """The bounds of heads and of layers. Each `sharing` ranks have one memory between them."""
+    model, stages = descriptions[0], flags.pipeline_stages or flags.nnodes
+    width, left_over = divmod(len(descriptions), stages)
+    if left_over:
+        raise LaunchError(
+            f"--pipeline-stages {stages} must divide the {len(descriptions)} shards of all nodes: "
+            "change it, or --num-shard."
+        )
+    if stages > 1 and model.task != TASK_GENERATE:
+        raise LaunchError("An encoder is not split into stages: use --pipeline-stages 1.")
+    free = [description.free_memory_bytes // sharing for description in descriptions]
+    memories = [min(free[first : first + width]) for first in range(0, len(free), width)]
+    return head_bounds(model.heads, model.kv_heads, width), layer_bounds(model.layers, memories)
+
+
+def weight_types(model: Description, dtype: str) -> str:
+    return f"{model.quantization} and {dtype}" if model.quantization else dtype
+
+
+def _step_tokens(flags: Flags, default: int) -> int:
+    step = flags.max_step_tokens or default
+    return min(step, flags.max_batch_prefill_tokens or step)
+
+
+def _decoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    total = flags.max_total_tokens or min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    longest_input = flags.max_input_length or total - 1
+    if total > max_positions:
+        raise LaunchError(
+            f"--max-total-tokens {total} is over the model's context: use {max_positions} or less."
+        )
+    if longest_input >= total:
+        raise LaunchError(
+            f"--max-input-length {longest_input} must be less than --max-total-tokens, "
+            f"which is {total} by default: "
+            f"set both. The model's context is {max_positions}."
+        )
+    return TokenLimits(longest_input, total, _step_tokens(flags, defaults.step_tokens))
+
+
+def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    longest_input = min(max_positions, flags.max_input_length or flags.max_total_tokens or max_positions)
+    step = _step_tokens(flags, max(defaults.step_tokens, longest_input))
+    if step < longest_input:
+        raise LaunchError(
+            f"An encoder reads a whole input in one step, and {step} tokens are too few for {longest_input}: "
+            "raise --max-step-tokens and --max-batch-prefill-tokens, or lower --max-input-length."
+        )
+    return TokenLimits(longest_input, longest_input, step)
+
+
+def _budget(
+    flags: Flags, model: Description, free: int, shares: Sequence[RankShare], dtype: str, all_ranks: int
+) -> DeviceBudget:
+    """For the ranks that share one memory."""
+    if model.device_type != "cpu" and flags.cuda_memory_fraction is not None:
+        free = int(free * flags.cuda_memory_fraction)
+    if flags.adapter_memory is None:
+        fraction = flags.adapter_memory_fraction
+        adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
+    else:
+        adapter_bytes = flags.adapter_memory * len(shares) // all_ranks
+    kv_heads = sum(len(share.layers) * share.kv_heads(model) for share in shares)
+    element = ELEMENT_BYTES[dtype]
+    saved = model.packed_parameters * element - model.packed_bytes
+    return DeviceBudget(
+        free_bytes=free,
+        weight_bytes=round(
+            sum(
+                model.parameters * element * it.of_weights(model) - saved * it.of_layers(model)
+                for it in shares
+            )
+        ),
+        kv_bytes_per_token=2 * kv_heads * model.head_size * (1 if model.fp8_cache else element),
+        adapter_bytes=adapter_bytes,
+    )
+
+
+def _kv_blocks(
+    flags: Flags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
+) -> int:
+    one_sequence = math.ceil(limits.total / block_tokens)
+    if flags.max_batch_total_tokens:
+        if flags.max_batch_total_tokens < limits.total:
+            raise LaunchError(
+                f"--max-batch-total-tokens {flags.max_batch_total_tokens} cannot hold one request of "
+                f"{limits.total} tokens: raise it, or lower --max-total-tokens."
+            )
+        fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_tokens), one_sequence)
+        return min(math.ceil(flags.max_batch_total_tokens / block_tokens), fitting)
+    if flags.memory_wiggle_room is None:
+        pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
+    else:
+        pool_bytes = budget.spare_bytes * flags.memory_wiggle_room
+    affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_tokens))
+    # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
+    useful = one_sequence * max(flags.max_concurrent_requests, Flags.max_concurrent_requests)
+    return max(one_sequence, min(affordable, useful))
+
+
+def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens: int, dtype: str) -> None:
+    on_cpu = model.device_type == "cpu"
+    kv_bytes = kv_tokens * budget.kv_bytes_per_token
+    if kv_bytes <= budget.spare_bytes:
+        return
+    remedies = []
+    if dtype == "float32":
+        remedies.append("--dtype bfloat16" if on_cpu else "--dtype float16")
+    if not model.quantization:
+        remedies.append("--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)")
+    if not on_cpu:
+        remedies.append("more GPUs with --num-shard")
+    if not on_cpu and flags.cuda_memory_fraction is not None:
+        remedies.append("a higher --cuda-memory-fraction")
+    if budget.spare_bytes > 0:
+        fitting = budget.spare_bytes // budget.kv_bytes_per_token
+        remedies.append(f"a lower --max-total-tokens (about {fitting} tokens fit)")
+    if budget.working_bytes > budget.free_bytes // 4:
+        remedies.append("a lower --max-step-tokens")
+    if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
+        flag = "--adapter-memory-fraction" if flags.adapter_memory is None else "--adapter-memory"
+        remedies.append(f"a lower {flag}")
+    where = ("of memory" if on_cpu else "on each GPU") + f" on node {budget.node}" * (flags.nnodes > 1)
+    needed = budget.free_bytes - budget.spare_bytes + kv_bytes
+    raise LaunchError(
+        f"The model needs {format_bytes(needed)} {where} and "
+        f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} "
+        f"in {weight_types(model, dtype)}, "
+        f"KV for {kv_tokens} tokens {format_bytes(kv_bytes)}, adapters {format_bytes(budget.adapter_bytes)}, "
+        f"working space {format_bytes(budget.working_bytes)}.\nTry "
+        f"{', or '.join([*remedies, 'a smaller model'])}."
+    )
+
+
+def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]:
+    notices = []
+    if model.device_type == "cpu" and flags.cuda_memory_fraction is not None:
+        notices.append("--cuda-memory-fraction has no effect on a CPU; see --memory-wiggle-room.")
+    notices += _triton_notices(flags, model)
+    if (flags.max_input_length or 0) > limits.input:
+        notices.append(f"--max-input-length is lowered to the model's context of {limits.input} tokens.")
+    if (flags.max_step_tokens or 0) > limits.step:
+        notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
+    if model.task != TASK_GENERATE and (flags.speculative_tokens or flags.max_token_gap_s):
+        notices.append(
+            "--speculative-tokens and --max-token-gap-s have no effect: an encoder writes no text."
+        )
+    if model.task != TASK_GENERATE and (flags.max_batch_total_tokens or flags.memory_wiggle_room is not None):
+        notices.append(
+            "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV pool."
+        )
+    elif flags.max_batch_total_tokens and flags.memory_wiggle_room is not None:
+        notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV pool.")
+    return notices
+
+
+def _triton_notices(flags: Flags, model: Description) -> list[str]:
+    notices = []
+    triton = flags.kernels == "triton" or (flags.kernels == "auto" and model.device_type != "cpu")
+    if not triton and flags.moe_kernel != Flags.moe_kernel:
+        notices.append("--moe-kernel has no effect: it is for the triton back end.")
+    for field in ("compile", "eager", "compile_max_batch_size", "compile_max_rank"):
+        if getattr(flags, field) == getattr(Flags, field):
+            continue
+        if not triton or model.task != TASK_GENERATE:
+            notices.append(f"{flag_name(field)} has no effect: graphs are for decoding on a GPU.")
+        elif flags.eager and field != "eager":
+            notices.append(f"{flag_name(field)} has no effect with --eager.")
+    return notices

@@ -1,0 +1,57 @@
+"""How a model is cut up: its layers among a pipeline's stages, and its heads among a stage's ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from graft_common.errors import LaunchError
+from graft_proto.shard_pb2 import Description
+
+
+@dataclass(frozen=True)
+class RankShare:
+    layers: range
+    heads: range
+
+    def kv_heads(self, model: Description) -> int:
+        group = model.heads // model.kv_heads
+        return self.heads[-1] // group - self.heads[0] // group + 1
+
+    def of_layers(self, model: Description) -> float:
+        return len(self.heads) / model.heads * len(self.layers) / model.layers
+
+    def of_weights(self, model: Description) -> float:
+        """The first stage has the embedding and the last the head, even where those are tied."""
+        of_stage = len(self.heads) / model.heads
+        if len(self.layers) == model.layers:
+            return of_stage
+        tables = (self.layers.start == 0) + (self.layers.stop == model.layers)
+        parameters = len(self.layers) * model.layer_parameters + tables * model.table_parameters
+        return of_stage * parameters / model.parameters
+
+
+def layer_bounds(layers: int, memories: Sequence[int]) -> list[int]:
+    """In proportion to each stage's memory, and at least one for each."""
+    if len(memories) > layers:
+        raise LaunchError(
+            f"The model's {layers} layers cannot fill {len(memories)} stages: lower --pipeline-stages."
+        )
+    counts = [1] * len(memories)
+    for _ in range(layers - len(memories)):
+        roomiest = max(range(len(counts)), key=lambda stage: memories[stage] / (counts[stage] + 1))
+        counts[roomiest] += 1
+    return [0, *accumulate(counts)]
+
+
+def head_bounds(heads: int, kv_heads: int, shards: int) -> list[int]:
+    if shards > heads:
+        raise LaunchError(
+            f"The model's {heads} attention heads cannot fill {shards} shards: lower --num-shard."
+        )
+    group = heads // kv_heads
+    # Whole groups spare the ranks from holding copies of a KV head, if no rank gets more work for it.
+    by_group = shards <= kv_heads and math.ceil(kv_heads / shards) * group == math.ceil(heads / shards)
+    unit = group if by_group else 1
+    each, extra = divmod(heads // unit, shards)
+    return [0, *accumulate(unit * (each + (rank < extra)) for rank in range(shards))]

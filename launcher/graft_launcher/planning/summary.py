@@ -1,0 +1,64 @@
+"""What the operator reads when the server has started."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from graft_common.sizes import format_bytes
+from graft_launcher.config.checks import collector_url
+from graft_launcher.config.flags import Flags
+from graft_launcher.planning.plan import ServingPlan, weight_types
+from graft_proto.shard_pb2 import Description, ShardState
+from graft_store.models.sources import ModelFiles
+
+
+def summary_lines(
+    model: ModelFiles, description: Description, plan: ServingPlan, states: Sequence[ShardState]
+) -> list[str]:
+    loaded = states[0]
+    commit = f" at {model.commit[:8]}" if model.commit else ""
+    threads = f", {_count(loaded.threads, 'thread')} each" if description.device_type == "cpu" else ""
+    memory = [f"weights {format_bytes(sum(state.weight_bytes for state in states))}"]
+    if plan.kv_blocks:
+        kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
+        memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_tokens:,} tokens)")
+    memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
+    if plan.host_adapter_bytes_per_rank:
+        memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")
+    size = f"{description.parameters / 1e6:,.1f}M parameters"
+    types = weight_types(description, loaded.plan.dtype)
+    shards = _count(len(states), "shard")
+    limits = plan.limits
+    rows = {
+        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {types})",
+        "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
+        "Memory": ", ".join(memory),
+        "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",
+    }
+    if len(plan.layer_bounds) > 2:
+        spans = (f"{first}-{end - 1}" for first, end in pairwise(plan.layer_bounds))
+        rows["Stages"] = f"layers {', '.join(spans)}, on {_count(len(plan.head_bounds) - 1, 'shard')} each"
+    return _aligned(rows)
+
+
+def address_lines(flags: Flags, address: str) -> list[str]:
+    callers = f"on: callers need {_one_of(flags.api_key)}" if flags.api_key else "off: anyone may call"
+    operators = f"need {_one_of(flags.admin_key)}" if flags.admin_key else "are closed"
+    rows = {
+        "Keys": f"{callers}; the admin routes {operators}",
+        "Pages": f"http://{address}/playground, /docs and /metrics",
+    }
+    if collector := collector_url(flags):
+        rows["Traces"] = f"to {collector}"
+    return _aligned(rows)
+
+
+def _one_of(keys: Sequence[str]) -> str:
+    return "a key" if len(keys) == 1 else f"one of {len(keys)} keys"
+
+
+def _aligned(rows: dict[str, str]) -> list[str]:
+    return [f"{label:<9}{text}" for label, text in rows.items()]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

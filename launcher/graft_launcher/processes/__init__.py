@@ -1,0 +1,1 @@
+"""This node's child processes: how each is started, reached and ended."""

@@ -1,0 +1,82 @@
+"""This node's shard processes, and the model's files as they see them."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+from graft_launcher.config.flags import Flags
+from graft_launcher.config.overrides import ModelOverrides
+from graft_launcher.planning.node_view import View, own_view
+from graft_launcher.processes.children import Child, Children
+from graft_launcher.processes.private_folder import PrivateFolder
+from graft_launcher.processes.shards import ShardGroup, shard_command
+from graft_launcher.processes.waiting import first_of, in_background, unless
+from graft_proto.shard_pb2 import Description
+from graft_store.models.sources import ModelFiles
+
+Result = TypeVar("Result")
+
+
+class LocalShards:
+    def __init__(self, flags: Flags, count: int, folder: PrivateFolder, children: Children) -> None:
+        self.sockets = [folder.path / f"shard-{rank}" for rank in range(count)]
+        self._flags = flags
+        self._overrides = ModelOverrides.read(flags, os.environ)
+        self._folder = folder
+        self._children = children
+        self._running: list[Child] = []
+        self._described_folder: Path | None = None
+        self._fetched_folder: asyncio.Task[Path] | None = None
+
+    async def start(self) -> None:
+        self._folder.restore()
+        self._running = [
+            await self._children.start(f"Shard {rank}", shard_command(socket, rank, self._flags))
+            for rank, socket in enumerate(self.sockets)
+        ]
+
+    async def ending(self) -> str:
+        """Wait for any shard to end, and say how it did."""
+        return await first_of(*(shard.ending() for shard in self._running))
+
+    async def unless_one_ends(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return await unless(self.ending(), work)
+
+    async def kill(self) -> None:
+        for shard in self._running:
+            await shard.kill()
+
+    async def describe(self, model: ModelFiles) -> list[Description]:
+        async with ShardGroup(self.sockets) as shards:
+            return await shards.describe(self._described(model), self._flags.quantize or "")
+
+    async def fetch_weights(self, model: ModelFiles) -> Path:
+        """Returns the folder to load. A download goes on for the next caller if this one gives up."""
+
+        def fetch() -> Path:
+            if self._overrides.weights_folder is None:
+                model.fetch_weights()
+            return self._overridden(model, "loaded")
+
+        self._fetched_folder = self._fetched_folder or asyncio.create_task(in_background(fetch))
+        return await asyncio.shield(self._fetched_folder)
+
+    async def view(self, model: ModelFiles, description: Description) -> View:
+        commit = None if self._overrides.weights_folder else model.commit
+        folder = self._described(model) if commit else await self.fetch_weights(model)
+        return await in_background(
+            lambda: own_view(self._flags, len(self.sockets), description, folder, commit)
+        )
+
+    def _described(self, model: ModelFiles) -> Path:
+        if self._described_folder is None:
+            self._described_folder = self._overridden(model, "described")
+        return self._described_folder
+
+    def _overridden(self, model: ModelFiles, name: str) -> Path:
+        folder = self._overrides.apply(model.folder, self._folder.path / name)
+        if folder != model.folder:
+            self._folder.keep(folder)
+        return folder

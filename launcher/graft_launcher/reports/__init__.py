@@ -1,0 +1,1 @@
+"""What the launcher prints in place of serving."""

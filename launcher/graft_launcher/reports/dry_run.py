@@ -1,0 +1,52 @@
+"""`--dry-run`: the memory plan, from the model's config alone."""
+
+import asyncio
+
+from graft_common.sizes import format_bytes, host_memory_bytes
+from graft_launcher.config.flags import Flags
+from graft_launcher.planning.plan import make_plan, weight_types
+from graft_launcher.processes.children import Children
+from graft_launcher.processes.local_shards import LocalShards
+from graft_launcher.processes.private_folder import PrivateFolder, private_folder
+from graft_proto.shard_pb2 import Description
+from graft_store.models.sources import ModelFiles, ModelName, open_model
+from graft_store.sources.hub_access import hub_cache_folder, server_token
+
+TYPICAL_RANK = 16
+
+
+def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
+    """Raises LaunchError where a real start would be refused."""
+    model = open_model(name, hub_cache_folder(flags.huggingface_hub_cache), server_token(), with_code=False)
+    with private_folder() as folder:
+        description = asyncio.run(_describe(flags, model, folder))
+    if flags.device_memory:
+        description.device_type, description.free_memory_bytes = "cuda", flags.device_memory
+    shard_count *= flags.nnodes
+    plan = make_plan(flags, [description] * shard_count, host_memory_bytes())
+
+    budget, tokens = plan.budget, plan.kv_blocks * description.block_tokens
+    adapter_bytes = 2 * TYPICAL_RANK * description.adapter_parameters
+    adapters = min(flags.max_active_adapters, plan.adapter_bytes_per_rank * shard_count // adapter_bytes)
+    where = "of memory" if description.device_type == "cpu" else "on each GPU"
+    rows = {
+        "Model": f"{model.id} ({description.model_type}, {description.parameters / 1e6:,.1f}M parameters)",
+        "Free": f"{format_bytes(budget.free_bytes)} {where}",
+        "Weights": f"{format_bytes(budget.weight_bytes)} in {weight_types(description, plan.dtype)}",
+        "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
+        "KV pool": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
+        f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}",
+        "Adapters": f"{format_bytes(budget.adapter_bytes)}: {adapters:,} of rank {TYPICAL_RANK} on every "
+        f"projection in 16 bits, at {format_bytes(adapter_bytes)} each",
+    }
+    return [*(f"{label:<10}{text}" for label, text in rows.items()), *plan.notices]
+
+
+async def _describe(flags: Flags, model: ModelFiles, folder: PrivateFolder) -> Description:
+    children = Children(flags.json_output)
+    shard = LocalShards(flags, 1, folder, children)
+    try:
+        await shard.start()
+        return (await shard.unless_one_ends(shard.describe(model)))[0]
+    finally:
+        await children.stop()

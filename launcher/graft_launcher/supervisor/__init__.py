@@ -1,0 +1,1 @@
+"""Keeps a running server's processes alive."""

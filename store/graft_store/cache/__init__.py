@@ -1,0 +1,1 @@
+"""The adapters' immutable copies on this node's disk."""

@@ -1,0 +1,1 @@
+"""What the sources across a network share: access checks, retries and downloads."""

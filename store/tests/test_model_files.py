@@ -1,0 +1,166 @@
+import codecs
+import json
+import time
+
+import pytest
+import typer
+from huggingface_hub import constants, hf_api
+from typer.testing import CliRunner
+
+from graft_common.errors import LaunchError
+from graft_launcher.config.overrides import ModelOverrides, RopeScaling
+from graft_store.models.sources import ModelName, open_model
+from graft_tools.download_weights import download_weights
+from harness.mock_hub import mock_hub
+
+SMALL_FILES = {
+    "config.json": b"{}",
+    "tokenizer.model": b"t",
+    "vocab.txt": b"v",
+    "chat_template.jinja": b"j",
+    "modules.json": json.dumps([{"path": ""}, {"path": "1_Pooling"}]).encode(),
+    "1_Pooling/config.json": b"p",
+    "model.safetensors.index.json": json.dumps(
+        {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    ).encode(),
+}
+WEIGHTS = {"1.safetensors": b"1", "2.safetensors": b"2"}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 12345\n" % (b"4d" * 32)
+CLUTTER = dict.fromkeys(
+    [
+        "consolidated.safetensors",
+        "original/model.safetensors",
+        "onnx/model.onnx",
+        "pytorch_model.bin",
+        "train.py",
+    ],
+    b"x",
+)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mock_hub() as hub:
+        # huggingface_hub read its environment when it was imported.
+        environment = hub.environment(tmp_path)
+        endpoint = environment["HF_ENDPOINT"]
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+        for name, value in {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_TOKEN_PATH": str(tmp_path / "token"),
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        yield hub
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    """The seconds that each retry would have waited."""
+    monkeypatch.setattr(time, "sleep", (pauses := []).append)
+    return pauses
+
+
+def open_named(model_id, cache, token=None):
+    return open_model(ModelName.parse(str(model_id), None, "hub"), cache, token, with_code=False)
+
+
+def test_small_files_come_first_and_then_one_copy_of_the_weights(hub, tmp_path):
+    repository = hub.publish("org/model", {**SMALL_FILES, **WEIGHTS, **CLUTTER})
+    model = open_named("org/model", tmp_path)
+    assert sorted(repository.downloads) == sorted(SMALL_FILES)
+    assert (model.commit, model.pipeline_tag) == (repository.commit, "text-generation")
+    model.fetch_weights()
+    open_named("org/model", tmp_path).fetch_weights()
+    assert sorted(repository.downloads) == sorted({**SMALL_FILES, **WEIGHTS})
+
+
+def test_a_cached_model_opens_while_the_hub_is_down_if_it_is_whole(hub, tmp_path):
+    hub.publish("org/model", {**SMALL_FILES, **WEIGHTS})
+    online = open_named("org/model", tmp_path)
+    online.fetch_weights()
+    hub.is_down = True
+    offline = open_named("org/model", tmp_path)
+    offline.fetch_weights()
+    assert (offline.folder, offline.commit) == (online.folder, online.commit)
+    (offline.folder / "2.safetensors").unlink()
+    with pytest.raises(LaunchError, match=r"lacks 2\.safetensors"):
+        offline.fetch_weights()
+    with pytest.raises(LaunchError, match=r"not in the cache.*503"):
+        open_named("org/other", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_id", "message"),
+    [
+        ("org/missing", "'org/missing' is not a folder and was not found"),
+        ("org/onnx@v9", "no revision 'v9'"),
+        ("org/gated", "is gated.*HF_TOKEN"),
+        ("org/adapter", "is an adapter"),
+        ("org/onnx", "has no weights"),
+        ("/no/such/folder", "neither a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_explained(hub, tmp_path, model_id, message):
+    hub.publish("org/onnx", {"config.json": b"{}", "model.onnx": b"o"})
+    hub.publish("org/gated", {"config.json": b"{}"}, token="owner", gated=True)
+    hub.publish("org/adapter", {"adapter_config.json": b"{}"})
+    with pytest.raises(LaunchError, match=message):
+        open_named(model_id, tmp_path).fetch_weights()
+
+
+def test_a_download_outlasts_a_busy_hub_and_waits_as_told(hub, tmp_path, pauses):
+    repository = hub.publish("org/model", {**SMALL_FILES, **WEIGHTS})
+    hub.failures, hub.failure = 2, (429, {"Retry-After": 70})
+    model = open_named("org/model", tmp_path)
+    repository.failed_downloads, hub.failure = 1, (503, {"Retry-After": 9})
+    model.fetch_weights()
+    assert {name: (model.folder / name).read_bytes() for name in WEIGHTS} == WEIGHTS
+    assert pauses == [70, 70, 9]
+
+
+def test_files_with_a_byte_order_mark_are_read_as_clean_ones(hub, tmp_path):
+    marked = {name: codecs.BOM_UTF8 + body for name, body in SMALL_FILES.items()}
+    repository = hub.publish("org/model", {**marked, **WEIGHTS, **CLUTTER})
+    model = open_named("org/model", tmp_path)
+    model.fetch_weights()
+    assert sorted(repository.downloads) == sorted({**SMALL_FILES, **WEIGHTS})
+    scaled = ModelOverrides(None, RopeScaling("linear", 2)).apply(model.folder, tmp_path / "scaled")
+    assert json.loads((scaled / "config.json").read_text())["rope_scaling"]["factor"] == 2
+
+
+@pytest.mark.parametrize("name", ["modules.json", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_is_called_one(hub, tmp_path, name):
+    hub.publish("org/model", {**SMALL_FILES, **WEIGHTS, name: LFS_POINTER})
+    with pytest.raises(LaunchError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        open_named("org/model", tmp_path).fetch_weights()
+
+
+def test_pickled_weights_are_fetched_where_there_are_no_others(hub, tmp_path):
+    wanted = {
+        "config.json": b"{}",
+        "pytorch_model.bin.index.json": b'{"weight_map": {"w": "a.bin"}}',
+        "a.bin": b"w",
+    }
+    model = hub.publish("org/pickled", wanted | {"training_args.bin": b"t"})
+    open_named("org/pickled", tmp_path).fetch_weights()
+    assert model.downloads == list(wanted)
+
+
+def test_download_weights_takes_loraxs_arguments(hub, tmp_path):
+    model = hub.publish("org/model", {"config.json": b"{}", "model.safetensors": b"w"}, token="owner")
+    adapter = hub.publish("org/adapter", {"adapter_config.json": b"{}", "adapter_model.bin": b"a"})
+    app = typer.Typer()
+    app.command()(download_weights)
+    arguments = (
+        "org/model --revision main --extension .safetensors --no-auto-convert --source hub --json-output"
+    )
+    arguments += " --adapter-id org/adapter --adapter-source hub --api-token owner --logger-level INFO"
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0, result.output
+    assert (model.downloads, adapter.downloads) == (list(model.files), list(adapter.files))
+    assert all(json.loads(line)["level"] == "INFO" for line in result.stderr.splitlines())

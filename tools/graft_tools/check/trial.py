@@ -1,0 +1,96 @@
+"""Loads adapters with the code that serves them, on a base model that is never loaded itself."""
+
+import tempfile
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from graft_common.errors import LaunchError, RefusalError
+from graft_server.adapters.changes import BaseModel
+from graft_server.adapters.loading import load_adapter
+from graft_server.adapters.reading import read_adapter
+from graft_server.adapters.settings import with_own_settings
+from graft_server.kernels.choice import choose_kernels
+from graft_server.layers.vocabulary import settle_tying
+from graft_server.models.config import read_config
+from graft_server.models.spec import Spec
+from graft_server.ranks import Ranks
+from graft_server.shard import new_model
+from graft_server.text.export import export_tokenizer
+from graft_server.text.own_tokenizers import OwnTokenizers
+from graft_server.weights.checkpoint import Checkpoint
+from graft_store.cache.adapters import CachedAdapter
+from graft_store.models.sources import ModelFiles
+from graft_tools.check.description import describe_changes
+from graft_tools.check.lorax import lorax_differences
+from graft_tools.check.verdict import Verdict
+
+
+class WeightsNeededError(Exception):
+    pass
+
+
+class AbsentCheckpoint(Checkpoint):
+    """Stands in until an adapter turns out to need the base's weights, which plain LoRA never does."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise WeightsNeededError
+
+
+class Trial:
+    def __init__(self, model: ModelFiles) -> None:
+        self._model = model
+        self._config = read_config(model.folder)
+        self._kernels = choose_kernels("auto", torch.device("cpu"), self._config.dtype, 1).kernels
+        self._without_weights = self._base(self._config.spec, AbsentCheckpoint())
+        self._exports = tempfile.TemporaryDirectory()
+        exports, purpose = Path(self._exports.name), self._config.tokenizer_purpose
+        export_tokenizer(model.folder, exports, purpose)
+        self._tokenizers = OwnTokenizers(model.folder, exports, purpose)
+
+    def judge(self, adapter_id: str, adapter: CachedAdapter) -> Verdict:
+        try:
+            try:
+                verdict = self._load(adapter_id, adapter.folder, self._without_weights)
+            except WeightsNeededError:
+                verdict = self._load(adapter_id, adapter.folder, self._with_weights)
+        except RefusalError as error:
+            verdict = Verdict(adapter_id, loads=False, refusal=str(error))
+        return replace(verdict, digest=adapter.digest)
+
+    def _load(self, adapter_id: str, folder: Path, base: BaseModel) -> Verdict:
+        config, changes = read_adapter(folder, base)
+        # Only the weights show whether a head that the config ties really is tied.
+        if base is self._without_weights and base.spec.tied_head and (changes.embedding or changes.head):
+            raise WeightsNeededError
+        loaded = with_own_settings(
+            load_adapter(folder, base, self._kernels), folder, base.spec, self._tokenizers
+        )
+        own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * bool(loaded.pooler)
+        return Verdict(
+            adapter_id,
+            loads=True,
+            memory_bytes=loaded.nbytes,
+            changes=describe_changes(config, changes, base) + [f"its own {part}" for part in own_text],
+            warnings=changes.warnings,
+            differs_from_lorax=lorax_differences(folder, config, changes, base, own_text),
+        )
+
+    @cached_property
+    def _with_weights(self) -> BaseModel:
+        self._model.fetch_weights()
+        try:
+            checkpoint = Checkpoint(self._model.folder, self._config.quantization)
+            return self._base(settle_tying(self._config.spec, checkpoint), checkpoint)
+        except RefusalError as error:  # No fault of the adapter's.
+            raise LaunchError(str(error)) from None
+
+    def _base(self, spec: Spec, checkpoint: Checkpoint) -> BaseModel:
+        layout = new_model(replace(self._config, spec=spec), Ranks(0, (0, spec.heads))).layout
+        return BaseModel(self._model.id, spec, layout, checkpoint)
