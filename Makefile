@@ -72,6 +72,7 @@ lint: $(VENV)/dependencies.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
 	$(BIN)/mypy
+	PYTHONPATH=common:launcher:proto:server:store:tools $(BIN)/lint-imports --no-cache --no-logo
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(call generate_proto,"$$fresh") && \
 		for file in "$$fresh"/graft_proto/*; do \
 			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
