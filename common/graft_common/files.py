@@ -1,4 +1,7 @@
-"""Reads the files of a model or an adapter, as people's editors and clones leave them."""
+"""Reads the files of a model or an adapter, as people's editors and clones leave them.
+
+A file that cannot be read raises `failure`: the launcher and the store pass LaunchError.
+"""
 
 import json
 from pathlib import Path
@@ -9,7 +12,7 @@ from graft_common.errors import RefusalError, first_line
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
-def refuse_lfs_pointer(file: Path) -> None:
+def refuse_lfs_pointer(file: Path, failure: type[Exception] = RefusalError) -> None:
     """A file that cannot be opened is left to its reader."""
     try:
         with file.open("rb") as opened:
@@ -17,7 +20,7 @@ def refuse_lfs_pointer(file: Path) -> None:
     except OSError:
         return
     if start == LFS_POINTER:
-        raise RefusalError(
+        raise failure(
             f"{file.name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in the clone that it "
             "came from, or fetch it with `hf download`."
         )
@@ -33,12 +36,13 @@ def read_text(file: Path) -> str:
         ) from error
 
 
-def read_json(file: Path) -> Any:
-    refuse_lfs_pointer(file)
+def read_json(file: Path, failure: type[Exception] = RefusalError) -> Any:
+    """From bytes, so that `json` finds the encoding and skips a byte-order mark."""
+    refuse_lfs_pointer(file, failure)
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise RefusalError(
+        raise failure(
             f"{file.name} is not valid JSON ({first_line(error)}). Save or fetch it again."
         ) from error
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from graft_common.errors import LaunchError
-from graft_common.json_files import read_json
+from graft_common.files import read_json
 
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
@@ -34,6 +34,6 @@ def _standard(whole: str, names: Collection[str], folder: Path) -> list[str]:
         return []
     index = folder / INDEXES[whole]
     try:
-        return sorted(set(read_json(index)["weight_map"].values()))
-    except (ValueError, TypeError, KeyError, AttributeError):
+        return sorted(set(read_json(index, LaunchError)["weight_map"].values()))
+    except (TypeError, KeyError, AttributeError):
         raise LaunchError(f"{index} has no valid weight_map: fetch the model again.") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from graft_common.errors import LaunchError
-from graft_common.json_files import read_json
+from graft_common.files import read_json
 from graft_common.weight_files import is_weight_file
 from graft_launcher.config.flags import Flags
 
@@ -70,7 +70,7 @@ class ModelOverrides:
 
 def _read_config(file: Path) -> dict[str, Any]:
     try:
-        return dict(read_json(file))
+        return dict(read_json(file, LaunchError))
     except (ValueError, TypeError) as error:
         raise LaunchError(f"{file} is not a JSON object: {error}") from None
 

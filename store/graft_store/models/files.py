@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from graft_common.errors import LaunchError
-from graft_common.json_files import read_json
+from graft_common.files import read_json
 from graft_common.weight_files import INDEXES, weight_files
 from graft_store.cache import adapter_files
 
@@ -65,8 +65,8 @@ class RemoteModel(ABC):
         if MODULES not in self._files:
             return []
         try:
-            folders = {module["path"] for module in read_json(self.folder / MODULES)} - {""}
-        except (ValueError, TypeError, KeyError):
+            folders = {module["path"] for module in read_json(self.folder / MODULES, LaunchError)} - {""}
+        except (TypeError, KeyError):
             raise LaunchError(
                 f"The {MODULES} of {self.id} is not a list of modules: try another --revision."
             ) from None
