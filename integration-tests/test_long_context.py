@@ -84,6 +84,24 @@ def test_a_stream_holds_only_its_window(server):
         assert WINDOW <= metric(server, "lorax_batch_current_max_tokens") <= WINDOW + 3 * 16
 
 
+def test_a_long_request_of_gemma_3_holds_about_a_sixth_of_its_tokens_cache(tmp_path):
+    layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+    model, prompt = write_model(tmp_path, "gemma3_text", **layers), "A long prompt. " * 120
+    with serve(model) as server:
+        body = {"inputs": prompt, "parameters": {"ignore_eos_token": True}}
+        with server.post("/generate_stream", body, stream=True) as response:
+            lines = response.iter_lines()
+            next(lines)
+            held = metric(server, "lorax_batch_current_max_tokens")
+        # The stream runs on meanwhile, at most to the model's 4,096 positions.
+        assert len(prompt) / 6 < held < 4096 / 6 + 64
+        cold = server.generate(prompt, max_new_tokens=20, decoder_input_details=True)["details"]
+        assert_details_agree(reference_model(model), cold)
+        with counting(server, HITS) as hits:
+            cached = server.generate(prompt, max_new_tokens=20, details=True)["details"]
+        assert (hits, cached["tokens"]) == ([len(prompt) // 16 * 16], cold["tokens"])
+
+
 def test_copies_compute_their_prompt_once(server):
     prompt, sampled = random_tokens(1000, seed=1), {"temperature": 1, "max_tokens": 8}
     with counting(server, HITS) as hits:

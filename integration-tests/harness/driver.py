@@ -72,7 +72,8 @@ class Driver:
 
     def generate(self, generations, new_tokens=6, chunk=1000):
         """Runs them all in the same steps, with blocks in no particular order."""
-        free = iter(torch.randperm(self.shard.plan.kv_blocks).tolist())
+        groups = len(self.shard.cache_groups)
+        free = iter(torch.randperm(self.shard.plan.kv_blocks * groups).view(-1, groups).tolist())
         added = [
             NewRequest(i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start)
             for i, each in enumerate(generations)
@@ -96,6 +97,7 @@ def _rows(request, prompt, new_tokens, chunk, free):
     start = 0
     for tokens in pieces + [[LAST_SAMPLED]] * (new_tokens - 1):
         end = start + len(tokens)
-        blocks = [next(free) for position in range(start, end) if position % BLOCK_TOKENS == 0]
+        starts = [position for position in range(start, end) if position % BLOCK_TOKENS == 0]
+        blocks = [block for _ in starts for block in next(free)]
         yield StepRow(request, start, tokens, blocks, end >= len(prompt), prompt[start + 1 : end + 1])
         start = end

@@ -91,6 +91,7 @@ class Description(_message.Message):
     FP8_CACHE_FIELD_NUMBER: _builtins.int
     LAYER_PARAMETERS_FIELD_NUMBER: _builtins.int
     TABLE_PARAMETERS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -126,6 +127,10 @@ class Description(_message.Message):
     layer_parameters: _builtins.int
     """Of one layer, and of the embedding or the head."""
     table_parameters: _builtins.int
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """None for an encoder."""
+
     def __init__(
         self,
         *,
@@ -153,14 +158,43 @@ class Description(_message.Message):
         fp8_cache: _builtins.bool = ...,
         layer_parameters: _builtins.int = ...,
         table_parameters: _builtins.int = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Description: _TypeAlias = Description  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """Layers that keep the same tokens, and so share a block table. A block holds one group's layers, and
+    any block can serve any group: a stage's nth layers of all groups share their memory.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WINDOW_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    window: _builtins.int
+    """How many tokens a token sees, itself included, or zero for all."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        window: _builtins.int = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layers", b"layers", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class ExportTokenizerRequest(_message.Message):
@@ -245,7 +279,7 @@ class Plan(_message.Message):
     kernels: _builtins.str
     """"auto", "reference", "triton", "cpu", or a variant such as "cpu-avx2"."""
     kv_blocks: _builtins.int
-    """Zero for an encoder."""
+    """For each cache group. Zero for an encoder."""
     max_step_tokens: _builtins.int
     max_total_tokens: _builtins.int
     watermark_gamma: _builtins.float
@@ -435,7 +469,7 @@ class ShardState(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     ROPE_FIXED_UNTIL_FIELD_NUMBER: _builtins.int
     ROPE_HAS_TWO_REGIMES_FIELD_NUMBER: _builtins.int
-    WINDOW_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
@@ -454,8 +488,6 @@ class ShardState(_message.Message):
     longer ones act alike (LongRoPE), or each length in its own way (dynamic RoPE).
     """
     rope_has_two_regimes: _builtins.bool
-    window: _builtins.int
-    """The longest sliding window of all layers, or zero if one of them sees the whole sequence."""
     @_builtins.property
     def plan(self) -> Global___Plan:
         """As loaded: `dtype` is the one in use, and `kernels` names the variant."""
@@ -467,6 +499,10 @@ class ShardState(_message.Message):
     @_builtins.property
     def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """TASK_CLASSIFY_TOKENS: the name of each class."""
+
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """As in `Description`."""
 
     def __init__(
         self,
@@ -487,11 +523,11 @@ class ShardState(_message.Message):
         epoch: _builtins.int = ...,
         rope_fixed_until: _builtins.int = ...,
         rope_has_two_regimes: _builtins.bool = ...,
-        window: _builtins.int = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -885,8 +921,9 @@ class Step(_message.Message):
 
     @_builtins.property
     def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Appended to the request's table. Its first row lists the blocks from the prefix cache too.
-        Blocks that lie wholly before the window of a row's first token may be another request's.
+        """Appended to the request's table, which has one id for each cache group, block after block. Its
+        first row lists the blocks from the prefix cache too.
+        Blocks that lie wholly before their group's window of a row's first token may be another request's.
         """
 
     @_builtins.property

@@ -12,9 +12,9 @@ constexpr int kTaskQueries = 8 * kTileRows;
 
 void require_blocks(const Batch& batch, const Cache& cache) {
   for (const Row& row : batch.rows) {
-    const size_t needed = ceil_div(row.start + row.length, kBlockTokens);
+    const int needed = ceil_div(row.start + row.length, kBlockTokens);
     const auto exists = [&](int block) { return block >= 0 && block < cache.blocks; };
-    require(row.blocks.size() >= needed && std::all_of(row.blocks.begin(), row.blocks.end(), exists),
+    require(cache.block_count(row) >= needed && std::all_of(row.blocks.begin(), row.blocks.end(), exists),
             "a row's blocks are missing or outside the cache");
   }
 }
@@ -140,7 +140,7 @@ class QueryTile {
   template <int Blocks>
   __attribute__((noinline)) void score(int first_block) {
     const T* keys[Blocks];
-    for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(blocks_[first_block + b], head_);
+    for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(cache_.block(blocks_, first_block + b), head_);
     const int size = cache_.head_size, to_values = kBlockTokens * cache_.padded_size;
     Vec sums[Rows][Blocks * kStripVecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
@@ -202,8 +202,8 @@ class QueryTile {
     for_each_sum(sums,
                  [&](Vec& sum, int r, int v) { sum = load(weighted_[r] + column + v * kLanes) * decay_[r]; });
     const auto values_of = [&](int key) {
-      return cache_.values<T>(blocks_[key / kBlockTokens], head_) + key % kBlockTokens * stride +
-             column * kStep;
+      return cache_.values<T>(cache_.block(blocks_, key / kBlockTokens), head_) +
+             key % kBlockTokens * stride + column * kStep;
     };
     const int whole_end = end / kStep * kStep;
     for (int key = begin / kStep * kStep; key < whole_end;) {
@@ -278,7 +278,8 @@ Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache>
         (interleaved ? rotate_neighbours : rotate)(qkv[token] + head * size, (*angles)[token],
                                                    angles->columns / 2);
       }
-      const int block = batch.rows[batch.row_indices[token]].blocks[position / kBlockTokens];
+      const int block =
+          cache->block(batch.rows[batch.row_indices[token]].blocks.data(), position / kBlockTokens);
       with_cache_type(*cache, [&]<class T>() {
         for (int head = 0; head < cache->heads; ++head) {
           const float* key = qkv[token] + (query_heads + head) * size;

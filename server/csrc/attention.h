@@ -7,9 +7,9 @@ namespace graft::GRAFT_VARIANT {
 
 constexpr int kBlockTokens = kStrip;
 
-// One layer's keys and values. For each block and head it holds the keys as [feature][token], so
-// that a vector spans tokens, then the values as [token][feature]. Where the CPU multiplies pairs of
-// bfloat16, they are [feature / 2][token][2] and [token / 2][feature][2].
+// One layer's keys and values, in memory that its views share. For each block and head it holds the keys as
+// [feature][token], so that a vector spans tokens, then the values as [token][feature]. Where the CPU
+// multiplies pairs of bfloat16, they are [feature / 2][token][2] and [token / 2][feature][2].
 class Cache {
  public:
   Cache(Type type, int blocks, int heads, int head_size)
@@ -21,18 +21,30 @@ class Cache {
         key_scales(heads, 1),
         value_scales(heads, 1),
         // A new block would open a huge page in every layer at once, and clearing them would stall the step.
-        pages_(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type), /*huge=*/false) {}
+        pages_(
+            std::make_shared<Pages>(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type),
+                                    /*huge=*/false)),
+        data_(pages_->data()) {}
+
+  // For a layer of one cache group, whose entries in a row's blocks are `groups` apart.
+  Cache view(int group, int groups) const {
+    require(group >= 0 && group < groups, "no such cache group");
+    Cache view = *this;
+    view.group_ = group, view.groups_ = groups;
+    return view;
+  }
+  int block_count(const Row& row) const { return row.blocks.size() / groups_; }
+  int block(const int* row_blocks, int index) const { return row_blocks[index * groups_ + group_]; }
 
   template <class T>
   T* keys(int block, int head) const {
-    return reinterpret_cast<T*>(pages_.data()) +
-           (size_t(block) * heads + head) * 2 * kBlockTokens * padded_size;
+    return reinterpret_cast<T*>(data_) + (size_t(block) * heads + head) * 2 * kBlockTokens * padded_size;
   }
   template <class T>
   T* values(int block, int head) const {
     return keys<T>(block, head) + kBlockTokens * padded_size;
   }
-  size_t bytes() const { return pages_.size(); }
+  size_t bytes() const { return pages_->size(); }
   void set_scales(std::vector<float> of_keys, std::vector<float> of_values) {
     require(type == Type::float8 && int(of_keys.size()) == heads && int(of_values.size()) == heads,
             "only an FP8 cache has scales, one for each head");
@@ -45,7 +57,9 @@ class Cache {
   std::vector<float> key_scales, value_scales;
 
  private:
-  Pages pages_;
+  std::shared_ptr<Pages> pages_;
+  void* data_;
+  int group_ = 0, groups_ = 1;
 };
 
 // Writes each token's cosines and then its sines, times the amplitude. A token takes the row of

@@ -173,6 +173,7 @@ void bind_data(nb::module_& module) {
   nb::class_<Buffer>(module, "Buffer").def(nb::init<decltype(Buffer::array)>(), nb::arg().noconvert());
   nb::class_<Cache>(module, "Cache")
       .def(nb::init<Type, int, int, int>())
+      .def("view", &Cache::view)
       .def("set_scales", &Cache::set_scales)
       .def_prop_ro("nbytes", &Cache::bytes);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
@@ -253,7 +254,7 @@ void bind_sampling(nb::module_& module) {
         if (adapter.head) overwrite_logits(engine, x, *adapter.head, logits);
       },
       Released());
-  using Narrowing = std::tuple<int, float, int, float, float>;
+  using Narrowing = std::tuple<int, float, int, float, float, float>;
   module.def(
       "narrow",
       [](Engine& engine, const Buffer& buffer, const std::vector<Narrowing>& rows) {
@@ -261,8 +262,8 @@ void bind_sampling(nb::module_& module) {
         for (const Narrowing& row : rows)
           require(get<0>(row) >= 0 && get<0>(row) < logits.rows, "no such row");
         engine.pool.run(rows.size(), [&](int index) {
-          const auto [row, temperature, top_k, top_p, min_p] = rows[index];
-          narrow(row_of(logits, row), temperature, top_k, top_p, min_p);
+          const auto [row, temperature, top_k, top_p, min_p, typical_p] = rows[index];
+          narrow(row_of(logits, row), temperature, top_k, top_p, min_p, typical_p);
         });
       },
       Released());

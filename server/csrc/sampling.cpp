@@ -76,6 +76,41 @@ float nucleus_floor(std::span<const float> logits, float top_p) {
   return begin == end ? 0 : *begin;
 }
 
+// Keeps the tokens whose surprise is nearest the entropy, until they hold `typical_p` of the mass. The
+// highest logit is 0. Surprise differs from the entropy as a logit does from the mean one.
+void keep_typical(std::span<float> logits, float typical_p) {
+  std::vector<float> weights(logits.size() + kLanes);
+  for (size_t i = 0; i < logits.size(); i += kLanes) store(&weights[i], exp(load_logits(logits, i)));
+  double mass = 0, weighted = 0;
+  float lowest = 0;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (!std::isfinite(logits[i])) continue;
+    mass += weights[i], weighted += double(weights[i]) * logits[i], lowest = std::min(lowest, logits[i]);
+  }
+  const float mean = weighted / mass;
+  const auto distance = [&](size_t i) { return std::abs(logits[i] - mean); };
+
+  // A histogram finds the range of distances in which the mass is reached, so only that needs ordering.
+  constexpr int kBins = 1024;
+  const float bins_per_unit = (kBins - 1) / std::clamp(-lowest, 1.0f, 64.0f);
+  const auto bin_of = [&](size_t i) { return int(std::min(distance(i) * bins_per_unit, kBins - 1.0f)); };
+  double bins[kBins] = {}, missing = typical_p * mass;
+  for (size_t i = 0; i < logits.size(); ++i) bins[bin_of(i)] += weights[i];
+  int last_bin = 0;
+  while (last_bin < kBins - 1 && bins[last_bin] < missing) missing -= bins[last_bin++];
+  std::vector<std::pair<float, float>> candidates;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    if (bin_of(i) == last_bin) candidates.emplace_back(distance(i), weights[i]);
+  }
+  std::sort(candidates.begin(), candidates.end());
+  float farthest = INFINITY;
+  for (const auto& [own, weight] : candidates) {
+    farthest = own;
+    if ((missing -= weight) <= 0) break;
+  }
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = distance(i) > farthest ? -INFINITY : logits[i];
+}
+
 int token_at(std::span<const float> logits, float highest, double mass) {
   // Rounding can leave some mass over; the last possible token then takes it.
   size_t chunk = 0;
@@ -97,7 +132,8 @@ int token_at(std::span<const float> logits, float highest, double mass) {
 
 }  // namespace
 
-void narrow(std::span<float> logits, float temperature, int top_k, float top_p, float min_p) {
+void narrow(std::span<float> logits, float temperature, int top_k, float top_p, float min_p,
+            float typical_p) {
   const float highest = highest_of(logits);
   // NaN cannot be ordered; pick() reports it.
   if (!std::isfinite(mass_of(logits, highest))) return;
@@ -106,6 +142,7 @@ void narrow(std::span<float> logits, float temperature, int top_k, float top_p, 
   if (top_k > 0 && size_t(top_k) < logits.size()) drop_below(logits, kth_highest(logits, top_k));
   if (top_p > 0 && top_p < 1) drop_below(logits, nucleus_floor(logits, top_p));
   if (min_p > 0) drop_below(logits, std::log(min_p));
+  if (typical_p > 0 && typical_p < 1) keep_typical(logits, typical_p);
 }
 
 Pick pick(std::span<const float> logits, double quantile) {

@@ -5,9 +5,9 @@
 
 namespace graft::GRAFT_VARIANT {
 
-// Divides by the temperature, then sets to -inf what top-k, top-p and min-p leave out, in that
-// order. Zero turns a control off.
-void narrow(std::span<float> logits, float temperature, int top_k, float top_p, float min_p);
+// Divides by the temperature, then sets to -inf what top-k, top-p, min-p and typical-p leave out,
+// in that order. Zero turns a control off.
+void narrow(std::span<float> logits, float temperature, int top_k, float top_p, float min_p, float typical_p);
 
 struct Pick {
   int token;

@@ -19,6 +19,7 @@ from graft_server.kernels.interface import BLOCK_TOKENS
 from graft_server.layers.binder import Binder
 from graft_server.layers.rope import length_regimes
 from graft_server.layers.vocabulary import settle_tying
+from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
@@ -92,6 +93,7 @@ class Shard:
         config = replace(config, spec=settle_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
+        self.cache_groups = cache_groups(self.spec)
         self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = [*choice.notices, *config.quantization.notices]
@@ -109,7 +111,7 @@ class Shard:
         else:
             model.load(binder)
         checkpoint.require_all_read(harmless="|".join(unread))
-        self.weight_bytes, self._caches = binder.weight_bytes, binder.caches
+        self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
         self.runner = Runner(model, choice.kernels, watermark, self._pooler(folder), config.suppressed_tokens)
         ranks.connect(meeting, device)
@@ -129,11 +131,6 @@ class Shard:
         return hashlib.sha256(repr((plan, self._config)).encode()).hexdigest()
 
     @property
-    def window(self) -> int:
-        """The longest of all layers, on any stage. Zero if one of them sees the whole sequence."""
-        return max(filter(None, self.spec.windows), default=0) if all(self.spec.windows) else 0
-
-    @property
     def kv_bytes(self) -> int:
         return sum(cache.nbytes for cache in self._caches)
 
@@ -144,7 +141,7 @@ class Shard:
     def resize_pool(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""
         for cache in self._caches:
-            cache.resize(kv_blocks)
+            cache.resize(kv_blocks * len(self.cache_groups))
         self.plan = replace(self.plan, kv_blocks=kv_blocks)
 
     def record_graphs(self) -> None:
@@ -158,7 +155,10 @@ class Shard:
         longest = min(
             BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
         )
-        rows = [StepRow(0, 0, list(range(length)), new_blocks=[0], samples=True) for length in (longest, 1)]
+        blocks = range(len(self.cache_groups))
+        rows = [
+            StepRow(0, 0, list(range(length)), new_blocks=blocks, samples=True) for length in (longest, 1)
+        ]
         results = [self.runner.run(Step([row], [NewRequest(0)]))[0] for row in rows]
         self.runner.forget()
         if any(result.failure for result in results):

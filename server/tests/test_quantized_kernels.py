@@ -93,7 +93,10 @@ def test_an_fp8_cache_with_scales_holds_what_would_saturate_or_vanish_without(na
         CpuKernels(name.removeprefix("cpu-"), torch.float32, 1),
         ReferenceKernels(qkv.device, torch.float32),
     ):
-        cache, out = kernels.new_cache(3, 2, 20, fp8=True, scales=scales), torch.empty(40, 40)
+        cache, out = (
+            kernels.view_cache(kernels.new_cache(3, 2, 20, fp8=True), 0, 1, scales),
+            torch.empty(40, 40),
+        )
         ops = [
             kernels.rotate_and_cache(qkv, None, cache),
             kernels.attention(qkv, cache, Heads((0, 1, 2), 0.2), out),

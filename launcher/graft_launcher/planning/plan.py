@@ -182,7 +182,7 @@ def _budget(
         adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
     else:
         adapter_bytes = flags.adapter_memory * len(shares) // all_ranks
-    kv_heads = sum(len(share.layers) * share.kv_heads(model) for share in shares)
+    kv_heads = sum(share.cached_layers(model) * share.kv_heads(model) for share in shares)
     element = ELEMENT_BYTES[dtype]
     saved = model.packed_parameters * element - model.packed_bytes
     return DeviceBudget(

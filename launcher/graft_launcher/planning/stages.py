@@ -14,6 +14,11 @@ class RankShare:
     layers: range
     heads: range
 
+    def cached_layers(self, model: Description) -> int:
+        """Its layers, and the padding that makes its cache groups equal in size."""
+        sizes = [sum(layer in self.layers for layer in group.layers) for group in model.cache_groups]
+        return len(sizes) * max(sizes) if sizes else len(self.layers)
+
     def kv_heads(self, model: Description) -> int:
         group = model.heads // model.kv_heads
         return self.heads[-1] // group - self.heads[0] // group + 1

@@ -11,12 +11,12 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
 use self::core::EngineCore;
-use crate::scheduler::{Config, Event, Request, RopeRegimes, Scheduler};
+use crate::scheduler::{CacheGroup, Config, Event, Request, RopeRegimes, Scheduler};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::text::Grammar;
 use crate::types::options::Options;
-use crate::types::proto::Task;
+use crate::types::proto::{self, Task};
 use crate::types::stats::Load;
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
@@ -86,7 +86,8 @@ impl Engine {
             max_step_tokens: shards.plan.max_step_tokens as usize,
             steps_in_flight: shards.state.steps_in_flight.max(1) as usize,
             stages: shards.stages(),
-            window: (shards.state.window > 0).then_some(shards.state.window as usize),
+            // Made once for the life of the process.
+            cache_groups: shards.state.cache_groups.iter().map(cache_group).collect::<Vec<_>>().leak(),
             rope: RopeRegimes {
                 fixed_until: shards.state.rope_fixed_until as usize,
                 only_two: shards.state.rope_has_two_regimes,
@@ -153,6 +154,13 @@ impl Engine {
     fn send(&self, command: Command) {
         // If the engine has stopped, the listener is dropped here, and that ends its submission.
         let _ = self.commands.send(command);
+    }
+}
+
+fn cache_group(group: &proto::CacheGroup) -> CacheGroup {
+    match group.window {
+        0 => CacheGroup::FullAttention,
+        window => CacheGroup::SlidingWindow(window as usize),
     }
 }
 

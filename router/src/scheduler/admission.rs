@@ -81,7 +81,7 @@ impl Scheduler {
         }
         // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
         let coming = self.running.values().filter_map(Sequence::next_prompt_block);
-        let coming: Vec<_> = coming.filter(|(_, hash)| !self.pool.has(hash)).collect();
+        let coming: Vec<_> = coming.filter(|(_, hash)| !self.pool.has(&(0, *hash))).collect();
         let (mut next, mut fewest) = (None, usize::MAX);
         for (&id, sequence) in &self.waiting {
             let running = running_by_adapter.get(&sequence.adapter()).copied().unwrap_or(0);

@@ -1,18 +1,19 @@
 //! The pool of KV blocks. Blocks that nobody holds double as the prefix cache.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use lru::LruCache;
 
 pub type BlockId = u32;
 /// A hash of everything that decides a full block's contents.
 pub type BlockHash = blake3::Hash;
+/// With the index of the cache group whose layers the block holds.
+pub type GroupHash = (usize, BlockHash);
 
 #[derive(Clone, Default)]
 struct Block {
     ref_count: u32,
-    hash: Option<BlockHash>,
+    hash: Option<GroupHash>,
 }
 
 pub struct BlockPool {
@@ -21,7 +22,7 @@ pub struct BlockPool {
     blank: Vec<BlockId>,
     /// Not held, but still found by hash.
     cached: LruCache<BlockId, ()>,
-    by_hash: HashMap<BlockHash, BlockId>,
+    by_hash: HashMap<GroupHash, BlockId>,
 }
 
 impl BlockPool {
@@ -38,11 +39,11 @@ impl BlockPool {
         self.blank.len() + self.cached.len()
     }
 
-    pub fn is_all_available(&self) -> bool {
-        self.available() == self.blocks.len()
+    pub fn in_use(&self) -> usize {
+        self.blocks.len() - self.available()
     }
 
-    pub fn take(&mut self) -> Option<BlockId> {
+    fn take(&mut self) -> Option<BlockId> {
         let id = self.blank.pop().or_else(|| self.cached.pop_lru().map(|(id, ())| id))?;
         let block = &mut self.blocks[id as usize];
         if let Some(hash) = block.hash.take() {
@@ -52,62 +53,39 @@ impl BlockPool {
         Some(id)
     }
 
-    pub fn has(&self, hash: &BlockHash) -> bool {
+    pub fn has(&self, hash: &GroupHash) -> bool {
         self.by_hash.contains_key(hash)
     }
 
-    /// The longest prefix of `block_hashes` whose last `reach` blocks are cached, which are all that later
-    /// tokens read: the range of those blocks.
-    pub fn find(&self, block_hashes: &[BlockHash], reach: usize) -> Range<usize> {
-        let (mut found, mut run_start) = (0..0, 0);
-        for (end, hash) in (1_usize..).zip(block_hashes) {
-            if !self.has(hash) {
-                run_start = end;
-            }
-            if run_start <= end.saturating_sub(reach) {
-                found = end.saturating_sub(reach)..end;
-            } else if reach >= block_hashes.len() {
-                break;
-            }
-        }
-        found
-    }
-
-    /// Takes the cached blocks of `found` and `fresh` more, if that leaves `spare`.
-    pub fn take_table(&mut self, found: &[BlockHash], fresh: usize, spare: usize) -> Option<Vec<BlockId>> {
-        let mut table: Vec<BlockId> = found.iter().map(|hash| self.by_hash[hash]).collect();
-        let unheld = table.iter().filter(|&&id| self.blocks[id as usize].ref_count == 0).count();
+    /// Takes the cached blocks of `found` and then `fresh` more, if that leaves `spare`.
+    pub fn take_many(&mut self, found: &[GroupHash], fresh: usize, spare: usize) -> Option<Vec<BlockId>> {
+        let mut ids: Vec<BlockId> = found.iter().map(|hash| self.by_hash[hash]).collect();
+        let unheld = ids.iter().filter(|&&id| self.blocks[id as usize].ref_count == 0).count();
         if unheld + fresh + spare > self.available() {
             return None;
         }
-        for id in &table {
+        for id in &ids {
             self.cached.pop(id);
             self.blocks[*id as usize].ref_count += 1;
         }
-        table.extend((0..fresh).map_while(|_| self.take()));
-        Some(table)
+        ids.extend((0..fresh).map_while(|_| self.take()));
+        Some(ids)
     }
 
     /// Offers a full block to later requests. Of two blocks with the same contents, the first stays.
-    pub fn publish(&mut self, id: BlockId, hash: BlockHash) {
+    pub fn publish(&mut self, id: BlockId, hash: GroupHash) {
         if *self.by_hash.entry(hash).or_insert(id) == id {
             self.blocks[id as usize].hash = Some(hash);
         }
     }
 
-    pub fn release(&mut self, table: &[BlockId]) {
-        // Last first, so that a prefix outlives its continuations, which are useless without it.
-        for &id in table.iter().rev() {
-            let block = &mut self.blocks[id as usize];
-            block.ref_count -= 1;
-            if block.ref_count > 0 {
-                continue;
-            }
-            if block.hash.is_some() {
-                self.cached.put(id, ());
-            } else {
-                self.blank.push(id);
-            }
+    pub fn release(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id as usize];
+        block.ref_count -= 1;
+        match (block.ref_count, block.hash) {
+            (0, Some(_)) => drop(self.cached.put(id, ())),
+            (0, None) => self.blank.push(id),
+            _ => {}
         }
     }
 }

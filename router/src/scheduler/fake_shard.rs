@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{Config, Request};
+use super::{CacheGroup, Config, Request};
 use crate::types::proto::{EncoderOutput, NewRequest, RowFailure, Step, StepReply};
 
 pub const VOCABULARY: u32 = 4;
@@ -122,15 +122,21 @@ impl FakeShard {
                 reply.outputs.push(EncoderOutput { values: vec![held.states.len() as f32] });
                 continue;
             }
-            let first_seen = self.config.window.map_or(0, |window| (start + 1).saturating_sub(window));
-            for (position, &state) in held.states.iter().enumerate().skip(first_seen).rev() {
-                let slot =
-                    (held.table[position / self.config.block_tokens], position % self.config.block_tokens);
-                assert!(slot.0 < self.config.kv_blocks);
-                if position >= start {
-                    self.slots.insert(slot, if sampling.watermark { 0 } else { state });
-                } else if !sampling.watermark {
-                    assert_eq!(self.slots.get(&slot), Some(&state), "request {id} reads a wrong slot");
+            let Config { block_tokens, cache_groups, kv_blocks, .. } = self.config;
+            for (index, group) in cache_groups.iter().enumerate() {
+                let first_seen = match group {
+                    CacheGroup::FullAttention => 0,
+                    CacheGroup::SlidingWindow(window) => (start + 1).saturating_sub(*window),
+                };
+                for (position, &state) in held.states.iter().enumerate().skip(first_seen).rev() {
+                    let block = held.table[position / block_tokens * cache_groups.len() + index];
+                    assert!(block < kv_blocks * cache_groups.len() as u32);
+                    let (slot, state) = ((block, position % block_tokens), mix(state, index));
+                    if position >= start {
+                        self.slots.insert(slot, if sampling.watermark { 0 } else { state });
+                    } else if !sampling.watermark {
+                        assert_eq!(self.slots.get(&slot), Some(&state), "request {id} reads a wrong slot");
+                    }
                 }
             }
             let scored_end = held.states.len() - usize::from(step.samples[row]) - held.drafts;

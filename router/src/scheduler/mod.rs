@@ -1,6 +1,7 @@
 //! Decides what each step computes. It has no I/O and no clock: events go in, and steps come out.
 
 mod admission;
+mod block_table;
 mod blocks;
 mod decode;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::time::Duration;
 
+pub use self::block_table::CacheGroup;
 use self::blocks::BlockPool;
 use self::prefill_budget::PrefillBudget;
 pub use self::request::{Event, InstalledAdapter, Request, TokenLogprobs};
@@ -27,14 +29,14 @@ use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
+    /// For each cache group. The pool has them all, and any group may take more than its share.
     pub kv_blocks: u32,
     pub block_tokens: usize,
     pub max_step_tokens: usize,
     pub steps_in_flight: usize,
     /// Of the pipeline. With several, the first never learns a token but from the router.
     pub stages: usize,
-    /// How many tokens a token sees, itself included, in the layer that sees the most.
-    pub window: Option<usize>,
+    pub cache_groups: &'static [CacheGroup],
     pub rope: RopeRegimes,
     pub prefix_caching: bool,
     pub speculation: Speculation,
@@ -42,6 +44,12 @@ pub struct Config {
     pub max_token_gap: Option<Duration>,
     /// An encoder's row is a whole input. It uses no blocks, and yields a vector.
     pub encoder: bool,
+}
+
+impl Config {
+    fn new_pool(&self) -> BlockPool {
+        BlockPool::new(self.kv_blocks * self.cache_groups.len() as u32)
+    }
 }
 
 /// How a prompt's length changes the keys of all its tokens, as it does under dynamic RoPE and LongRoPE.
@@ -98,7 +106,7 @@ impl Scheduler {
         Self {
             totals: Totals::default(),
             config,
-            pool: BlockPool::new(config.kv_blocks),
+            pool: config.new_pool(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             installed: HashSet::new(),
@@ -121,8 +129,9 @@ impl Scheduler {
         self.running.len()
     }
 
+    /// The part of the pool that is in use, as tokens that every layer holds.
     pub fn kv_cache_tokens(&self) -> usize {
-        (self.config.kv_blocks as usize - self.pool.available()) * self.config.block_tokens
+        self.pool.in_use() * self.config.block_tokens / self.config.cache_groups.len().max(1)
     }
 
     /// It waits until its adapter is installed, which must then stay until the request ends.
@@ -171,7 +180,7 @@ impl Scheduler {
             sequence.release_blocks(&mut self.pool);
             self.waiting.insert(id, sequence);
         }
-        self.pool = BlockPool::new(self.config.kv_blocks);
+        self.pool = self.config.new_pool();
         self.pending_step = Step { number: self.pending_step.number, ..Step::default() };
         self.installed.clear();
         let mut culprits = Vec::new();

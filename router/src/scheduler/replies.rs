@@ -56,7 +56,7 @@ impl Scheduler {
                 self.take_off_shards(id);
             }
         }
-        ensure!(!self.running.is_empty() || self.pool.is_all_available(), "KV blocks have leaked");
+        ensure!(!self.running.is_empty() || self.pool.in_use() == 0, "KV blocks have leaked");
         Ok(events)
     }
 }

@@ -1,7 +1,8 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
 use super::Config;
-use super::blocks::{BlockHash, BlockId, BlockPool};
+use super::block_table::BlockTable;
+use super::blocks::{BlockHash, BlockPool};
 use super::prompt_lookup::PromptLookup;
 use super::request::{Event, Request, TokenLogprobs};
 use crate::types::proto::{NewRequest, Step, TokenMask};
@@ -32,7 +33,6 @@ pub struct Sequence {
     id: RequestId,
     request: Request,
     block_tokens: usize,
-    window: Option<usize>,
     /// The prompt, then the sampled tokens whose replies have arrived.
     tokens: Vec<u32>,
     /// How many of the prompt's positions have had their scores reported.
@@ -48,9 +48,10 @@ pub struct Sequence {
     block_hashes: Vec<BlockHash>,
     prompt_lookup: PromptLookup,
     placement: Placement,
+    blocks: BlockTable,
 }
 
-/// All that a sequence has on the shards. It can be rebuilt from the tokens.
+/// With its blocks, all that a sequence has on the shards. It can be rebuilt from the tokens.
 #[derive(Default)]
 struct Placement {
     first_step: u64,
@@ -58,11 +59,6 @@ struct Placement {
     num_scheduled_tokens: usize,
     has_drafts_in_flight: bool,
     samples_in_flight: usize,
-    blocks: Vec<BlockId>,
-    sent_blocks: usize,
-    published_blocks: usize,
-    /// These first blocks have left the window, and are no longer its own.
-    freed_blocks: usize,
 }
 
 impl Sequence {
@@ -75,7 +71,6 @@ impl Sequence {
         let mut sequence = Self {
             id,
             block_tokens: config.block_tokens.max(1),
-            window: config.window,
             tokens: request.prompt.clone(),
             scored: if request.prompt_logprobs { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
@@ -87,6 +82,7 @@ impl Sequence {
             block_hashes: Vec::new(),
             prompt_lookup: PromptLookup::default(),
             placement: Placement::default(),
+            blocks: BlockTable::new(config.cache_groups, config.block_tokens.max(1)),
             request,
         };
         sequence.extend_block_hashes(usize::MAX);
@@ -165,7 +161,7 @@ impl Sequence {
 
     /// The index and hash of the next block of its prompt that it will offer to others.
     pub fn next_prompt_block(&self) -> Option<(usize, BlockHash)> {
-        let index = self.placement.published_blocks;
+        let index = self.blocks.published();
         let hash =
             self.block_hashes.get(index).filter(|_| index < self.request.prompt.len() / self.block_tokens)?;
         Some((index, *hash))
@@ -179,49 +175,28 @@ impl Sequence {
     pub fn take_blocks(&mut self, pool: &mut BlockPool, spare: usize) -> bool {
         let reusable = self.reusable_blocks();
         self.extend_block_hashes(reusable);
-        let reach = self.window.map_or(usize::MAX, |window| (window - 1).div_ceil(self.block_tokens));
-        let found = pool.find(&self.block_hashes[..reusable.min(self.block_hashes.len())], reach);
-        let fresh = self.tokens.len().div_ceil(self.block_tokens) - found.end;
-        let Some(held) = pool.take_table(&self.block_hashes[found.clone()], fresh, spare) else {
-            return false;
-        };
-        // Entries before the window are never read, but the shards want a block's id in each.
-        self.placement.blocks = [vec![held[0]; found.start], held].concat();
-        self.placement.freed_blocks = found.start;
-        self.placement.published_blocks = found.end;
-        self.placement.num_scheduled_tokens = found.end * self.block_tokens;
-        true
+        let hashes = &self.block_hashes[..reusable.min(self.block_hashes.len())];
+        let cached_tokens = self.blocks.allocate(pool, hashes, self.tokens.len(), spare);
+        self.placement.num_scheduled_tokens = cached_tokens.unwrap_or(0);
+        cached_tokens.is_some()
     }
 
     /// Takes blocks for the next `tokens`, and returns how many of those have one.
     pub fn grow(&mut self, pool: &mut BlockPool, tokens: usize) -> usize {
-        let Placement { blocks, num_scheduled_tokens, .. } = &mut self.placement;
-        let needed = (*num_scheduled_tokens + tokens).div_ceil(self.block_tokens);
-        blocks.extend((blocks.len()..needed).map_while(|_| pool.take()));
-        tokens.min(blocks.len() * self.block_tokens - *num_scheduled_tokens)
+        let scheduled = self.placement.num_scheduled_tokens;
+        tokens.min(self.blocks.grow(pool, scheduled + tokens) - scheduled)
     }
 
-    /// Offers the blocks that are now full to others, and frees those that no later token sees.
     pub fn settle_blocks(&mut self, pool: &mut BlockPool, computed_tokens: usize) {
-        let full = computed_tokens / self.block_tokens;
-        self.extend_block_hashes(full);
-        let Placement { blocks, published_blocks, freed_blocks, .. } = &mut self.placement;
-        for (&id, &hash) in blocks[..full].iter().zip(&self.block_hashes).skip(*published_blocks) {
-            pool.publish(id, hash);
-        }
-        *published_blocks = full;
-        if let Some(window) = self.window {
-            let passed = (computed_tokens + 1).saturating_sub(window) / self.block_tokens;
-            pool.release(&blocks[*freed_blocks..passed]);
-            *freed_blocks = passed;
-        }
+        self.extend_block_hashes(computed_tokens / self.block_tokens);
+        self.blocks.settle(pool, &self.block_hashes, computed_tokens);
     }
 
     /// Rows in flight may still write to these blocks, but steps run in order, so they are done
     /// before the next holder's rows begin.
     pub fn release_blocks(&mut self, pool: &mut BlockPool) {
-        let Placement { blocks, freed_blocks, .. } = std::mem::take(&mut self.placement);
-        pool.release(&blocks[freed_blocks..]);
+        self.placement = Placement::default();
+        self.blocks.release(pool);
     }
 
     fn extend_block_hashes(&mut self, blocks: usize) {
@@ -268,9 +243,7 @@ impl Sequence {
         let start = placement.num_scheduled_tokens;
         let end = start + length;
         let scored_positions = start.max(self.scored)..end.min(self.request.prompt.len() - 1);
-        let blocks = (end + drafts.len()).div_ceil(self.block_tokens);
-        let blocks = blocks.clamp(placement.sent_blocks, placement.blocks.len());
-        let new_blocks = &placement.blocks[placement.sent_blocks..blocks];
+        let new_blocks = self.blocks.send_up_to(end + drafts.len());
 
         if samples && let Some(mask) = &self.mask {
             step.masks.push(TokenMask { row: step.requests.len() as u32, allowed: mask.clone() });
@@ -288,7 +261,6 @@ impl Sequence {
         step.score_targets.extend(scored_positions.clone().map(|at| self.tokens[at + 1]));
 
         placement.num_scheduled_tokens = end;
-        placement.sent_blocks = blocks;
         placement.samples_in_flight += usize::from(samples);
         placement.has_drafts_in_flight = !drafts.is_empty();
         Row { request: self.id, end, scores: scored_positions.len(), samples, drafts }

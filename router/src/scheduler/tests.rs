@@ -4,6 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::CacheGroup::{FullAttention, SlidingWindow};
 use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
 use super::*;
 use crate::types::proto::{Sampling, StepReply};
@@ -17,7 +18,7 @@ const CONFIG: Config = Config {
     max_step_tokens: 8,
     steps_in_flight: 1,
     stages: 1,
-    window: None,
+    cache_groups: &[FullAttention],
     rope: RopeRegimes { fixed_until: 0, only_two: false },
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
@@ -115,7 +116,7 @@ impl World {
         while self.send() || self.receive() || self.give_mask() {
             assert!(self.steps.len() < 10_000, "the scheduler makes no progress");
         }
-        assert!(self.scheduler.pool.is_all_available() && self.shard.is_empty());
+        assert!(self.scheduler.pool.in_use() == 0 && self.shard.is_empty());
         assert!(self.requests.iter().all(|(_, outcome)| outcome.ended || outcome.cancelled));
     }
 
@@ -190,7 +191,7 @@ prop_compose! {
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
         is_pipeline in any::<bool>(),
-        window in prop::option::of(1..12_usize),
+        windows in vec(prop::option::of(1..12_usize), 1..4),
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
         max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
     ) -> Config {
@@ -202,7 +203,7 @@ prop_compose! {
             max_step_tokens,
             steps_in_flight,
             stages: if is_pipeline { steps_in_flight } else { 1 },
-            window,
+            cache_groups: Vec::from_iter(windows.into_iter().map(|it| it.map_or(FullAttention, SlidingWindow))).leak(),
             prefix_caching,
             speculation: Speculation { tokens, max_batch_size },
             max_token_gap,
@@ -269,7 +270,7 @@ proptest! {
 
     #[test]
     fn an_encoder_gets_whole_inputs(lengths in vec(1..=8_usize, 0..20), steps_in_flight in 1..3_usize) {
-        let config = Config { encoder: true, kv_blocks: 0, block_tokens: 0, steps_in_flight, ..CONFIG };
+        let config = Config { encoder: true, cache_groups: &[], block_tokens: 0, steps_in_flight, ..CONFIG };
         let mut world = World::new(config);
         lengths.iter().for_each(|&length| world.submit(request(vec![1; length], 0)));
         world.run_until_idle();
@@ -378,7 +379,7 @@ fn another_adapters_request_does_not_wait_behind_a_flood() {
 
 #[test]
 fn an_encoders_query_does_not_wait_behind_batches() {
-    let mut world = World::new(Config { encoder: true, kv_blocks: 0, block_tokens: 0, ..CONFIG });
+    let mut world = World::new(Config { encoder: true, cache_groups: &[], block_tokens: 0, ..CONFIG });
     for end in [100, 200] {
         (0..100).for_each(|_| world.submit(Request { group: Some(end), ..request([1; 8], 0) }));
     }

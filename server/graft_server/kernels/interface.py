@@ -35,6 +35,7 @@ class Row(NamedTuple):
     # A back end that runs ahead also takes ~n for the token that `pick` last kept at n.
     tokens: list[int]
     start: int
+    # One id for each cache group, block after block.
     blocks: list[int]
     adapter: Adapter | None
     # Some kinds of RoPE depend on it.
@@ -107,6 +108,7 @@ class Narrowing(NamedTuple):
     top_k: int
     top_p: float
     min_p: float
+    typical_p: float = 0
 
 
 class Kernels(Protocol):
@@ -127,12 +129,16 @@ class Kernels(Protocol):
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         """The copy that steps use. On a CPU it takes no further memory."""
 
-    def new_cache(
-        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
-    ) -> Cache:
-        """One layer's keys and values.
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
+        """Memory for one layer's keys and values, or for one layer of each cache group.
 
-        FP8 is e4m3fn, and saturates. It may hold them divided by `scales`: float32 [2, KV heads], keys first.
+        FP8 is e4m3fn, and saturates.
+        """
+
+    def view_cache(self, cache: Cache, group: int, groups: int, scales: Tensor | None = None) -> Cache:
+        """The same memory, for a layer whose blocks are `row.blocks[group::groups]`.
+
+        FP8 may hold keys and values divided by `scales`: float32 [2, KV heads], keys first.
         """
 
     def new_batch(self, rows: Sequence[Row]) -> Batch: ...

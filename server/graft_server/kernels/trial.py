@@ -92,5 +92,5 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
 
     logits = buffer(WIDTH)
     kernels.keep_allowed(logits, {1: bytes([0b1010, 1])})
-    kernels.narrow(logits, [Narrowing(0, 0.7, 20, 0.9, 0.01)])
+    kernels.narrow(logits, [Narrowing(0, 0.7, 20, 0.9, 0.01, 0.8)])
     return out | {"sampling": torch.tensor(kernels.pick(logits, [0.5, -1])())}

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from graft_server.kernels.interface import Cache, Heads, Op
-from graft_server.layers.binder import Binder
+from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.projections import Outputs, split_by_input, split_by_output
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
@@ -51,12 +51,12 @@ class Attention:
         )
         self._spec, self._layer, self._own_kv = spec, layer, own_kv
 
-    def new_cache(self, binder: Binder, blocks: int) -> Cache:
+    def new_cache(self, binder: Binder, slot: CacheSlot) -> Cache:
         spec, own = self._spec, self._own_kv
         keys, values = (spec.names.in_layer(self._layer, each) for each in (spec.names.key, spec.names.value))
         scales = binder.checkpoint.cache_scales(keys, values, spec.kv_heads)
         return binder.cache(
-            blocks, len(own), spec.head_size, None if scales is None else scales[:, own.start : own.stop]
+            slot, len(own), spec.head_size, None if scales is None else scales[:, own.start : own.stop]
         )
 
     def bind(self, binder: Binder, x: Tensor, angles: Tensor | None, cache: Cache, out: Tensor) -> list[Op]:

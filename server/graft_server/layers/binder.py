@@ -1,6 +1,7 @@
 """Gives layers their weights, buffers and caches, and counts the memory."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,13 +29,24 @@ def norm_parameters(
     return own("weight", spec.norm_offset), own("bias", 0) if spec.norm_bias else None
 
 
+class CacheSlot(NamedTuple):
+    """Where a layer keeps its keys and values."""
+
+    # Of all groups together.
+    blocks: int
+    # Layers of different groups have the same, since no block serves two groups at once.
+    memory: int = 0
+    group: int = 0
+    groups: int = 1
+
+
 class Binder:
     def __init__(self, kernels: Kernels, checkpoint: Checkpoint, step_tokens: int) -> None:
         self.kernels = kernels
         self.checkpoint = checkpoint
         self.step_tokens = step_tokens
         self.weight_bytes = 0
-        self.caches: list[Cache] = []
+        self.caches: dict[int, Cache] = {}
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
     def buffer(self, name: str, width: int, rows: int | None = None) -> Tensor:
@@ -65,8 +77,8 @@ class Binder:
         weight, bias = norm_parameters(place, spec, self.checkpoint, {})
         return Norm(weight, bias, spec.norm_epsilon, spec.layer_norm, place.site)
 
-    def cache(self, blocks: int, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
-        fp8 = self.checkpoint.quantization.fp8_cache
-        cache = self.kernels.new_cache(blocks, kv_heads, head_size, fp8, scales)
-        self.caches.append(cache)
-        return cache
+    def cache(self, slot: CacheSlot, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
+        if slot.memory not in self.caches:
+            fp8 = self.checkpoint.quantization.fp8_cache
+            self.caches[slot.memory] = self.kernels.new_cache(slot.blocks, kv_heads, head_size, fp8)
+        return self.kernels.view_cache(self.caches[slot.memory], slot.group, slot.groups, scales)

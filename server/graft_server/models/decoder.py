@@ -10,10 +10,11 @@ from torch import Tensor
 from graft_server.adapters.resident import ResidentAdapter
 from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
 from graft_server.kernels.staging import upload
-from graft_server.layers.binder import Binder
+from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.block import Block
 from graft_server.layers.rope import Rope
 from graft_server.layers.vocabulary import Embedding, Head, bind_positions
+from graft_server.models.cache_groups import cache_groups
 from graft_server.models.spec import Spec
 from graft_server.ranks import Ranks
 from graft_server.weights.layout import Layout
@@ -42,6 +43,7 @@ class Decoder:
         )
         self._head = Head(spec, ranks, layout)
         self._ranks = ranks
+        self._cache_groups = cache_groups(spec)
         self.has_head = ranks.in_last_stage
         for table, is_own in ((layout.embedding, ranks.in_first_stage), (layout.head, self.has_head)):
             if table and not is_own:
@@ -77,8 +79,9 @@ class Decoder:
             ops.append(kernels.turn(rope.table(longest).to(kernels.device), rope.amplitude, angles[rope]))
         # Experts take scratch memory that a dense layer does not.
         rehearsed = min(filter(spec.expert_names, self._blocks), default=min(self._blocks))
+        slots = self._cache_slots(kv_blocks)
         for layer, block in self._blocks.items():
-            cache = block.attention.new_cache(binder, kv_blocks)
+            cache = block.attention.new_cache(binder, slots[layer])
             ops += block.bind(
                 binder, residual, pending, angles[ropes[layer]] if ropes else None, cache, delta
             )
@@ -99,6 +102,14 @@ class Decoder:
         self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
         self._project = kernels.sequence(self._head.bind(binder, head_weight, self._chosen, self._logits))
 
+    def _cache_slots(self, kv_blocks: int) -> dict[int, CacheSlot]:
+        count = len(self._cache_groups)
+        return {
+            layer: CacheSlot(kv_blocks * count, memory, index, count)
+            for index, group in enumerate(self._cache_groups)
+            for memory, layer in enumerate(each for each in group.layers if each in self._blocks)
+        }
+
     def record(self, most_rows: int, most_rank: int) -> None:
         """Once the caches have their last size."""
         self._body = self._kernels.record(self._body, most_rows, most_rank)
@@ -117,7 +128,7 @@ class Decoder:
 
     def rehearse(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so the first do."""
-        blocks = [0] * -(-context // BLOCK_TOKENS)
+        blocks = [0] * -(-context // BLOCK_TOKENS) * len(self._cache_groups)
         lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
         self._run(self._first_layers, [Row([0] * each, context - each, blocks, None) for each in lengths])
         positions = min(tokens, LOGIT_TILE) if self.has_head else 0

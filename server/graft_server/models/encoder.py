@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Row
-from graft_server.layers.binder import Binder
+from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.block import Block
 from graft_server.layers.vocabulary import Embedding, bind_positions
 from graft_server.models.spec import Spec
@@ -33,7 +33,7 @@ class Encoder:
             kernels.norm(states, delta, 1, binder.norm(self._first_norm, spec), states),
         ]
         # Nothing outlives a layer, so all share one cache. At worst each token is a row with a block.
-        cache = self._blocks[0].attention.new_cache(binder, binder.step_tokens)
+        cache = self._blocks[0].attention.new_cache(binder, CacheSlot(binder.step_tokens))
         for block in self._blocks:
             ops += block.bind_norms_last(binder, states, cache, delta)
             if block is self._blocks[0]:

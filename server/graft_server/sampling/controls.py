@@ -37,14 +37,3 @@ def add_bias(logits: Tensor, bias: Mapping[int, float]) -> None:
     known = {token: value for token, value in bias.items() if token < width}
     tokens = upload(torch.tensor(list(known), dtype=torch.long), logits.device)
     logits[tokens] += upload(torch.tensor(list(known.values()), dtype=logits.dtype), logits.device)
-
-
-def keep_typical(logits: Tensor, mass: float) -> None:
-    """Keeps the tokens whose surprise is nearest the entropy, until they hold `mass`."""
-    logprobs = logits.log_softmax(0)
-    probabilities = logprobs.exp()
-    distances = (logprobs - (probabilities * logprobs).nansum()).abs()
-    ordered, order = distances.sort()
-    # A GPU's sums vary in their last bits, and every rank must keep the same tokens.
-    short = (probabilities[order].double().cumsum(0)[:-1] < mass).sum(0, keepdim=True)
-    logits.masked_fill_(distances > ordered[short], -torch.inf)

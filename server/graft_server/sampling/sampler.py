@@ -97,16 +97,13 @@ class Sampler:
                 controls.add_bias(logits[row], dict.fromkeys(sampling.end_tokens, -math.inf))
             if position.allowed is not None:
                 masks[row] = position.allowed
-            if sampling.temperature not in (0, 1) or sampling.top_k or sampling.top_p or sampling.min_p:
-                top_k = min(sampling.top_k, logits.shape[1])
-                narrowings.append(Narrowing(row, sampling.temperature, top_k, sampling.top_p, sampling.min_p))
+            cuts = min(sampling.top_k, logits.shape[1]), sampling.top_p, sampling.min_p, sampling.typical_p
+            if sampling.temperature not in (0, 1) or any(cuts):
+                narrowings.append(Narrowing(row, sampling.temperature, *cuts))
         if masks:
             self._kernels.keep_allowed(logits, masks)
         if narrowings:
             self._kernels.narrow(logits, narrowings)
-        for row, position in choosing:
-            if 0 < position.sampling.typical_p < 1:
-                controls.keep_typical(logits[row], position.sampling.typical_p)
 
 
 def _likeliest(logits: Tensor, normalizer: float, count: int) -> list[tuple[int, float]]:

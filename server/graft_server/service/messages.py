@@ -10,6 +10,7 @@ from typing import Any
 from graft_proto import shard_pb2 as pb
 from graft_server.adapters.merging import Merge
 from graft_server.adapters.resident import ResidentAdapter
+from graft_server.models.cache_groups import CacheGroup
 from graft_server.sampling.settings import Sampling
 from graft_server.shard import Plan
 from graft_server.step import NewRequest, RowResult, Step, StepRow
@@ -41,6 +42,10 @@ def write_adapter(adapter: ResidentAdapter) -> pb.PreparedAdapter:
         if own := adapter.text.tokenizer:
             message.text.tokenizer_file, message.text.tokenizer_digest = str(own.file), own.digest
     return message
+
+
+def write_cache_groups(groups: Sequence[CacheGroup]) -> list[pb.CacheGroup]:
+    return [pb.CacheGroup(window=group.window, layers=group.layers) for group in groups]
 
 
 def read_step(message: pb.Step) -> Step:

@@ -23,11 +23,19 @@ from graft_proto import shard_pb2_grpc
 from graft_server.device import device_name, free_memory, pick_device, use_device
 from graft_server.kernels.choice import read_traits
 from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.ranks import Meeting
 from graft_server.runner import StartedStep
-from graft_server.service.messages import read_adapter_files, read_plan, read_step, write_adapter, write_reply
+from graft_server.service.messages import (
+    read_adapter_files,
+    read_plan,
+    read_step,
+    write_adapter,
+    write_cache_groups,
+    write_reply,
+)
 from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import made_ahead
 from graft_server.shard import Shard, dtype_name
@@ -88,6 +96,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
             // spec.layers,
             table_parameters=spec.vocab_size * spec.hidden_size,
+            cache_groups=write_cache_groups(cache_groups(spec)),
             lacks_bfloat16=read_traits(device).lacks_bfloat16,
         )
 
@@ -169,7 +178,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             notices=shard.notices,
             labels=shard.spec.labels,
             epoch=self._epoch,
-            window=shard.window,
+            cache_groups=write_cache_groups(shard.cache_groups),
         )
 
 

@@ -171,7 +171,8 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
         kv_heads, blocks = len(bounds) - 1, iter(torch.randperm(60).tolist())
         # Powers of two, so that no division can round another way.
         scales = torch.tensor([[0.25, 2], [4, 0.5]])[:, :kv_heads] if fp8 else None
-        cache, width = kernels.new_cache(60, kv_heads, size, fp8, scales), (bounds[-1] + 2 * kv_heads) * size
+        cache = kernels.view_cache(kernels.new_cache(60, kv_heads, size, fp8), 0, 1, scales)
+        width = (bounds[-1] + 2 * kv_heads) * size
         # Whatever an earlier request left in a block must not show.
         for part in (cache.keys, cache.values):
             part.view(torch.uint8).fill_(0xFF)

@@ -8,7 +8,7 @@ fn rows_per_step(world: &World) -> Vec<usize> {
 
 #[test]
 fn blocks_that_leave_the_window_are_freed() {
-    let mut world = World::new(Config { window: Some(6), ..CONFIG });
+    let mut world = World::new(Config { cache_groups: &[SlidingWindow(6)], ..CONFIG });
     world.submit(request([1; 40], 60));
     let mut held = Vec::new();
     while world.send() && world.receive() {
@@ -19,8 +19,19 @@ fn blocks_that_leave_the_window_are_freed() {
 }
 
 #[test]
+fn a_group_with_a_window_frees_its_blocks_beside_one_that_keeps_all() {
+    const GROUPS: &[CacheGroup] = &[SlidingWindow(4), FullAttention, SlidingWindow(4), SlidingWindow(4)];
+    let mut world = World::new(Config { cache_groups: GROUPS, max_step_tokens: 256, ..CONFIG });
+    world.submit(request([1; 201], 2));
+    assert!(world.send() && world.receive());
+    assert_eq!(world.scheduler.kv_cache_tokens(), (204 + 3 * 8) / 4);
+    world.run_until_idle();
+    assert_eq!(world.cost_of(request([1; 201], 1)), 1);
+}
+
+#[test]
 fn a_prefix_is_reused_as_long_as_its_last_window_is_cached() {
-    let mut world = World::new(Config { window: Some(6), kv_blocks: 11, ..CONFIG });
+    let mut world = World::new(Config { cache_groups: &[SlidingWindow(6)], kv_blocks: 11, ..CONFIG });
     assert_eq!(world.cost_of(request([1; 41], 1)), 41);
     assert_eq!(world.cost_of(request([2; 24], 1)), 24, "which takes the first prompt's first blocks");
     assert_eq!(world.cost_of(request([1; 41], 1)), 1);

@@ -60,14 +60,15 @@ class CpuKernels:
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
 
-    def new_cache(
-        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
-    ) -> Cache:
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
         element = self._native.Type["float8" if fp8 else str(self._dtype).removeprefix("torch.")]
-        cache = self._native.Cache(element, blocks, kv_heads, head_size)
+        return self._native.Cache(element, blocks, kv_heads, head_size)
+
+    def view_cache(self, cache: Cache, group: int, groups: int, scales: Tensor | None = None) -> Cache:
+        view = cache.view(group, groups)
         if scales is not None:
-            cache.set_scales(*scales.tolist())
-        return cache
+            view.set_scales(*scales.tolist())
+        return view
 
     def new_batch(self, rows: Sequence[Row]) -> Batch:
         # A list of its own: the batch keeps it, and through it the adapters, alive.

@@ -11,20 +11,40 @@ TILE = 256
 
 
 @dataclass
+class CacheMemory:
+    # Keys and values, each [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
+    halves: tuple[Tensor, ...]
+
+
+@dataclass
 class PagedCache:
-    # Both are [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
-    keys: Tensor
-    values: Tensor
+    memory: CacheMemory
     # float32 [2, KV heads]: what the keys and the values are held divided by. Ones, unless they are FP8.
     scales: Tensor
+    group: int = 0
+    groups: int = 1
+
+    def __post_init__(self) -> None:
+        self.scales = self.scales.contiguous().to(self.keys.device)
+
+    @property
+    def keys(self) -> Tensor:
+        return self.memory.halves[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self.memory.halves[1]
 
     @property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
+    def view(self, group: int, groups: int, scales: Tensor | None) -> "PagedCache":
+        return PagedCache(self.memory, self.scales if scales is None else scales, group, groups)
+
     def resize(self, blocks: int) -> None:
-        """Forgets what it held. Ops that are bound to it follow; graphs do not."""
-        self.keys, self.values = self.keys.new_empty(2, blocks * BLOCK_TOKENS, *self.keys.shape[1:])
+        """Forgets what it held. Its views and the ops that are bound to them follow; graphs do not."""
+        self.memory.halves = self.keys.new_empty(2, blocks * BLOCK_TOKENS, *self.keys.shape[1:]).unbind()
 
 
 def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> None:

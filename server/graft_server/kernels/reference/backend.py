@@ -21,7 +21,7 @@ from graft_server.kernels.interface import (
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import sampling
 from graft_server.kernels.reference.adapter import PlainAdapter
-from graft_server.kernels.reference.attention import PagedCache, attend, narrowed, rotate
+from graft_server.kernels.reference.attention import CacheMemory, PagedCache, attend, narrowed, rotate
 from graft_server.kernels.reference.linear import (
     DenseWeight,
     PlainWeight,
@@ -52,8 +52,7 @@ class DeviceBatch:
         self.prompt_lengths = torch.tensor(
             [row.prompt_length for row in rows for _ in row.tokens], device=device
         )
-        # For each row, where all of its tokens so far are in the cache.
-        self.slots = [_slots(row).to(device) for row in rows]
+        self._slots: dict[int, list[Tensor]] = {}
         owners = [row.adapter for row in rows for _ in row.tokens]
         self.users = [
             (adapter, torch.tensor([owner is adapter for owner in owners], device=device))
@@ -61,9 +60,16 @@ class DeviceBatch:
             if adapter is not None
         ]
 
+    def slots(self, cache: PagedCache) -> list[Tensor]:
+        """For each row, where all of its tokens so far are in the cache."""
+        if cache.group not in self._slots:
+            self._slots[cache.group] = [_slots(row, cache).to(self.ids.device) for row in self.rows]
+        return self._slots[cache.group]
 
-def _slots(row: Row) -> Tensor:
-    slots = torch.tensor(row.blocks, dtype=torch.long)[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
+
+def _slots(row: Row, cache: PagedCache) -> Tensor:
+    blocks = torch.tensor(row.blocks[cache.group :: cache.groups], dtype=torch.long)
+    slots = blocks[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
     return slots.flatten()[: row.start + len(row.tokens)]
 
 
@@ -95,13 +101,15 @@ class ReferenceKernels:
     def upload_adapter(self, adapter: PlainAdapter) -> PlainAdapter:
         return PlainAdapter(adapter.tensors, self.device, copy=False)
 
-    def new_cache(
-        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
-    ) -> PagedCache:
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
         dtype = torch.float8_e4m3fn if fp8 else self._dtype
         both = torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=dtype, device=self.device)
-        scales = torch.ones(2, kv_heads) if scales is None else scales.contiguous()
-        return PagedCache(both[0], both[1], scales.to(self.device))
+        return PagedCache(CacheMemory(both.unbind()), torch.ones(2, kv_heads))
+
+    def view_cache(
+        self, cache: PagedCache, group: int, groups: int, scales: Tensor | None = None
+    ) -> PagedCache:
+        return cache.view(group, groups, scales)
 
     def new_batch(self, rows: Sequence[Row]) -> DeviceBatch:
         return DeviceBatch(rows, self.device)
@@ -175,7 +183,8 @@ class ReferenceKernels:
             heads = qkv[: batch.tokens].view(batch.tokens, -1, head_size)
             if angles is not None:
                 rotate(heads[:, :-kv_heads], angles[: batch.tokens], interleaved)
-            slots = torch.cat([own[row.start :] for own, row in zip(batch.slots, batch.rows, strict=True)])
+            rows = zip(batch.slots(cache), batch.rows, strict=True)
+            slots = torch.cat([own[row.start :] for own, row in rows])
             keys, values = (heads[:, -2 * kv_heads :] / cache.scales.view(-1, 1)).chunk(2, dim=1)
             cache.keys[slots] = narrowed(keys, cache.keys.dtype)
             cache.values[slots] = narrowed(values, cache.values.dtype)
@@ -185,7 +194,7 @@ class ReferenceKernels:
     def attention(self, qkv: Tensor, cache: PagedCache, heads: Heads, out: Tensor) -> Op:
         def run(batch: DeviceBatch) -> None:
             queries = qkv[: batch.tokens, : out.shape[1]].view(batch.tokens, heads.bounds[-1], -1)
-            rows = zip(torch.split(queries, batch.lengths), batch.slots, strict=True)
+            rows = zip(torch.split(queries, batch.lengths), batch.slots(cache), strict=True)
             out[: batch.tokens] = torch.cat(
                 [attend(own, slots, cache, heads) for own, slots in rows]
             ).flatten(1)

@@ -25,6 +25,19 @@ def narrow(logits: Tensor, controls: Narrowing) -> None:
         _drop_below(logits, ordered[short])
     if controls.min_p:
         _drop_below(logits, math.log(controls.min_p))
+    if 0 < controls.typical_p < 1:
+        keep_typical(logits, controls.typical_p)
+
+
+def keep_typical(logits: Tensor, mass: float) -> None:
+    """Keeps the tokens whose surprise is nearest the entropy, until they hold `mass`."""
+    logprobs = logits.log_softmax(0)
+    probabilities = logprobs.exp()
+    distances = (logprobs - (probabilities * logprobs).nansum()).abs()
+    ordered, order = distances.sort()
+    # A GPU's sums vary in their last bits, and every rank must keep the same tokens.
+    short = (probabilities[order].double().cumsum(0)[:-1] < mass).sum(0, keepdim=True)
+    logits.masked_fill_(distances > ordered[short], -torch.inf)
 
 
 def pick(logits: Tensor, quantile: float) -> tuple[int, float, float]:

@@ -83,6 +83,7 @@ class Attention:
         heads = self.heads
         _attend[(len(spans), len(self.runs), splits)](
             *(self.qkv, self.qkv.stride(0), *stored(self.cache), *self.cache.keys.shape),
+            *(self.cache.group, self.cache.groups),
             *(spans, self.runs, self.longest_run, heads.bounds[-1], splits, out, out.stride(0), weights),
             *(float(heads.scale), float(heads.soft_cap or 0), heads.window or NO_WINDOW, int(heads.causal)),
             triton_type(batch.device.tiles.dtype),
@@ -90,7 +91,19 @@ class Attention:
         )
 
 
-@triton.jit(do_not_specialize=["slots", "kv_heads", "longest_run", "heads", "splits", "window", "causal"])
+@triton.jit(
+    do_not_specialize=[
+        "slots",
+        "kv_heads",
+        "group",
+        "groups",
+        "longest_run",
+        "heads",
+        "splits",
+        "window",
+        "causal",
+    ]
+)
 def _attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -100,6 +113,8 @@ def _attend(
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
     spans: tl.tensor,
     runs: tl.tensor,
     longest_run: tl.tensor,
@@ -143,7 +158,7 @@ def _attend(
     result = tl.full((ROWS, DEPTH), 0.0, tl.float32)
     for first in range(low, high, COLUMNS):
         position = first + tl.arange(0, COLUMNS)
-        block = tl.load(blocks + position // BLOCK, position < high, other=0)
+        block = tl.load(blocks + position // BLOCK * groups + group, position < high, other=0)
         slot = (block.to(tl.int64) * BLOCK + position % BLOCK)[:, None]
         places = (slot * kv_heads + kv_head) * size + feature
         is_held = (position[:, None] < high) & (slot < slots) & (feature < size)

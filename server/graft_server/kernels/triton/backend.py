@@ -52,16 +52,18 @@ class TritonKernels:
     def upload_adapter(self, adapter: FlatAdapter) -> FlatAdapter:
         return adapter.on(self.device, self._side_stream)
 
-    def new_cache(
-        self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False, scales: Tensor | None = None
-    ) -> PagedCache:
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
         if head_size > 256:
             raise RefusalError(
                 "The triton back end takes heads of up to 256 features. Use --kernels reference."
             )
-        return ReferenceKernels(self.device, self._tiles.dtype).new_cache(
-            blocks, kv_heads, head_size, fp8, scales
-        )
+        return ReferenceKernels(self.device, self._tiles.dtype).new_cache(blocks, kv_heads, head_size, fp8)
+
+    def view_cache(
+        self, cache: PagedCache, group: int, groups: int, scales: Tensor | None = None
+    ) -> PagedCache:
+        self._shared.cache_groups = groups
+        return cache.view(group, groups, scales)
 
     def new_batch(self, rows: Sequence[Row]) -> StepBatch:
         return StepBatch(rows, self._shared)

@@ -16,8 +16,9 @@ from graft_server.kernels.staging import pinned, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
 from graft_server.kernels.triton.tiles import FEWEST_ROWS, Tiles
 
-# A token. Padding has the slot -1, and a token without an adapter has no sites.
-ID, POSITION, SLOT, PROMPT_LENGTH, ADAPTER, SITES, TOKEN_WORDS = map(tl.constexpr, range(7))
+# A token. BLOCK_TABLE is the address of its row's list of blocks. Padding has the address -1, and a token
+# without an adapter has no sites.
+ID, POSITION, BLOCK_TABLE, PROMPT_LENGTH, ADAPTER, SITES, TOKEN_WORDS = map(tl.constexpr, range(7))
 # A span: tokens of one row that attend together. END is the length of the row's sequence, and BLOCKS
 # is the address of its list of blocks, so that no table has to be sized for the longest context.
 FIRST, COUNT, START, END, BLOCKS, SPAN_WORDS = map(tl.constexpr, range(6))
@@ -43,6 +44,7 @@ class Device:
     tiles: Tiles
     # The tokens that the last step picked.
     picked: Tensor
+    cache_groups: int = 1
 
 
 class StepBatch:
@@ -57,7 +59,7 @@ class StepBatch:
             if row.adapter:
                 self._adapters.setdefault(row.adapter, []).extend(range(first, first + len(row.tokens)))
                 self.sites, self.rank = self.sites | row.adapter.sites, max(self.rank, row.adapter.rank)
-        self.has_its_blocks = all(map(_has_its_blocks, rows))
+        self.has_its_blocks = all(_has_its_blocks(row, device.cache_groups) for row in rows)
         self._chunks: dict[int, Tensor | None] = {}
 
     @cached_property
@@ -112,13 +114,12 @@ class StepBatch:
             address += self._blocks.itemsize * len(row.blocks)
 
     def _token_entries(self) -> list[tuple[int, ...]]:
-        entries = []
+        entries, address = [], self._blocks.data_ptr()
         for row in self.rows:
             adapter = (row.adapter.address(), row.adapter.site_count) if row.adapter else (0, 0)
             for position, token in enumerate(row.tokens, row.start):
-                block, offset = divmod(position, BLOCK_TOKENS)
-                slot = row.blocks[block] * BLOCK_TOKENS + offset if self.has_its_blocks else 0
-                entries.append((token, position, slot, row.prompt_length, *adapter))
+                entries.append((token, position, address, row.prompt_length, *adapter))
+            address += self._blocks.itemsize * len(row.blocks)
         return entries
 
     def _group_entries(self, size: int) -> list[tuple[int, ...]]:
@@ -135,8 +136,8 @@ class StepBatch:
             ids.index_copy_(0, pairs[0], self.device.picked.index_select(0, pairs[1]))
 
 
-def _has_its_blocks(row: Row) -> bool:
-    return row.start + len(row.tokens) <= len(row.blocks) * BLOCK_TOKENS
+def _has_its_blocks(row: Row, groups: int) -> bool:
+    return row.start + len(row.tokens) <= len(row.blocks) // groups * BLOCK_TOKENS
 
 
 def _table(entries: list[tuple[int, ...]], padding: tuple[int, ...], padded_to: int) -> np.ndarray:

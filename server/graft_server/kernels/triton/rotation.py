@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.reference.attention import PagedCache
-from graft_server.kernels.triton.attention import stored
-from graft_server.kernels.triton.batch import SLOT, TOKEN_WORDS, StepBatch
+from graft_server.kernels.triton.attention import BLOCK, stored
+from graft_server.kernels.triton.batch import BLOCK_TABLE, POSITION, TOKEN_WORDS, StepBatch
 from graft_server.kernels.triton.numbers import to_fp8
 
 
@@ -19,11 +19,22 @@ def rotate_and_cache(
     turning = (qkv, 0) if angles is None else (angles, angles.shape[1] // 2)
     _rotate_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
         *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *turning, int(interleaved)),
-        *(*stored(cache), *cache.keys.shape, rows, pairs),
+        *(*stored(cache), *cache.keys.shape, cache.group, cache.groups, rows, pairs),
     )
 
 
-@triton.jit(do_not_specialize=["count", "heads", "turning_pairs", "interleaved", "slots", "kv_heads"])
+@triton.jit(
+    do_not_specialize=[
+        "count",
+        "heads",
+        "turning_pairs",
+        "interleaved",
+        "slots",
+        "kv_heads",
+        "group",
+        "groups",
+    ]
+)
 def _rotate_and_cache(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -39,6 +50,8 @@ def _rotate_and_cache(
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
+    group: tl.tensor,
+    groups: tl.tensor,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -62,7 +75,10 @@ def _rotate_and_cache(
     if keys.dtype.element_ty == tl.uint8:
         scale = tl.load(cache_scales + head - first_key, head >= first_key, other=1.0)
         x, y = to_fp8(x / scale), to_fp8(y / scale)
-    slot = tl.load(tokens + token * TOKEN_WORDS + SLOT, token < count, other=-1)
+    position = tl.load(tokens + token * TOKEN_WORDS + POSITION, token < count, other=0)
+    address = tl.load(tokens + token * TOKEN_WORDS + BLOCK_TABLE, token < count, other=-1)
+    entry = address.to(tl.pointer_type(tl.int32)) + position // BLOCK * groups + group
+    slot = tl.load(entry, address > 0, other=-1).to(tl.int64) * BLOCK + position % BLOCK
     is_cached = (head >= first_key) & (slot >= 0) & (slot < slots)
     is_key, is_value = is_cached & (head < first_value), is_cached & (head >= first_value)
     place = (slot * kv_heads + tl.where(head < first_value, head - first_key, head - first_value)) * size

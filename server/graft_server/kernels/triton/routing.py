@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.triton.batch import SLOT, TOKEN_WORDS
+from graft_server.kernels.triton.batch import BLOCK_TABLE, TOKEN_WORDS
 from graft_server.kernels.triton.tiles import MOST_EXPERTS, Tiles
 
 LOWEST = tl.constexpr(-3e38)
@@ -81,7 +81,7 @@ def _choose(
     tl.store(chosen + pair, expert, inside & (choice >= 0))
     tl.store(shares + pair, weights / total, inside & (choice >= 0))
     # Padding joins no expert, which would have to be read for nothing.
-    is_real = tl.load(tokens + token * TOKEN_WORDS + SLOT, token < count, other=-1) >= 0
+    is_real = tl.load(tokens + token * TOKEN_WORDS + BLOCK_TABLE, token < count, other=-1) >= 0
     tl.store(pairs + token * experts + expert, tl.where(is_real & (choice >= 0), pair, -1), inside)
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.interface import Narrowing
+from graft_server.kernels.reference.sampling import keep_typical
 from graft_server.kernels.staging import upload
 
 STRIDE = tl.constexpr(4096)
@@ -33,6 +34,9 @@ def narrow(logits: Tensor, rows: Sequence[Narrowing]) -> None:
 
     table = upload(torch.tensor([settings(row) for row in rows], dtype=torch.float32), logits.device)
     _narrow[(len(rows),)](logits, logits.stride(0), logits.shape[1], table, num_warps=WARPS)
+    for row in rows:
+        if 0 < row.typical_p < 1:
+            keep_typical(logits[row.row], row.typical_p)
 
 
 def pick(logits: Tensor, quantiles: Tensor) -> Tensor:
