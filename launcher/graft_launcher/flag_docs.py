@@ -5,13 +5,15 @@ from pathlib import Path
 from typer.core import TyperOption
 
 from graft_common.sizes import format_bytes
-from graft_launcher.cli import build_command
-from graft_launcher.config.flags import Group
+from graft_launcher.config.command_line import build_command
+from graft_launcher.config.flags.declaration import (
+    Section,
+)
 
 INTRODUCTION = """\
 # Flags
 
-<!-- Generated from launcher/graft_launcher/config/flags.py by `make docs`. -->
+<!-- Generated from launcher/graft_launcher/config/flags/ by `make docs`. -->
 
 `graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
 set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value
@@ -41,9 +43,9 @@ VARIABLES = {
 def render() -> str:
     command = build_command()
     lines = [INTRODUCTION]
-    for group in Group:
-        lines += [f"## {group.value}\n", "| Flag | Value | Meaning |", "|-|-|-|"]
-        lines += [*map(_row, command.options_in(group)), ""]
+    for section in Section:
+        lines += [f"## {section.value}\n", "| Flag | Value | Meaning |", "|-|-|-|"]
+        lines += [*map(_row, command.options_in(section)), ""]
     lines += ["## Other environment variables\n", "| Variable | Meaning |", "|-|-|"]
     lines += [f"| {names} | {meaning} |" for names, meaning in VARIABLES.items()]
     return "\n".join(lines) + "\n"

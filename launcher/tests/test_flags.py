@@ -12,8 +12,10 @@ import typer
 from graft_common.errors import LaunchError
 from graft_common.logs import ConsoleHandler
 from graft_launcher import flag_docs
-from graft_launcher.cli import build_command
-from graft_launcher.config.checks import check_flags, collector_url, flag_notices, listen_address, shard_count
+from graft_launcher.config.checks import check_flags, shard_count
+from graft_launcher.config.command_line import build_command
+from graft_launcher.config.network import collector_url, listen_address
+from graft_launcher.config.notices import flag_notices
 from graft_launcher.config.overrides import ModelOverrides
 from graft_store.models.sources import ModelName
 
@@ -61,7 +63,7 @@ def test_a_lorax_command_line_is_accepted_without_notices():
     flags = parse(LORAX_WORKING_FLAGS)
     check_flags(flags)
     assert flag_notices(flags) == []
-    assert (flags.port, flags.preloaded_adapter_ids) == (80, ["a,b", "c"])
+    assert (flags.server.port, flags.adapters.preloaded_adapter_ids) == (80, ["a,b", "c"])
 
 
 def test_the_environment_sets_flags_and_the_command_line_wins(monkeypatch):
@@ -75,8 +77,13 @@ def test_the_environment_sets_flags_and_the_command_line_wins(monkeypatch):
     for name, value in {**variables, "SHARDED": "true", "CORS_ALLOW_METHOD": "GET,PUT"}.items():
         monkeypatch.setenv(name, value)
     flags = parse("--port 81")
-    assert (flags.model_id, flags.port, flags.json_output, flags.env) == ("a/b", 81, True, False)
-    assert (flags.sharded, flags.cors_allow_method) == ("true", ["GET,PUT"])
+    assert (flags.model.model_id, flags.server.port, flags.telemetry.json_output, flags.server.env) == (
+        "a/b",
+        81,
+        True,
+        False,
+    )
+    assert (flags.model.execution.sharded, flags.cors.cors_allow_method) == ("true", ["GET,PUT"])
     assert flag_notices(flags) == []
 
 
@@ -153,13 +160,17 @@ def test_values_out_of_range_are_refused(line):
     ],
 )
 def test_shard_count(line, environment, count):
-    assert shard_count(parse(line), environment) == count
+    assert shard_count(parse(line).model.execution, environment) == count
 
 
 def test_sizes_take_units(monkeypatch):
     monkeypatch.setenv("ADAPTER_DISK", "2GB")
     flags = parse("--adapter-memory 950MiB --adapter-host-memory 0")
-    assert (flags.adapter_memory, flags.adapter_host_memory, flags.adapter_disk) == (
+    assert (
+        flags.adapters.memory.adapter_memory,
+        flags.adapters.memory.adapter_host_memory,
+        flags.adapters.store.adapter_disk,
+    ) == (
         950 * 2**20,
         0,
         2 * 10**9,
@@ -175,19 +186,19 @@ def test_merging_needs_an_adapter_and_says_what_it_does():
 
 def test_sharded_needs_two_shards():
     with pytest.raises(LaunchError, match="--num-shard"):
-        shard_count(parse("--sharded true"), {})
+        shard_count(parse("--sharded true").model.execution, {})
 
 
 def test_a_containers_hostname_means_all_addresses(monkeypatch):
     monkeypatch.setenv("HOSTNAME", "pod-7")
-    assert listen_address(parse("")) == "0.0.0.0"
+    assert listen_address(parse("").server) == "0.0.0.0"
 
 
 @pytest.mark.parametrize(("name", "address"), [("localhost", "127.0.0.1"), ("::1", "::1")])
 def test_a_loopback_hostname_means_loopback_only(monkeypatch, name, address):
-    assert listen_address(parse(f"--hostname {name}")) == address
+    assert listen_address(parse(f"--hostname {name}").server) == address
     monkeypatch.setenv("HOSTNAME", name)
-    assert listen_address(parse("")) == address
+    assert listen_address(parse("").server) == address
 
 
 def test_another_hostname_means_its_address_or_is_refused(monkeypatch):
@@ -200,9 +211,9 @@ def test_another_hostname_means_its_address_or_is_refused(monkeypatch):
         ]
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    assert listen_address(parse("--hostname inside")) == "10.0.0.7"
+    assert listen_address(parse("--hostname inside").server) == "10.0.0.7"
     with pytest.raises(LaunchError, match="--hostname 'localhots'"):
-        listen_address(parse("--hostname localhots"))
+        listen_address(parse("--hostname localhots").server)
 
 
 @pytest.mark.parametrize("value", ["", " ", "a\n\nb"])
@@ -217,8 +228,8 @@ def test_a_passphrase_in_the_environment_is_one_key(monkeypatch):
     monkeypatch.setenv("API_KEY", "correct horse\nbattery\n")
     monkeypatch.setenv("ADAPTER_ROOT", "/my adapters:/more")
     flags = parse("")
-    assert flags.api_key == ["correct horse", "battery"]
-    assert flags.adapter_root == [Path("/my adapters"), Path("/more")]
+    assert flags.server.api_key == ["correct horse", "battery"]
+    assert flags.adapters.store.adapter_root == [Path("/my adapters"), Path("/more")]
 
 
 def test_a_revision_may_be_given_once():
@@ -238,7 +249,7 @@ def test_overrides_change_a_view_of_the_model_and_not_the_model(tmp_path):
         file.parent.mkdir(exist_ok=True)
         file.write_text(text)
     flags = parse(f"--weights-cache-override {weights}")
-    view = ModelOverrides.read(flags, {"ROPE_SCALING": "linear", "ROPE_FACTOR": "2"}).apply(
+    view = ModelOverrides.read(flags.model, {"ROPE_SCALING": "linear", "ROPE_FACTOR": "2"}).apply(
         model, tmp_path / "view"
     )
     assert sorted(file.name for file in view.iterdir()) == ["b.safetensors", "config.json"]
@@ -254,7 +265,7 @@ def test_overrides_change_a_view_of_the_model_and_not_the_model(tmp_path):
 )
 def test_rope_scaling_needs_a_kind_and_a_factor(environment):
     with pytest.raises(LaunchError, match="ROPE_FACTOR"):
-        ModelOverrides.read(parse(""), environment)
+        ModelOverrides.read(parse("").model, environment)
 
 
 def test_markup_and_escapes_in_a_message_stay_text(capsys):
@@ -277,7 +288,7 @@ def test_text_that_a_message_quotes_cannot_start_a_line(capsys):
     ],
 )
 def test_a_collectors_address_gets_a_scheme_and_a_port(given, url):
-    assert collector_url(parse(f"--otlp-endpoint {given}")) == url
+    assert collector_url(parse(f"--otlp-endpoint {given}").telemetry) == url
 
 
 def test_the_flags_page_is_current():

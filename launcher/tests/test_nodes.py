@@ -5,7 +5,8 @@ import pytest
 
 from graft_launcher.cluster.gate import WORD_BYTES, WrongSecretError, closing_after, dial, open_gate
 from graft_launcher.cluster.session import Session, exit_to, open_entrance
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.model import ExecutionFlags
+from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.planning.node_view import disagreement, own_view
 from graft_proto.shard_pb2 import Description
 
@@ -109,7 +110,7 @@ def test_both_views_are_named_and_a_flag_may_be_left_to_node_0():
 
 def test_a_folders_revision_is_that_of_the_files_that_are_loaded(tmp_path):
     def revision():
-        return own_view(Flags(model_id="m"), 1, Description(), tmp_path, None)["revision"]
+        return own_view(ExecutionFlags(), NodeFlags(), 1, Description(), tmp_path, None)["revision"]
 
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": {"a": "part.bin"}}))

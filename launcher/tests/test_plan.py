@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from graft_common.errors import LaunchError
 from graft_common.sizes import GIB
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.all_flags import Flags
 from graft_launcher.planning.plan import TokenLimits, make_plan
 from graft_launcher.planning.stages import head_bounds, layer_bounds
 from graft_launcher.processes.shards import check_agreement
@@ -39,7 +39,11 @@ SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16
 
 
 def plan(model=None, shards=1, **flags):
-    return make_plan(Flags(**flags), [Description(**{**SMALL, **(model or {})})] * shards, 100 * GIB)
+    return make_plan(
+        Flags.from_values(**flags).for_planning(),
+        [Description(**{**SMALL, **(model or {})})] * shards,
+        100 * GIB,
+    )
 
 
 @given(kv_heads=st.integers(1, 16), group=st.integers(1, 8), data=st.data())
@@ -64,7 +68,7 @@ def test_layers_go_by_memory_and_every_stage_has_one():
 def across_nodes(gibibytes, **flags):
     sizes = {"layer_parameters": 218_750_000, "table_parameters": 500_000_000}
     ranks = [Description(**SMALL | EIGHT_BILLION | sizes | {"free_memory_bytes": n * GIB}) for n in gibibytes]
-    return make_plan(Flags(nnodes=2, **flags), ranks, 100 * GIB)
+    return make_plan(Flags.from_values(nnodes=2, **flags).for_planning(), ranks, 100 * GIB)
 
 
 def test_a_model_that_fits_no_node_is_cut_by_each_nodes_memory():

@@ -7,8 +7,8 @@ import typer
 
 from graft_common.errors import LaunchError
 from graft_common.logs import LEVELS, configure_logging, exit_on_failure, set_level
-from graft_launcher.config.checks import check_flags
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.checks import refuse_unserved
+from graft_launcher.config.flags.lorax import RefusedFlags
 from graft_store.downloads import download_ahead
 from graft_store.models.sources import ModelName
 from graft_store.settings import Source
@@ -47,7 +47,7 @@ def download_weights(
             logger.warning("--extension .bin has no effect. Pickles are fetched only if there is no other.")
         if auto_convert:
             logger.warning("--auto-convert has no effect. Pickled base weights are read as they are.")
-        check_flags(Flags(source=source, adapter_source=adapter_source, embedding_dim=embedding_dim))
+        refuse_unserved(RefusedFlags(embedding_dim=embedding_dim))
         adapters = [(adapter_source, adapter_id)] if adapter_id else []
         name = ModelName.parse(model_id, revision, source)
         download_ahead(name, adapters, hub_cache_folder(None), api_token or server_token(), with_code=False)

@@ -11,7 +11,7 @@ from graft_common.errors import LaunchError
 from graft_launcher.cluster.addresses import interface_of
 from graft_launcher.cluster.gate import LINK_FAILURES, Connection, WrongSecretError, dial, open_gate
 from graft_launcher.cluster.session import Session, SessionEndedError, exit_to, open_entrance
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.planning.node_view import View
 from graft_launcher.processes.local_shards import LocalShards
 from graft_launcher.processes.waiting import first_of
@@ -25,7 +25,9 @@ SOCKET_CHECK_SECONDS = 2
 
 
 class Follower:
-    def __init__(self, flags: Flags, shards: LocalShards, store_socket: Path, upstream_socket: Path) -> None:
+    def __init__(
+        self, flags: NodeFlags, shards: LocalShards, store_socket: Path, upstream_socket: Path
+    ) -> None:
         assert flags.master_addr and flags.node_secret
         self._flags = flags
         self._master, self._secret = flags.master_addr, flags.node_secret
@@ -51,7 +53,7 @@ class Follower:
         shards = self._shards
         while True:
             descriptions = await shards.unless_one_ends(shards.describe(model))
-            view = await shards.view(model, descriptions[0])
+            view = await shards.view(self._flags, model, descriptions[0])
             cause = await self._serve_one_life(model, view, descriptions)
             logger.warning("%s Restarting this node's shards.", cause)
             await shards.kill()

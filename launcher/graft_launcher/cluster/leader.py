@@ -13,8 +13,8 @@ from graft_common.errors import LaunchError
 from graft_launcher.cluster.addresses import free_port, interface_of, tcp_url
 from graft_launcher.cluster.gate import Connection, open_gate
 from graft_launcher.cluster.session import SILENCE_SECONDS, Session, SessionEndedError, open_entrance
-from graft_launcher.config.checks import is_ip_address
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.nodes import NodeFlags
+from graft_launcher.config.network import is_ip_address
 from graft_launcher.planning.node_view import View, disagreement
 from graft_launcher.processes.waiting import first_of
 from graft_proto.shard_pb2 import Description, LoadRequest
@@ -29,7 +29,7 @@ class Member:
 
 
 class Leader:
-    def __init__(self, flags: Flags, shards_per_node: int, folder: Path, store_socket: Path) -> None:
+    def __init__(self, flags: NodeFlags, shards_per_node: int, folder: Path, store_socket: Path) -> None:
         self._ranks = range(1, flags.nnodes)
         self._entrances = {
             (rank, f"shard-{shard}"): folder / f"node-{rank}-shard-{shard}"

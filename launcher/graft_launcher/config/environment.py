@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from graft_launcher.config.checks import is_ip_address
+from graft_launcher.config.network import is_ip_address
 
 KEY_FIELDS = ("api_key", "admin_key")
 # Those that change what is served, or to whom, and stand for no flag.

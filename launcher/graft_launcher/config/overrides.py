@@ -10,7 +10,7 @@ from typing import Any, Self
 from graft_common.errors import LaunchError
 from graft_common.files import read_json
 from graft_common.weight_files import is_weight_file
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.model import ModelFlags
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ModelOverrides:
     rope_scaling: RopeScaling | None
 
     @classmethod
-    def read(cls, flags: Flags, environment: Mapping[str, str]) -> Self:
+    def read(cls, flags: ModelFlags, environment: Mapping[str, str]) -> Self:
         return cls(flags.weights_cache_override, _read_rope_scaling(environment))
 
     def apply(self, model_folder: Path, new_folder: Path) -> Path:

@@ -3,17 +3,24 @@
 import os
 from pathlib import Path
 
-from graft_launcher.config.checks import collector_url
-from graft_launcher.config.flags import Flags, startup_adapters
+from graft_launcher.config.flags.adapters import AdapterFlags
+from graft_launcher.config.flags.telemetry import TelemetryFlags
+from graft_launcher.config.network import collector_url
 from graft_store.settings import StoreSettings
+from graft_store.sources.hub_access import hub_cache_folder
 
 
 def store_settings(
-    flags: Flags, socket: Path, hub_cache: Path, upstream_socket: Path | None = None
+    adapters: AdapterFlags,
+    telemetry: TelemetryFlags,
+    given_hub_cache: Path | None,
+    socket: Path,
+    upstream_socket: Path | None = None,
 ) -> StoreSettings:
+    flags, hub_cache = adapters.store, hub_cache_folder(given_hub_cache)
     if flags.adapter_cache:
         adapter_cache = flags.adapter_cache
-    elif flags.huggingface_hub_cache:  # A container's one volume.
+    elif given_hub_cache:  # A container's one volume.
         adapter_cache = hub_cache / "graft-adapters"
     else:
         adapter_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "graft" / "adapters"
@@ -23,13 +30,13 @@ def store_settings(
         hub_cache=hub_cache,
         adapter_roots=tuple(flags.adapter_root or ()),
         adapter_buckets=tuple(flags.adapter_bucket or ()),
-        startup_s3_ids=tuple(each for source, each in startup_adapters(flags) if source == "s3"),
+        startup_s3_ids=tuple(each for source, each in adapters.loaded_at_start() if source == "s3"),
         disk_bytes=flags.adapter_disk,
         max_adapter_bytes=min(flags.adapter_max_size, flags.adapter_disk),
         recheck_seconds=flags.adapter_recheck_s,
         grace_seconds=flags.adapter_grace_s,
         timeout_seconds=flags.adapter_timeout_s,
-        json_output=flags.json_output,
-        otlp_endpoint=collector_url(flags),
+        json_output=telemetry.json_output,
+        otlp_endpoint=collector_url(telemetry),
         upstream_socket=upstream_socket,
     )

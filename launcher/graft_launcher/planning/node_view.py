@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from graft_common.weight_files import weight_files
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.model import ExecutionFlags
+from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.planning.plan import served_dtype
 from graft_proto.shard_pb2 import Description
 
@@ -17,7 +18,14 @@ DIGITS = 12
 View = dict[str, str]
 
 
-def own_view(flags: Flags, shards: int, description: Description, folder: Path, commit: str | None) -> View:
+def own_view(
+    execution: ExecutionFlags,
+    nodes: NodeFlags,
+    shards: int,
+    description: Description,
+    folder: Path,
+    commit: str | None,
+) -> View:
     """Without a commit to stand for the weights, they must be in the folder."""
     config = hashlib.sha256((folder / "config.json").read_bytes()).hexdigest()
     view = {
@@ -25,16 +33,16 @@ def own_view(flags: Flags, shards: int, description: Description, folder: Path, 
         "model": f"{description.model_type} with config {config[:DIGITS]}",
         "revision": commit[:DIGITS] if commit else f"files {_fingerprint(folder)[:DIGITS]}",
         "device": description.device_type,
-        "--nnodes": str(flags.nnodes),
+        "--nnodes": str(nodes.nnodes),
         "--num-shard": str(shards),
     }
     # Another node may leave these to the plan.
-    if flags.node_rank == 0 or flags.dtype:
-        view["--dtype"] = served_dtype(flags, description)
-    if flags.node_rank == 0 or flags.quantize:
-        view["--quantize"] = flags.quantize or "none"
-    if flags.node_rank == 0 or flags.pipeline_stages:
-        view["--pipeline-stages"] = str(flags.pipeline_stages or flags.nnodes)
+    if nodes.node_rank == 0 or execution.dtype:
+        view["--dtype"] = served_dtype(execution, description)
+    if nodes.node_rank == 0 or execution.quantize:
+        view["--quantize"] = execution.quantize or "none"
+    if nodes.node_rank == 0 or nodes.pipeline_stages:
+        view["--pipeline-stages"] = str(nodes.pipeline_stages or nodes.nnodes)
     return view
 
 

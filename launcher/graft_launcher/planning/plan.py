@@ -7,7 +7,12 @@ from itertools import pairwise
 
 from graft_common.errors import LaunchError
 from graft_common.sizes import GIB, MIB, format_bytes
-from graft_launcher.config.flags import Flags, flag_name
+from graft_launcher.config.flags.batching import BatchingFlags
+from graft_launcher.config.flags.declaration import changed_flags, flag_name
+from graft_launcher.config.flags.model import ExecutionFlags
+from graft_launcher.config.flags.nodes import NodeFlags
+from graft_launcher.config.flags.server import LimitFlags
+from graft_launcher.config.plan_flags import PlanFlags
 from graft_launcher.planning.stages import RankShare, head_bounds, layer_bounds
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
@@ -68,14 +73,14 @@ class ServingPlan:
     budget: DeviceBudget
 
 
-def served_dtype(flags: Flags, model: Description) -> str:
+def served_dtype(flags: ExecutionFlags, model: Description) -> str:
     return flags.dtype or (
         "float16" if model.dtype == "float32" and model.device_type != "cpu" else model.dtype
     )
 
 
 def make_plan(
-    flags: Flags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: Sequence[int] = ()
+    flags: PlanFlags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: Sequence[int] = ()
 ) -> ServingPlan:
     """Both lists go rank by rank, over all nodes.
 
@@ -84,10 +89,10 @@ def make_plan(
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
-    dtype = served_dtype(flags, model)
-    ranks_per_node = len(descriptions) // flags.nnodes
+    dtype = served_dtype(flags.execution, model)
+    ranks_per_node = len(descriptions) // flags.nodes.nnodes
     sharing = ranks_per_node if on_cpu else 1
-    bounds, layers = _cut(flags, descriptions, sharing)
+    bounds, layers = _cut(flags.nodes, descriptions, sharing)
     decodes = model.task == TASK_GENERATE
     limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
     step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
@@ -108,9 +113,9 @@ def make_plan(
         kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
     _check_fit(flags, model, budget, kv_blocks * model.block_tokens, held_dtype)
     notices = _notices(flags, model, limits)
-    if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.max_batch_total_tokens or 0):
+    if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.batching.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
-    host_adapter_bytes = flags.adapter_host_memory
+    host_adapter_bytes = flags.adapter_memory.adapter_host_memory
     if host_adapter_bytes is None:
         host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
     elif host_adapter_bytes > host_bytes:
@@ -119,9 +124,9 @@ def make_plan(
     return ServingPlan(dtype, bounds, layers, limits, kv_blocks, *per_rank, notices, budget)
 
 
-def _cut(flags: Flags, descriptions: Sequence[Description], sharing: int) -> tuple[list[int], list[int]]:
+def _cut(nodes: NodeFlags, descriptions: Sequence[Description], sharing: int) -> tuple[list[int], list[int]]:
     """The bounds of heads and of layers. Each `sharing` ranks have one memory between them."""
-    model, stages = descriptions[0], flags.pipeline_stages or flags.nnodes
+    model, stages = descriptions[0], nodes.pipeline_stages or nodes.nnodes
     width, left_over = divmod(len(descriptions), stages)
     if left_over:
         raise LaunchError(
@@ -139,14 +144,14 @@ def weight_types(model: Description, dtype: str) -> str:
     return f"{model.quantization} and {dtype}" if model.quantization else dtype
 
 
-def _step_tokens(flags: Flags, default: int) -> int:
-    step = flags.max_step_tokens or default
-    return min(step, flags.max_batch_prefill_tokens or step)
+def _step_tokens(batching: BatchingFlags, default: int) -> int:
+    step = batching.max_step_tokens or default
+    return min(step, batching.max_batch_prefill_tokens or step)
 
 
-def _decoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
-    total = flags.max_total_tokens or min(DEFAULT_CONTEXT_TOKENS, max_positions)
-    longest_input = flags.max_input_length or total - 1
+def _decoder_limits(flags: PlanFlags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    total = flags.limits.max_total_tokens or min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    longest_input = flags.limits.max_input_length or total - 1
     if total > max_positions:
         raise LaunchError(
             f"--max-total-tokens {total} is over the model's context: use {max_positions} or less."
@@ -157,12 +162,14 @@ def _decoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) 
             f"which is {total} by default: "
             f"set both. The model's context is {max_positions}."
         )
-    return TokenLimits(longest_input, total, _step_tokens(flags, defaults.step_tokens))
+    return TokenLimits(longest_input, total, _step_tokens(flags.batching, defaults.step_tokens))
 
 
-def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
-    longest_input = min(max_positions, flags.max_input_length or flags.max_total_tokens or max_positions)
-    step = _step_tokens(flags, max(defaults.step_tokens, longest_input))
+def _encoder_limits(flags: PlanFlags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
+    longest_input = min(
+        max_positions, flags.limits.max_input_length or flags.limits.max_total_tokens or max_positions
+    )
+    step = _step_tokens(flags.batching, max(defaults.step_tokens, longest_input))
     if step < longest_input:
         raise LaunchError(
             f"An encoder reads a whole input in one step, and {step} tokens are too few for {longest_input}: "
@@ -172,16 +179,16 @@ def _encoder_limits(flags: Flags, max_positions: int, defaults: DeviceDefaults) 
 
 
 def _budget(
-    flags: Flags, model: Description, free: int, shares: Sequence[RankShare], dtype: str, all_ranks: int
+    flags: PlanFlags, model: Description, free: int, shares: Sequence[RankShare], dtype: str, all_ranks: int
 ) -> DeviceBudget:
     """For the ranks that share one memory."""
-    if model.device_type != "cpu" and flags.cuda_memory_fraction is not None:
-        free = int(free * flags.cuda_memory_fraction)
-    if flags.adapter_memory is None:
-        fraction = flags.adapter_memory_fraction
+    if model.device_type != "cpu" and flags.batching.cuda_memory_fraction is not None:
+        free = int(free * flags.batching.cuda_memory_fraction)
+    if flags.adapter_memory.adapter_memory is None:
+        fraction = flags.adapter_memory.adapter_memory_fraction
         adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
     else:
-        adapter_bytes = flags.adapter_memory * len(shares) // all_ranks
+        adapter_bytes = flags.adapter_memory.adapter_memory * len(shares) // all_ranks
     kv_heads = sum(share.cached_layers(model) * share.kv_heads(model) for share in shares)
     element = ELEMENT_BYTES[dtype]
     saved = model.packed_parameters * element - model.packed_bytes
@@ -199,28 +206,31 @@ def _budget(
 
 
 def _kv_blocks(
-    flags: Flags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
+    flags: PlanFlags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
 ) -> int:
+    batching = flags.batching
     one_sequence = math.ceil(limits.total / block_tokens)
-    if flags.max_batch_total_tokens:
-        if flags.max_batch_total_tokens < limits.total:
+    if batching.max_batch_total_tokens:
+        if batching.max_batch_total_tokens < limits.total:
             raise LaunchError(
-                f"--max-batch-total-tokens {flags.max_batch_total_tokens} cannot hold one request of "
+                f"--max-batch-total-tokens {batching.max_batch_total_tokens} cannot hold one request of "
                 f"{limits.total} tokens: raise it, or lower --max-total-tokens."
             )
         fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_tokens), one_sequence)
-        return min(math.ceil(flags.max_batch_total_tokens / block_tokens), fitting)
-    if flags.memory_wiggle_room is None:
+        return min(math.ceil(batching.max_batch_total_tokens / block_tokens), fitting)
+    if batching.memory_wiggle_room is None:
         pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
     else:
-        pool_bytes = budget.spare_bytes * flags.memory_wiggle_room
+        pool_bytes = budget.spare_bytes * batching.memory_wiggle_room
     affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_tokens))
     # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
-    useful = one_sequence * max(flags.max_concurrent_requests, Flags.max_concurrent_requests)
+    useful = one_sequence * max(flags.limits.max_concurrent_requests, LimitFlags.max_concurrent_requests)
     return max(one_sequence, min(affordable, useful))
 
 
-def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens: int, dtype: str) -> None:
+def _check_fit(
+    flags: PlanFlags, model: Description, budget: DeviceBudget, kv_tokens: int, dtype: str
+) -> None:
     on_cpu = model.device_type == "cpu"
     kv_bytes = kv_tokens * budget.kv_bytes_per_token
     if kv_bytes <= budget.spare_bytes:
@@ -232,7 +242,7 @@ def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens
         remedies.append("--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)")
     if not on_cpu:
         remedies.append("more GPUs with --num-shard")
-    if not on_cpu and flags.cuda_memory_fraction is not None:
+    if not on_cpu and flags.batching.cuda_memory_fraction is not None:
         remedies.append("a higher --cuda-memory-fraction")
     if budget.spare_bytes > 0:
         fitting = budget.spare_bytes // budget.kv_bytes_per_token
@@ -240,9 +250,11 @@ def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens
     if budget.working_bytes > budget.free_bytes // 4:
         remedies.append("a lower --max-step-tokens")
     if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
-        flag = "--adapter-memory-fraction" if flags.adapter_memory is None else "--adapter-memory"
+        flag = (
+            "--adapter-memory-fraction" if flags.adapter_memory.adapter_memory is None else "--adapter-memory"
+        )
         remedies.append(f"a lower {flag}")
-    where = ("of memory" if on_cpu else "on each GPU") + f" on node {budget.node}" * (flags.nnodes > 1)
+    where = ("of memory" if on_cpu else "on each GPU") + f" on node {budget.node}" * (flags.nodes.nnodes > 1)
     needed = budget.free_bytes - budget.spare_bytes + kv_bytes
     raise LaunchError(
         f"The model needs {format_bytes(needed)} {where} and "
@@ -254,38 +266,40 @@ def _check_fit(flags: Flags, model: Description, budget: DeviceBudget, kv_tokens
     )
 
 
-def _notices(flags: Flags, model: Description, limits: TokenLimits) -> list[str]:
+def _notices(flags: PlanFlags, model: Description, limits: TokenLimits) -> list[str]:
+    batching = flags.batching
     notices = []
-    if model.device_type == "cpu" and flags.cuda_memory_fraction is not None:
+    if model.device_type == "cpu" and batching.cuda_memory_fraction is not None:
         notices.append("--cuda-memory-fraction has no effect on a CPU; see --memory-wiggle-room.")
     notices += _triton_notices(flags, model)
-    if (flags.max_input_length or 0) > limits.input:
+    if (flags.limits.max_input_length or 0) > limits.input:
         notices.append(f"--max-input-length is lowered to the model's context of {limits.input} tokens.")
-    if (flags.max_step_tokens or 0) > limits.step:
+    if (batching.max_step_tokens or 0) > limits.step:
         notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
-    if model.task != TASK_GENERATE and (flags.speculative_tokens or flags.max_token_gap_s):
+    if model.task != TASK_GENERATE and (batching.speculative_tokens or batching.max_token_gap_s):
         notices.append(
             "--speculative-tokens and --max-token-gap-s have no effect: an encoder writes no text."
         )
-    if model.task != TASK_GENERATE and (flags.max_batch_total_tokens or flags.memory_wiggle_room is not None):
+    if model.task != TASK_GENERATE and (
+        batching.max_batch_total_tokens or batching.memory_wiggle_room is not None
+    ):
         notices.append(
             "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV pool."
         )
-    elif flags.max_batch_total_tokens and flags.memory_wiggle_room is not None:
+    elif batching.max_batch_total_tokens and batching.memory_wiggle_room is not None:
         notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV pool.")
     return notices
 
 
-def _triton_notices(flags: Flags, model: Description) -> list[str]:
+def _triton_notices(flags: PlanFlags, model: Description) -> list[str]:
+    execution = flags.execution
     notices = []
-    triton = flags.kernels == "triton" or (flags.kernels == "auto" and model.device_type != "cpu")
-    if not triton and flags.moe_kernel != Flags.moe_kernel:
+    triton = execution.kernels == "triton" or (execution.kernels == "auto" and model.device_type != "cpu")
+    if not triton and execution.moe_kernel != ExecutionFlags.moe_kernel:
         notices.append("--moe-kernel has no effect: it is for the triton back end.")
-    for field in ("compile", "eager", "compile_max_batch_size", "compile_max_rank"):
-        if getattr(flags, field) == getattr(Flags, field):
-            continue
+    for field in changed_flags(flags.batching.graphs):
         if not triton or model.task != TASK_GENERATE:
             notices.append(f"{flag_name(field)} has no effect: graphs are for decoding on a GPU.")
-        elif flags.eager and field != "eager":
+        elif flags.batching.graphs.eager and field != "eager":
             notices.append(f"{flag_name(field)} has no effect with --eager.")
     return notices

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from graft_common.sizes import format_bytes
-from graft_launcher.config.checks import collector_url
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.server import ServerFlags
+from graft_launcher.config.flags.telemetry import TelemetryFlags
+from graft_launcher.config.network import collector_url
 from graft_launcher.planning.plan import ServingPlan, weight_types
 from graft_proto.shard_pb2 import Description, ShardState
 from graft_store.models.sources import ModelFiles
@@ -40,14 +41,16 @@ def summary_lines(
     return _aligned(rows)
 
 
-def address_lines(flags: Flags, address: str) -> list[str]:
-    callers = f"on: callers need {_one_of(flags.api_key)}" if flags.api_key else "off: anyone may call"
-    operators = f"need {_one_of(flags.admin_key)}" if flags.admin_key else "are closed"
+def address_lines(
+    server: ServerFlags, admin_keys: Sequence[str] | None, telemetry: TelemetryFlags, address: str
+) -> list[str]:
+    callers = f"on: callers need {_one_of(server.api_key)}" if server.api_key else "off: anyone may call"
+    operators = f"need {_one_of(admin_keys)}" if admin_keys else "are closed"
     rows = {
         "Keys": f"{callers}; the admin routes {operators}",
         "Pages": f"http://{address}/playground, /docs and /metrics",
     }
-    if collector := collector_url(flags):
+    if collector := collector_url(telemetry):
         rows["Traces"] = f"to {collector}"
     return _aligned(rows)
 

@@ -6,7 +6,9 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.model import ModelFlags
+from graft_launcher.config.flags.nodes import NodeFlags
+from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.overrides import ModelOverrides
 from graft_launcher.planning.node_view import View, own_view
 from graft_launcher.processes.children import Child, Children
@@ -20,9 +22,17 @@ Result = TypeVar("Result")
 
 
 class LocalShards:
-    def __init__(self, flags: Flags, count: int, folder: PrivateFolder, children: Children) -> None:
+    def __init__(
+        self,
+        flags: ModelFlags,
+        telemetry: TelemetryFlags,
+        count: int,
+        folder: PrivateFolder,
+        children: Children,
+    ) -> None:
         self.sockets = [folder.path / f"shard-{rank}" for rank in range(count)]
-        self._flags = flags
+        self._execution = flags.execution
+        self._telemetry = telemetry
         self._overrides = ModelOverrides.read(flags, os.environ)
         self._folder = folder
         self._children = children
@@ -33,7 +43,9 @@ class LocalShards:
     async def start(self) -> None:
         self._folder.restore()
         self._running = [
-            await self._children.start(f"Shard {rank}", shard_command(socket, rank, self._flags))
+            await self._children.start(
+                f"Shard {rank}", shard_command(socket, rank, self._execution.device, self._telemetry)
+            )
             for rank, socket in enumerate(self.sockets)
         ]
 
@@ -50,7 +62,7 @@ class LocalShards:
 
     async def describe(self, model: ModelFiles) -> list[Description]:
         async with ShardGroup(self.sockets) as shards:
-            return await shards.describe(self._described(model), self._flags.quantize or "")
+            return await shards.describe(self._described(model), self._execution.quantize or "")
 
     async def fetch_weights(self, model: ModelFiles) -> Path:
         """Returns the folder to load. A download goes on for the next caller if this one gives up."""
@@ -63,11 +75,11 @@ class LocalShards:
         self._fetched_folder = self._fetched_folder or asyncio.create_task(in_background(fetch))
         return await asyncio.shield(self._fetched_folder)
 
-    async def view(self, model: ModelFiles, description: Description) -> View:
+    async def view(self, nodes: NodeFlags, model: ModelFiles, description: Description) -> View:
         commit = None if self._overrides.weights_folder else model.commit
         folder = self._described(model) if commit else await self.fetch_weights(model)
         return await in_background(
-            lambda: own_view(self._flags, len(self.sockets), description, folder, commit)
+            lambda: own_view(self._execution, nodes, len(self.sockets), description, folder, commit)
         )
 
     def _described(self, model: ModelFiles) -> Path:

@@ -1,4 +1,4 @@
-"""The router's process: its command line, and the reports that it writes to its stdout."""
+"""The router's process: its start, and the reports that it writes to its stdout."""
 
 import asyncio
 import json
@@ -8,15 +8,10 @@ import shutil
 import signal
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from graft_common.errors import LaunchError
-from graft_launcher.config.checks import collector_url, listen_address
-from graft_launcher.config.flags import Flags
-from graft_launcher.planning.plan import ServingPlan
 from graft_launcher.processes.children import Child, Children
-from graft_store.models.sources import ModelFiles
 
 logger = logging.getLogger(__name__)
 
@@ -32,89 +27,6 @@ def find_router() -> str:
             f"graft-router is neither in {scripts} nor on PATH: install Graft with `make install`."
         )
     return program
-
-
-def router_arguments(
-    flags: Flags,
-    plan: ServingPlan,
-    model: ModelFiles,
-    shard_sockets: Sequence[Path],
-    store_socket: Path,
-    tokenizer_folder: Path,
-) -> list[str]:
-    preloaded = flags.preloaded_adapter_ids
-    settings: dict[str, object] = {
-        "shard-socket": list(shard_sockets),
-        "store-socket": store_socket,
-        "tokenizer-folder": tokenizer_folder,
-        "model-id": model.id,
-        "model-sha": model.commit,
-        "model-pipeline-tag": model.pipeline_tag,
-        "hostname": listen_address(flags),
-        "step-timeout-s": flags.step_timeout_s,
-        "recovery-timeout-s": flags.recovery_timeout_s,
-        "max-concurrent-requests": flags.max_concurrent_requests,
-        "max-requests-per-adapter": flags.max_requests_per_adapter,
-        "max-queue-time-s": flags.max_queue_time_s,
-        "client-timeout-s": flags.client_timeout_s,
-        "max-best-of": flags.max_best_of,
-        "max-stop-sequences": flags.max_stop_sequences,
-        "max-input-length": plan.limits.input,
-        "max-total-tokens": plan.limits.total,
-        "prefix-caching": flags.prefix_caching,
-        "speculative-tokens": flags.speculative_tokens,
-        "speculation-max-batch-size": flags.speculation_max_batch_size,
-        "max-token-gap-s": flags.max_token_gap_s,
-        "validation-workers": flags.validation_workers,
-        "adapter-memory-bytes": plan.adapter_bytes_per_rank,
-        "adapter-host-memory-bytes": plan.host_adapter_bytes_per_rank or None,
-        "adapter-names-file": flags.adapter_names,
-        "max-active-adapters": flags.max_active_adapters,
-        "adapter-cycle-time-s": flags.adapter_cycle_time_s,
-        "default-adapter-source": flags.default_adapter_source or flags.adapter_source,
-        "default-adapter-id": flags.adapter_id or None,
-        "startup-adapter-source": flags.adapter_source if flags.adapter_id else None,
-        "preloaded-adapter-id": preloaded,
-        "preloaded-adapter-source": (flags.preloaded_adapter_source or flags.adapter_source)
-        if preloaded
-        else None,
-        "dynamic-adapters": flags.dynamic_adapters
-        or ("false" if preloaded or flags.merge_adapter_weights else "true"),
-        "otlp-endpoint": collector_url(flags),
-        "adapter-metrics": flags.adapter_metrics or None,
-        "cors-allow-origin": flags.cors_allow_origin,
-        "cors-allow-method": flags.cors_allow_method,
-        "cors-allow-header": flags.cors_allow_header,
-        "cors-expose-header": flags.cors_expose_header,
-        "cors-allow-credentials": flags.cors_allow_credentials,
-        # Only echoed in /info, where LoRAX's clients expect its defaults.
-        "waiting-served-ratio": 1.2 if flags.waiting_served_ratio is None else flags.waiting_served_ratio,
-        "max-waiting-tokens": 20 if flags.max_waiting_tokens is None else flags.max_waiting_tokens,
-        "eager-prefill": flags.eager_prefill or "true",
-    }
-    # With "=", a value that starts with a dash is not taken for a flag.
-    arguments = [
-        f"--{name}={value}"
-        for name, setting in settings.items()
-        for value in (setting if isinstance(setting, list) else [setting])
-        if value is not None
-    ]
-    switches = {
-        "--json-output": flags.json_output,
-        "--log-prompts": flags.log_prompts,
-        "--gateway-lists-all-adapters": flags.gateway_adapters == "all",
-    }
-    return [*arguments, *filter(switches.get, switches)]
-
-
-def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:
-    """Secrets, which any user of the machine could read on a command line."""
-    secrets = {
-        "GRAFT_STARTUP_HUB_TOKEN": hub_token,
-        "GRAFT_ADMIN_KEYS": "\n".join(map(str.strip, flags.admin_key or ())),
-        "GRAFT_API_KEYS": "\n".join(map(str.strip, flags.api_key or ())),
-    }
-    return {name: value for name, value in secrets.items() if value}
 
 
 class Router:

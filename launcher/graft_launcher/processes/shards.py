@@ -10,8 +10,8 @@ from typing import Self, TypeVar
 import grpc
 
 from graft_common.errors import LaunchError
-from graft_launcher.config.checks import collector_url
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.flags.telemetry import TelemetryFlags
+from graft_launcher.config.network import collector_url
 from graft_proto import shard_pb2
 from graft_proto.shard_pb2_grpc import ShardStub
 
@@ -22,12 +22,12 @@ EAGER_RECONNECT = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconn
 EXIT_NOTICE_SECONDS = 2
 
 
-def shard_command(socket: Path, rank: int, flags: Flags) -> list[str]:
+def shard_command(socket: Path, rank: int, device: str, telemetry: TelemetryFlags) -> list[str]:
     return [
         *(sys.executable, "-P", "-m", "graft_server", "serve", "--exit-with-stdin"),
-        *(f"--uds-path={socket}", f"--rank={rank}", f"--device={flags.device}"),
-        *(["--json-output"] if flags.json_output else []),
-        *([f"--otlp-endpoint={collector_url(flags)}"] if flags.otlp_endpoint else []),
+        *(f"--uds-path={socket}", f"--rank={rank}", f"--device={device}"),
+        *(["--json-output"] if telemetry.json_output else []),
+        *([f"--otlp-endpoint={collector_url(telemetry)}"] if telemetry.otlp_endpoint else []),
     ]
 
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from graft_common.sizes import format_bytes, host_memory_bytes
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.all_flags import Flags
 from graft_launcher.planning.plan import make_plan, weight_types
 from graft_launcher.processes.children import Children
 from graft_launcher.processes.local_shards import LocalShards
@@ -17,17 +17,21 @@ TYPICAL_RANK = 16
 
 def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
     """Raises LaunchError where a real start would be refused."""
-    model = open_model(name, hub_cache_folder(flags.huggingface_hub_cache), server_token(), with_code=False)
+    model = open_model(
+        name, hub_cache_folder(flags.model.huggingface_hub_cache), server_token(), with_code=False
+    )
     with private_folder() as folder:
         description = asyncio.run(_describe(flags, model, folder))
-    if flags.device_memory:
-        description.device_type, description.free_memory_bytes = "cuda", flags.device_memory
-    shard_count *= flags.nnodes
-    plan = make_plan(flags, [description] * shard_count, host_memory_bytes())
+    if flags.model.device_memory:
+        description.device_type, description.free_memory_bytes = "cuda", flags.model.device_memory
+    shard_count *= flags.nodes.nnodes
+    plan = make_plan(flags.for_planning(), [description] * shard_count, host_memory_bytes())
 
     budget, tokens = plan.budget, plan.kv_blocks * description.block_tokens
     adapter_bytes = 2 * TYPICAL_RANK * description.adapter_parameters
-    adapters = min(flags.max_active_adapters, plan.adapter_bytes_per_rank * shard_count // adapter_bytes)
+    adapters = min(
+        flags.adapters.max_active_adapters, plan.adapter_bytes_per_rank * shard_count // adapter_bytes
+    )
     where = "of memory" if description.device_type == "cpu" else "on each GPU"
     rows = {
         "Model": f"{model.id} ({description.model_type}, {description.parameters / 1e6:,.1f}M parameters)",
@@ -43,8 +47,8 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
 
 
 async def _describe(flags: Flags, model: ModelFiles, folder: PrivateFolder) -> Description:
-    children = Children(flags.json_output)
-    shard = LocalShards(flags, 1, folder, children)
+    children = Children(flags.telemetry.json_output)
+    shard = LocalShards(flags.model, flags.telemetry, 1, folder, children)
     try:
         await shard.start()
         return (await shard.unless_one_ends(shard.describe(model)))[0]

@@ -9,15 +9,16 @@ import time
 from graft_common.errors import LaunchError
 from graft_common.logs import announce
 from graft_launcher.cluster.follower import Follower
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.all_flags import Flags
 from graft_launcher.config.store import store_settings
 from graft_launcher.planning.summary import address_lines
 from graft_launcher.processes.children import Children
 from graft_launcher.processes.local_shards import LocalShards
 from graft_launcher.processes.private_folder import PrivateFolder, private_folder
-from graft_launcher.processes.router import Router, router_arguments, router_environment
+from graft_launcher.processes.router import Router
 from graft_launcher.processes.waiting import first_of, in_background
 from graft_launcher.supervisor.crash_loop import CrashLoop
+from graft_launcher.supervisor.router_command import router_arguments, router_environment
 from graft_launcher.supervisor.shard_lives import ShardLives
 from graft_launcher.supervisor.store_lives import StoreLives
 from graft_store.models.sources import ModelFiles, ModelName, open_model
@@ -41,17 +42,20 @@ class Supervisor:
     def __init__(self, flags: Flags, name: ModelName, shard_count: int, folder: PrivateFolder) -> None:
         self._flags = flags
         self._name = name
-        self._children = Children(flags.json_output)
+        self._children = Children(flags.telemetry.json_output)
         self._router = Router(self._children)
-        self._hub_cache = hub_cache_folder(flags.huggingface_hub_cache)
+        self._hub_cache = hub_cache_folder(flags.model.huggingface_hub_cache)
         self._store_socket = folder.path / "store"
-        self._local = LocalShards(flags, shard_count, folder, self._children)
+        self._local = LocalShards(flags.model, flags.telemetry, shard_count, folder, self._children)
         self._shards = ShardLives(flags, self._local, folder, self._store_socket)
         # On any node but the first, this leads to node 0's store.
-        upstream = folder.path / "upstream" if flags.node_rank else None
-        self._follower = upstream and Follower(flags, self._local, self._store_socket, upstream)
-        settings = store_settings(flags, self._store_socket, self._hub_cache, upstream)
-        secrets = {"PREDIBASE_API_TOKEN": flags.predibase_api_token} if flags.predibase_api_token else {}
+        upstream = folder.path / "upstream" if flags.nodes.node_rank else None
+        self._follower = upstream and Follower(flags.nodes, self._local, self._store_socket, upstream)
+        settings = store_settings(
+            flags.adapters, flags.telemetry, flags.model.huggingface_hub_cache, self._store_socket, upstream
+        )
+        token = flags.adapters.predibase_api_token
+        secrets = {"PREDIBASE_API_TOKEN": token} if token else {}
         self._store = StoreLives(settings, secrets, folder, self._children)
         self._stop_requested = asyncio.Event()
 
@@ -86,7 +90,7 @@ class Supervisor:
         started = time.monotonic()
         await self._shards.unless_one_ends(self._start())
         # A model that took long to load gets as long again, and more.
-        patience = max(self._flags.recovery_timeout_s, 3 * (time.monotonic() - started))
+        patience = max(self._flags.server.recovery_timeout_s, 3 * (time.monotonic() - started))
         crash_loop = CrashLoop()
         while True:
             crash_loop.note_started()
@@ -132,7 +136,7 @@ class Supervisor:
 
     async def _open_model(self) -> ModelFiles:
         logger.info("Starting %s", self._name.id)
-        with_code = self._flags.trust_remote_code
+        with_code = self._flags.model.trust_remote_code
         return await in_background(lambda: open_model(self._name, self._hub_cache, server_token(), with_code))
 
     async def _start(self) -> None:
@@ -143,8 +147,11 @@ class Supervisor:
         arguments = router_arguments(
             flags, plan, model, shards.sockets, self._store_socket, shards.tokenizer_folder
         )
-        await self._router.start(arguments, router_environment(flags, token), flags.port)
+        await self._router.start(arguments, router_environment(flags, token), flags.server.port)
         assert self._router.address
-        for line in [*summary, *address_lines(flags, self._router.address)]:
+        summary += address_lines(
+            flags.server, flags.adapters.admin_key, flags.telemetry, self._router.address
+        )
+        for line in summary:
             logger.info("%s", line)
-        announce(f"Graft is ready at http://{self._router.address}", flags.json_output)
+        announce(f"Graft is ready at http://{self._router.address}", flags.telemetry.json_output)

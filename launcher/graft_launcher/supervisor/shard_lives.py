@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from graft_common.sizes import host_memory_bytes
 from graft_launcher.cluster.leader import Leader
-from graft_launcher.config.flags import Flags
+from graft_launcher.config.all_flags import Flags
 from graft_launcher.planning.plan import ServingPlan, make_plan
 from graft_launcher.planning.summary import summary_lines
 from graft_launcher.processes.local_shards import LocalShards
@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 class ShardLives:
     def __init__(self, flags: Flags, local: LocalShards, folder: PrivateFolder, store_socket: Path) -> None:
         self._leader = (
-            Leader(flags, len(local.sockets), folder.path, store_socket) if flags.nnodes > 1 else None
+            Leader(flags.nodes, len(local.sockets), folder.path, store_socket)
+            if flags.nodes.nnodes > 1
+            else None
         )
         self.sockets = local.sockets + (self._leader.sockets if self._leader else [])
         self.tokenizer_folder = folder.path / "tokenizer"
@@ -35,7 +37,7 @@ class ShardLives:
         self._local = local
         self._folder = folder
         # For each rank, since nodes may have different processors.
-        self._kernels = [flags.kernels] * len(self.sockets)
+        self._kernels = [flags.model.execution.kernels] * len(self.sockets)
 
     async def ending(self) -> str:
         """Wait for any shard to end or any node to be lost, and say how."""
@@ -49,9 +51,9 @@ class ShardLives:
         flags = self._flags
         descriptions = await self._local.describe(model)
         if self._leader:
-            await self._leader.listen(await self._local.view(model, descriptions[0]))
+            await self._leader.listen(await self._local.view(flags.nodes, model, descriptions[0]))
             descriptions += await self._leader.gather()
-        plan = make_plan(flags, descriptions, host_memory_bytes())
+        plan = make_plan(flags.for_planning(), descriptions, host_memory_bytes())
         await self._export_tokenizer(model)
         self._model_folder = await self._local.fetch_weights(model)
         self._plan = shard_pb2.Plan(
@@ -63,14 +65,16 @@ class ShardLives:
             kv_blocks=plan.kv_blocks,
             max_step_tokens=plan.limits.step,
             max_total_tokens=plan.limits.total,
-            watermark_gamma=flags.watermark_gamma,
-            watermark_delta=flags.watermark_delta,
-            moe_kernel=flags.moe_kernel,
-            graph_rows=0 if flags.eager else flags.compile_max_batch_size,
-            quantize=flags.quantize or "",
-            graph_rank=flags.compile_max_rank,
+            watermark_gamma=flags.server.watermark_gamma,
+            watermark_delta=flags.server.watermark_delta,
+            moe_kernel=flags.model.execution.moe_kernel,
+            graph_rows=0 if flags.batching.graphs.eager else flags.batching.graphs.compile_max_batch_size,
+            quantize=flags.model.execution.quantize or "",
+            graph_rank=flags.batching.graphs.compile_max_rank,
         )
-        if plan.kv_blocks and (descriptions[0].device_type == "cuda" or flags.kernels == "triton"):
+        if plan.kv_blocks and (
+            descriptions[0].device_type == "cuda" or flags.model.execution.kernels == "triton"
+        ):
             plan, states = await self._load_and_measure(descriptions)
         else:
             states = await self._load_and_warm_up()
@@ -99,12 +103,12 @@ class ShardLives:
         await self.unless_one_ends(self._load_and_warm_up())
 
     async def _export_tokenizer(self, model: ModelFiles) -> None:
-        override = self._flags.tokenizer_config_path
+        override = self._flags.model.tokenizer_config_path
         request = shard_pb2.ExportTokenizerRequest(
             model_folder=str(model.folder),
             output_folder=str(self.tokenizer_folder),
             tokenizer_config_path=str(override) if override else None,
-            trust_remote_code=self._flags.trust_remote_code,
+            trust_remote_code=self._flags.model.trust_remote_code,
         )
         async with ShardGroup(self.sockets[:1]) as shards:
             await shards.export_tokenizer(request)
@@ -119,7 +123,7 @@ class ShardLives:
             await shards.load(await self._load_requests())
             pairs = zip(descriptions, await shards.measure(), strict=True)
             peaks = [before.free_memory_bytes - after.free_memory_bytes for before, after in pairs]
-            plan = make_plan(self._flags, descriptions, host_memory_bytes(), peaks)
+            plan = make_plan(self._flags.for_planning(), descriptions, host_memory_bytes(), peaks)
             self._measured_blocks = plan.kv_blocks
             return plan, await shards.warm_up(plan.kv_blocks)
 

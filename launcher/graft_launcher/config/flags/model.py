@@ -1,0 +1,95 @@
+"""Which model is served, and how it runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from graft_launcher.config.flags.declaration import SIZE, Section, Switch
+
+model = Section.MODEL.flag
+
+DEFAULT_MODEL_ID = "mistralai/Mistral-7B-Instruct-v0.1"
+
+
+@dataclass(frozen=True, repr=False)
+class ExecutionFlags:
+    """How this node's shards run the model."""
+
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        model("The weights' type. Default: the checkpoint's, but float16 for float32 on a GPU."),
+    ] = None
+    quantize: Annotated[
+        Literal[
+            "fp8",
+            "fp8-kv",
+            "eetq",
+            "bitsandbytes",
+            "bitsandbytes-nf4",
+            "bitsandbytes-fp4",
+            "hqq-4bit",
+            "hqq-3bit",
+            "hqq-2bit",
+            "gptq",
+            "awq",
+        ]
+        | None,
+        model("Quantize the layers' weights at load. A quantized checkpoint needs no flag."),
+    ] = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        model("Where the model runs. With auto, a GPU that is visible but unusable stops the start."),
+    ] = "auto"
+    kernels: Annotated[
+        str, model("The back end: auto, triton, cpu, a variant such as cpu-avx2, or reference.")
+    ] = "auto"
+    moe_kernel: Annotated[
+        Literal["grouped", "stk"],
+        model("Experts on the triton back end: grouped products, or MegaBlocks' block-sparse ones."),
+    ] = "grouped"
+    num_shard: Annotated[
+        int | None,
+        model(
+            "Processes on this node. Default: the entries in CUDA_VISIBLE_DEVICES, else in "
+            "NVIDIA_VISIBLE_DEVICES, else 1.",
+            min=1,
+        ),
+    ] = None
+    sharded: Annotated[Switch | None, model("Insist on two or more shards, or on one.")] = None
+
+
+@dataclass(frozen=True, repr=False)
+class ModelFlags:
+    model_id: Annotated[
+        str, model("The base model: a Hub id, id@revision, a folder or s3://bucket/prefix.")
+    ] = DEFAULT_MODEL_ID
+    revision: Annotated[str | None, model("A branch, tag or commit of a Hub model.")] = None
+    execution: ExecutionFlags = field(default_factory=ExecutionFlags)
+    source: Annotated[
+        Literal["hub", "local", "s3"],
+        model("Where the base model is. A folder or an s3:// id works with hub too."),
+    ] = "hub"
+    huggingface_hub_cache: Annotated[
+        Path | None, model("Where Hub models are kept. Default: huggingface_hub's own cache.")
+    ] = None
+    weights_cache_override: Annotated[
+        Path | None, model("A folder whose safetensors files are used in place of the model's.")
+    ] = None
+    tokenizer_config_path: Annotated[
+        Path | None,
+        model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, model("Let the model's repository run its own tokenizer code.", "--trust-remote-code")
+    ] = False
+    download_only: Annotated[
+        bool, model("Download the model and the start-up Hub adapters, then exit.", "--download-only")
+    ] = False
+    dry_run: Annotated[
+        bool,
+        model("Print how the model, the KV pool and adapters would fit, from its config alone.", "--dry-run"),
+    ] = False
+    device_memory: Annotated[
+        int | None,
+        model("With --dry-run: plan for GPUs with this much free memory each, such as 24GiB.", **SIZE),
+    ] = None
