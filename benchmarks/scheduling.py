@@ -116,13 +116,13 @@ def gaps(bound: float | None = None) -> None:
             "Once", max_new_tokens=4000, ignore_eos_token=True
         )
         times = [time.perf_counter() for _ in zip(range(5), stream, strict=False)][-1:]
-        reading = pool.submit(seconds, lambda: server.generate(None, 4000, 1))
-        while not reading.done():
+        prefill = pool.submit(seconds, lambda: server.generate(None, 4000, 1))
+        while not prefill.done():
             next(stream)
             times.append(time.perf_counter())
         between = [1000 * (later - earlier) for earlier, later in pairwise(times)]
         print(f"Median gap {statistics.median(between):.0f} ms, longest {max(between):.0f} ms")
-        print(f"The prompt took {reading.result():.1f} s")
+        print(f"The prompt took {prefill.result():.1f} s")
         # Otherwise the server would finish it before it stops.
         del stream
 

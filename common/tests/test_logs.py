@@ -23,7 +23,7 @@ def test_a_childs_native_output_and_last_words_become_json(capfd):
     async def run():
         code = NOISY + r"os.write(1, b'native \xff\n'); os.write(2, b'{dying'); os._exit(3)"
         child = await Children(json_output=True).start("Shard 0", [sys.executable, "-c", code])
-        return await child.ending()
+        return await child.wait_for_end()
 
     assert "status 3" in asyncio.run(run())
     lines = [json.loads(line) for line in capfd.readouterr().err.splitlines()]

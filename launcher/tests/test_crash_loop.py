@@ -6,18 +6,18 @@ from graft_launcher.supervisor.crash_loop import CrashLoop
 
 def test_pauses_grow_and_the_first_cause_is_the_last_word():
     loop = CrashLoop()
-    assert [loop.pause_after(f"cause {number}") for number in range(5)] == [0, 0.5, 1, 2, 4]
+    assert [loop.backoff_after(f"cause {number}") for number in range(5)] == [0, 0.5, 1, 2, 4]
     with pytest.raises(LaunchError, match="first cause: cause 0"):
-        loop.pause_after("cause 5")
+        loop.backoff_after("cause 5")
 
 
 def test_progress_or_a_long_life_starts_the_count_again():
     now = 0
     loop = CrashLoop(lambda: now)
-    loop.pause_after("first")
+    loop.backoff_after("first")
     loop.note_progress()
-    assert loop.pause_after("after progress") == 0
+    assert loop.backoff_after("after progress") == 0
     for lifetime, pause in [(59, 0.5), (60, 0)]:
         loop.note_started()
         now += lifetime
-        assert loop.pause_after("again") == pause
+        assert loop.backoff_after("again") == pause

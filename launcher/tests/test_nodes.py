@@ -78,7 +78,7 @@ def test_a_tunnel_carries_bytes_and_ends_with_its_session(tmp_path_factory):
     async def join(connection):
         sessions.append(Session(connection, SECRET))
         sessions[0].send(welcome=True)
-        await sessions[0].ending()
+        await sessions[0].wait_for_end()
 
     async def check():
         targets = {"join": join, "echo": exit_to(folder / "far", lambda: sessions[0])}
@@ -93,7 +93,7 @@ def test_a_tunnel_carries_bytes_and_ends_with_its_session(tmp_path_factory):
             writer.write(data)
             assert await reader.readexactly(len(data)) == data
             sessions[0].end("Its shard died.")
-            assert (await own.ending(), await reader.read()) == ("Its shard died.", b"")
+            assert (await own.wait_for_end(), await reader.read()) == ("Its shard died.", b"")
             writer.close()
 
     run(check())

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from graft_common.errors import LaunchError
 from graft_common.sizes import GIB
 from graft_launcher.config.all_flags import Flags
+from graft_launcher.planning.partition import head_bounds, layer_bounds
 from graft_launcher.planning.plan import TokenLimits, make_plan
-from graft_launcher.planning.stages import head_bounds, layer_bounds
 from graft_launcher.processes.shards import check_agreement
 from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
 
@@ -71,11 +71,11 @@ def across_nodes(gibibytes, **flags):
     return make_plan(Flags.from_values(nnodes=2, **flags).for_planning(), ranks, 100 * GIB)
 
 
-def test_a_model_that_fits_no_node_is_cut_by_each_nodes_memory():
-    cut = across_nodes([16, 8])
-    assert (cut.layer_bounds, cut.head_bounds, cut.budget.node) == ([0, 22, 32], [0, 32], 1)
-    assert cut.budget.weight_bytes == 2 * (10 * 218_750_000 + 500_000_000)
-    assert cut.budget.kv_bytes_per_token == 2 * 10 * 8 * 128 * 2
+def test_a_model_that_fits_no_node_is_partitioned_by_each_nodes_memory():
+    pipeline = across_nodes([16, 8])
+    assert (pipeline.layer_bounds, pipeline.head_bounds, pipeline.budget.node) == ([0, 22, 32], [0, 32], 1)
+    assert pipeline.budget.weight_bytes == 2 * (10 * 218_750_000 + 500_000_000)
+    assert pipeline.budget.kv_bytes_per_token == 2 * 10 * 8 * 128 * 2
     both = across_nodes([12, 12, 12, 12])
     assert (both.layer_bounds, both.head_bounds) == ([0, 16, 32], [0, 16, 32])
     with pytest.raises(LaunchError, match=r"on node 1 and 8\.0 GiB is free"):

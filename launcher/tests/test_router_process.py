@@ -16,11 +16,11 @@ os.kill(os.getpid(), signal.SIGSTOP)
 
 def test_a_frozen_router_is_ended_and_reported(monkeypatch):
     monkeypatch.setattr(router, "find_router", lambda: sys.executable)
-    monkeypatch.setattr(router, "SILENT_SECONDS", 1)
+    monkeypatch.setattr(router, "HEARTBEAT_TIMEOUT_SECONDS", 1)
 
     async def watch():
         frozen = router.Router(Children(json_output=False))
         await frozen.start(["-c", FREEZING], {}, port=0)
-        return await asyncio.wait_for(frozen.next_complaint(0, on_progress=print), 60), frozen.is_running
+        return await asyncio.wait_for(frozen.next_failure(0, on_progress=print), 60), frozen.is_running
 
     assert asyncio.run(watch()) == ("The router has not answered for 1 s.", False)

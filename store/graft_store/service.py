@@ -106,7 +106,7 @@ async def serve(settings: StoreSettings) -> None:
             "Choose a writable folder with --adapter-cache."
         ) from None
     disk = DiskTier(cache, settings.disk_bytes, settings.lease_seconds)
-    threading.Thread(target=disk.keep, daemon=True).start()
+    threading.Thread(target=disk.maintain, daemon=True).start()
     server = grpc.aio.server(interceptors=_tracing_interceptors(settings.otlp_endpoint))
     upstream = settings.upstream_socket
     sources = Mirror(cache, upstream, settings.timeout_seconds) if upstream else Sources(cache, settings)

@@ -10,7 +10,7 @@ from graft_store.cache.adapters import AdapterCache
 from graft_store.cache.disk_tier import DiskTier
 from graft_store.errors import AdapterError
 from graft_store.settings import SourceSettings
-from graft_store.shared_work import SharedWork
+from graft_store.single_flight import SingleFlight
 from graft_store.sources.local import LocalSource
 
 NAMES = ("adapter_config.json", "adapter_model.safetensors")
@@ -120,8 +120,8 @@ def test_the_least_recently_used_go_first_with_their_records_unless_held_or_fres
         os.utime(adapter.folder, (age, age))
 
     def kept():
-        disk.survey()
-        disk.trim()
+        disk.scan()
+        disk.evict_to_fit()
         return [adapter for adapter in adapters if adapter.folder.exists()]
 
     assert kept() == [held, old, fresh]
@@ -137,9 +137,9 @@ def test_a_use_by_another_server_since_the_survey_prevents_an_eviction(tmp_path)
     adapter = add(AdapterCache(tmp_path), "shared")
     os.utime(adapter.folder, (0, 0))
     disk = DiskTier(AdapterCache(tmp_path), max_bytes=0, lease_seconds=3600)
-    disk.survey()
+    disk.scan()
     AdapterCache(tmp_path).find(adapter.digest)
-    disk.trim()
+    disk.evict_to_fit()
     assert adapter.folder.exists()
 
 
@@ -171,7 +171,7 @@ def test_a_hung_mount_stalls_only_its_own_adapters(tmp_path, folder, monkeypatch
 
 def test_a_caller_never_gets_a_look_that_began_before_it_came():
     async def look_twice():
-        looks, may_end = SharedWork(threads=2), threading.Event()
+        looks, may_end = SingleFlight(threads=2), threading.Event()
         first = asyncio.create_task(looks.run_anew("folder", lambda: may_end.wait() and "old"))
         second = asyncio.create_task(looks.run_anew("folder", lambda: "new"))
         await asyncio.sleep(0)

@@ -13,8 +13,8 @@ import pytest
 
 from graft_proto.store_pb2 import CacheUse
 from graft_store.errors import FilesChangedError
+from graft_store.sources.allowlist import PathAllowlist
 from graft_store.sources.local import _open_within
-from graft_store.sources.reach import Fence
 from harness.mock_hub import mock_hub
 from harness.server import GRAFT, wait_until
 from harness.store import adapter_files, contents, run_store, write
@@ -341,8 +341,8 @@ def test_a_folder_that_is_swapped_for_a_link_after_its_check_leads_nowhere(tmp_p
     (tmp_path / "root").mkdir()
     (tmp_path / "root/swapped").symlink_to(tmp_path / "outside")
     with pytest.raises(FilesChangedError):
-        fence = Fence((tmp_path / "root",), tmp_path / "cache", opens_caches=False)
-        _open_within(fence, tmp_path / "root/swapped/adapter_config.json", "swapped")
+        allowlist = PathAllowlist((tmp_path / "root",), tmp_path / "cache", opens_caches=False)
+        _open_within(allowlist, tmp_path / "root/swapped/adapter_config.json", "swapped")
 
 
 def test_a_link_does_not_lead_into_the_cache(store, hub, tmp_path):

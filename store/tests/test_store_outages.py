@@ -8,7 +8,7 @@ from email.utils import formatdate
 
 import pytest
 
-from graft_store.remote.retries import told_seconds
+from graft_store.remote.retries import retry_after_seconds
 from harness.mock_hub import mock_hub
 from harness.store import adapter_files, contents, run_store, write
 
@@ -49,8 +49,8 @@ def test_a_long_wait_is_passed_on_and_holds_for_that_token_alone(store, hub, mon
 
 
 def test_a_time_to_wait_may_be_a_date_and_nonsense_is_none():
-    assert 500 < told_seconds({"retry-after": formatdate(time.time() + 600, usegmt=True)}) <= 600
-    assert [told_seconds({"retry-after": each}) for each in ("", "soon", "-1", "0", "²")] == [None] * 5
+    assert 500 < retry_after_seconds({"retry-after": formatdate(time.time() + 600, usegmt=True)}) <= 600
+    assert [retry_after_seconds({"retry-after": each}) for each in ("", "soon", "-1", "0", "²")] == [None] * 5
 
 
 def test_a_public_adapter_is_checked_once_for_all_tokens(store, hub):

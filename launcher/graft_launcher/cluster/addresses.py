@@ -1,4 +1,4 @@
-"""Where torch.distributed is to meet and to talk: on the network that the launchers' link takes."""
+"""Addresses for torch.distributed's rendezvous and collectives, on the network of the launchers' link."""
 
 import socket
 

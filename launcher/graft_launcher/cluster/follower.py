@@ -37,7 +37,7 @@ class Follower:
 
     async def follow(self, model: ModelFiles) -> None:
         """Ends only by an error: a refusal, or shards that cannot start."""
-        await first_of(self._keep_upstream(), self._serve_lives(model))
+        await first_of(self._keep_upstream(), self._serve_epochs(model))
 
     async def _keep_upstream(self) -> None:
         """Opens the way to node 0's store, and again if the private folder has been removed."""
@@ -49,17 +49,17 @@ class Follower:
                         await asyncio.sleep(SOCKET_CHECK_SECONDS)
             await asyncio.sleep(REDIAL_SECONDS)
 
-    async def _serve_lives(self, model: ModelFiles) -> None:
+    async def _serve_epochs(self, model: ModelFiles) -> None:
         shards = self._shards
         while True:
-            descriptions = await shards.unless_one_ends(shards.describe(model))
+            descriptions = await shards.unless_one_exits(shards.describe(model))
             view = await shards.view(self._flags, model, descriptions[0])
-            cause = await self._serve_one_life(model, view, descriptions)
+            cause = await self._serve_one_epoch(model, view, descriptions)
             logger.warning("%s Restarting this node's shards.", cause)
             await shards.kill()
             await shards.start()
 
-    async def _serve_one_life(self, model: ModelFiles, view: View, descriptions: list[Description]) -> str:
+    async def _serve_one_epoch(self, model: ModelFiles, view: View, descriptions: list[Description]) -> str:
         self._session = session = Session(await self._reach_master(), self._secret, self._flags.master_port)
         exits = {f"shard-{n}": exit_to(it, lambda: session) for n, it in enumerate(self._shards.sockets)}
         cause = "Its launcher has stopped."
@@ -70,7 +70,9 @@ class Follower:
                 if refusal := (await session.receive())["refusal"]:
                     raise LaunchError(f"Node {self._flags.node_rank} is refused: {refusal}")
                 logger.info("Joined node 0 at %s.", session.peer_host)
-                cause = await first_of(self._shards.ending(), session.ending(), self._offer(session, model))
+                cause = await first_of(
+                    self._shards.wait_for_end(), session.wait_for_end(), self._offer(session, model)
+                )
         except SessionEndedError as error:
             cause = str(error)
         except LaunchError as error:
@@ -87,7 +89,7 @@ class Follower:
             interface=interface_of(session.own_host),
             master_host=session.peer_host,
         )
-        return await session.ending()
+        return await session.wait_for_end()
 
     async def _reach_master(self) -> Connection:
         address, reported = f"{self._master} port {self._flags.master_port}", False

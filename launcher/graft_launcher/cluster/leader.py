@@ -12,7 +12,12 @@ from google.protobuf.json_format import ParseDict
 from graft_common.errors import LaunchError
 from graft_launcher.cluster.addresses import free_port, interface_of, tcp_url
 from graft_launcher.cluster.gate import Connection, open_gate
-from graft_launcher.cluster.session import SILENCE_SECONDS, Session, SessionEndedError, open_entrance
+from graft_launcher.cluster.session import (
+    HEARTBEAT_TIMEOUT_SECONDS,
+    Session,
+    SessionEndedError,
+    open_entrance,
+)
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.config.network import is_ip_address
 from graft_launcher.planning.node_view import View, disagreement
@@ -49,7 +54,7 @@ class Leader:
         assert flags.master_addr and flags.node_secret
         # A name may stand for the loopback interface here, or for a service in front of this node.
         host = flags.master_addr if is_ip_address(flags.master_addr) else None
-        targets = {"join": self._admit} | {f"store-{n}": partial(self._lend_store, n) for n in self._ranks}
+        targets = {"join": self._admit} | {f"store-{n}": partial(self._serve_store, n) for n in self._ranks}
         try:
             self._servers = [await open_gate(host, flags.master_port, flags.node_secret, targets)]
         except OSError as error:
@@ -58,7 +63,7 @@ class Leader:
                 "On node 0, --master-addr must be its own, and --master-port free."
             ) from None
 
-    async def gather(self) -> list[Description]:
+    async def wait_for_nodes(self) -> list[Description]:
         """Waits for every node, however long. Returns their shards' descriptions, in order."""
         for (rank, target), socket in self._entrances.items():
             if not socket.exists():  # At first, and after the private folder has been restored.
@@ -75,31 +80,31 @@ class Leader:
         """Node 0's request as each node must have it. Waits until all have the weights."""
         host = self._serving[0].session.own_host
         port = free_port(host)
-        places = [{"rendezvous": tcp_url(host, port), "interface": interface_of(host)}]
+        overrides = [{"rendezvous": tcp_url(host, port), "interface": interface_of(host)}]
         for rank, member in enumerate(self._serving, 1):
             try:
-                place = await member.session.receive()
+                override = await member.session.receive()
             except SessionEndedError as error:
                 raise LaunchError(f"Node {rank} is lost. {error}") from None
-            places.append({"rendezvous": tcp_url(place.pop("master_host"), port), **place})
-        requests = [LoadRequest() for _ in places]
-        for request, place in zip(requests, places, strict=True):
+            overrides.append({"rendezvous": tcp_url(override.pop("master_host"), port), **override})
+        requests = [LoadRequest() for _ in overrides]
+        for request, override in zip(requests, overrides, strict=True):
             request.CopyFrom(own)
-            ParseDict(place, request)
+            ParseDict(override, request)
         return requests
 
-    async def ending(self) -> str:
+    async def wait_for_end(self) -> str:
         """Waits until a node of the running group is lost, and says how."""
 
         async def loss(rank: int, member: Member) -> str:
-            return f"Node {rank} is lost. {await member.session.ending()}"
+            return f"Node {rank} is lost. {await member.session.wait_for_end()}"
 
         while not self._serving:
             self._changed.clear()
             await self._changed.wait()
         return await first_of(*(loss(rank, member) for rank, member in enumerate(self._serving, 1)))
 
-    def dismiss(self) -> None:
+    def end_sessions(self) -> None:
         """The nodes replace their shards, and join again."""
         for member in self._serving:
             member.session.end("Node 0 has ended this group of shards.")
@@ -109,7 +114,7 @@ class Leader:
         member = self._joined.get(rank)
         return member.session if member and not member.session.cause else None
 
-    async def _lend_store(self, rank: int, far: Connection) -> None:
+    async def _serve_store(self, rank: int, far: Connection) -> None:
         if session := self._session(rank):
             await session.relay(far, Connection(*await asyncio.open_unix_connection(self._store_socket)))
 
@@ -126,14 +131,14 @@ class Leader:
             session.peer_port = request["port"]
             self._joined[rank] = Member(session, [ParseDict(it, Description()) for it in request["shards"]])
             self._changed.set()
-        await session.ending()
+        await session.wait_for_end()
 
     async def _unless_vacant(self, rank: int) -> str | None:
         """A node may return before its old link is known to be dead."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(SILENCE_SECONDS + 2):
+            async with asyncio.timeout(HEARTBEAT_TIMEOUT_SECONDS + 2):
                 while holder := self._session(rank):
-                    await holder.ending()
+                    await holder.wait_for_end()
         if holder := self._session(rank):
             return f"the node at {holder.peer_host} has that --node-rank. Give each node its own."
         return None

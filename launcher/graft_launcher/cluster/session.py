@@ -1,4 +1,4 @@
-"""The tie between node 0 and another node, for one life of the shards: messages, a pulse, and tunnels.
+"""The link between node 0 and another node, for one epoch of the shards: messages, heartbeats and tunnels.
 
 A tunnel makes a Unix socket of the other node appear on this one, so that the router, the shards and the
 stores need not know where they are. It ends with its session, since a cut link ends nothing by itself.
@@ -14,8 +14,8 @@ from typing import Any
 from graft_launcher.cluster.gate import LINK_FAILURES, Connection, Handler, closing_after, dial
 from graft_launcher.processes.waiting import first_of
 
-PULSE_SECONDS = 1
-SILENCE_SECONDS = 8
+HEARTBEAT_SECONDS = 1
+HEARTBEAT_TIMEOUT_SECONDS = 8
 RELAY_BYTES = 2**18
 
 
@@ -34,7 +34,7 @@ class Session:
         self._secret = secret
         self._messages = asyncio.Queue[dict[str, Any]]()
         self._ended = asyncio.Event()
-        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._pulse())]
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._send_heartbeats())]
 
     def send(self, **message: object) -> None:
         if not self.cause:
@@ -42,7 +42,7 @@ class Session:
 
     async def receive(self) -> dict[str, Any]:
         async def failure() -> dict[str, Any]:
-            raise SessionEndedError(await self.ending())
+            raise SessionEndedError(await self.wait_for_end())
 
         return await first_of(self._messages.get(), failure())
 
@@ -51,7 +51,7 @@ class Session:
         self.send(ended=cause)
         self._close(cause)
 
-    async def ending(self) -> str:
+    async def wait_for_end(self) -> str:
         await self._ended.wait()
         assert self.cause
         return self.cause
@@ -75,21 +75,23 @@ class Session:
 
     async def _listen(self) -> None:
         try:
-            while line := await asyncio.wait_for(self._connection.reader.readline(), SILENCE_SECONDS):
+            while line := await asyncio.wait_for(
+                self._connection.reader.readline(), HEARTBEAT_TIMEOUT_SECONDS
+            ):
                 message = json.loads(line)
                 if "ended" in message:
                     return self._close(message["ended"])
                 if message:
                     self._messages.put_nowait(message)
         except TimeoutError:
-            return self._close(f"The link has been silent for {SILENCE_SECONDS} s.")
+            return self._close(f"The link has been silent for {HEARTBEAT_TIMEOUT_SECONDS} s.")
         except LINK_FAILURES:
             pass
         self._close("The link has closed.")
 
-    async def _pulse(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(PULSE_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             self.send()
 
 

@@ -13,7 +13,7 @@ from graft_launcher.config.flags.model import ExecutionFlags
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.config.flags.server import LimitFlags
 from graft_launcher.config.plan_flags import PlanFlags
-from graft_launcher.planning.stages import RankShare, head_bounds, layer_bounds
+from graft_launcher.planning.partition import RankPartition, head_bounds, layer_bounds
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -91,25 +91,29 @@ def make_plan(
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
     dtype = served_dtype(flags.execution, model)
     ranks_per_node = len(descriptions) // flags.nodes.nnodes
-    sharing = ranks_per_node if on_cpu else 1
-    bounds, layers = _cut(flags.nodes, descriptions, sharing)
-    decodes = model.task == TASK_GENERATE
-    limits = (_decoder_limits if decodes else _encoder_limits)(flags, model.max_positions, defaults)
+    ranks_per_device = ranks_per_node if on_cpu else 1
+    heads_by_rank, layers_by_stage = _partition(flags.nodes, descriptions, ranks_per_device)
+    is_decoder = model.task == TASK_GENERATE
+    limits = (_decoder_limits if is_decoder else _encoder_limits)(flags, model.max_positions, defaults)
     step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
     held_dtype = "float32" if dtype == "bfloat16" and model.lacks_bfloat16 else dtype
-    shares = [RankShare(range(*own), range(*heads)) for own in pairwise(layers) for heads in pairwise(bounds)]
+    partitions = [
+        RankPartition(range(*own), range(*heads))
+        for own in pairwise(layers_by_stage)
+        for heads in pairwise(heads_by_rank)
+    ]
     budgets = []
-    for first in range(0, len(descriptions), sharing):
-        own = slice(first, first + sharing)
+    for first in range(0, len(descriptions), ranks_per_device):
+        own = slice(first, first + ranks_per_device)
         free = min(description.free_memory_bytes for description in descriptions[own])
-        budget = _budget(flags, model, free, shares[own], held_dtype, len(descriptions))
-        working_bytes = sharing * (defaults.margin_bytes + step_bytes)
+        budget = _budget(flags, model, free, partitions[own], held_dtype, len(descriptions))
+        working_bytes = ranks_per_device * (defaults.margin_bytes + step_bytes)
         if peak_bytes:
             working_bytes = max(peak_bytes[own]) - budget.weight_bytes + defaults.margin_bytes
         budgets.append(replace(budget, working_bytes=working_bytes, node=first // ranks_per_node))
     budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
     kv_blocks = 0
-    if decodes:
+    if is_decoder:
         kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
     _check_fit(flags, model, budget, kv_blocks * model.block_tokens, held_dtype)
     notices = _notices(flags, model, limits)
@@ -120,14 +124,19 @@ def make_plan(
         host_adapter_bytes = 0 if on_cpu else int(host_bytes * DEFAULT_HOST_ADAPTER_SHARE)
     elif host_adapter_bytes > host_bytes:
         raise LaunchError(f"--adapter-host-memory is over the host's {format_bytes(host_bytes)}: lower it.")
-    per_rank = min(each.adapter_bytes for each in budgets) // sharing, host_adapter_bytes // ranks_per_node
-    return ServingPlan(dtype, bounds, layers, limits, kv_blocks, *per_rank, notices, budget)
+    per_rank = (
+        min(each.adapter_bytes for each in budgets) // ranks_per_device,
+        host_adapter_bytes // ranks_per_node,
+    )
+    return ServingPlan(dtype, heads_by_rank, layers_by_stage, limits, kv_blocks, *per_rank, notices, budget)
 
 
-def _cut(nodes: NodeFlags, descriptions: Sequence[Description], sharing: int) -> tuple[list[int], list[int]]:
-    """The bounds of heads and of layers. Each `sharing` ranks have one memory between them."""
+def _partition(
+    nodes: NodeFlags, descriptions: Sequence[Description], ranks_per_device: int
+) -> tuple[list[int], list[int]]:
+    """The bounds of the tensor parallel ranks' heads, and of the pipeline stages' layers."""
     model, stages = descriptions[0], nodes.pipeline_stages or nodes.nnodes
-    width, left_over = divmod(len(descriptions), stages)
+    tensor_parallel_size, left_over = divmod(len(descriptions), stages)
     if left_over:
         raise LaunchError(
             f"--pipeline-stages {stages} must divide the {len(descriptions)} shards of all nodes: "
@@ -135,9 +144,12 @@ def _cut(nodes: NodeFlags, descriptions: Sequence[Description], sharing: int) ->
         )
     if stages > 1 and model.task != TASK_GENERATE:
         raise LaunchError("An encoder is not split into stages: use --pipeline-stages 1.")
-    free = [description.free_memory_bytes // sharing for description in descriptions]
-    memories = [min(free[first : first + width]) for first in range(0, len(free), width)]
-    return head_bounds(model.heads, model.kv_heads, width), layer_bounds(model.layers, memories)
+    free = [description.free_memory_bytes // ranks_per_device for description in descriptions]
+    memories = [
+        min(free[first : first + tensor_parallel_size]) for first in range(0, len(free), tensor_parallel_size)
+    ]
+    heads = head_bounds(model.heads, model.kv_heads, tensor_parallel_size)
+    return heads, layer_bounds(model.layers, memories)
 
 
 def weight_types(model: Description, dtype: str) -> str:
@@ -179,7 +191,12 @@ def _encoder_limits(flags: PlanFlags, max_positions: int, defaults: DeviceDefaul
 
 
 def _budget(
-    flags: PlanFlags, model: Description, free: int, shares: Sequence[RankShare], dtype: str, all_ranks: int
+    flags: PlanFlags,
+    model: Description,
+    free: int,
+    partitions: Sequence[RankPartition],
+    dtype: str,
+    all_ranks: int,
 ) -> DeviceBudget:
     """For the ranks that share one memory."""
     if model.device_type != "cpu" and flags.batching.cuda_memory_fraction is not None:
@@ -188,8 +205,8 @@ def _budget(
         fraction = flags.adapter_memory.adapter_memory_fraction
         adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
     else:
-        adapter_bytes = flags.adapter_memory.adapter_memory * len(shares) // all_ranks
-    kv_heads = sum(share.cached_layers(model) * share.kv_heads(model) for share in shares)
+        adapter_bytes = flags.adapter_memory.adapter_memory * len(partitions) // all_ranks
+    kv_heads = sum(partition.cached_layers(model) * partition.kv_heads(model) for partition in partitions)
     element = ELEMENT_BYTES[dtype]
     saved = model.packed_parameters * element - model.packed_bytes
     return DeviceBudget(
@@ -197,7 +214,7 @@ def _budget(
         weight_bytes=round(
             sum(
                 model.parameters * element * it.of_weights(model) - saved * it.of_layers(model)
-                for it in shares
+                for it in partitions
             )
         ),
         kv_bytes_per_token=2 * kv_heads * model.head_size * (1 if model.fp8_cache else element),

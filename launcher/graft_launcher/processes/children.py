@@ -14,7 +14,7 @@ from graft_common.logs import relay
 from graft_launcher.processes import tether
 
 STOP_SECONDS = 5
-LAST_WORDS_SECONDS = 1
+LOG_FLUSH_SECONDS = 1
 # A report may hold an adapter's name and id, and the cause of its failure.
 MAX_REPORT_BYTES = 2**24
 
@@ -47,15 +47,15 @@ class Child:
         self.send(signal.SIGKILL)
         await self.process.wait()
 
-    async def last_words(self) -> None:
+    async def flush_log(self) -> None:
         """Wait until what it wrote before it ended is in the log."""
         if self.relay:
-            await asyncio.to_thread(self.relay.join, LAST_WORDS_SECONDS)
+            await asyncio.to_thread(self.relay.join, LOG_FLUSH_SECONDS)
 
-    async def ending(self) -> str:
+    async def wait_for_end(self) -> str:
         """Wait for the child to end, and say how it did."""
         status = await self.process.wait()
-        await self.last_words()
+        await self.flush_log()
         if status >= 0:
             return f"{self.name} exited with status {status}; its own message is above."
         hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
@@ -104,4 +104,4 @@ class Children:
         await asyncio.wait([ended], timeout=STOP_SECONDS)
         self.kill()
         await ended
-        await asyncio.gather(*(child.last_words() for child in self._children))
+        await asyncio.gather(*(child.flush_log() for child in self._children))

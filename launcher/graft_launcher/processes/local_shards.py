@@ -49,12 +49,12 @@ class LocalShards:
             for rank, socket in enumerate(self.sockets)
         ]
 
-    async def ending(self) -> str:
+    async def wait_for_end(self) -> str:
         """Wait for any shard to end, and say how it did."""
-        return await first_of(*(shard.ending() for shard in self._running))
+        return await first_of(*(shard.wait_for_end() for shard in self._running))
 
-    async def unless_one_ends(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return await unless(self.ending(), work)
+    async def unless_one_exits(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return await unless(self.wait_for_end(), work)
 
     async def kill(self) -> None:
         for shard in self._running:

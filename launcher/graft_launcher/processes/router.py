@@ -15,8 +15,8 @@ from graft_launcher.processes.children import Child, Children
 
 logger = logging.getLogger(__name__)
 
-# It says that it is alive once a second.
-SILENT_SECONDS = 30
+# It sends a heartbeat once a second.
+HEARTBEAT_TIMEOUT_SECONDS = 30
 
 
 def find_router() -> str:
@@ -71,7 +71,7 @@ class Router:
         self._child.send(signal.SIGTERM)
         await self._child.process.wait()
 
-    async def next_complaint(self, epoch: int, on_progress: Callable[[], None]) -> str:
+    async def next_failure(self, epoch: int, on_progress: Callable[[], None]) -> str:
         """Wait until it has lost the shards of this epoch, or has ended, and say why."""
         while True:
             report = await self._reports.get()
@@ -88,19 +88,19 @@ class Router:
         assert router.process.stdout is not None
         # Counted second by second, so that a pause of the whole machine is not taken for a frozen router.
         silent_seconds = 0
-        while silent_seconds < SILENT_SECONDS:
+        while silent_seconds < HEARTBEAT_TIMEOUT_SECONDS:
             try:
                 line = await asyncio.wait_for(router.process.stdout.readline(), timeout=1)
             except TimeoutError:
                 silent_seconds += self._has_started
                 continue
             if not line.endswith(b"\n"):
-                self._reports.put_nowait({"event": "failed", "message": await router.ending()})
+                self._reports.put_nowait({"event": "failed", "message": await router.wait_for_end()})
                 return
             silent_seconds = 0
             self._take_report(line)
         await router.kill()
-        message = f"The router has not answered for {SILENT_SECONDS} s."
+        message = f"The router has not answered for {HEARTBEAT_TIMEOUT_SECONDS} s."
         self._reports.put_nowait({"event": "failed", "message": message})
 
     def _take_report(self, line: bytes) -> None:

@@ -51,6 +51,6 @@ async def _describe(flags: Flags, model: ModelFiles, folder: PrivateFolder) -> D
     shard = LocalShards(flags.model, flags.telemetry, 1, folder, children)
     try:
         await shard.start()
-        return (await shard.unless_one_ends(shard.describe(model)))[0]
+        return (await shard.unless_one_exits(shard.describe(model)))[0]
     finally:
         await children.stop()

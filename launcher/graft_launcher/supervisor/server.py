@@ -19,8 +19,8 @@ from graft_launcher.processes.router import Router
 from graft_launcher.processes.waiting import first_of, in_background
 from graft_launcher.supervisor.crash_loop import CrashLoop
 from graft_launcher.supervisor.router_command import router_arguments, router_environment
-from graft_launcher.supervisor.shard_lives import ShardLives
-from graft_launcher.supervisor.store_lives import StoreLives
+from graft_launcher.supervisor.shards import ShardSupervisor
+from graft_launcher.supervisor.store import StoreSupervisor
 from graft_store.models.sources import ModelFiles, ModelName, open_model
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 
@@ -47,7 +47,7 @@ class Supervisor:
         self._hub_cache = hub_cache_folder(flags.model.huggingface_hub_cache)
         self._store_socket = folder.path / "store"
         self._local = LocalShards(flags.model, flags.telemetry, shard_count, folder, self._children)
-        self._shards = ShardLives(flags, self._local, folder, self._store_socket)
+        self._shards = ShardSupervisor(flags, self._local, folder, self._store_socket)
         # On any node but the first, this leads to node 0's store.
         upstream = folder.path / "upstream" if flags.nodes.node_rank else None
         self._follower = upstream and Follower(flags.nodes, self._local, self._store_socket, upstream)
@@ -56,7 +56,7 @@ class Supervisor:
         )
         token = flags.adapters.predibase_api_token
         secrets = {"PREDIBASE_API_TOKEN": token} if token else {}
-        self._store = StoreLives(settings, secrets, folder, self._children)
+        self._store = StoreSupervisor(settings, secrets, folder, self._children)
         self._stop_requested = asyncio.Event()
 
     async def run(self) -> None:
@@ -67,7 +67,7 @@ class Supervisor:
             # The shards go first, since their imports take longer than all else before Describe.
             await self._local.start()
             work = self._follow(self._follower) if self._follower else self._keep_serving()
-            await first_of(self._stop_at_signal(), work, self._store.keep())
+            await first_of(self._stop_at_signal(), work, self._store.supervise())
         finally:
             await self._children.stop()
 
@@ -88,39 +88,39 @@ class Supervisor:
 
     async def _keep_serving(self) -> None:
         started = time.monotonic()
-        await self._shards.unless_one_ends(self._start())
+        await self._shards.unless_one_exits(self._start())
         # A model that took long to load gets as long again, and more.
-        patience = max(self._flags.server.recovery_timeout_s, 3 * (time.monotonic() - started))
+        restart_timeout = max(self._flags.server.recovery_timeout_s, 3 * (time.monotonic() - started))
         crash_loop = CrashLoop()
         while True:
             crash_loop.note_started()
-            cause: str | None = await first_of(self._shards.ending(), self._routers_complaint(crash_loop))
+            cause: str | None = await first_of(self._shards.wait_for_end(), self._router_failure(crash_loop))
             while cause:
                 # A new router could not know what the old one had left on the shards.
                 await self._shards.kill()
-                await self._pause(
+                await self._back_off(
                     crash_loop, cause, "the shards" if self._router.is_running else "it and the shards"
                 )
-                cause = await self._try_restart(patience, crash_loop)
+                cause = await self._try_restart(restart_timeout, crash_loop)
 
-    async def _routers_complaint(self, crash_loop: CrashLoop) -> str:
-        complaint = await self._router.next_complaint(self._shards.epoch, crash_loop.note_progress)
+    async def _router_failure(self, crash_loop: CrashLoop) -> str:
+        failure = await self._router.next_failure(self._shards.epoch, crash_loop.note_progress)
         await asyncio.sleep(CAUSE_SECONDS)
-        return complaint
+        return failure
 
-    async def _pause(self, crash_loop: CrashLoop, cause: str, what: str) -> None:
+    async def _back_off(self, crash_loop: CrashLoop, cause: str, what: str) -> None:
         if self._stop_requested.is_set() and not self._router.is_running:
             await asyncio.Future()  # The drain is over, and is about to cancel this.
-        seconds = crash_loop.pause_after(cause)
+        seconds = crash_loop.backoff_after(cause)
         logger.warning("%s Restarting %s.", cause, what)
         await asyncio.sleep(seconds)
 
     async def _try_restart(self, seconds: float, crash_loop: CrashLoop) -> str | None:
         """Returns why it failed, if it did."""
         try:
-            await self._shards.start_again()
+            await self._shards.restart()
             async with asyncio.timeout(seconds):
-                await self._shards.load_again()
+                await self._shards.reload()
                 if not self._router.is_running:
                     await self._router.restart()
                     # Its requests died with it, so whatever ended it is not tried again.

@@ -40,8 +40,8 @@ class AdapterCache:
             self.root / "v1" / name for name in ("adapters", "known-as", "origins", "staging")
         )
         # The inode of each folder that is known to match its digest.
-        self._sound: LRUCache[str, int] = LRUCache(REMEMBERED_DIGESTS)
-        self._sound_lock = threading.Lock()
+        self._verified: LRUCache[str, int] = LRUCache(REMEMBERED_DIGESTS)
+        self._verified_lock = threading.Lock()
         self._make_folders()
 
     def add(self, names: Collection[str], read: Reader, verify: Callable[[], None]) -> CachedAdapter:
@@ -57,12 +57,12 @@ class AdapterCache:
                 except OSError:
                     if not folder.is_dir():
                         raise
-                    if not self._is_trusted(digest):  # Cheaper than to learn whether it is sound.
+                    if not self._is_verified(digest):  # Cheaper than to learn whether it is sound.
                         for name in names:
                             (folder / name).parent.mkdir(exist_ok=True)
                             (copy / name).replace(folder / name)
                 os.utime(folder)
-                self._trust(digest)
+                self._mark_verified(digest)
         return CachedAdapter(digest, folder)
 
     def find(self, digest: str) -> CachedAdapter | None:
@@ -70,20 +70,20 @@ class AdapterCache:
         if not DIGEST.fullmatch(digest) or not self.touch(digest):
             return None
         folder = self._adapters / digest
-        if not self._is_trusted(digest):
+        if not self._is_verified(digest):
             names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
             if _digest(names, lambda name: read_chunks(folder / name)) != digest:
                 return None
-            self._trust(digest)
+            self._mark_verified(digest)
         return CachedAdapter(digest, folder)
 
     def find_copy_of(self, names: Collection[str], read: Reader) -> CachedAdapter | None:
         """Needs no room and no right to write."""
         return self.find(_digest(names, read))
 
-    def find_trusted(self, digest: str) -> CachedAdapter | None:
+    def find_verified(self, digest: str) -> CachedAdapter | None:
         """As `find`, but never reads a file."""
-        found = self._is_trusted(digest) and self.touch(digest)
+        found = self._is_verified(digest) and self.touch(digest)
         return CachedAdapter(digest, self._adapters / digest) if found else None
 
     def record(self, digest: str, name: str) -> None:
@@ -158,14 +158,14 @@ class AdapterCache:
                 if time.time() - folder.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def _trust(self, digest: str) -> None:
+    def _mark_verified(self, digest: str) -> None:
         inode = (self._adapters / digest).stat().st_ino
-        with self._sound_lock:
-            self._sound[digest] = inode
+        with self._verified_lock:
+            self._verified[digest] = inode
 
-    def _is_trusted(self, digest: str) -> bool:
-        with self._sound_lock:
-            inode = self._sound.get(digest)
+    def _is_verified(self, digest: str) -> bool:
+        with self._verified_lock:
+            inode = self._verified.get(digest)
         try:
             return inode is not None and inode == (self._adapters / digest).stat().st_ino
         except FileNotFoundError:

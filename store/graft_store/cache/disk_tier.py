@@ -29,7 +29,7 @@ class DiskTier:
         self._cache = cache
         self._lease_seconds = lease_seconds
         self._held: frozenset[str] = frozenset()
-        # The oldest first. Other servers' doings show here after the next survey.
+        # The oldest first. Other servers' doings show here after the next scan.
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
@@ -55,27 +55,27 @@ class DiskTier:
         for digest in self._held - before:
             self._cache.touch(digest)
 
-    def keep(self) -> None:
-        """Runs for ever, on a thread of its own, so that no request waits for a survey or an eviction."""
-        next_survey, last_fault = 0.0, None
+    def maintain(self) -> None:
+        """Runs for ever, on a thread of its own, so that no request waits for a scan or an eviction."""
+        next_scan, last_fault = 0.0, None
         while True:
             self._overfull.clear()
             try:
-                if time.monotonic() >= next_survey:
-                    next_survey = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
-                    self.survey()
-                    self.trim()
+                if time.monotonic() >= next_scan:
+                    next_scan = time.monotonic() + self._lease_seconds / RENEWALS_PER_LEASE
+                    self.scan()
+                    self.evict_to_fit()
                     self._cache.check_writable()
                     last_fault = None
                 else:
-                    self.trim()
+                    self.evict_to_fit()
             except OSError as error:
                 if error.errno != last_fault:
                     logger.error("The adapter cache takes no new adapters until this is mended: %s", error)
                 last_fault = error.errno
-            self._overfull.wait(next_survey - time.monotonic())
+            self._overfull.wait(next_scan - time.monotonic())
 
-    def survey(self) -> None:
+    def scan(self) -> None:
         """Renew the leases of held adapters, and learn what is on disk."""
         began = time.time()
         for digest in self._held:
@@ -92,7 +92,7 @@ class DiskTier:
             self._entries, self._bytes = found, sum(entry.size for entry in found.values())
         self._cache.remove_abandoned_work()
 
-    def trim(self) -> None:
+    def evict_to_fit(self) -> None:
         expiry = time.time() - self._lease_seconds
         while True:
             with self._lock:

@@ -15,13 +15,13 @@ from graft_store.errors import AdapterError, SourceDownError, UnavailableError
 from graft_store.remote.retries import FOR_ADAPTERS
 from graft_store.remote.version import RemoteVersion
 from graft_store.settings import SourceSettings
-from graft_store.shared_work import SharedWork
+from graft_store.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
 CHECK_SECONDS = 45
 # How long a caller who could use the cached version waits for a source that is silent.
-PATIENCE_SECONDS = 3
+STALE_FALLBACK_SECONDS = 3
 REMEMBERED_GRANTS = 16384
 
 # The id, and a hash of the caller's token. None in its place stands for every caller.
@@ -47,12 +47,12 @@ class Grants:
         self._settings = settings
         self._grants: LRUCache[GrantKey, Grant] = LRUCache(REMEMBERED_GRANTS)
         # By token, as sources count: when the time that it was told to wait is over, and the cause.
-        self._told_to_wait: LRUCache[bytes | None, tuple[float, str]] = LRUCache(REMEMBERED_GRANTS)
+        self._rate_limits: LRUCache[bytes | None, tuple[float, str]] = LRUCache(REMEMBERED_GRANTS)
         self._lock = threading.Lock()
         # A lane for each token, so that one which must wait leaves threads for the others.
-        self._checks: SharedWork[Grant] = SharedWork(threads=128, threads_per_lane=32)
+        self._checks: SingleFlight[Grant] = SingleFlight(threads=128, threads_per_lane=32)
         # By id: a check that may show it to be public.
-        self._scouts: dict[str, asyncio.Event] = {}
+        self._public_probes: dict[str, asyncio.Event] = {}
 
     async def access(self, adapter_id: str, token: str | None) -> Grant:
         key = (adapter_id, hashlib.sha256((token or "").encode()).digest())
@@ -60,7 +60,7 @@ class Grants:
         if grant and time.monotonic() < grant.recheck_at:
             return grant
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS if grant else CHECK_SECONDS):
+            async with asyncio.timeout(STALE_FALLBACK_SECONDS if grant else CHECK_SECONDS):
                 return await self._check_unless_public(key, token, bool(grant and grant.key == key))
         except TimeoutError:
             failure = SourceDownError(adapter_id, "its source did not answer")
@@ -81,19 +81,19 @@ class Grants:
 
     async def _check_unless_public(self, key: GrantKey, token: str | None, is_private: bool) -> Grant:
         adapter_id, token_hash = key
-        if not is_private and (scout := self._scouts.get(adapter_id)):
+        if not is_private and (probe := self._public_probes.get(adapter_id)):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(scout.wait(), PATIENCE_SECONDS)
+                await asyncio.wait_for(probe.wait(), STALE_FALLBACK_SECONDS)
             if (grant := self._unexpired(key)) and time.monotonic() < grant.recheck_at:
                 return grant
         own = asyncio.Event()
-        self._scouts.setdefault(adapter_id, own)
+        self._public_probes.setdefault(adapter_id, own)
         try:
             return await self._checks.run(key, lambda: self._check(key, token), lane=token_hash)
         finally:
             own.set()
-            if self._scouts.get(adapter_id) is own:
-                del self._scouts[adapter_id]
+            if self._public_probes.get(adapter_id) is own:
+                del self._public_probes[adapter_id]
 
     def _check(self, key: GrantKey, token: str | None) -> Grant:
         """Keeps the grants up to date itself, since the answer may come after its callers have left."""
@@ -123,7 +123,7 @@ class Grants:
     def _ask_source(self, key: GrantKey, token: str | None) -> RemoteVersion:
         adapter_id, token_hash = key
         with self._lock:
-            until, cause = self._told_to_wait.get(token_hash, (0, ""))
+            until, cause = self._rate_limits.get(token_hash, (0, ""))
         if (left := until - time.monotonic()) > 0:
             raise SourceDownError(adapter_id, cause, retry_after=left)
         try:
@@ -133,7 +133,7 @@ class Grants:
                 self.revoke(key)
             if error.retry_after:
                 with self._lock:
-                    self._told_to_wait[token_hash] = (time.monotonic() + error.retry_after, error.cause)
+                    self._rate_limits[token_hash] = (time.monotonic() + error.retry_after, error.cause)
             raise
 
     def _unexpired(self, key: GrantKey) -> Grant | None:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from graft_store.cache.adapter_files import check_size
 from graft_store.cache.adapters import AdapterCache, CachedAdapter
 from graft_store.errors import AdapterError, FilesChangedError, SourceDownError, UnavailableError
-from graft_store.remote.grants import PATIENCE_SECONDS, Grant, Grants
+from graft_store.remote.grants import STALE_FALLBACK_SECONDS, Grant, Grants
 from graft_store.remote.retries import FOR_ADAPTERS
 from graft_store.remote.version import Remote, RemoteVersion
 from graft_store.settings import SourceSettings
-from graft_store.shared_work import SharedWork
+from graft_store.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ class RemoteSource:
         self._settings = settings
         self._grants = Grants(remote.current_version, settings)
         # Apart, so that slow downloads cannot hold up the callers of adapters that are already here.
-        self._downloads: SharedWork[CachedAdapter] = SharedWork(threads=16)
-        self._finds: SharedWork[CachedAdapter | None] = SharedWork(threads=16)
+        self._downloads: SingleFlight[CachedAdapter] = SingleFlight(threads=16)
+        self._finds: SingleFlight[CachedAdapter | None] = SingleFlight(threads=16)
 
     async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
         for _ in range(FOR_ADAPTERS.attempts):
@@ -57,7 +57,7 @@ class RemoteSource:
         if earlier and grant.failed_lately:
             return earlier
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS if earlier and since else None):
+            async with asyncio.timeout(STALE_FALLBACK_SECONDS if earlier and since else None):
                 adapter = await self._obtain(adapter_id, grant.version)
         except (SourceDownError, OSError) as error:  # A timeout is an OSError, as a full disk is.
             if earlier is None:
@@ -76,7 +76,7 @@ class RemoteSource:
     async def _find(self, digest: str | None) -> CachedAdapter | None:
         if digest is None:
             return None
-        return self._cache.find_trusted(digest) or await self._finds.run(
+        return self._cache.find_verified(digest) or await self._finds.run(
             digest, lambda: self._cache.find(digest)
         )
 

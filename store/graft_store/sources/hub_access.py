@@ -9,7 +9,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from graft_store.errors import SourceDownError
-from graft_store.remote.retries import told_seconds
+from graft_store.remote.retries import retry_after_seconds
 
 # Everything that huggingface_hub raises when the Hub is unreachable, or refuses.
 HUB_FAILURES = (
@@ -55,7 +55,9 @@ def describe_failure(error: Exception) -> str:
 
 
 def outage(subject: str, error: Exception) -> SourceDownError:
-    seconds = told_seconds(error.response.headers) if isinstance(error, errors.HfHubHTTPError) else None
+    seconds = (
+        retry_after_seconds(error.response.headers) if isinstance(error, errors.HfHubHTTPError) else None
+    )
     return SourceDownError(subject, describe_failure(error), seconds)
 
 

@@ -26,14 +26,14 @@ from graft_store.cache.adapter_files import (
 from graft_store.cache.adapters import AdapterCache, CachedAdapter
 from graft_store.errors import AdapterError, FilesChangedError, SourceDownError
 from graft_store.settings import SourceSettings
-from graft_store.shared_work import SharedWork
-from graft_store.sources.reach import Fence, FolderReach, absolute
+from graft_store.single_flight import SingleFlight
+from graft_store.sources.allowlist import AllowedFolders, PathAllowlist, absolute
 
 # Files must have rested this long before they are copied. It is longer than the kernel's clock tick, so any
 # later write changes their times, and it lets a trainer that has saved one file start on the next.
-REST_SECONDS = 0.05
+DEBOUNCE_SECONDS = 0.05
 COPY_ATTEMPTS = 10
-LOOK_SECONDS = 15
+STAT_SECONDS = 15
 REMEMBERED_FOLDERS = 16384
 # Linux can open a folder that may be passed through but not listed.
 PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -59,12 +59,12 @@ class CachedRepositoryError(AdapterError):
         self.hub_id = hub_id
 
 
-class Place(NamedTuple):
+class ResolvedFolder(NamedTuple):
     folder: Path
-    fence: Fence
+    allowlist: PathAllowlist
 
     def admits(self, path: Path) -> bool:
-        return self.fence.admits(Path(os.path.realpath(path)))
+        return self.allowlist.admits(Path(os.path.realpath(path)))
 
 
 class LocalSource:
@@ -74,10 +74,12 @@ class LocalSource:
         self._cache = cache
         self._settings = settings
         self._for_callers = for_callers
-        self._reach = FolderReach(settings.adapter_roots, settings.hub_cache, cache.root)
+        self._allowed = AllowedFolders(settings.adapter_roots, settings.hub_cache, cache.root)
         self._known: LRUCache[Signature, str] = LRUCache(REMEMBERED_FOLDERS)
-        self._looks: SharedWork[tuple[Place, Signature | None]] = SharedWork(threads=256, threads_per_lane=8)
-        self._copies: SharedWork[CachedAdapter | None] = SharedWork(threads=128, threads_per_lane=32)
+        self._stats: SingleFlight[tuple[ResolvedFolder, Signature | None]] = SingleFlight(
+            threads=256, threads_per_lane=8
+        )
+        self._copies: SingleFlight[CachedAdapter | None] = SingleFlight(threads=128, threads_per_lane=32)
 
     async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
         for _ in range(COPY_ATTEMPTS):
@@ -106,56 +108,59 @@ class LocalSource:
 
     async def _fetch_once(self, adapter_id: str, digest: str | None) -> CachedAdapter | None:
         lane = Path(adapter_id).parent
-        async with asyncio.timeout(LOOK_SECONDS):
-            place, signature = await self._looks.run_anew(
-                (adapter_id, digest), lambda: self._look(adapter_id, digest), lane
+        async with asyncio.timeout(STAT_SECONDS):
+            resolved, signature = await self._stats.run_anew(
+                (adapter_id, digest), lambda: self._stat(adapter_id, digest), lane
             )
         async with asyncio.timeout(self._settings.timeout_seconds):
             if signature is None:
                 assert digest
-                return self._cache.find_trusted(digest) or await self._copies.run(
+                return self._cache.find_verified(digest) or await self._copies.run(
                     digest, lambda: self._cache.find(digest)
                 )
-            adapter = self._cache.find_trusted(self._known.get(signature, "")) or await self._copies.run(
-                signature, lambda: self._copy(adapter_id, place, signature), lane
+            adapter = self._cache.find_verified(self._known.get(signature, "")) or await self._copies.run(
+                signature, lambda: self._copy(adapter_id, resolved, signature), lane
             )
         assert adapter
         self._known[signature] = adapter.digest
-        self._cache.record(adapter.digest, _name(place.folder))
+        self._cache.record(adapter.digest, _name(resolved.folder))
         return adapter
 
-    def _look(self, adapter_id: str, digest: str | None) -> tuple[Place, Signature | None]:
+    def _stat(self, adapter_id: str, digest: str | None) -> tuple[ResolvedFolder, Signature | None]:
         """No signature if `digest` is a version that the folder has had, whatever it holds now."""
-        place = self._locate(adapter_id)
-        if digest and self._cache.was_known_as(digest, _name(place.folder)):
-            return place, None
-        return place, _signature(adapter_id, place)
+        resolved = self._locate(adapter_id)
+        if digest and self._cache.was_known_as(digest, _name(resolved.folder)):
+            return resolved, None
+        return resolved, _signature(adapter_id, resolved)
 
-    def _locate(self, adapter_id: str) -> Place:
-        for folder in dict.fromkeys(absolute(start / adapter_id) for start in self._reach.starts):
-            fence, real = self._reach.fence(folder, self._for_callers), Path(os.path.realpath(folder))
-            if fence.admits(real):
+    def _locate(self, adapter_id: str) -> ResolvedFolder:
+        for folder in dict.fromkeys(absolute(start / adapter_id) for start in self._allowed.starts):
+            allowlist, real = (
+                self._allowed.allowlist(folder, self._for_callers),
+                Path(os.path.realpath(folder)),
+            )
+            if allowlist.admits(real):
                 if os.path.isdir(folder):  # noqa: PTH112 (it never raises)
-                    return Place(folder, fence)
-            elif hub_id := fence.hub_id(real):  # Whether or not it exists, which is private too.
+                    return ResolvedFolder(folder, allowlist)
+            elif hub_id := allowlist.hub_id(real):  # Whether or not it exists, which is private too.
                 raise CachedRepositoryError(hub_id)
-        where = f" {self._reach.describe()}" if self._for_callers else ""
+        where = f" {self._allowed.describe()}" if self._for_callers else ""
         raise AdapterError(
             f"Adapter {adapter_id!r} was not found: the server has no such folder{where}. "
             "Give the path of the adapter's folder, or set adapter_source to hub for a Hub id."
         )
 
-    def _copy(self, adapter_id: str, place: Place, signature: Signature) -> CachedAdapter:
+    def _copy(self, adapter_id: str, resolved: ResolvedFolder, signature: Signature) -> CachedAdapter:
         def verify() -> None:
-            if self._look(adapter_id, None) != (place, signature):
+            if self._stat(adapter_id, None) != (resolved, signature):
                 raise FilesChangedError(adapter_id)
 
         def read(name: str) -> Iterator[bytes]:
-            return _read(adapter_id, place, states[name])
+            return _read(adapter_id, resolved, states[name])
 
         check_size(adapter_id, sum(file.size for file in signature), self._settings.max_adapter_bytes)
         age = time.time() - max(file.ctime_ns for file in signature) / 1e9
-        time.sleep(REST_SECONDS - min(max(age, 0), REST_SECONDS))
+        time.sleep(DEBOUNCE_SECONDS - min(max(age, 0), DEBOUNCE_SECONDS))
         states = {file.name: file for file in signature}
         try:
             return self._cache.add(states, read, verify)
@@ -173,22 +178,22 @@ def _name(folder: Path) -> str:
     return f"local:{folder}"
 
 
-def _signature(adapter_id: str, place: Place) -> Signature:
+def _signature(adapter_id: str, resolved: ResolvedFolder) -> Signature:
     def peek(name: str) -> Iterator[bytes]:
-        return _read(adapter_id, place, _state(adapter_id, place, name))
+        return _read(adapter_id, resolved, _state(adapter_id, resolved, name))
 
     try:
-        names = select_adapter_files(adapter_id, _list_files(place), peek)
-        return tuple(_state(adapter_id, place, name) for name in names)
+        names = select_adapter_files(adapter_id, _list_files(resolved), peek)
+        return tuple(_state(adapter_id, resolved, name) for name in names)
     except FileNotFoundError:
         raise FilesChangedError(adapter_id) from None
 
 
-def _state(adapter_id: str, place: Place, name: str) -> FileState:
-    file = place.folder / name
+def _state(adapter_id: str, resolved: ResolvedFolder, name: str) -> FileState:
+    file = resolved.folder / name
     status = file.lstat()
     if stat.S_ISLNK(status.st_mode):
-        if not place.admits(file) or not file.is_file():
+        if not resolved.admits(file) or not file.is_file():
             raise AdapterError(
                 f"The {name} of adapter {adapter_id!r} is a link to no file that the server may use: "
                 "put the file itself there, or allow its folder with --adapter-root."
@@ -197,30 +202,30 @@ def _state(adapter_id: str, place: Place, name: str) -> FileState:
     return _file_state(name, status)
 
 
-def _list_files(place: Place) -> set[str]:
+def _list_files(resolved: ResolvedFolder) -> set[str]:
     """Links count wherever they lead, so that the answer tells nothing about their targets."""
 
     def files_in(inner: Path) -> set[str]:
         return {entry.name for entry in os.scandir(inner) if entry.is_symlink() or entry.is_file()}
 
-    folder = place.folder
+    folder = resolved.folder
     names = files_in(folder)
     if CONFIG not in names:
         inner = [Path(entry) for entry in os.scandir(folder) if not entry.is_file(follow_symlinks=False)]
-        configs = [each / CONFIG for each in inner if place.admits(each / CONFIG)]
+        configs = [each / CONFIG for each in inner if resolved.admits(each / CONFIG)]
         names.update(f"{each.parent.name}/{CONFIG}" for each in filter(os.path.isfile, configs))
         return names
     modules = filter(MODULE_FOLDER.fullmatch, os.listdir(folder)) if MODULES in names else ()  # noqa: PTH208
     for subfolder in (folder / name for name in (TEMPLATE_FOLDER, *modules)):
-        if subfolder.is_dir() and place.admits(subfolder):
+        if subfolder.is_dir() and resolved.admits(subfolder):
             names.update(f"{subfolder.name}/{name}" for name in files_in(subfolder))
     return names
 
 
-def _open_within(fence: Fence, file: Path, adapter_id: str) -> int:
+def _open_within(allowlist: PathAllowlist, file: Path, adapter_id: str) -> int:
     """Walks down the file's real path and follows no link, so a folder swapped for one leads nowhere."""
     real = Path(os.path.realpath(file))
-    if not fence.admits(real):
+    if not allowlist.admits(real):
         raise FilesChangedError(adapter_id)
     with contextlib.ExitStack() as opened:
         try:
@@ -242,9 +247,11 @@ def _file_state(name: str, status: os.stat_result) -> FileState:
     )
 
 
-def _read(adapter_id: str, place: Place, state: FileState) -> Iterator[bytes]:
+def _read(adapter_id: str, resolved: ResolvedFolder, state: FileState) -> Iterator[bytes]:
     """The very file that was looked at, and not one that has been put in its place or has grown."""
-    with os.fdopen(_open_within(place.fence, place.folder / state.name, adapter_id), "rb", 0) as reader:
+    with os.fdopen(
+        _open_within(resolved.allowlist, resolved.folder / state.name, adapter_id), "rb", 0
+    ) as reader:
         if _file_state(state.name, os.fstat(reader.fileno())) != state:
             raise FilesChangedError(adapter_id)
         while chunk := reader.read(CHUNK_BYTES):

@@ -9,7 +9,7 @@ from graft_proto.store_pb2 import AdapterFile
 from graft_proto.store_pb2_grpc import StoreStub
 from graft_store.cache.adapters import AdapterCache, CachedAdapter
 from graft_store.errors import AdapterError
-from graft_store.shared_work import SharedWork
+from graft_store.single_flight import SingleFlight
 
 COPIES_AT_ONCE = 8
 
@@ -19,10 +19,10 @@ class Mirror:
         self._cache = cache
         self._upstream = f"unix:{upstream_socket}"
         self._timeout = timeout_seconds
-        self._copies = SharedWork[CachedAdapter](COPIES_AT_ONCE)
+        self._copies = SingleFlight[CachedAdapter](COPIES_AT_ONCE)
 
     async def fetch(self, digest: str) -> CachedAdapter:
-        if present := self._cache.find_trusted(digest):
+        if present := self._cache.find_verified(digest):
             return present
         return await self._copies.run(digest, lambda: self._cache.find(digest) or self._copy(digest))
 

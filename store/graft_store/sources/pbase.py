@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx2
 
 from graft_store.errors import AdapterError, SourceDownError
-from graft_store.remote.retries import told_seconds
+from graft_store.remote.retries import retry_after_seconds
 from graft_store.remote.version import REQUEST_SECONDS, VALID_TOKEN, RemoteVersion
 from graft_store.sources.s3 import S3
 
@@ -65,7 +65,7 @@ class Predibase:
             if response.is_success and isinstance(reply := response.json(), dict):
                 return reply
             cause = f"answered with status {response.status_code} and no adapter"
-            seconds = told_seconds(response.headers)
+            seconds = retry_after_seconds(response.headers)
         except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
             cause, seconds = f"gave no usable answer ({type(error).__name__})", None
         raise SourceDownError(adapter_id, f"Predibase's gateway {cause}", seconds)

@@ -10,11 +10,11 @@ from graft_store.cache.adapters import AdapterCache, CachedAdapter
 from graft_store.errors import AdapterError
 from graft_store.remote.source import RemoteSource
 from graft_store.settings import SourceSettings
+from graft_store.sources.allowlist import s3_prefix
 from graft_store.sources.hub import Hub, OfflineHub
 from graft_store.sources.hub_access import server_token
 from graft_store.sources.local import CachedRepositoryError, LocalSource
 from graft_store.sources.pbase import Predibase
-from graft_store.sources.reach import s3_prefix
 from graft_store.sources.s3 import S3
 
 # Messages quote the id, and gRPC drops a status of more than a few kilobytes.

@@ -20,7 +20,7 @@ from graft_store.cache.adapter_files import (
     subfolder_id,
 )
 from graft_store.errors import AdapterError, FilesChangedError, SourceDownError, UnavailableError
-from graft_store.remote.retries import told_seconds
+from graft_store.remote.retries import retry_after_seconds
 from graft_store.remote.version import REQUEST_SECONDS, RemoteVersion
 
 if TYPE_CHECKING:
@@ -197,7 +197,7 @@ def _explained(folder: S3Folder) -> Iterator[None]:
             raise _not_found(folder) from None
         cause = f"S3 answered with status {status} {code[:60]}"
         raise SourceDownError(
-            folder.adapter_id, cause, told_seconds(metadata.get("HTTPHeaders", {}))
+            folder.adapter_id, cause, retry_after_seconds(metadata.get("HTTPHeaders", {}))
         ) from None
     except exceptions.NoCredentialsError:
         cause = "the server has no AWS credentials (such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"

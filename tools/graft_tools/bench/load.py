@@ -101,5 +101,5 @@ async def _stream(
         )
     # A server may hold back a token that is part of a character, and so send no event for it.
     times = times or [time.perf_counter() - start]
-    longest_gap = max((later - earlier for earlier, later in pairwise(times)), default=0)
-    return Timing(*counts, times[0], times[-1], longest_gap)
+    max_itl = max((later - earlier for earlier, later in pairwise(times)), default=0)
+    return Timing(*counts, times[0], times[-1], max_itl)

@@ -13,10 +13,11 @@ PERCENTILES = (50, 90, 99)
 class Timing:
     prompt_tokens: int
     new_tokens: int
-    # Seconds since the request was due.
-    first_token: float
-    last_token: float
-    longest_gap: float
+    # Time to first token, and to the last: seconds since the request was due.
+    ttft: float
+    latency: float
+    # The longest inter-token latency.
+    max_itl: float
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class Results:
     def summary(self) -> dict[str, Any]:
         """Failed requests count toward nothing but `failures`."""
         done = [each for each in self.outcomes if isinstance(each, Timing)]
-        per_token = [(t.last_token - t.first_token) / (t.new_tokens - 1) for t in done if t.new_tokens > 1]
+        tpot = [(t.latency - t.ttft) / (t.new_tokens - 1) for t in done if t.new_tokens > 1]
         return {
             "requests": len(self.outcomes),
             "seconds": round(self.seconds, 3),
             "requests_per_s": round(len(done) / self.seconds, 3),
             "prompt_tokens_per_s": round(sum(each.prompt_tokens for each in done) / self.seconds, 1),
             "output_tokens_per_s": round(sum(each.new_tokens for each in done) / self.seconds, 1),
-            "first_token_ms": _percentiles([each.first_token for each in done]),
-            "per_token_ms": _percentiles(per_token),
-            "longest_gap_ms": _percentiles([each.longest_gap for each in done if each.new_tokens > 1]),
+            "first_token_ms": _percentiles([each.ttft for each in done]),
+            "per_token_ms": _percentiles(tpot),
+            "longest_gap_ms": _percentiles([each.max_itl for each in done if each.new_tokens > 1]),
             "failures": dict(Counter(each.cause for each in self.outcomes if isinstance(each, Failure))),
         }
 

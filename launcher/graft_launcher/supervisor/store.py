@@ -11,7 +11,7 @@ from graft_launcher.processes.children import Children
 from graft_launcher.processes.private_folder import PrivateFolder
 from graft_launcher.processes.shards import EAGER_RECONNECT
 from graft_launcher.processes.waiting import first_of
-from graft_launcher.supervisor.crash_loop import PAUSES_SECONDS
+from graft_launcher.supervisor.crash_loop import BACKOFF_SECONDS
 from graft_proto.store_pb2 import DescribeCacheRequest
 from graft_proto.store_pb2_grpc import StoreStub
 from graft_store.settings import StoreSettings
@@ -24,7 +24,7 @@ MISSES_WHILE_SERVING = 5
 MISSES_WHILE_STARTING = 60
 
 
-class StoreLives:
+class StoreSupervisor:
     def __init__(
         self, settings: StoreSettings, secrets: Mapping[str, str], folder: PrivateFolder, children: Children
     ) -> None:
@@ -35,23 +35,23 @@ class StoreLives:
         self._children = children
         self._failed_starts = 0
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         """Only a first start can fail for good: much of the server serves without a store."""
         while True:
-            cause = await self._live_once()
+            cause = await self._run_once()
             if not self.has_answered.is_set():
                 raise LaunchError(cause)
             logger.warning("%s Restarting it.", cause)
-            await asyncio.sleep(PAUSES_SECONDS[min(self._failed_starts, len(PAUSES_SECONDS) - 1)])
+            await asyncio.sleep(BACKOFF_SECONDS[min(self._failed_starts, len(BACKOFF_SECONDS) - 1)])
             self._failed_starts += 1
 
-    async def _live_once(self) -> str:
+    async def _run_once(self) -> str:
         try:
             self._folder.restore()
             store = await self._children.start("The store", self._settings.command(), self._secrets)
         except (LaunchError, OSError) as error:
             return f"The store cannot start. {error}"
-        cause = await first_of(store.ending(), self._unreachable())
+        cause = await first_of(store.wait_for_end(), self._unreachable())
         await store.kill()
         return cause
 

@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
-class ShardLives:
+class ShardSupervisor:
     def __init__(self, flags: Flags, local: LocalShards, folder: PrivateFolder, store_socket: Path) -> None:
         self._leader = (
             Leader(flags.nodes, len(local.sockets), folder.path, store_socket)
@@ -33,18 +33,20 @@ class ShardLives:
         self.tokenizer_folder = folder.path / "tokenizer"
         self.epoch = 0
         self._flags = flags
-        self._measured_blocks = 0
+        self._profiled_blocks = 0
         self._local = local
         self._folder = folder
         # For each rank, since nodes may have different processors.
         self._kernels = [flags.model.execution.kernels] * len(self.sockets)
 
-    async def ending(self) -> str:
+    async def wait_for_end(self) -> str:
         """Wait for any shard to end or any node to be lost, and say how."""
-        return await first_of(self._local.ending(), *([self._leader.ending()] if self._leader else []))
+        return await first_of(
+            self._local.wait_for_end(), *([self._leader.wait_for_end()] if self._leader else [])
+        )
 
-    async def unless_one_ends(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return await unless(self.ending(), work)
+    async def unless_one_exits(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return await unless(self.wait_for_end(), work)
 
     async def load(self, model: ModelFiles) -> tuple[ServingPlan, list[str]]:
         """Returns the plan, and its summary for the operator."""
@@ -52,7 +54,7 @@ class ShardLives:
         descriptions = await self._local.describe(model)
         if self._leader:
             await self._leader.listen(await self._local.view(flags.nodes, model, descriptions[0]))
-            descriptions += await self._leader.gather()
+            descriptions += await self._leader.wait_for_nodes()
         plan = make_plan(flags.for_planning(), descriptions, host_memory_bytes())
         await self._export_tokenizer(model)
         self._model_folder = await self._local.fetch_weights(model)
@@ -75,7 +77,7 @@ class ShardLives:
         if plan.kv_blocks and (
             descriptions[0].device_type == "cuda" or flags.model.execution.kernels == "triton"
         ):
-            plan, states = await self._load_and_measure(descriptions)
+            plan, states = await self._load_and_profile(descriptions)
         else:
             states = await self._load_and_warm_up()
         # A restart must not fall back to other kernels, or try again those that failed.
@@ -89,18 +91,18 @@ class ShardLives:
     async def kill(self) -> None:
         """The whole group goes, since its collectives cannot outlive one rank."""
         if self._leader:
-            self._leader.dismiss()
+            self._leader.end_sessions()
         await self._local.kill()
 
-    async def start_again(self) -> None:
+    async def restart(self) -> None:
         """Returns once every node has new shards. A lost node may take any time over that."""
         self.epoch += 1
         await self._local.start()
         if self._leader:
-            await self._local.unless_one_ends(self._leader.gather())
+            await self._local.unless_one_exits(self._leader.wait_for_nodes())
 
-    async def load_again(self) -> None:
-        await self.unless_one_ends(self._load_and_warm_up())
+    async def reload(self) -> None:
+        await self.unless_one_exits(self._load_and_warm_up())
 
     async def _export_tokenizer(self, model: ModelFiles) -> None:
         override = self._flags.model.tokenizer_config_path
@@ -114,7 +116,7 @@ class ShardLives:
             await shards.export_tokenizer(request)
         self._folder.keep(self.tokenizer_folder)
 
-    async def _load_and_measure(
+    async def _load_and_profile(
         self, descriptions: list[shard_pb2.Description]
     ) -> tuple[ServingPlan, list[shard_pb2.ShardState]]:
         """Loads with one KV block, and gives the pool what the largest step leaves."""
@@ -124,14 +126,14 @@ class ShardLives:
             pairs = zip(descriptions, await shards.measure(), strict=True)
             peaks = [before.free_memory_bytes - after.free_memory_bytes for before, after in pairs]
             plan = make_plan(self._flags.for_planning(), descriptions, host_memory_bytes(), peaks)
-            self._measured_blocks = plan.kv_blocks
+            self._profiled_blocks = plan.kv_blocks
             return plan, await shards.warm_up(plan.kv_blocks)
 
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
         async with ShardGroup(self.sockets) as shards:
             await shards.load(await self._load_requests())
             # As at the first start, the pool comes last, since loading needs room to work in.
-            return await shards.warm_up(self._measured_blocks)
+            return await shards.warm_up(self._profiled_blocks)
 
     async def _load_requests(self) -> list[shard_pb2.LoadRequest]:
         own = shard_pb2.LoadRequest(

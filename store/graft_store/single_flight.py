@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 Result = TypeVar("Result")
 
 
-class SharedWork(Generic[Result]):
+class SingleFlight(Generic[Result]):
     """Runs one kind of blocking work on threads of its own, once for all who wait for the same key.
 
     Waiters hold no thread, so any number of them leave room for other keys. Work that may hang together is
@@ -25,14 +25,14 @@ class SharedWork(Generic[Result]):
 
     async def run(self, key: Hashable, work: Callable[[], Result], lane: Hashable = None) -> Result:
         if key not in self._running:
-            turns = self._lanes.setdefault(lane, asyncio.Semaphore(self._threads_per_lane))
+            permits = self._lanes.setdefault(lane, asyncio.Semaphore(self._threads_per_lane))
             # Work is queued only as its waiters, so none is left behind when they give up.
-            await turns.acquire()
+            await permits.acquire()
             if key in self._running:
-                turns.release()
+                permits.release()
             else:
                 self._running[key] = asyncio.get_running_loop().run_in_executor(self._executor, work)
-                self._running[key].add_done_callback(lambda _: self._finish(key, turns))
+                self._running[key].add_done_callback(lambda _: self._finish(key, permits))
         # A caller who leaves must not cancel the work for the others.
         return await asyncio.shield(self._running[key])
 
@@ -43,7 +43,7 @@ class SharedWork(Generic[Result]):
                 await asyncio.shield(self._running[key])
         return await self.run(key, work, lane)
 
-    def _finish(self, key: Hashable, turns: asyncio.Semaphore) -> None:
-        turns.release()
+    def _finish(self, key: Hashable, permits: asyncio.Semaphore) -> None:
+        permits.release()
         # Reading the exception keeps asyncio from logging it when every waiter has left.
         self._running.pop(key).exception()

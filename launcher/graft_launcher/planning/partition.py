@@ -1,4 +1,4 @@
-"""How a model is cut up: its layers among a pipeline's stages, and its heads among a stage's ranks."""
+"""Partitions a model: its layers among pipeline parallel stages, its heads among tensor parallel ranks."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from graft_proto.shard_pb2 import Description
 
 
 @dataclass(frozen=True)
-class RankShare:
+class RankPartition:
     layers: range
     heads: range
 

@@ -16,7 +16,7 @@ HUB_SNAPSHOT = re.compile(
 
 
 @dataclass(frozen=True)
-class Fence:
+class PathAllowlist:
     """The files that may be read. Its methods take paths whose links have been resolved."""
 
     roots: tuple[Path, ...]
@@ -40,7 +40,7 @@ class Fence:
         return [str(real.relative_to(root)) for root in self.roots if real.is_relative_to(root)]
 
 
-class FolderReach:
+class AllowedFolders:
     def __init__(self, named_roots: Iterable[Path], hub_cache: Path, own_cache: Path) -> None:
         self._named_roots = [absolute(root) for root in named_roots]
         # LoRAX reads a relative path from the Hub cache; the working folder is what a newcomer expects.
@@ -50,11 +50,11 @@ class FolderReach:
         self._roots = tuple([root.resolve() for root in self._named_roots] or usual)
         self._own_cache = own_cache
 
-    def fence(self, folder: Path, for_caller: bool) -> Fence:
+    def allowlist(self, folder: Path, for_caller: bool) -> PathAllowlist:
         """The operator may name any folder. Others may write in a root, so links there stay in it."""
         in_root = self._named_roots and any(map(folder.is_relative_to, [*self._named_roots, *self._roots]))
         roots = self._roots if for_caller or in_root else (FILE_SYSTEM_ROOT,)
-        return Fence(roots, self._own_cache, opens_caches=not for_caller)
+        return PathAllowlist(roots, self._own_cache, opens_caches=not for_caller)
 
     def describe(self) -> str:
         """For callers, so without the paths."""
