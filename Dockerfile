@@ -1,4 +1,4 @@
-# docs/docker.md has the build arguments. The file uses nothing that only BuildKit understands.
+# docs/guides/docker.md has the build arguments. The file uses nothing that only BuildKit understands.
 ARG BASE_IMAGE=debian:trixie-slim
 ARG RUST_IMAGE=rust:1.95-slim-trixie
 

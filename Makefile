@@ -90,7 +90,7 @@ proto: $(VENV)/dependencies.stamp
 	$(call generate_proto,proto)
 
 docs: install
-	$(BIN)/python -m graft_launcher.flag_docs > docs/flags.md
+	$(BIN)/python -m graft_launcher.flag_docs > docs/reference/flags.md
 
 # Keeps the locked versions where it can. To move them all: make lock LOCK_FLAGS=--upgrade
 lock: | $(BIN)/uv

@@ -1,4 +1,4 @@
-# Two replicas behind HAProxy. docs/replicas.md lists the variables.
+# Two replicas behind HAProxy. docs/guides/replicas.md lists the variables.
 name: graft
 
 x-replica: &replica

@@ -144,7 +144,7 @@ def test_promtool_objects_only_to_inherited_names(watched):
 
 
 def test_every_metric_is_in_the_manual(watched):
-    manual = (ROOT / "docs/telemetry.md").read_text()
+    manual = (ROOT / "docs/reference/telemetry.md").read_text()
     names = re.findall(r"^# TYPE (\S+)", watched.get("/metrics").text, re.MULTILINE)
     assert len(names) > 40
     assert [name for name in names if not re.search(rf"`{name}[`{{]", manual)] == []

@@ -1,4 +1,4 @@
-# Every value of LoRAX's chart has the same name here. docs/kubernetes.md lists the differences.
+# Every value of LoRAX's chart has the same name here. docs/guides/kubernetes.md lists the differences.
 
 deployment:
   # Not used with autoscaling.
@@ -13,7 +13,7 @@ deployment:
     pullPolicy: IfNotPresent
   imagePullSecrets: []
 
-  # The flags of docs/flags.md. A flag without a value is passed alone.
+  # The flags of docs/reference/flags.md. A flag without a value is passed alone.
   args:
     - name: --model-id
       value: mistralai/Mistral-7B-Instruct-v0.1

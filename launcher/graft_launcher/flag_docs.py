@@ -1,4 +1,4 @@
-"""Writes docs/flags.md to stdout: `make docs`."""
+"""Writes docs/reference/flags.md to stdout: `make docs`."""
 
 from pathlib import Path
 

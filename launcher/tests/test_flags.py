@@ -292,7 +292,8 @@ def test_a_collectors_address_gets_a_scheme_and_a_port(given, url):
 
 
 def test_the_flags_page_is_current():
-    assert (Path(__file__).parents[2] / "docs/flags.md").read_text() == flag_docs.render(), "Run `make docs`."
+    page = Path(__file__).parents[2] / "docs/reference/flags.md"
+    assert page.read_text() == flag_docs.render(), "Run `make docs`."
 
 
 def test_neither_the_launcher_nor_the_store_imports_torch_boto3_or_tracing():

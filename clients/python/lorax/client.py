@@ -1,4 +1,4 @@
-"""The blocking and the asyncio client. docs/client.md explains the keywords."""
+"""The blocking and the asyncio client. docs/guides/client.md explains the keywords."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator

@@ -1,4 +1,4 @@
-"""The immutable cache of adapters, named by content. docs/adapter-sources.md defines its format.
+"""The immutable cache of adapters, named by content. docs/reference/adapter-sources.md defines its format.
 
 Nothing is flushed to disk. Instead a process trusts only what it has written or hashed itself.
 """

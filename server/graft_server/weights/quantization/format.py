@@ -13,7 +13,7 @@ from graft_server.weights.files import BELONGING, TensorFiles
 from graft_server.weights.layout import Spelling
 from graft_server.weights.quantization.coded import Coded
 
-SERVED = "FP8, GPTQ, AWQ, compressed-tensors and bitsandbytes are; see docs/models.md."
+SERVED = "FP8, GPTQ, AWQ, compressed-tensors and bitsandbytes are; see docs/reference/models.md."
 
 
 @dataclass(frozen=True)
