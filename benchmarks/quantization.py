@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from graft_server.device import pick_device
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
 from graft_server.shard import Plan, Shard
 from graft_server.step import NewRequest, Step, StepRow
@@ -33,7 +33,7 @@ FORMATS = (
 )
 WINDOW_TOKENS = 512
 PROMPT_TOKENS, NEW_TOKENS = 48, 8
-BLOCKS = range(WINDOW_TOKENS // BLOCK_TOKENS)
+BLOCKS = range(WINDOW_TOKENS // BLOCK_SIZE)
 
 Checkpoints = Annotated[
     list[Path] | None,
@@ -56,7 +56,7 @@ def perplexity(
     for name, source in _sources(folder, checkpoints).items():
         shard, logprobs = _load(*source), []
         for window in (tokens[start : start + WINDOW_TOKENS] for start in starts):
-            row = StepRow(0, 0, window[:-1], list(BLOCKS), score_targets=window[1:])
+            row = StepRow(0, 0, window[:-1], list(BLOCKS), prompt_logprob_targets=window[1:])
             (result,) = shard.runner.run(Step([row], [NewRequest(0, prompt_length=len(window))]))
             logprobs += [outcome.logprob for outcome in result.outcomes]
         print(f"| {name or 'none'} | {math.exp(-statistics.fmean(logprobs)):.2f} |", flush=True)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from benchmarks.gpu.card import Card
 from graft_server.kernels.choice import choose_kernels
-from graft_server.kernels.interface import BLOCK_TOKENS, AdapterTensors, Heads, Kernels, Norm, Row, Update
+from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Heads, Kernels, Norm, Row, Update
 from graft_server.kernels.triton import sampling
 from graft_server.models.spec import Spec
 
@@ -35,7 +35,7 @@ class KernelJobs:
     ) -> None:
         self._card, self._kernels, self._spec = card, kernels, spec
         self._tokens, self._length, self._context = rows * length, length, context
-        each = -(-context // BLOCK_TOKENS)
+        each = -(-context // BLOCK_SIZE)
         tables = torch.randperm(rows * each).view(rows, each).tolist()
         self._rows = [Row([0] * length, context - length, table, None) for table in tables]
         self._batch = kernels.new_batch(self._rows)

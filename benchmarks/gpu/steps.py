@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.gpu.card import Card
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.kernels.interface import BLOCK_TOKENS, AdapterTensors, Kernels, Update
+from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, Update
 from graft_server.layers.binder import Binder
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
@@ -49,7 +49,7 @@ class Steps:
         """Holds `most_rows` requests that decode `steps` tokens after `context`."""
         self._card, self._kernels, self._spec = card, kernels, config.spec
         self._context, self._steps = context, steps
-        self._blocks_each = -(-(context + steps) // BLOCK_TOKENS)
+        self._blocks_each = -(-(context + steps) // BLOCK_SIZE)
         self._model = Decoder(config.spec, Ranks(0, (0, config.spec.heads)))
         binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(most_rows, context))
         self._model.load(binder, config.ropes, context + steps, most_rows * self._blocks_each)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from graft_server.kernels.cpu.variants import runnable_variants
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
 from graft_server.ranks import Meeting
 from graft_server.sampling.settings import Sampling
@@ -97,7 +97,7 @@ def _rows(request, prompt, new_tokens, chunk, free):
     start = 0
     for tokens in pieces + [[LAST_SAMPLED]] * (new_tokens - 1):
         end = start + len(tokens)
-        starts = [position for position in range(start, end) if position % BLOCK_TOKENS == 0]
+        starts = [position for position in range(start, end) if position % BLOCK_SIZE == 0]
         blocks = [block for _ in starts for block in next(free)]
         yield StepRow(request, start, tokens, blocks, end >= len(prompt), prompt[start + 1 : end + 1])
         start = end

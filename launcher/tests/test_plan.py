@@ -23,7 +23,7 @@ SMALL = {
     "kv_heads": 3,
     "head_size": 64,
     "max_positions": 8192,
-    "block_tokens": 16,
+    "block_size": 16,
 }
 EIGHT_BILLION = {
     "device_type": "cuda",

@@ -3,7 +3,7 @@
 isort:skip_file
 A shard runs the steps it is given on its slice of the model.
 
-The launcher calls Describe, ExportTokenizer, Load, Measure and Warmup; the router calls the rest.
+The launcher calls Describe, ExportTokenizer, Load, ProfileRun and Warmup; the router calls the rest.
 INVALID_ARGUMENT means that the user's files or flags are refused, and its message is for them.
 """
 
@@ -30,14 +30,21 @@ class _Task:
 class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     TASK_GENERATE: _Task.ValueType  # 0
+    """The next tokens."""
     TASK_EMBED: _Task.ValueType  # 1
+    """One vector, pooled over all of the prompt's chunks."""
     TASK_CLASSIFY_TOKENS: _Task.ValueType  # 2
+    """The classes' probabilities for one token after another, over all of the prompt's chunks."""
 
-class Task(_Task, metaclass=_TaskEnumTypeWrapper): ...
+class Task(_Task, metaclass=_TaskEnumTypeWrapper):
+    """What a request wants. Requests with different tasks share a step."""
 
 TASK_GENERATE: Task.ValueType  # 0
+"""The next tokens."""
 TASK_EMBED: Task.ValueType  # 1
+"""One vector, pooled over all of the prompt's chunks."""
 TASK_CLASSIFY_TOKENS: Task.ValueType  # 2
+"""The classes' probabilities for one token after another, over all of the prompt's chunks."""
 Global___Task: _TypeAlias = Task  # noqa: Y015
 
 @_typing.final
@@ -80,7 +87,7 @@ class Description(_message.Message):
     KV_HEADS_FIELD_NUMBER: _builtins.int
     HEAD_SIZE_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
-    BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     STEP_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     STEP_FIXED_BYTES_FIELD_NUMBER: _builtins.int
     ADAPTER_PARAMETERS_FIELD_NUMBER: _builtins.int
@@ -109,7 +116,7 @@ class Description(_message.Message):
     head_size: _builtins.int
     max_positions: _builtins.int
     """The longest sequence that the model can take."""
-    block_tokens: _builtins.int
+    block_size: _builtins.int
     step_bytes_per_token: _builtins.int
     """A step's buffers on one rank, at most: for each of its tokens, and whatever their number."""
     step_fixed_bytes: _builtins.int
@@ -147,7 +154,7 @@ class Description(_message.Message):
         kv_heads: _builtins.int = ...,
         head_size: _builtins.int = ...,
         max_positions: _builtins.int = ...,
-        block_tokens: _builtins.int = ...,
+        block_size: _builtins.int = ...,
         step_bytes_per_token: _builtins.int = ...,
         step_fixed_bytes: _builtins.int = ...,
         adapter_parameters: _builtins.int = ...,
@@ -162,7 +169,7 @@ class Description(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,7 +388,7 @@ class LoadRequest(_message.Message):
 Global___LoadRequest: _TypeAlias = LoadRequest  # noqa: Y015
 
 @_typing.final
-class MeasureRequest(_message.Message):
+class ProfileRunRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
@@ -393,7 +400,7 @@ class MeasureRequest(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___MeasureRequest: _TypeAlias = MeasureRequest  # noqa: Y015
+Global___ProfileRunRequest: _TypeAlias = ProfileRunRequest  # noqa: Y015
 
 @_typing.final
 class Measurement(_message.Message):
@@ -457,8 +464,8 @@ class ShardState(_message.Message):
     PLAN_DIGEST_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     DEVICE_TYPE_FIELD_NUMBER: _builtins.int
-    TASK_FIELD_NUMBER: _builtins.int
-    BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     STEPS_IN_FLIGHT_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
@@ -474,8 +481,7 @@ class ShardState(_message.Message):
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
     device_type: _builtins.str
-    task: Global___Task.ValueType
-    block_tokens: _builtins.int
+    block_size: _builtins.int
     vocab_size: _builtins.int
     """The width of the logits, which may differ from the tokenizer's size."""
     steps_in_flight: _builtins.int
@@ -491,6 +497,10 @@ class ShardState(_message.Message):
     @_builtins.property
     def plan(self) -> Global___Plan:
         """As loaded: `dtype` is the one in use, and `kernels` names the variant."""
+
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[Global___Task.ValueType]:
+        """Those that a request may have. Never empty."""
 
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -511,8 +521,8 @@ class ShardState(_message.Message):
         plan_digest: _builtins.str = ...,
         plan: Global___Plan | None = ...,
         device_type: _builtins.str = ...,
-        task: Global___Task.ValueType = ...,
-        block_tokens: _builtins.int = ...,
+        tasks: _abc.Iterable[Global___Task.ValueType] | None = ...,
+        block_size: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
         steps_in_flight: _builtins.int = ...,
         weight_bytes: _builtins.int = ...,
@@ -527,7 +537,7 @@ class ShardState(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "task", b"task", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "tasks", b"tasks", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -701,7 +711,7 @@ class Sampling(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DRAW_FIELD_NUMBER: _builtins.int
+    DO_SAMPLE_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
@@ -714,12 +724,12 @@ class Sampling(_message.Message):
     OPENAI_PENALTIES_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     WATERMARK_FIELD_NUMBER: _builtins.int
-    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     RAW_LOGPROBS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
-    draw: _builtins.bool
-    """Draw from the distribution; otherwise take the likeliest token."""
+    do_sample: _builtins.bool
+    """Sample from the distribution; otherwise take the likeliest token."""
     seed: _builtins.int
     temperature: _builtins.float
     top_k: _builtins.int
@@ -734,7 +744,7 @@ class Sampling(_message.Message):
     frequency by the length.
     """
     watermark: _builtins.bool
-    alternatives: _builtins.int
+    top_logprobs: _builtins.int
     """How many of the likeliest tokens to report at each scored or sampled position."""
     raw_logprobs: _builtins.bool
     """Report the model's own log-probabilities rather than those after the controls above.
@@ -749,7 +759,7 @@ class Sampling(_message.Message):
     def __init__(
         self,
         *,
-        draw: _builtins.bool = ...,
+        do_sample: _builtins.bool = ...,
         seed: _builtins.int = ...,
         temperature: _builtins.float = ...,
         top_k: _builtins.int = ...,
@@ -762,14 +772,14 @@ class Sampling(_message.Message):
         openai_penalties: _builtins.bool = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         watermark: _builtins.bool = ...,
-        alternatives: _builtins.int = ...,
+        top_logprobs: _builtins.int = ...,
         raw_logprobs: _builtins.bool = ...,
         min_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "draw", b"draw", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["do_sample", b"do_sample", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -788,6 +798,7 @@ class NewRequest(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ADAPTER_START_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
@@ -796,6 +807,8 @@ class NewRequest(_message.Message):
     """Tokens before this position use the base model."""
     traceparent: _builtins.str
     """W3C's header, if the request is traced. Each rank then adds a span for the steps that it is in."""
+    task: Global___Task.ValueType
+    """Any but TASK_GENERATE starts at position zero, and has nothing scored or sampled."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -812,10 +825,11 @@ class NewRequest(_message.Message):
         cached_tokens: _abc.Iterable[_builtins.int] | None = ...,
         adapter_start: _builtins.int = ...,
         traceparent: _builtins.str = ...,
+        task: Global___Task.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -863,11 +877,11 @@ class Step(_message.Message):
     LENGTHS_FIELD_NUMBER: _builtins.int
     NEW_BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
-    SCORE_COUNTS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROB_COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_COUNTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
-    SCORE_TARGETS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROB_TARGETS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
@@ -889,8 +903,8 @@ class Step(_message.Message):
     def added_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]: ...
     @_builtins.property
     def requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One entry for each row. A request has at most one row in a step. An encoder's row is its
-        whole input: it starts at zero, and has no blocks and nothing scored or sampled.
+        """One entry for each row. A request has at most one row in a step. A model with no cache groups
+        takes each prompt in one row, which has no blocks.
         """
 
     @_builtins.property
@@ -904,7 +918,7 @@ class Step(_message.Message):
         """Whether a token is sampled after the row's last."""
 
     @_builtins.property
-    def score_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def prompt_logprob_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many positions are scored: the row's last ones, not counting a position that samples."""
 
     @_builtins.property
@@ -927,7 +941,7 @@ class Step(_message.Message):
         """
 
     @_builtins.property
-    def score_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def prompt_logprob_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each scored position, the token that follows it."""
 
     @_builtins.property
@@ -947,16 +961,16 @@ class Step(_message.Message):
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         new_block_counts: _abc.Iterable[_builtins.int] | None = ...,
         samples: _abc.Iterable[_builtins.bool] | None = ...,
-        score_counts: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprob_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_counts: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
-        score_targets: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprob_targets: _abc.Iterable[_builtins.int] | None = ...,
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "requests", b"requests", "samples", b"samples", "score_counts", b"score_counts", "score_targets", b"score_targets", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "requests", b"requests", "samples", b"samples", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -985,9 +999,7 @@ class RowFailure(_message.Message):
 Global___RowFailure: _TypeAlias = RowFailure  # noqa: Y015
 
 @_typing.final
-class EncoderOutput(_message.Message):
-    """An embedding, or the classes' probabilities for one token after another."""
-
+class PoolingOutput(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VALUES_FIELD_NUMBER: _builtins.int
@@ -1004,7 +1016,7 @@ class EncoderOutput(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___EncoderOutput: _TypeAlias = EncoderOutput  # noqa: Y015
+Global___PoolingOutput: _TypeAlias = PoolingOutput  # noqa: Y015
 
 @_typing.final
 class StepReply(_message.Message):
@@ -1014,9 +1026,9 @@ class StepReply(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
-    ALTERNATIVE_COUNTS_FIELD_NUMBER: _builtins.int
-    ALTERNATIVE_TOKENS_FIELD_NUMBER: _builtins.int
-    ALTERNATIVE_LOGPROBS_FIELD_NUMBER: _builtins.int
+    TOP_COUNTS_FIELD_NUMBER: _builtins.int
+    TOP_TOKENS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
@@ -1028,22 +1040,22 @@ class StepReply(_message.Message):
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
-    def alternative_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+    def top_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """May be fewer than asked for: tokens that cannot be chosen are left out."""
 
     @_builtins.property
-    def alternative_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The positions' alternatives end to end, likeliest first."""
+    def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The positions' top tokens end to end, likeliest first."""
 
     @_builtins.property
-    def alternative_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowFailure]:
         """These rows' entries above are placeholders, and their new KV must not be cached."""
 
     @_builtins.property
-    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EncoderOutput]:
-        """Encoders: one for each row."""
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolingOutput]:
+        """One for each row that ends the prompt of a request whose task is not TASK_GENERATE, even if it fails."""
 
     def __init__(
         self,
@@ -1052,15 +1064,15 @@ class StepReply(_message.Message):
         number: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
-        alternative_counts: _abc.Iterable[_builtins.int] | None = ...,
-        alternative_tokens: _abc.Iterable[_builtins.int] | None = ...,
-        alternative_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        top_counts: _abc.Iterable[_builtins.int] | None = ...,
+        top_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         failures: _abc.Iterable[Global___RowFailure] | None = ...,
-        outputs: _abc.Iterable[Global___EncoderOutput] | None = ...,
+        outputs: _abc.Iterable[Global___PoolingOutput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternative_counts", b"alternative_counts", "alternative_logprobs", b"alternative_logprobs", "alternative_tokens", b"alternative_tokens", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

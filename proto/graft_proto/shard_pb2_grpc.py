@@ -49,9 +49,9 @@ class ShardStub:
                 request_serializer=graft__proto_dot_shard__pb2.LoadRequest.SerializeToString,
                 response_deserializer=graft__proto_dot_shard__pb2.ShardState.FromString,
                 _registered_method=True)
-        self.Measure = channel.unary_unary(
-                '/graft.v1.Shard/Measure',
-                request_serializer=graft__proto_dot_shard__pb2.MeasureRequest.SerializeToString,
+        self.ProfileRun = channel.unary_unary(
+                '/graft.v1.Shard/ProfileRun',
+                request_serializer=graft__proto_dot_shard__pb2.ProfileRunRequest.SerializeToString,
                 response_deserializer=graft__proto_dot_shard__pb2.Measurement.FromString,
                 _registered_method=True)
         self.Warmup = channel.unary_unary(
@@ -93,14 +93,14 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Load, Measure and Warmup use the process group: call them on all ranks at once.
+        """Load, ProfileRun and Warmup use the process group: call them on all ranks at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Measure(self, request, context):
-        """Rehearses the largest step. On GPUs the launcher sizes the KV pool by what that leaves.
+    def ProfileRun(self, request, context):
+        """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,9 +153,9 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=graft__proto_dot_shard__pb2.LoadRequest.FromString,
                     response_serializer=graft__proto_dot_shard__pb2.ShardState.SerializeToString,
             ),
-            'Measure': grpc.unary_unary_rpc_method_handler(
-                    servicer.Measure,
-                    request_deserializer=graft__proto_dot_shard__pb2.MeasureRequest.FromString,
+            'ProfileRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.ProfileRun,
+                    request_deserializer=graft__proto_dot_shard__pb2.ProfileRunRequest.FromString,
                     response_serializer=graft__proto_dot_shard__pb2.Measurement.SerializeToString,
             ),
             'Warmup': grpc.unary_unary_rpc_method_handler(
@@ -271,7 +271,7 @@ class Shard:
             _registered_method=True)
 
     @staticmethod
-    def Measure(request,
+    def ProfileRun(request,
             target,
             options=(),
             channel_credentials=None,
@@ -284,8 +284,8 @@ class Shard:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/graft.v1.Shard/Measure',
-            graft__proto_dot_shard__pb2.MeasureRequest.SerializeToString,
+            '/graft.v1.Shard/ProfileRun',
+            graft__proto_dot_shard__pb2.ProfileRunRequest.SerializeToString,
             graft__proto_dot_shard__pb2.Measurement.FromString,
             options,
             channel_credentials,

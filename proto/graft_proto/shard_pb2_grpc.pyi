@@ -3,7 +3,7 @@
 isort:skip_file
 A shard runs the steps it is given on its slice of the model.
 
-The launcher calls Describe, ExportTokenizer, Load, Measure and Warmup; the router calls the rest.
+The launcher calls Describe, ExportTokenizer, Load, ProfileRun and Warmup; the router calls the rest.
 INVALID_ARGUMENT means that the user's files or flags are refused, and its message is for them.
 """
 
@@ -39,9 +39,9 @@ class ShardStub:
     """Needs the model's small files only, so a model is refused before its weights are fetched."""
     ExportTokenizer: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ExportTokenizerRequest, _shard_pb2.ExportTokenizerReply]
     Load: _grpc.UnaryUnaryMultiCallable[_shard_pb2.LoadRequest, _shard_pb2.ShardState]
-    """Load, Measure and Warmup use the process group: call them on all ranks at once."""
-    Measure: _grpc.UnaryUnaryMultiCallable[_shard_pb2.MeasureRequest, _shard_pb2.Measurement]
-    """Rehearses the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+    """Load, ProfileRun and Warmup use the process group: call them on all ranks at once."""
+    ProfileRun: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ProfileRunRequest, _shard_pb2.Measurement]
+    """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
     Warmup: _grpc.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]
     Health: _grpc.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]
     """FAILED_PRECONDITION until the model has warmed up."""
@@ -60,9 +60,9 @@ class ShardAsyncStub(ShardStub):
     """Needs the model's small files only, so a model is refused before its weights are fetched."""
     ExportTokenizer: _aio.UnaryUnaryMultiCallable[_shard_pb2.ExportTokenizerRequest, _shard_pb2.ExportTokenizerReply]  # type: ignore[assignment]
     Load: _aio.UnaryUnaryMultiCallable[_shard_pb2.LoadRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
-    """Load, Measure and Warmup use the process group: call them on all ranks at once."""
-    Measure: _aio.UnaryUnaryMultiCallable[_shard_pb2.MeasureRequest, _shard_pb2.Measurement]  # type: ignore[assignment]
-    """Rehearses the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+    """Load, ProfileRun and Warmup use the process group: call them on all ranks at once."""
+    ProfileRun: _aio.UnaryUnaryMultiCallable[_shard_pb2.ProfileRunRequest, _shard_pb2.Measurement]  # type: ignore[assignment]
+    """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
     Warmup: _aio.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     Health: _aio.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     """FAILED_PRECONDITION until the model has warmed up."""
@@ -96,15 +96,15 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.LoadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.ShardState, _abc.Awaitable[_shard_pb2.ShardState]]:
-        """Load, Measure and Warmup use the process group: call them on all ranks at once."""
+        """Load, ProfileRun and Warmup use the process group: call them on all ranks at once."""
 
     @_abc_1.abstractmethod
-    def Measure(
+    def ProfileRun(
         self,
-        request: _shard_pb2.MeasureRequest,
+        request: _shard_pb2.ProfileRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.Measurement, _abc.Awaitable[_shard_pb2.Measurement]]:
-        """Rehearses the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+        """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
 
     @_abc_1.abstractmethod
     def Warmup(

@@ -179,7 +179,7 @@ class Runner:
             request = self._requests[row.request]
             batch += request.advance(row)
             batch_end += len(row.tokens)
-            targets = [*row.score_targets, *[None] * (row.samples + row.drafts)]
+            targets = [*row.prompt_logprob_targets, *[None] * (row.samples + row.drafts)]
             for from_end, target in enumerate(targets, -len(targets)):
                 adapter = request.adapter if len(request.tokens) + from_end >= request.adapter_start else None
                 # Each is sampled just as in a step of its own, so guesses change no result.

@@ -15,7 +15,7 @@ from graft_server.adapters.settings import with_own_settings
 from graft_server.device import thread_count, use_device
 from graft_server.embedding.pooler import Pooler, load_pooler
 from graft_server.kernels.choice import choose_kernels
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.layers.binder import Binder
 from graft_server.layers.rope import length_regimes
 from graft_server.layers.vocabulary import settle_tying
@@ -152,9 +152,7 @@ class Shard:
         """Rehearses the limits, then takes short prompts through every kernel and collective, and a graph."""
         self.rehearse()
         self.record_graphs()
-        longest = min(
-            BLOCK_TOKENS, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size
-        )
+        longest = min(BLOCK_SIZE, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size)
         blocks = range(len(self.cache_groups))
         rows = [
             StepRow(0, 0, list(range(length)), new_blocks=blocks, samples=True) for length in (longest, 1)

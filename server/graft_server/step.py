@@ -28,7 +28,7 @@ class StepRow:
     new_blocks: Sequence[int] = ()
     samples: bool = False
     # The tokens that follow the scored positions.
-    score_targets: Sequence[int] = ()
+    prompt_logprob_targets: Sequence[int] = ()
     allowed: bytes | None = None
     # How many of the last tokens are guesses.
     drafts: int = 0

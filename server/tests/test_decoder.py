@@ -58,7 +58,9 @@ def test_results_are_bit_identical_in_any_batch_and_chunks(tiny, tmp_path, kerne
     adapter = driver.install(write_adapter(tmp_path, tiny(family), **every_projection(family)))
 
     def subject():
-        return Generation(random_tokens(530), adapter, Sampling(draw=True, seed=7, top_p=0.9, alternatives=2))
+        return Generation(
+            random_tokens(530), adapter, Sampling(do_sample=True, seed=7, top_p=0.9, top_logprobs=2)
+        )
 
     alone = driver.generate([subject()])[0].outcomes
     for chunk, neighbours in [(1, 0), (7, 1), (255, 4), (100, 9)]:

@@ -144,7 +144,7 @@ def test_results_are_bit_identical_in_any_batch_and_chunks(kernels, name):
     driver = Driver(FIXTURES / name, kernels, "bfloat16", quantize="fp8-kv")
 
     def subject():
-        return Generation(random_tokens(50), sampling=Sampling(draw=True, seed=7, alternatives=2))
+        return Generation(random_tokens(50), sampling=Sampling(do_sample=True, seed=7, top_logprobs=2))
 
     alone = driver.generate([subject()])[0].outcomes
     for chunk, neighbours in [(1, 0), (1, 1), (7, 3)]:

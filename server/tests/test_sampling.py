@@ -32,12 +32,14 @@ def sampler(request):
 
 def distribution(sampler, logits=LOGITS, allowed=None, **controls):
     """The log-probabilities after the controls, taken between neighbours with other settings."""
-    neighbour = Position(Sampling(draw=True, temperature=0.3, min_p=0.5, repetition_penalty=3), [1, 2], 1)
-    position = Position(Sampling(alternatives=VOCABULARY, **controls), TOKENS, PROMPT_LENGTH, allowed=allowed)
+    neighbour = Position(
+        Sampling(do_sample=True, temperature=0.3, min_p=0.5, repetition_penalty=3), [1, 2], 1
+    )
+    position = Position(Sampling(top_logprobs=VOCABULARY, **controls), TOKENS, PROMPT_LENGTH, allowed=allowed)
     outcome = sampler(logits.repeat(3, 1), [neighbour, position, neighbour])[1]
-    assert (outcome.token, outcome.logprob) in outcome.alternatives
+    assert (outcome.token, outcome.logprob) in outcome.top_logprobs
     result = torch.full_like(logits, -math.inf)
-    tokens, logprobs = zip(*outcome.alternatives, strict=True)
+    tokens, logprobs = zip(*outcome.top_logprobs, strict=True)
     result[list(tokens)] = torch.tensor(logprobs)
     return result
 
@@ -84,7 +86,7 @@ def processed(*processors):
 def test_control_matches_transformers(sampler, controls, processors):
     if "watermark" in controls and sampler.device.type == "cuda":
         pytest.skip("As in transformers, a GPU draws another green list than a CPU")
-    torch.testing.assert_close(distribution(sampler, draw=True, **controls), processed(*processors))
+    torch.testing.assert_close(distribution(sampler, do_sample=True, **controls), processed(*processors))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def test_a_mask_allows_its_bits_only(sampler):
 
 
 def test_raw_logprobs_are_the_models_own(sampler):
-    result = distribution(sampler, draw=True, temperature=0.2, top_k=3, raw_logprobs=True)
+    result = distribution(sampler, do_sample=True, temperature=0.2, top_k=3, raw_logprobs=True)
     torch.testing.assert_close(result, LOGITS.log_softmax(0))
 
 
@@ -113,9 +115,9 @@ def test_raw_logprobs_are_the_models_own(sampler):
     "controls", [{"temperature": 1e-44}, {"repetition_penalty": 1e-44}, {"temperature": 3e38}]
 )
 def test_extreme_controls_still_give_a_distribution(sampler, controls):
-    assert float(distribution(sampler, LOGITS.abs(), draw=True, **controls).exp().sum()) == pytest.approx(
-        1, abs=1e-4
-    )
+    assert float(
+        distribution(sampler, LOGITS.abs(), do_sample=True, **controls).exp().sum()
+    ) == pytest.approx(1, abs=1e-4)
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
@@ -125,7 +127,7 @@ def test_draws_follow_the_distribution(sampler, varied):
     draws = 3000
     positions = [
         Position(
-            Sampling(draw=True, top_k=12, seed=i * (varied == "seed")),
+            Sampling(do_sample=True, top_k=12, seed=i * (varied == "seed")),
             [1] * (1 + i * (varied == "position")),
             1,
         )
@@ -143,7 +145,9 @@ def test_draws_follow_the_distribution(sampler, varied):
 def test_a_broken_row_fails_alone(sampler, poison):
     logits = LOGITS.repeat(2, 1)
     logits[0, 77] = poison
-    position = Position(Sampling(draw=True, top_k=5, top_p=0.9, typical_p=0.9, alternatives=2), TOKENS, 1)
+    position = Position(
+        Sampling(do_sample=True, top_k=5, top_p=0.9, typical_p=0.9, top_logprobs=2), TOKENS, 1
+    )
     broken, sound = sampler(logits, [position, position])
     assert math.isnan(broken.logprob)
     assert sound == sampler(LOGITS[None].clone(), [position])[0]

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import read_config
 from graft_server.step import NewRequest, Step, StepRow
@@ -19,9 +19,9 @@ def test_no_kernel_reads_a_block_that_has_left_the_window(tiny, tmp_path, kernel
 
     def outcomes(spoil):
         run(Step([StepRow(1, 0, prompt[:84], range(8))], [NewRequest(1, prompt_length=len(prompt))]))
-        freed = range((84 + 1 - window) // BLOCK_TOKENS)
+        freed = range((84 + 1 - window) // BLOCK_SIZE)
         if spoil:
-            row = StepRow(2, 0, prompt[: len(freed) * BLOCK_TOKENS], freed, samples=True)
+            row = StepRow(2, 0, prompt[: len(freed) * BLOCK_SIZE], freed, samples=True)
             assert run(Step([row], [NewRequest(2, broken)]))[0].failure
         rows = [StepRow(1, 84, prompt[84:85], samples=True), StepRow(1, 85, prompt[85:], samples=True)]
         return [run(Step([row]))[0].outcomes for row in rows]

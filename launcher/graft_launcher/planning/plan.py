@@ -114,10 +114,10 @@ def make_plan(
     budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
     kv_blocks = 0
     if is_decoder:
-        kv_blocks = min(_kv_blocks(flags, each, limits, model.block_tokens, defaults) for each in budgets)
-    _check_fit(flags, model, budget, kv_blocks * model.block_tokens, held_dtype)
+        kv_blocks = min(_kv_blocks(flags, each, limits, model.block_size, defaults) for each in budgets)
+    _check_fit(flags, model, budget, kv_blocks * model.block_size, held_dtype)
     notices = _notices(flags, model, limits)
-    if 0 < (kv_tokens := kv_blocks * model.block_tokens) < (flags.batching.max_batch_total_tokens or 0):
+    if 0 < (kv_tokens := kv_blocks * model.block_size) < (flags.batching.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
     host_adapter_bytes = flags.adapter_memory.adapter_host_memory
     if host_adapter_bytes is None:
@@ -223,23 +223,23 @@ def _budget(
 
 
 def _kv_blocks(
-    flags: PlanFlags, budget: DeviceBudget, limits: TokenLimits, block_tokens: int, defaults: DeviceDefaults
+    flags: PlanFlags, budget: DeviceBudget, limits: TokenLimits, block_size: int, defaults: DeviceDefaults
 ) -> int:
     batching = flags.batching
-    one_sequence = math.ceil(limits.total / block_tokens)
+    one_sequence = math.ceil(limits.total / block_size)
     if batching.max_batch_total_tokens:
         if batching.max_batch_total_tokens < limits.total:
             raise LaunchError(
                 f"--max-batch-total-tokens {batching.max_batch_total_tokens} cannot hold one request of "
                 f"{limits.total} tokens: raise it, or lower --max-total-tokens."
             )
-        fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_tokens), one_sequence)
-        return min(math.ceil(batching.max_batch_total_tokens / block_tokens), fitting)
+        fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_size), one_sequence)
+        return min(math.ceil(batching.max_batch_total_tokens / block_size), fitting)
     if batching.memory_wiggle_room is None:
         pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
     else:
         pool_bytes = budget.spare_bytes * batching.memory_wiggle_room
-    affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_tokens))
+    affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_size))
     # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
     useful = one_sequence * max(flags.limits.max_concurrent_requests, LimitFlags.max_concurrent_requests)
     return max(one_sequence, min(affordable, useful))

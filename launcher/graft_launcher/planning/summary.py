@@ -21,7 +21,7 @@ def summary_lines(
     memory = [f"weights {format_bytes(sum(state.weight_bytes for state in states))}"]
     if plan.kv_blocks:
         kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
-        memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_tokens:,} tokens)")
+        memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_size:,} tokens)")
     memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
     if plan.host_adapter_bytes_per_rank:
         memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")

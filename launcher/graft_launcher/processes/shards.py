@@ -63,7 +63,7 @@ class ShardGroup:
         check_agreement(await _replies("load the model", calls))
 
     async def measure(self) -> list[shard_pb2.Measurement]:
-        calls = [stub.Measure(shard_pb2.MeasureRequest()) for stub in self._stubs]
+        calls = [stub.ProfileRun(shard_pb2.ProfileRunRequest()) for stub in self._stubs]
         return await _replies("run the largest step", calls)
 
     async def warm_up(self, kv_blocks: int = 0) -> list[shard_pb2.ShardState]:

@@ -27,7 +27,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
     shard_count *= flags.nodes.nnodes
     plan = make_plan(flags.for_planning(), [description] * shard_count, host_memory_bytes())
 
-    budget, tokens = plan.budget, plan.kv_blocks * description.block_tokens
+    budget, tokens = plan.budget, plan.kv_blocks * description.block_size
     adapter_bytes = 2 * TYPICAL_RANK * description.adapter_parameters
     adapters = min(
         flags.adapters.max_active_adapters, plan.adapter_bytes_per_rank * shard_count // adapter_bytes

@@ -188,7 +188,7 @@ impl EngineCore {
                 added.traceparent = listener.traceparent.clone().unwrap_or_default();
             }
         }
-        self.in_flight.push_back((now, StepShape::of(&step, self.shards.state.task()), permit));
+        self.in_flight.push_back((now, StepShape::of(&step), permit));
         self.link.send(&step);
     }
 

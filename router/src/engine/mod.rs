@@ -16,7 +16,7 @@ use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::text::Grammar;
 use crate::types::options::Options;
-use crate::types::proto::{self, Task};
+use crate::types::proto::{self};
 use crate::types::stats::Load;
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
@@ -82,7 +82,7 @@ impl Engine {
         let engine = Self { commands: sender, next_id, shards: shards.clone(), load };
         let mut scheduler = Scheduler::new(Config {
             kv_blocks: shards.plan.kv_blocks,
-            block_tokens: shards.state.block_tokens as usize,
+            block_size: shards.state.block_size as usize,
             max_step_tokens: shards.plan.max_step_tokens as usize,
             steps_in_flight: shards.state.steps_in_flight.max(1) as usize,
             stages: shards.stages(),
@@ -95,7 +95,6 @@ impl Engine {
             prefix_caching: options.prefix_caching,
             speculation: options.speculation,
             max_token_gap: options.max_token_gap,
-            encoder: shards.state.task() != Task::Generate,
         });
         scheduler.begin_epoch(shards.state.epoch);
         let mut core = EngineCore::new(scheduler, shards.clone(), options.timeouts, engine.clone(), commands);

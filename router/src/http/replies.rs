@@ -75,7 +75,7 @@ impl Headers {
     }
 }
 
-/// A reply with alternatives or embeddings runs to megabytes, so it is written on another thread.
+/// A reply with top logprobs or embeddings runs to megabytes, so it is written on another thread.
 pub async fn json(headers: Headers, body: impl Serialize + Send + 'static) -> Response {
     let response = tokio::task::spawn_blocking(move || (headers.0, Json(body)).into_response()).await;
     response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())

@@ -7,7 +7,7 @@ use crate::scheduler::Request;
 use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 use crate::types::options::Limits;
-use crate::types::proto::Sampling;
+use crate::types::proto::{Sampling, Task};
 
 pub enum Input {
     Text(String),
@@ -119,6 +119,7 @@ impl Job {
         for prompt in prompts.into_iter().map(Arc::new) {
             for copy in 0..self.copies as u64 {
                 let request = Request {
+                    task: Task::Generate,
                     prompt: prompt.tokens.clone(),
                     adapter: None,
                     group: None,

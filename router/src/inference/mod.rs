@@ -32,7 +32,7 @@ const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Inference {
     pub limits: Limits,
-    pub task: Task,
+    pub tasks: Vec<Task>,
     pub adapters: Arc<Adapters>,
     pub engine: Engine,
     pub request_log: Option<Arc<RequestLog>>,
@@ -42,8 +42,8 @@ pub struct Inference {
     limiter: Arc<ConcurrencyLimiter>,
 }
 
-/// An encoder's results, one for each input.
-pub struct Encoded<T> {
+/// The results of a task other than generation, one for each input.
+pub struct Pooled<T> {
     pub results: Vec<T>,
     pub token_count: usize,
     pub timings: Timings,
@@ -61,7 +61,7 @@ impl Inference {
     ) -> Self {
         Self {
             limits: options.limits,
-            task: shard.task(),
+            tasks: shard.tasks().collect(),
             texts,
             adapters,
             engine,
@@ -96,7 +96,7 @@ impl Inference {
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
-        let admission = if is_plain { None } else { Some(self.admit(self.task, 1, adapter, report).await?) };
+        let admission = if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, report).await?) };
         let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
         self.workers.read(bytes, move || work(&text)).await
     }
@@ -184,7 +184,7 @@ impl Inference {
         inputs: Vec<Input>,
         adapter: AdapterChoice,
         report: Report,
-    ) -> Result<Encoded<Vec<f32>>> {
+    ) -> Result<Pooled<Vec<f32>>> {
         let admission = self.admit(Task::Embed, 1, adapter, report).await?;
         if let Some(Input::Text(text)) = inputs.first() {
             admission.report.note_prompt(text);
@@ -194,7 +194,7 @@ impl Inference {
             inputs.into_iter().map(|input| input.tokenize_to_embed(field, text, longest)).collect()
         };
         let prompts = self.tokenize(&admission, bytes, tokenize).await?;
-        self.encode(prompts, admission).await
+        self.pool(Task::Embed, prompts, admission).await
     }
 
     pub async fn classify(
@@ -202,7 +202,7 @@ impl Inference {
         inputs: Vec<String>,
         adapter: AdapterChoice,
         report: Report,
-    ) -> Result<Encoded<Vec<Entity>>> {
+    ) -> Result<Pooled<Vec<Entity>>> {
         let admission = self.admit(Task::ClassifyTokens, 1, adapter, report).await?;
         admission.report.note_prompt(inputs.first().map_or("", String::as_str));
         let (bytes, longest) = (inputs.iter().map(String::len).sum(), self.limits.max_input_length);
@@ -217,29 +217,29 @@ impl Inference {
         };
         let inputs: Vec<_> = self.tokenize(&admission, bytes, tokenize).await?;
         let prompts = inputs.iter().map(|(encoding, _)| encoding.get_ids().to_vec()).collect();
-        let Encoded { results, token_count, timings, adapter_digest } =
-            self.encode(prompts, admission).await?;
+        let Pooled { results, token_count, timings, adapter_digest } =
+            self.pool(Task::ClassifyTokens, prompts, admission).await?;
         let entities = std::iter::zip(inputs, results)
             .map(|((encoding, input), scores)| find_entities(&input, &encoding, &scores, &self.labels))
             .inspect(|entities| metrics::observe_entities(entities.len()));
-        Ok(Encoded { results: entities.collect(), token_count, timings, adapter_digest })
+        Ok(Pooled { results: entities.collect(), token_count, timings, adapter_digest })
     }
 
-    async fn encode(&self, prompts: Vec<Vec<u32>>, admission: Admission) -> Result<Encoded<Vec<f32>>> {
+    async fn pool(&self, task: Task, prompts: Vec<Vec<u32>>, admission: Admission) -> Result<Pooled<Vec<f32>>> {
         metrics::observe_inputs(prompts.iter().map(Vec::len));
         let token_count = prompts.iter().map(Vec::len).sum();
         admission.report.note_prompt_tokens(token_count);
         let mut results = vec![Vec::new(); prompts.len()];
-        let requests = prompts.into_iter().map(|prompt| (Request { prompt, ..Request::default() }, None));
+        let requests = prompts.into_iter().map(|prompt| (Request { task, prompt, ..Request::default() }, None));
         let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect()).await?;
         for _ in 0..results.len() {
-            if let (index, Event::Encoded(values)) = in_flight.next().await? {
+            if let (index, Event::Pooled(values)) = in_flight.next().await? {
                 results[index] = values;
             }
         }
         in_flight.succeed();
         let adapter_digest = in_flight.admission.lease.as_ref().map(|lease| lease.digest().into());
-        Ok(Encoded { results, token_count, timings: in_flight.timings, adapter_digest })
+        Ok(Pooled { results, token_count, timings: in_flight.timings, adapter_digest })
     }
 
     async fn admit(
@@ -250,8 +250,8 @@ impl Inference {
         report: Report,
     ) -> Result<Admission> {
         let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
-        if task != self.task {
-            return Err(ErrorKind::Unservable.because(match self.task {
+        if !self.tasks.contains(&task) {
+            return Err(ErrorKind::Unservable.because(match self.tasks[0] {
                 Task::Generate => "this model only generates text. Use /generate or /v1/chat/completions",
                 Task::Embed => "this model only makes embeddings. Use /embed or /v1/embeddings",
                 Task::ClassifyTokens => "this model only classifies tokens. Use /classify or /classify_batch",

@@ -60,7 +60,7 @@ impl Output {
             at_start_of_text: prompt.output_stands_alone,
             prompt,
             prompt_logprobs: Arc::default(),
-            seed: sampling.draw.then_some(sampling.seed),
+            seed: sampling.do_sample.then_some(sampling.seed),
             min_tokens: sampling.min_tokens as usize,
             text: String::new(),
             token_count: 0,

@@ -27,7 +27,7 @@ impl Scheduler {
     }
 
     /// Callers take turns with an input each, so that a query does not wait for anyone's batch.
-    pub(super) fn admit_encoder_inputs(&mut self) {
+    pub(super) fn admit_whole_prompts(&mut self) {
         loop {
             let mut round =
                 self.waiting.range(self.next_in_round..).chain(self.waiting.range(..self.next_in_round));
@@ -100,29 +100,22 @@ impl Scheduler {
     fn can_start(&self, id: RequestId) -> bool {
         let sequence = &self.waiting[&id];
         let has_adapter = sequence.adapter().is_none_or(|handle| self.installed.contains(&handle));
-        has_adapter && (self.config.encoder || sequence.may_sample())
+        has_adapter && sequence.may_run_last_token()
     }
 
     /// Gives a waiting request its first row, if there is room for it and `spare` more blocks.
     fn admit(&mut self, id: RequestId, spare: usize) -> bool {
         let budget = self.budget_left();
         let Some(sequence) = self.waiting.get_mut(&id) else { return false };
-        let fits = match self.config.encoder {
-            true => sequence.num_unscheduled_tokens() <= budget,
-            false => sequence.take_blocks(&mut self.pool, spare),
+        let fits = match self.config.has_kv_cache() {
+            true => sequence.take_blocks(&mut self.pool, spare),
+            false => sequence.num_unscheduled_tokens() <= budget,
         };
         let Some(mut sequence) = fits.then(|| self.waiting.remove(&id)).flatten() else { return false };
         self.totals.cache_lookup_tokens +=
             (sequence.num_scheduled_tokens() + sequence.num_unscheduled_tokens()) as u64;
         self.totals.cache_hit_tokens += sequence.num_scheduled_tokens() as u64;
         sequence.introduce(&mut self.pending_step);
-        if self.config.encoder {
-            self.pending_rows.push(sequence.write_row(
-                &mut self.pending_step,
-                sequence.num_unscheduled_tokens(),
-                false,
-            ));
-        }
         self.running.insert(id, sequence);
         self.add_prefill_chunk(id);
         true

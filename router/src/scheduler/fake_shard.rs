@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{CacheGroup, Config, Request};
-use crate::types::proto::{EncoderOutput, NewRequest, RowFailure, Step, StepReply};
+use crate::types::proto::{PoolingOutput, NewRequest, RowFailure, Step, StepReply, Task};
 
 pub const VOCABULARY: u32 = 4;
 
@@ -34,7 +34,7 @@ fn sample(state: u64, seed: u64, mask: Option<&[u8]>) -> u32 {
     let allowed: Vec<u32> =
         (0..VOCABULARY).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
     // Mostly the same token, so that drafts are often right.
-    let (draw, favourite) = (mix(state, seed) as usize, 1);
+    let (do_sample, favourite) = (mix(state, seed) as usize, 1);
     allowed[if seed == 0 || (draw >> 8).is_multiple_of(4) { draw } else { favourite } % allowed.len()]
 }
 
@@ -102,7 +102,7 @@ impl FakeShard {
         assert_eq!(step.requests.iter().collect::<HashSet<_>>().len(), step.requests.len());
         let mut reply = StepReply { epoch: step.epoch, number: step.number, ..StepReply::default() };
         let (mut tokens, mut blocks) = (step.tokens.iter(), step.new_blocks.iter());
-        let mut targets = step.score_targets.iter();
+        let mut targets = step.prompt_logprob_targets.iter();
         for (row, id) in step.requests.iter().enumerate() {
             let held = self.requests.get_mut(id).expect("the row's request was added");
             let sampling = held.request.sampling.clone().unwrap();
@@ -117,21 +117,22 @@ impl FakeShard {
                 advance(&mut held.states, token, &held.request);
             }
             held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
-            if self.config.encoder {
-                assert!(start == 0 && held.table.is_empty() && !step.samples[row]);
-                reply.outputs.push(EncoderOutput { values: vec![held.states.len() as f32] });
-                continue;
+            if held.request.task() != Task::Generate {
+                assert!(held.request.cached_tokens.is_empty() && !step.samples[row]);
+                let is_whole = held.states.len() == held.request.prompt_length as usize;
+                assert!(is_whole || self.config.has_kv_cache());
+                reply.outputs.extend(is_whole.then(|| PoolingOutput { values: vec![held.states.len() as f32] }));
             }
-            let Config { block_tokens, cache_groups, kv_blocks, .. } = self.config;
+            let Config { block_size, cache_groups, kv_blocks, .. } = self.config;
             for (index, group) in cache_groups.iter().enumerate() {
                 let first_seen = match group {
                     CacheGroup::FullAttention => 0,
                     CacheGroup::SlidingWindow(window) => (start + 1).saturating_sub(*window),
                 };
                 for (position, &state) in held.states.iter().enumerate().skip(first_seen).rev() {
-                    let block = held.table[position / block_tokens * cache_groups.len() + index];
+                    let block = held.table[position / block_size * cache_groups.len() + index];
                     assert!(block < kv_blocks * cache_groups.len() as u32);
-                    let (slot, state) = ((block, position % block_tokens), mix(state, index));
+                    let (slot, state) = ((block, position % block_size), mix(state, index));
                     if position >= start {
                         self.slots.insert(slot, if sampling.watermark { 0 } else { state });
                     } else if !sampling.watermark {
@@ -140,7 +141,7 @@ impl FakeShard {
                 }
             }
             let scored_end = held.states.len() - usize::from(step.samples[row]) - held.drafts;
-            for &state in &held.states[scored_end - step.score_counts[row] as usize..scored_end] {
+            for &state in &held.states[scored_end - step.prompt_logprob_counts[row] as usize..scored_end] {
                 reply.tokens.push(*targets.next().unwrap());
                 reply.logprobs.push(score(state));
             }

@@ -31,7 +31,7 @@ use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 pub struct Config {
     /// For each cache group. The pool has them all, and any group may take more than its share.
     pub kv_blocks: u32,
-    pub block_tokens: usize,
+    pub block_size: usize,
     pub max_step_tokens: usize,
     pub steps_in_flight: usize,
     /// Of the pipeline. With several, the first never learns a token but from the router.
@@ -42,11 +42,14 @@ pub struct Config {
     pub speculation: Speculation,
     /// The longest that a step should take while streams wait for it.
     pub max_token_gap: Option<Duration>,
-    /// An encoder's row is a whole input. It uses no blocks, and yields a vector.
-    pub encoder: bool,
 }
 
 impl Config {
+    /// Without one, as in an encoder, a prompt cannot be cut into chunks.
+    fn has_kv_cache(&self) -> bool {
+        !self.cache_groups.is_empty()
+    }
+
     fn new_pool(&self) -> BlockPool {
         BlockPool::new(self.kv_blocks * self.cache_groups.len() as u32)
     }
@@ -90,7 +93,7 @@ pub struct Scheduler {
     suspects: BTreeSet<RequestId>,
     /// Whether the request that was next in line last found no room.
     short_of_blocks: bool,
-    /// Where an encoder's round of the waiting requests goes on.
+    /// Where the round of whole prompts goes on.
     next_in_round: RequestId,
     /// The next step, which gathers changes until it is sent.
     pending_step: Step,
@@ -131,7 +134,7 @@ impl Scheduler {
 
     /// The part of the pool that is in use, as tokens that every layer holds.
     pub fn kv_cache_tokens(&self) -> usize {
-        self.pool.in_use() * self.config.block_tokens / self.config.cache_groups.len().max(1)
+        self.pool.in_use() * self.config.block_size / self.config.cache_groups.len().max(1)
     }
 
     /// It waits until its adapter is installed, which must then stay until the request ends.
@@ -206,8 +209,8 @@ impl Scheduler {
         let mut decode_tokens = 0;
         if let Some(id) = self.next_suspect() {
             self.try_suspect(id);
-        } else if self.config.encoder {
-            self.admit_encoder_inputs();
+        } else if !self.config.has_kv_cache() {
+            self.admit_whole_prompts();
         } else {
             self.add_decode_rows(0, RequestId::MAX);
             decode_tokens = self.pending_step.tokens.len();
@@ -250,9 +253,9 @@ impl Scheduler {
         let budget = self.budget_left();
         let Some(sequence) = self.running.get_mut(&id) else { return };
         let unsent = sequence.num_unscheduled_tokens();
-        let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_sample())));
+        let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_run_last_token())));
         if length > 0 {
-            self.pending_rows.push(sequence.write_row(&mut self.pending_step, length, length == unsent));
+            self.pending_rows.push(sequence.write_row(&mut self.pending_step, length));
         }
     }
 

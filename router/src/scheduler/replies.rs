@@ -15,7 +15,7 @@ impl Scheduler {
         ensure!(reply.epoch == self.pending_step.epoch, "a shard answered in epoch {}", reply.epoch);
         ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
         let positions: usize = rows.iter().map(|row| row.scores + row.sampled_positions()).sum();
-        let outputs = if self.config.encoder { rows.len() } else { 0 };
+        let outputs = rows.iter().filter(|row| row.pools).count();
         ensure!(
             reply.tokens.len() == positions
                 && reply.logprobs.len() == positions
@@ -32,7 +32,7 @@ impl Scheduler {
         for (index, row) in rows.iter().enumerate() {
             let scores: Vec<_> = scored_tokens.by_ref().take(row.scores).collect();
             let sampled: Vec<_> = scored_tokens.by_ref().take(row.sampled_positions()).collect();
-            let output = outputs.next();
+            let output = row.pools.then(|| outputs.next()).flatten();
             let id = row.request;
             let Some(sequence) = self.running.get_mut(&id).filter(|found| found.was_placed_by(number)) else {
                 continue;
@@ -40,7 +40,7 @@ impl Scheduler {
             if let Some(failure) = reply.failures.iter().find(|failure| failure.row as usize == index) {
                 events.push((id, Event::Failed(failure.message.clone())));
             } else if let Some(output) = output {
-                events.push((id, Event::Encoded(output.values)));
+                events.push((id, Event::Pooled(output.values)));
             } else {
                 if !scores.is_empty() {
                     events.push((id, sequence.accept_scores(scores)));
@@ -64,15 +64,15 @@ impl Scheduler {
 fn unpack_tokens(reply: &StepReply) -> Vec<TokenLogprobs> {
     // JSON has no infinity, and clients expect a number.
     let finite = |logprob: f32| logprob.max(f32::MIN);
-    let mut counts = reply.alternative_counts.iter();
-    let mut alternatives = std::iter::zip(&reply.alternative_tokens, &reply.alternative_logprobs)
+    let mut counts = reply.top_counts.iter();
+    let mut top_logprobs = std::iter::zip(&reply.top_tokens, &reply.top_logprobs)
         .map(|(&id, &logprob)| (id, finite(logprob)));
     std::iter::zip(&reply.tokens, &reply.logprobs)
         .map(|(&id, &logprob)| TokenLogprobs {
             id,
             logprob: finite(logprob),
             skipped: false,
-            alternatives: alternatives.by_ref().take(counts.next().map_or(0, |&n| n as usize)).collect(),
+            top_logprobs: top_logprobs.by_ref().take(counts.next().map_or(0, |&n| n as usize)).collect(),
         })
         .collect()
 }

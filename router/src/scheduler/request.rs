@@ -1,6 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
-use crate::types::proto::Sampling;
+use crate::types::proto::{Sampling, Task};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 #[derive(Clone, Debug)]
@@ -13,6 +13,7 @@ pub struct InstalledAdapter {
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
+    pub task: Task,
     /// Never empty. With `max_new_tokens`, it must fit in the pool.
     pub prompt: Vec<u32>,
     pub adapter: Option<InstalledAdapter>,
@@ -29,13 +30,28 @@ pub struct Request {
     pub first_mask: Option<TokenBitmask>,
 }
 
+impl Request {
+    /// Otherwise the shard gathers the states of all chunks, and the prompt's last row yields the output.
+    pub fn generates(&self) -> bool {
+        self.task == Task::Generate
+    }
+
+    /// A hit skips the states of its tokens, which some tasks need.
+    pub fn may_use_prefix_cache(&self) -> bool {
+        match self.task {
+            Task::Generate => true,
+            Task::Embed | Task::ClassifyTokens => false,
+        }
+    }
+}
+
 /// A token that was sampled, or a prompt's token that was scored.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprobs {
     pub id: u32,
     pub logprob: f32,
     /// Ids and log-probabilities, likeliest first.
-    pub alternatives: Vec<(u32, f32)>,
+    pub top_logprobs: Vec<(u32, f32)>,
     /// Whether a right draft spared it a step of its own.
     pub skipped: bool,
 }
@@ -49,7 +65,8 @@ pub enum Event {
         is_end_token: bool,
         at_limit: bool,
     },
-    Encoded(Vec<f32>),
+    /// The result of any task but generation.
+    Pooled(Vec<f32>),
     Failed(String),
     /// No token mask could be made, which is no fault of the model's.
     GrammarFailed(String),
@@ -60,7 +77,7 @@ impl Event {
         match self {
             Self::PromptLogprobs(_) => false,
             Self::Token { is_end_token, at_limit, .. } => *is_end_token || *at_limit,
-            Self::Encoded(_) | Self::Failed(_) | Self::GrammarFailed(_) => true,
+            Self::Pooled(_) | Self::Failed(_) | Self::GrammarFailed(_) => true,
         }
     }
 }

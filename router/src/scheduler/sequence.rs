@@ -20,6 +20,8 @@ pub struct Row {
     pub end: usize,
     pub scores: usize,
     pub samples: bool,
+    /// Whether it yields the output of a task other than generation.
+    pub pools: bool,
     pub drafts: Vec<u32>,
 }
 
@@ -32,7 +34,7 @@ impl Row {
 pub struct Sequence {
     id: RequestId,
     request: Request,
-    block_tokens: usize,
+    block_size: usize,
     /// The prompt, then the sampled tokens whose replies have arrived.
     tokens: Vec<u32>,
     /// How many of the prompt's positions have had their scores reported.
@@ -70,19 +72,19 @@ impl Sequence {
         let regime = config.rope.of(request.prompt.len()).to_le_bytes();
         let mut sequence = Self {
             id,
-            block_tokens: config.block_tokens.max(1),
+            block_size: config.block_size.max(1),
             tokens: request.prompt.clone(),
             scored: if request.prompt_logprobs { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
             in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
-            root_hash: root_hash.filter(|_| !config.encoder).map(|hash| blake3::keyed_hash(&hash, &regime)),
+            root_hash: root_hash.filter(|_| config.has_kv_cache()).map(|hash| blake3::keyed_hash(&hash, &regime)),
             crashes: 0,
             samples_since_crash: 0,
             block_hashes: Vec::new(),
             prompt_lookup: PromptLookup::default(),
             placement: Placement::default(),
-            blocks: BlockTable::new(config.cache_groups, config.block_tokens.max(1)),
+            blocks: BlockTable::new(config.cache_groups, config.block_size.max(1)),
             request,
         };
         sequence.extend_block_hashes(usize::MAX);
@@ -123,12 +125,16 @@ impl Sequence {
         let in_flight = self.placement.samples_in_flight;
         let needs_its_reply = self.constrained || self.in_pipeline || self.placement.has_drafts_in_flight;
         let is_waiting = (needs_its_reply && in_flight > 0) || (self.constrained && self.mask.is_none());
-        !is_waiting && self.generated() + in_flight < self.request.max_new_tokens
+        self.request.generates() && !is_waiting && self.generated() + in_flight < self.request.max_new_tokens
     }
 
-    /// Whether it has more to compute than one token.
+    pub fn may_run_last_token(&self) -> bool {
+        !self.request.generates() || self.may_sample()
+    }
+
+    /// Whether it has more to compute than a decode row would.
     pub fn is_prefilling(&self) -> bool {
-        self.num_unscheduled_tokens() > 1
+        self.num_unscheduled_tokens() > usize::from(self.request.generates())
     }
 
     pub fn is_decoding(&self) -> bool {
@@ -155,15 +161,18 @@ impl Sequence {
 
     /// How many blocks may come from the cache. Positions that must still yield logits may not.
     fn reusable_blocks(&self) -> usize {
+        if !self.request.may_use_prefix_cache() {
+            return 0;
+        }
         let is_scored = self.scored + 1 == self.request.prompt.len();
-        (if is_scored { self.tokens.len() - 1 } else { self.scored }) / self.block_tokens
+        (if is_scored { self.tokens.len() - 1 } else { self.scored }) / self.block_size
     }
 
     /// The index and hash of the next block of its prompt that it will offer to others.
     pub fn next_prompt_block(&self) -> Option<(usize, BlockHash)> {
         let index = self.blocks.published();
         let hash =
-            self.block_hashes.get(index).filter(|_| index < self.request.prompt.len() / self.block_tokens)?;
+            self.block_hashes.get(index).filter(|_| index < self.request.prompt.len() / self.block_size)?;
         Some((index, *hash))
     }
 
@@ -188,7 +197,7 @@ impl Sequence {
     }
 
     pub fn settle_blocks(&mut self, pool: &mut BlockPool, computed_tokens: usize) {
-        self.extend_block_hashes(computed_tokens / self.block_tokens);
+        self.extend_block_hashes(computed_tokens / self.block_size);
         self.blocks.settle(pool, &self.block_hashes, computed_tokens);
     }
 
@@ -201,14 +210,14 @@ impl Sequence {
 
     fn extend_block_hashes(&mut self, blocks: usize) {
         let Some(root_hash) = self.root_hash else { return };
-        for tokens in self.tokens.chunks_exact(self.block_tokens).take(blocks).skip(self.block_hashes.len()) {
+        for tokens in self.tokens.chunks_exact(self.block_size).take(blocks).skip(self.block_hashes.len()) {
             let mut hasher = blake3::Hasher::new();
             hasher.update(self.block_hashes.last().unwrap_or(&root_hash).as_bytes());
             for token in tokens {
                 hasher.update(&token.to_le_bytes());
             }
             // Blocks that end before the adapter starts are the base model's, and are shared with it.
-            let end = (self.block_hashes.len() + 1) * self.block_tokens;
+            let end = (self.block_hashes.len() + 1) * self.block_size;
             if let Some(adapter) = self.request.adapter.as_ref().filter(|adapter| adapter.start < end) {
                 hasher.update(&adapter.start.to_le_bytes()).update(adapter.digest.as_bytes());
             }
@@ -220,6 +229,7 @@ impl Sequence {
         self.placement.first_step = step.number;
         step.added_requests.push(NewRequest {
             id: self.id,
+            task: self.request.task.into(),
             adapter: self.adapter().unwrap_or(0),
             adapter_start: self.request.adapter.as_ref().map_or(0, |adapter| adapter.start as u32),
             sampling: Some(self.request.sampling.clone()),
@@ -230,7 +240,8 @@ impl Sequence {
     }
 
     /// Appends a row with the next `length` tokens.
-    pub fn write_row(&mut self, step: &mut Step, length: usize, samples: bool) -> Row {
+    pub fn write_row(&mut self, step: &mut Step, length: usize) -> Row {
+        let samples = self.request.generates() && length == self.num_unscheduled_tokens();
         self.write(step, length, samples, Vec::new())
     }
 
@@ -254,16 +265,17 @@ impl Sequence {
         step.draft_counts.push(drafts.len() as u32);
         step.new_block_counts.push(new_blocks.len() as u32);
         step.samples.push(samples);
-        step.score_counts.push(scored_positions.len() as u32);
+        step.prompt_logprob_counts.push(scored_positions.len() as u32);
         step.tokens.extend((start..end).map(|at| self.tokens.get(at).map_or(LAST_SAMPLED, |&id| id as i32)));
         step.tokens.extend(drafts.iter().map(|&id| id as i32));
         step.new_blocks.extend(new_blocks);
-        step.score_targets.extend(scored_positions.clone().map(|at| self.tokens[at + 1]));
+        step.prompt_logprob_targets.extend(scored_positions.clone().map(|at| self.tokens[at + 1]));
 
         placement.num_scheduled_tokens = end;
         placement.samples_in_flight += usize::from(samples);
         placement.has_drafts_in_flight = !drafts.is_empty();
-        Row { request: self.id, end, scores: scored_positions.len(), samples, drafts }
+        let pools = !self.request.generates() && end == self.request.prompt.len();
+        Row { request: self.id, end, scores: scored_positions.len(), samples, pools, drafts }
     }
 
     pub fn accept_scores(&mut self, scores: Vec<TokenLogprobs>) -> Event {

@@ -7,14 +7,14 @@ use proptest::test_runner::RngSeed;
 use super::CacheGroup::{FullAttention, SlidingWindow};
 use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
 use super::*;
-use crate::types::proto::{Sampling, StepReply};
+use crate::types::proto::{Sampling, StepReply, Task};
 
 const LONGEST_PROMPT: usize = 20;
 const MOST_NEW_TOKENS: usize = 12;
 const TOKEN_TIME: Duration = Duration::from_millis(1);
 const CONFIG: Config = Config {
     kv_blocks: 64,
-    block_tokens: 4,
+    block_size: 4,
     max_step_tokens: 8,
     steps_in_flight: 1,
     stages: 1,
@@ -23,7 +23,6 @@ const CONFIG: Config = Config {
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
     max_token_gap: None,
-    encoder: false,
 };
 
 #[derive(Default)]
@@ -89,7 +88,7 @@ impl World {
                     outcome.tokens.push(token.id);
                     self.due_masks.extend(request.first_mask.as_ref().map(|_| (id, mask_after(token.id))));
                 }
-                Event::Encoded(vector) => outcome.vector = vector,
+                Event::Pooled(vector) => outcome.vector = vector,
                 Event::Failed(_) | Event::GrammarFailed(_) => outcome.failed = true,
             }
         }
@@ -127,6 +126,10 @@ impl World {
         self.run_until_idle();
         self.steps.iter().map(|step| step.tokens.len()).sum()
     }
+}
+
+fn embedding(prompt: impl Into<Vec<u32>>) -> Request {
+    Request { task: Task::Embed, ..request(prompt, 0) }
 }
 
 fn request(prompt: impl IntoIterator<Item = u32>, max_new_tokens: usize) -> Request {
@@ -185,7 +188,7 @@ fn any_move() -> impl Strategy<Value = Move> {
 prop_compose! {
     /// The pool may be only just large enough for the longest request.
     fn any_config()(
-        block_tokens in 1..6_usize,
+        block_size in 1..6_usize,
         extra_blocks in prop_oneof![0..3_usize, 0..40_usize],
         max_step_tokens in 1..24_usize,
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
@@ -195,11 +198,11 @@ prop_compose! {
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
         max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
     ) -> Config {
-        let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_tokens) + extra_blocks) as u32;
+        let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_size) + extra_blocks) as u32;
         Config {
             rope: CONFIG.rope,
             kv_blocks,
-            block_tokens,
+            block_size,
             max_step_tokens,
             steps_in_flight,
             stages: if is_pipeline { steps_in_flight } else { 1 },
@@ -207,7 +210,6 @@ prop_compose! {
             prefix_caching,
             speculation: Speculation { tokens, max_batch_size },
             max_token_gap,
-            encoder: false,
         }
     }
 }
@@ -269,10 +271,27 @@ proptest! {
     }
 
     #[test]
+    fn tasks_share_steps_through_chunks_and_preemption(
+        jobs in vec((1..=LONGEST_PROMPT, any::<bool>()), 0..12),
+        steps_in_flight in 1..3_usize,
+    ) {
+        let mut world = World::new(Config { kv_blocks: 9, steps_in_flight, ..CONFIG });
+        for &(length, embeds) in &jobs {
+            let prompt = vec![1; length];
+            world.submit(if embeds { embedding(prompt) } else { request(prompt, MOST_NEW_TOKENS) });
+        }
+        world.run_until_idle();
+        for (request, outcome) in &world.requests {
+            let vector = Vec::from_iter((!request.generates()).then_some(request.prompt.len() as f32));
+            prop_assert_eq!((&outcome.tokens, &outcome.vector), (&expected_output(request).1, &vector));
+        }
+    }
+
+    #[test]
     fn an_encoder_gets_whole_inputs(lengths in vec(1..=8_usize, 0..20), steps_in_flight in 1..3_usize) {
-        let config = Config { encoder: true, cache_groups: &[], block_tokens: 0, steps_in_flight, ..CONFIG };
+        let config = Config { cache_groups: &[], block_size: 0, steps_in_flight, ..CONFIG };
         let mut world = World::new(config);
-        lengths.iter().for_each(|&length| world.submit(request(vec![1; length], 0)));
+        lengths.iter().for_each(|&length| world.submit(embedding(vec![1; length])));
         world.run_until_idle();
         for (length, (_, outcome)) in lengths.iter().zip(&world.requests) {
             prop_assert_eq!(&outcome.vector, &[*length as f32]);
@@ -379,12 +398,12 @@ fn another_adapters_request_does_not_wait_behind_a_flood() {
 
 #[test]
 fn an_encoders_query_does_not_wait_behind_batches() {
-    let mut world = World::new(Config { encoder: true, cache_groups: &[], block_tokens: 0, ..CONFIG });
+    let mut world = World::new(Config { cache_groups: &[], block_size: 0, ..CONFIG });
     for end in [100, 200] {
-        (0..100).for_each(|_| world.submit(Request { group: Some(end), ..request([1; 8], 0) }));
+        (0..100).for_each(|_| world.submit(Request { group: Some(end), ..embedding([1; 8]) }));
     }
     world.send();
-    world.submit(request([1; 8], 0));
+    world.submit(embedding([1; 8]));
     assert_eq!(admission_order(&mut world)[..5], [0, 100, 200, 1, 101]);
 }
 

@@ -112,17 +112,17 @@ impl Shards {
 
     /// The most tokens that can be in progress at once.
     pub fn token_capacity(&self) -> usize {
-        match self.state.task() {
-            Task::Generate => self.plan.kv_blocks as usize * self.state.block_tokens as usize,
-            Task::Embed | Task::ClassifyTokens => self.plan.max_step_tokens as usize,
+        match self.state.cache_groups.is_empty() {
+            false => self.plan.kv_blocks as usize * self.state.block_size as usize,
+            true => self.plan.max_step_tokens as usize,
         }
     }
 
     /// A request that is allowed but can never fit would block the queue for good.
     pub fn check_limits(&self, limits: &Limits) -> Result<()> {
-        let (flag, limit) = match self.state.task() {
-            Task::Generate => ("--max-total-tokens", limits.max_total_tokens),
-            Task::Embed | Task::ClassifyTokens => ("--max-input-length", limits.max_input_length),
+        let (flag, limit) = match self.state.cache_groups.is_empty() {
+            false => ("--max-total-tokens", limits.max_total_tokens),
+            true => ("--max-input-length", limits.max_input_length),
         };
         let capacity = self.token_capacity();
         ensure!(limit <= capacity, "{flag} is {limit}, but the shards hold {capacity} tokens. Lower {flag}");

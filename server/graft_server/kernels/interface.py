@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graft_server.kernels.quantized import Quantized
 
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from graft_server.adapters.resident import ResidentAdapter
-from graft_server.kernels.interface import BLOCK_TOKENS, Op, Row
+from graft_server.kernels.interface import BLOCK_SIZE, Op, Row
 from graft_server.kernels.staging import upload
 from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.block import Block
@@ -128,7 +128,7 @@ class Decoder:
 
     def rehearse(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so the first do."""
-        blocks = [0] * -(-context // BLOCK_TOKENS) * len(self._cache_groups)
+        blocks = [0] * -(-context // BLOCK_SIZE) * len(self._cache_groups)
         lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
         self._run(self._first_layers, [Row([0] * each, context - each, blocks, None) for each in lengths])
         positions = min(tokens, LOGIT_TILE) if self.has_head else 0

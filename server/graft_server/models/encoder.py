@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_TOKENS, Adapter, Row
+from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Row
 from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.block import Block
 from graft_server.layers.vocabulary import Embedding, bind_positions
@@ -62,7 +62,7 @@ class Encoder:
 def _with_blocks(inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Row]:
     rows, free = [], 0
     for tokens, adapter in inputs:
-        blocks = range(free, free + -(-len(tokens) // BLOCK_TOKENS))
+        blocks = range(free, free + -(-len(tokens) // BLOCK_SIZE))
         rows.append(Row(tokens, 0, list(blocks), adapter))
         free = blocks.stop
     return rows

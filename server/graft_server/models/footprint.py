@@ -1,6 +1,6 @@
 """Upper bounds on the memory that a step takes on one rank, from the config alone."""
 
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.decoder import LOGIT_TILE
 from graft_server.models.spec import Spec
 
@@ -13,7 +13,7 @@ def step_bytes_per_token(spec: Spec) -> int:
     mlp = 3 * (dense_size + spec.shared_expert_size) + 2 * spec.hidden_size + spec.experts
     mlp += spec.experts_per_token * (3 * spec.expert_size + spec.hidden_size)
     # At worst each token of an encoder's step is an input of its own, with a whole block.
-    own_cache = 0 if spec.task == "generate" else 2 * BLOCK_TOKENS * spec.kv_heads * spec.head_size
+    own_cache = 0 if spec.task == "generate" else 2 * BLOCK_SIZE * spec.kv_heads * spec.head_size
     # Twice over, for the back end's scratch memory and what the collectives gather.
     return FLOAT_BYTES * (2 * (3 * spec.hidden_size + attention + mlp) + own_cache)
 

@@ -28,7 +28,7 @@ class Position:
     @property
     def reads_logits(self) -> bool:
         """Whether its outcome holds more than the pick."""
-        return self.target is not None or self.sampling.raw_logprobs or self.sampling.alternatives > 0
+        return self.target is not None or self.sampling.raw_logprobs or self.sampling.top_logprobs > 0
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Outcome:
     token: int
     # NaN if the logits were no distribution.
     logprob: float
-    alternatives: list[tuple[int, float]]
+    top_logprobs: list[tuple[int, float]]
 
 
 def quantile(seed: int, position: int) -> float:
@@ -62,7 +62,7 @@ class Sampler:
         self._apply_controls(logits, choosing)
         quantiles = [GREEDY] * len(positions)
         for row, each in choosing:
-            if each.sampling.draw:
+            if each.sampling.do_sample:
                 quantiles[row] = quantile(each.sampling.seed, len(each.tokens))
         picks = self._kernels.pick(logits, quantiles, keep_at)
         if not any(each.reads_logits for each in positions):
@@ -77,8 +77,8 @@ class Sampler:
             elif row in raw and not math.isnan(normalizer):
                 reported = raw[row][0]
                 logit, normalizer = float(reported[token]), self._kernels.pick(raw[row], [GREEDY])()[0][2]
-            alternatives = _likeliest(reported, normalizer, position.sampling.alternatives)
-            outcomes.append(Outcome(token, logit - normalizer, alternatives))
+            top_logprobs = _likeliest(reported, normalizer, position.sampling.top_logprobs)
+            outcomes.append(Outcome(token, logit - normalizer, top_logprobs))
         return lambda: outcomes
 
     def _apply_controls(self, logits: Tensor, choosing: Sequence[tuple[int, Position]]) -> None:

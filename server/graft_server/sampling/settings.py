@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Sampling:
-    draw: bool = False
+    do_sample: bool = False
     seed: int = 0
     temperature: float = 0
     top_k: int = 0
@@ -19,7 +19,7 @@ class Sampling:
     openai_penalties: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     watermark: bool = False
-    alternatives: int = 0
+    top_logprobs: int = 0
     raw_logprobs: bool = False
     min_tokens: int = 0
     end_tokens: Sequence[int] = ()

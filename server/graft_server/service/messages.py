@@ -49,13 +49,17 @@ def write_cache_groups(groups: Sequence[CacheGroup]) -> list[pb.CacheGroup]:
 
 
 def read_step(message: pb.Step) -> Step:
-    tokens, blocks, targets = iter(message.tokens), iter(message.new_blocks), iter(message.score_targets)
+    tokens, blocks, targets = (
+        iter(message.tokens),
+        iter(message.new_blocks),
+        iter(message.prompt_logprob_targets),
+    )
     columns = (
         message.starts,
         message.lengths,
         message.new_block_counts,
         message.samples,
-        message.score_counts,
+        message.prompt_logprob_counts,
     )
     rows = [
         StepRow(
@@ -97,19 +101,19 @@ def read_step(message: pb.Step) -> Step:
 
 def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
     outcomes = [outcome for result in results for outcome in result.outcomes]
-    alternatives = [pair for outcome in outcomes for pair in outcome.alternatives]
+    top_logprobs = [pair for outcome in outcomes for pair in outcome.top_logprobs]
     return pb.StepReply(
         epoch=step.epoch,
         number=step.number,
         tokens=[outcome.token for outcome in outcomes],
         logprobs=[outcome.logprob for outcome in outcomes],
-        alternative_counts=[len(outcome.alternatives) for outcome in outcomes],
-        alternative_tokens=[token for token, _ in alternatives],
-        alternative_logprobs=[logprob for _, logprob in alternatives],
+        top_counts=[len(outcome.top_logprobs) for outcome in outcomes],
+        top_tokens=[token for token, _ in top_logprobs],
+        top_logprobs=[logprob for _, logprob in top_logprobs],
         failures=[
             pb.RowFailure(row=row, message=each.failure) for row, each in enumerate(results) if each.failure
         ],
-        outputs=[pb.EncoderOutput(values=each.values) for each in results if each.values is not None],
+        outputs=[pb.PoolingOutput(values=each.values) for each in results if each.values is not None],
     )
 
 

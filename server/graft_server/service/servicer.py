@@ -22,7 +22,7 @@ from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
 from graft_server.device import device_name, free_memory, pick_device, use_device
 from graft_server.kernels.choice import read_traits
-from graft_server.kernels.interface import BLOCK_TOKENS
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
@@ -89,7 +89,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             kv_heads=spec.kv_heads,
             head_size=spec.head_size,
             max_positions=spec.max_positions,
-            block_tokens=BLOCK_TOKENS,
+            block_size=BLOCK_SIZE,
             step_bytes_per_token=step_bytes_per_token(spec),
             step_fixed_bytes=step_fixed_bytes(spec),
             adapter_parameters=spec.adapter_parameters,
@@ -119,7 +119,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         )
         return self._state()
 
-    def Measure(self, request: pb.MeasureRequest, context: object) -> pb.Measurement:
+    def ProfileRun(self, request: pb.ProfileRunRequest, context: object) -> pb.Measurement:
         with self._stepping:
             self._shard.rehearse()
         return pb.Measurement(free_memory_bytes=free_memory(self._device))
@@ -166,8 +166,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             plan_digest=shard.plan_digest,
             plan=pb.Plan(**asdict(shard.plan)),
             device_type=self._device.type,
-            task=TASKS[shard.spec.task],
-            block_tokens=BLOCK_TOKENS,
+            tasks=[TASKS[shard.spec.task]],
+            block_size=BLOCK_SIZE,
             vocab_size=shard.spec.vocab_size,
             rope_fixed_until=shard.rope_fixed_until,
             rope_has_two_regimes=shard.rope_has_two_regimes,

@@ -122,7 +122,7 @@ def test_an_adapter_gives_up_its_memory_before_the_next_takes_it(tiny, tmp_path)
 
 
 CONTROLS = Sampling(
-    draw=True, seed=3, temperature=1.5, top_k=50, top_p=0.9, min_p=1e-4, typical_p=0.9,
+    do_sample=True, seed=3, temperature=1.5, top_k=50, top_p=0.9, min_p=1e-4, typical_p=0.9,
     repetition_penalty=4, frequency_penalty=0.5, logit_bias={7: 1.0},
 )  # fmt: skip
 

@@ -43,8 +43,8 @@ impl SamplingControls {
             || [self.temperature, self.top_p, self.min_p, self.typical_p].iter().any(Option::is_some)
     }
 
-    /// Draws if `draw` says so or a control reshapes the distribution, but never at temperature zero.
-    pub fn to_sampling(&self, draw: bool, seed: Option<u64>) -> Result<Sampling> {
+    /// Samples if `do_sample` says so or a control reshapes the distribution, but never at temperature zero.
+    pub fn to_sampling(&self, do_sample: bool, seed: Option<u64>) -> Result<Sampling> {
         let above_zero = |end| (Bound::Excluded(0.0), end);
         let temperature = within("temperature", self.temperature, 0.0..)?.unwrap_or(1.0);
         let top_k = count("top_k", self.top_k, 1..)?.map_or(0, |k| k.min(i32::MAX as usize) as u32);
@@ -64,11 +64,11 @@ impl SamplingControls {
             ..Sampling::default()
         };
         let reshapes = temperature != 1.0 || top_k > 0 || top_p.or(min_p).or(typical_p).is_some();
-        if temperature < LOWEST_TEMPERATURE || !(draw || reshapes) {
+        if temperature < LOWEST_TEMPERATURE || !(do_sample || reshapes) {
             return Ok(sampling);
         }
         Ok(Sampling {
-            draw: true,
+            do_sample: true,
             // 53 bits, so that the seed in a reply survives JavaScript.
             seed: seed.unwrap_or_else(|| rand::random::<u64>() >> 11),
             temperature: narrow(Some(temperature)),

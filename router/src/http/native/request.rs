@@ -67,7 +67,7 @@ pub struct ReplyOptions {
     pub prefix: String,
     pub details: bool,
     pub prefill: bool,
-    pub alternatives: bool,
+    pub top_logprobs: bool,
 }
 
 impl Parameters {
@@ -77,7 +77,7 @@ impl Parameters {
             prefix: if self.return_full_text == Some(true) { inputs.into() } else { String::new() },
             details: prefill || self.details == Some(true),
             prefill,
-            alternatives: self.return_k_alternatives.is_some(),
+            top_logprobs: self.return_k_alternatives.is_some(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Parameters {
             return Err(invalid("decoder_input_details", "must be false in a stream"));
         }
         let copies = self.checked_best_of(stream, limits)?;
-        let alternatives = count("return_k_alternatives", self.return_k_alternatives, 1..=MAX_ALTERNATIVES)?;
+        let top_logprobs = count("return_k_alternatives", self.return_k_alternatives, 1..=MAX_ALTERNATIVES)?;
         let formats = [("response_format", self.response_format), ("grammar", self.grammar)];
         Ok(Job {
             inputs: vec![if self.apply_chat_template == Some(true) {
@@ -103,7 +103,7 @@ impl Parameters {
             copies,
             sampling: Sampling {
                 watermark: self.watermark == Some(true),
-                alternatives: alternatives.unwrap_or(0) as u32,
+                top_logprobs: top_logprobs.unwrap_or(0) as u32,
                 ..self.controls.to_sampling(self.do_sample == Some(true) || copies > 1, self.seed)?
             },
             max_new_tokens: count("max_new_tokens", self.max_new_tokens, 1..)?,
@@ -180,7 +180,7 @@ mod tests {
                 prop_assert!((1..=LIMITS.max_best_of).contains(&copies));
                 prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
                 prop_assert!(truncate != Some(0) && max_new_tokens != Some(0));
-                prop_assert!(!sampling.draw || sampling.temperature.is_normal());
+                prop_assert!(!sampling.do_sample || sampling.temperature.is_normal());
                 prop_assert!(sampling.repetition_penalty.is_finite() && sampling.top_p <= 1.0);
             }
         }

@@ -163,8 +163,8 @@ impl ReplyOptions {
             special: token.special,
             skipped: token.scored.skipped,
             alternative_tokens: self
-                .alternatives
-                .then(|| token.scored.alternatives.iter().map(alternative).collect()),
+                .top_logprobs
+                .then(|| token.scored.top_logprobs.iter().map(alternative).collect()),
         }
     }
 }

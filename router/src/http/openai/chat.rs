@@ -71,8 +71,8 @@ pub(in crate::http) async fn chat(
     let definitions = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
     let (copies, delivery) = (request.shared.choice_count()?, request.shared.delivery());
     let logprobs = request.logprobs == Some(true);
-    let alternatives = count("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-    if alternatives > 0 && !logprobs {
+    let top_logprobs = count("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
+    if top_logprobs > 0 && !logprobs {
         return Err(invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
     let (length_field, max_tokens) = match request.max_completion_tokens {
@@ -107,7 +107,7 @@ pub(in crate::http) async fn chat(
         copies,
         max_new_tokens: count(length_field, max_tokens, 1..)?,
         fields: FieldNames { input: "messages", max_new_tokens: length_field },
-        ..request.shared.into_job(&app.info.model_id, limits, body.into_caller(), true, alternatives)?
+        ..request.shared.into_job(&app.info.model_id, limits, body.into_caller(), true, top_logprobs)?
     };
     let generation = app.inference.generate(job, report).await?;
     let new_writer = |output: &Output| ChatWriter::new(output.prompt.reply.clone(), logprobs);

@@ -203,6 +203,6 @@ fn logprobs(token: &TokenLogprobs, vocabulary: &Vocabulary) -> ChatLogprobs {
         logprob,
         bytes: vocabulary.bytes(id).into(),
     };
-    let top_logprobs = token.alternatives.iter().map(describe).collect();
+    let top_logprobs = token.top_logprobs.iter().map(describe).collect();
     ChatLogprobs { content: vec![ChosenToken { chosen: describe(&(token.id, token.logprob)), top_logprobs }] }
 }

@@ -85,7 +85,7 @@ pub(in crate::http) async fn complete(
     let echo = echo == Some(true);
     let logprobs = count("logprobs", logprobs, 0..=MAX_TOP_LOGPROBS)?;
     let max_tokens = count("max_tokens", shared.max_tokens, i64::from(!echo)..)?;
-    let draw = copies > 1 || shared.controls.temperature.is_some();
+    let do_sample = copies > 1 || shared.controls.temperature.is_some();
     let job = Job {
         inputs: prompt.into_inputs("prompt", limits.max_concurrent_requests)?,
         copies,
@@ -93,7 +93,7 @@ pub(in crate::http) async fn complete(
         max_new_tokens: max_tokens.map(|count| count.max(1)),
         prompt_logprobs: echo && logprobs.is_some(),
         fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
-        ..shared.into_job(&app.info.model_id, limits, body.into_caller(), draw, logprobs.unwrap_or(0))?
+        ..shared.into_job(&app.info.model_id, limits, body.into_caller(), do_sample, logprobs.unwrap_or(0))?
     };
     let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
@@ -124,8 +124,8 @@ impl Writer {
         into.top_logprobs.push(score.map(|score| {
             let mut likeliest = IndexMap::new();
             let chosen = (score.id, score.logprob);
-            let is_listed = score.alternatives.iter().any(|(id, _)| *id == score.id);
-            for &(id, logprob) in score.alternatives.iter().chain((!is_listed).then_some(&chosen)) {
+            let is_listed = score.top_logprobs.iter().any(|(id, _)| *id == score.id);
+            for &(id, logprob) in score.top_logprobs.iter().chain((!is_listed).then_some(&chosen)) {
                 let (name, taken) = (token_name(vocabulary.bytes(id)), format!("token_id:{id}"));
                 likeliest.insert(if likeliest.contains_key(&name) { taken } else { name }, logprob);
             }

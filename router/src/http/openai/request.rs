@@ -112,8 +112,8 @@ impl SharedFields {
         base_model: &str,
         limits: &Limits,
         caller: Caller,
-        draw: bool,
-        alternatives: usize,
+        do_sample: bool,
+        top_logprobs: usize,
     ) -> Result<Job> {
         // vLLM's and SGLang's ways to say "off".
         self.controls.top_k.take_if(|top_k| matches!(top_k, -1 | 0));
@@ -147,9 +147,9 @@ impl SharedFields {
                 raw_logprobs: true,
                 min_tokens: count("min_tokens", self.min_tokens, 0..=i64::from(u32::MAX))?.unwrap_or(0)
                     as u32,
-                alternatives: alternatives as u32,
+                top_logprobs: top_logprobs as u32,
                 logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
-                ..self.controls.to_sampling(draw, seed)?
+                ..self.controls.to_sampling(do_sample, seed)?
             },
             stops: checked_stops(stops, limits.max_stop_sequences)?,
             ignore_eos: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),

@@ -74,7 +74,7 @@ proptest! {
             prop_assert!(!inputs.is_empty() && (1..=128).contains(&copies));
             prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
             prop_assert!(sampling.logit_bias.values().all(|bias| bias.abs() <= 100.0));
-            prop_assert!(!sampling.draw || sampling.temperature.is_normal());
+            prop_assert!(!sampling.do_sample || sampling.temperature.is_normal());
         }
     }
 }

@@ -10,19 +10,19 @@ use super::labels::{MAX_ID_BYTES, label_value};
 #[derive(Clone, Copy)]
 pub struct Gateway {
     pub kv_blocks: usize,
-    pub block_tokens: usize,
+    pub block_size: usize,
     pub max_adapters: usize,
 }
 
 impl Gateway {
     pub fn render(self, now: &Snapshot) -> String {
-        let Self { kv_blocks, block_tokens, max_adapters } = self;
-        let kv_share = now.load.kv_cache_tokens as f64 / (kv_blocks * block_tokens).max(1) as f64;
+        let Self { kv_blocks, block_size, max_adapters } = self;
+        let kv_share = now.load.kv_cache_tokens as f64 / (kv_blocks * block_size).max(1) as f64;
         let (running, waiting) = (list(&now.resident_ids), list(&now.awaited_ids));
         let adapters = format!(
             r#"{{max_lora="{max_adapters}",running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"}}"#
         );
-        let pool = format!(r#"{{block_size="{block_tokens}",num_gpu_blocks="{kv_blocks}"}}"#);
+        let pool = format!(r#"{{block_size="{block_size}",num_gpu_blocks="{kv_blocks}"}}"#);
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
         let gauges = [
             ("num_requests_waiting", "As lorax_queue_length", "", now.queue_length() as f64),

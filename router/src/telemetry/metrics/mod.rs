@@ -11,7 +11,7 @@ use metrics::{counter, gauge, histogram};
 
 pub use self::labels::PerAdapter;
 pub use self::scrape::{Metrics, Snapshot, families};
-use crate::types::proto::{CacheUse, Step, Task};
+use crate::types::proto::{NewRequest, CacheUse, Step, Task};
 use crate::types::stats::TierUse;
 use crate::types::stats::Timings;
 
@@ -23,10 +23,13 @@ pub struct StepShape {
 }
 
 impl StepShape {
-    pub fn of(step: &Step, task: Task) -> Self {
+    pub fn of(step: &Step) -> Self {
         let (rows, admitted) = (step.requests.len(), step.added_requests.len());
         let drafts = step.draft_counts.iter().sum::<u32>() as usize;
-        let method = match task {
+        // LoRAX's methods. A step that mixes tasks counts as a prefill.
+        let mut tasks = step.added_requests.iter().map(NewRequest::task);
+        let only_task = tasks.next().filter(|&first| admitted == rows && tasks.all(|task| task == first));
+        let method = match only_task.unwrap_or(Task::Generate) {
             Task::Generate if admitted == 0 && step.tokens.len() == rows + drafts => "decode",
             Task::Generate => "prefill",
             Task::Embed => "embed",

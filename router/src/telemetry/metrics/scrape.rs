@@ -66,13 +66,13 @@ impl Metrics {
             }
         });
         catalog::describe();
-        catalog::start_at_zero(state.task());
+        state.tasks().for_each(catalog::start_at_zero);
         let gateway = Gateway {
             kv_blocks: plan.kv_blocks as usize,
-            block_tokens: state.block_tokens as usize,
+            block_size: state.block_size as usize,
             max_adapters: options.adapters.max_active_adapters,
         };
-        gauge!("graft_kv_capacity_tokens").set((gateway.kv_blocks * gateway.block_tokens) as f64);
+        gauge!("graft_kv_capacity_tokens").set((gateway.kv_blocks * gateway.block_size) as f64);
         let (model, kernels) = (label_value(&options.model_id), plan.kernels.clone());
         gauge!("graft_info", "version" => env!("CARGO_PKG_VERSION"), "model" => model, "kernels" => kernels)
             .set(1);

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_TOKENS, Heads
+from graft_server.kernels.interface import BLOCK_SIZE, Heads
 
 TILE = 256
 
 
 @dataclass
 class CacheMemory:
-    # Keys and values, each [slots, KV heads, head size]; a slot is block * BLOCK_TOKENS + offset.
+    # Keys and values, each [slots, KV heads, head size]; a slot is block * BLOCK_SIZE + offset.
     halves: tuple[Tensor, ...]
 
 
@@ -44,7 +44,7 @@ class PagedCache:
 
     def resize(self, blocks: int) -> None:
         """Forgets what it held. Its views and the ops that are bound to them follow; graphs do not."""
-        self.memory.halves = self.keys.new_empty(2, blocks * BLOCK_TOKENS, *self.keys.shape[1:]).unbind()
+        self.memory.halves = self.keys.new_empty(2, blocks * BLOCK_SIZE, *self.keys.shape[1:]).unbind()
 
 
 def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> None:

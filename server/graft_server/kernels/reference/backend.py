@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.interface import (
-    BLOCK_TOKENS,
+    BLOCK_SIZE,
     Activation,
     AdapterTensors,
     Batch,
@@ -69,7 +69,7 @@ class DeviceBatch:
 
 def _slots(row: Row, cache: PagedCache) -> Tensor:
     blocks = torch.tensor(row.blocks[cache.group :: cache.groups], dtype=torch.long)
-    slots = blocks[:, None] * BLOCK_TOKENS + torch.arange(BLOCK_TOKENS)
+    slots = blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
     return slots.flatten()[: row.start + len(row.tokens)]
 
 
@@ -103,7 +103,7 @@ class ReferenceKernels:
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
         dtype = torch.float8_e4m3fn if fp8 else self._dtype
-        both = torch.empty(2, blocks * BLOCK_TOKENS, kv_heads, head_size, dtype=dtype, device=self.device)
+        both = torch.empty(2, blocks * BLOCK_SIZE, kv_heads, head_size, dtype=dtype, device=self.device)
         return PagedCache(CacheMemory(both.unbind()), torch.ones(2, kv_heads))
 
     def view_cache(

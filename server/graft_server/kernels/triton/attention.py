@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_TOKENS, Heads
+from graft_server.kernels.interface import BLOCK_SIZE, Heads
 from graft_server.kernels.reference.attention import PagedCache
 from graft_server.kernels.triton.batch import BLOCKS, COUNT, END, FIRST, SPAN_WORDS, START, StepBatch
 from graft_server.kernels.triton.numbers import from_fp8, triton_type
 from graft_server.kernels.triton.tiles import FEWEST_ROWS, Tile
 
-BLOCK = tl.constexpr(BLOCK_TOKENS)
+BLOCK = tl.constexpr(BLOCK_SIZE)
 # Fewer keys are not worth a program of their own.
 LEAST_SHARE = tl.constexpr(128)
 # Even a full GPU gets some splits, or one long row among short ones would hold up the step.

@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_TOKENS, Row
+from graft_server.kernels.interface import BLOCK_SIZE, Row
 from graft_server.kernels.staging import pinned, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
 from graft_server.kernels.triton.tiles import FEWEST_ROWS, Tiles
@@ -137,7 +137,7 @@ class StepBatch:
 
 
 def _has_its_blocks(row: Row, groups: int) -> bool:
-    return row.start + len(row.tokens) <= len(row.blocks) // groups * BLOCK_TOKENS
+    return row.start + len(row.tokens) <= len(row.blocks) // groups * BLOCK_SIZE
 
 
 def _table(entries: list[tuple[int, ...]], padding: tuple[int, ...], padded_to: int) -> np.ndarray:
