@@ -96,7 +96,8 @@ impl Inference {
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
-        let admission = if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, report).await?) };
+        let admission =
+            if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, report).await?) };
         let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
         self.workers.read(bytes, move || work(&text)).await
     }
@@ -225,12 +226,18 @@ impl Inference {
         Ok(Pooled { results: entities.collect(), token_count, timings, adapter_digest })
     }
 
-    async fn pool(&self, task: Task, prompts: Vec<Vec<u32>>, admission: Admission) -> Result<Pooled<Vec<f32>>> {
+    async fn pool(
+        &self,
+        task: Task,
+        prompts: Vec<Vec<u32>>,
+        admission: Admission,
+    ) -> Result<Pooled<Vec<f32>>> {
         metrics::observe_inputs(prompts.iter().map(Vec::len));
         let token_count = prompts.iter().map(Vec::len).sum();
         admission.report.note_prompt_tokens(token_count);
         let mut results = vec![Vec::new(); prompts.len()];
-        let requests = prompts.into_iter().map(|prompt| (Request { task, prompt, ..Request::default() }, None));
+        let requests =
+            prompts.into_iter().map(|prompt| (Request { task, prompt, ..Request::default() }, None));
         let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect()).await?;
         for _ in 0..results.len() {
             if let (index, Event::Pooled(values)) = in_flight.next().await? {

@@ -57,8 +57,7 @@ impl BlockTable {
     ) -> Option<usize> {
         let (group_count, hit) = (self.groups.len(), self.longest_hit(pool, hashes));
         let cached_tokens = hit * self.block_size;
-        let firsts =
-            self.groups.iter().map(|group| group.first_needed_block(cached_tokens, self.block_size));
+        let firsts = self.groups.iter().map(|group| group.first_needed_block(cached_tokens, self.block_size));
         let firsts: Vec<usize> = firsts.collect();
         let entries = || (0..hit).flat_map(|index| (0..group_count).map(move |group| (index, group)));
         let is_needed = |&(index, group): &(usize, usize)| index >= firsts[group];
@@ -85,12 +84,10 @@ impl BlockTable {
                 if !pool.has(&(index, hash)) {
                     *run_start = end;
                 }
-                if *run_start > group.first_needed_block(hashes.len() * self.block_size, self.block_size)
-                {
+                if *run_start > group.first_needed_block(hashes.len() * self.block_size, self.block_size) {
                     return hit;
                 }
-                is_usable &=
-                    *run_start <= group.first_needed_block(end * self.block_size, self.block_size);
+                is_usable &= *run_start <= group.first_needed_block(end * self.block_size, self.block_size);
             }
             hit = if is_usable { end } else { hit };
         }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{CacheGroup, Config, Request};
-use crate::types::proto::{PoolingOutput, NewRequest, RowFailure, Step, StepReply, Task};
+use crate::types::proto::{NewRequest, PoolingOutput, RowFailure, Step, StepReply, Task};
 
 pub const VOCABULARY: u32 = 4;
 
@@ -34,7 +34,7 @@ fn sample(state: u64, seed: u64, mask: Option<&[u8]>) -> u32 {
     let allowed: Vec<u32> =
         (0..VOCABULARY).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
     // Mostly the same token, so that drafts are often right.
-    let (do_sample, favourite) = (mix(state, seed) as usize, 1);
+    let (draw, favourite) = (mix(state, seed) as usize, 1);
     allowed[if seed == 0 || (draw >> 8).is_multiple_of(4) { draw } else { favourite } % allowed.len()]
 }
 
@@ -121,7 +121,9 @@ impl FakeShard {
                 assert!(held.request.cached_tokens.is_empty() && !step.samples[row]);
                 let is_whole = held.states.len() == held.request.prompt_length as usize;
                 assert!(is_whole || self.config.has_kv_cache());
-                reply.outputs.extend(is_whole.then(|| PoolingOutput { values: vec![held.states.len() as f32] }));
+                reply
+                    .outputs
+                    .extend(is_whole.then(|| PoolingOutput { values: vec![held.states.len() as f32] }));
             }
             let Config { block_size, cache_groups, kv_blocks, .. } = self.config;
             for (index, group) in cache_groups.iter().enumerate() {

@@ -65,8 +65,8 @@ fn unpack_tokens(reply: &StepReply) -> Vec<TokenLogprobs> {
     // JSON has no infinity, and clients expect a number.
     let finite = |logprob: f32| logprob.max(f32::MIN);
     let mut counts = reply.top_counts.iter();
-    let mut top_logprobs = std::iter::zip(&reply.top_tokens, &reply.top_logprobs)
-        .map(|(&id, &logprob)| (id, finite(logprob)));
+    let mut top_logprobs =
+        std::iter::zip(&reply.top_tokens, &reply.top_logprobs).map(|(&id, &logprob)| (id, finite(logprob)));
     std::iter::zip(&reply.tokens, &reply.logprobs)
         .map(|(&id, &logprob)| TokenLogprobs {
             id,

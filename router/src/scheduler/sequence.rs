@@ -78,7 +78,9 @@ impl Sequence {
             constrained: request.first_mask.is_some(),
             in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
-            root_hash: root_hash.filter(|_| config.has_kv_cache()).map(|hash| blake3::keyed_hash(&hash, &regime)),
+            root_hash: root_hash
+                .filter(|_| config.has_kv_cache())
+                .map(|hash| blake3::keyed_hash(&hash, &regime)),
             crashes: 0,
             samples_since_crash: 0,
             block_hashes: Vec::new(),

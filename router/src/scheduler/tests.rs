@@ -128,7 +128,7 @@ impl World {
     }
 }
 
-fn embedding(prompt: impl Into<Vec<u32>>) -> Request {
+fn embedding(prompt: impl IntoIterator<Item = u32>) -> Request {
     Request { task: Task::Embed, ..request(prompt, 0) }
 }
 

@@ -24,7 +24,7 @@ use crate::types::options::Limits;
 use crate::types::proto::prepare_adapter_request::Files;
 use crate::types::proto::shard_client::ShardClient;
 use crate::types::proto::{
-    HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, Task, is_broken_connection,
+    HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, is_broken_connection,
     unix_endpoint,
 };
 

@@ -11,7 +11,7 @@ use metrics::{counter, gauge, histogram};
 
 pub use self::labels::PerAdapter;
 pub use self::scrape::{Metrics, Snapshot, families};
-use crate::types::proto::{NewRequest, CacheUse, Step, Task};
+use crate::types::proto::{CacheUse, NewRequest, Step, Task};
 use crate::types::stats::TierUse;
 use crate::types::stats::Timings;
 
