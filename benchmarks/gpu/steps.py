@@ -12,6 +12,7 @@ from benchmarks.gpu.card import Card
 from graft_server.adapters.resident import ResidentAdapter
 from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, Update
 from graft_server.layers.binder import Binder
+from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
 from graft_server.ranks import Ranks
@@ -49,11 +50,12 @@ class Steps:
         """Holds `most_rows` requests that decode `steps` tokens after `context`."""
         self._card, self._kernels, self._spec = card, kernels, config.spec
         self._context, self._steps = context, steps
-        self._blocks_each = -(-(context + steps) // BLOCK_SIZE)
+        blocks_per_group = -(-(context + steps) // BLOCK_SIZE)
+        self._blocks_each = blocks_per_group * len(cache_groups(config.spec))
         self._model = Decoder(config.spec, Ranks(0, (0, config.spec.heads)))
         binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(most_rows, context))
-        self._model.load(binder, config.ropes, context + steps, most_rows * self._blocks_each)
-        for cache in binder.caches:
+        self._model.load(binder, config.ropes, context + steps, most_rows * blocks_per_group)
+        for cache in binder.caches.values():
             cache.keys.normal_(), cache.values.normal_()
         self._model.record(most_rows, RANK)
         self._runner = Runner(self._model, kernels, Watermark())

@@ -45,7 +45,7 @@ def write_adapter(adapter: ResidentAdapter) -> pb.PreparedAdapter:
 
 
 def write_cache_groups(groups: Sequence[CacheGroup]) -> list[pb.CacheGroup]:
-    return [pb.CacheGroup(window=group.window, layers=group.layers) for group in groups]
+    return [pb.CacheGroup(window=group.window or 0, layers=group.layers) for group in groups]
 
 
 def read_step(message: pb.Step) -> Step:
