@@ -28,8 +28,12 @@ def cache_groups(spec: Spec) -> list[CacheGroup]:
     def group_count(size: int) -> int:
         return sum(math.ceil(len(layers) / size) for layers in by_window.values())
 
+    def cost(size: int) -> int:
+        """Full attention counts twice, since its padding is nearly all that a long request wastes."""
+        return size * (group_count(size) + math.ceil(len(by_window.get(None, ())) / size))
+
     sizes = [size for size in range(spec.layers, 0, -1) if group_count(size) <= MAX_GROUPS]
-    size = min(sizes, key=lambda size: size * group_count(size), default=spec.layers)
+    size = min(sizes, key=cost, default=spec.layers)
     counts = {window: math.ceil(len(layers) / size) for window, layers in by_window.items()}
     # Dealt out in turn, so that each stage of a pipeline has about as many layers of each group.
     return [
