@@ -61,7 +61,7 @@ test-targets: install
 # These two need no installation, and so no network and no Rust.
 test-gpu:
 	@$(FROM_CHECKOUT) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This needs a GPU.")'
-	$(FROM_CHECKOUT) -m pytest server/tests/gpu server/tests/test_sampling.py -k triton
+	$(FROM_CHECKOUT) -m pytest server/tests/gpu server/tests/kernels/test_sampling.py -k triton
 
 bench-gpu:
 	$(FROM_CHECKOUT) -m benchmarks.gpu

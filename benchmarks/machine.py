@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workloads import RANK
 from graft_server.kernels.cpu.variants import runnable_variants
-from graft_server.models.spec import Spec
+from graft_server.spec.model import Spec
 from graft_tools.bench.workloads import Workload
 
 

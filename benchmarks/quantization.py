@@ -12,11 +12,12 @@ import typer
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from graft_server.device import pick_device
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
-from graft_server.shard import Plan, Shard
-from graft_server.step import NewRequest, Step, StepRow
+from graft_server.platforms.device import pick_device
+from graft_server.worker.plan import Plan
+from graft_server.worker.shard import Shard
+from graft_server.worker.step import NewRequest, Step, StepRow
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The first is the baseline. Every other value of --quantize has one of these layouts.

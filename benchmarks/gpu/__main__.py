@@ -11,10 +11,10 @@ from transformers import AutoConfig
 from benchmarks.gpu.card import Card, measure_card, seconds
 from benchmarks.gpu.kernels import KernelJobs
 from benchmarks.gpu.steps import Steps
-from graft_server.device import device_name, pick_device
-from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import Kernels
+from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.models.config import ModelConfig, read_config
+from graft_server.platforms.device import device_name, pick_device
 
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY |= {"vocab_size": 64, "num_hidden_layers": 1, "num_local_experts": 2}

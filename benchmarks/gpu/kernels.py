@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.card import Card
-from graft_server.kernels.choice import choose_kernels
 from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Heads, Kernels, Norm, Row, Update
-from graft_server.kernels.triton import sampling
-from graft_server.models.spec import Spec
+from graft_server.kernels.selection.selector import choose_kernels
+from graft_server.kernels.triton.ops import sampling
+from graft_server.spec.model import Spec
 
 RANK = 16
 

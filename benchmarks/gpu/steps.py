@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.card import Card
-from graft_server.adapters.resident import ResidentAdapter
+from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, Update
 from graft_server.layers.binder import Binder
-from graft_server.models.cache_groups import cache_groups
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
-from graft_server.ranks import Ranks
-from graft_server.runner import Runner
-from graft_server.sampling.settings import Watermark
-from graft_server.step import LAST_SAMPLED, NewRequest, Step, StepRow
+from graft_server.sampling.params import Watermark
+from graft_server.spec.cache_groups import cache_groups
 from graft_server.weights.layout import Slice
+from graft_server.worker.model_runner import Runner
+from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 
 RANK = 16
 

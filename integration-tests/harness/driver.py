@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 import torch
 
+from graft_server.distributed.parallel_state import Meeting
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
-from graft_server.ranks import Meeting
-from graft_server.sampling.settings import Sampling
-from graft_server.shard import Plan, Shard
-from graft_server.step import LAST_SAMPLED, NO_ADAPTER, NewRequest, Step, StepRow
+from graft_server.sampling.params import Sampling
+from graft_server.worker.plan import Plan
+from graft_server.worker.shard import Shard
+from graft_server.worker.step import LAST_SAMPLED, NO_ADAPTER, NewRequest, Step, StepRow
 from harness.expected import assert_greedy_agrees
 
 CPU_KERNELS = [f"cpu-{variant}" for variant in runnable_variants(torch.cpu.get_capabilities())]

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
-from graft_server.kernels.choice import read_traits
+from graft_server.kernels.selection.selector import read_traits
 
 # Triton has no build for macOS.
 TRITON = ["triton"] if find_spec("triton") else []

@@ -9,9 +9,10 @@ import torch
 from tokenizers import Tokenizer
 
 from graft_server.models.config import read_config
-from graft_server.shard import Plan, Shard
-from graft_server.step import NO_ADAPTER, NewRequest, Step, StepRow
 from graft_server.text.export import export_tokenizer
+from graft_server.worker.plan import Plan
+from graft_server.worker.shard import Shard
+from graft_server.worker.step import NO_ADAPTER, NewRequest, Step, StepRow
 
 
 class TextShard:

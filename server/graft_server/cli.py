@@ -49,7 +49,7 @@ def serve(
 @app.command()
 def env() -> None:
     """Print the devices, their features and the kernels that would be chosen."""
-    from graft_server.environment import describe_environment
+    from graft_server.collect_env import describe_environment
 
     print("\n".join(describe_environment()))
 

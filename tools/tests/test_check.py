@@ -9,7 +9,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from graft_server.shard import Plan, Shard
+from graft_server.worker.plan import Plan
+from graft_server.worker.shard import Shard
 from graft_tools.cli import app
 from harness.checkpoints import byte_tokenizer, write_adapter
 from harness.mock_hub import mock_hub

@@ -44,8 +44,8 @@ def install(command):
         os._exit(7)
     if (cues / "script").exists():
         follow_script(cues / "script")
-    from graft_server.runner import Runner
-    from graft_server.shard import Shard
+    from graft_server.worker.model_runner import Runner
+    from graft_server.worker.shard import Shard
 
     start, prepare = Runner.start, Shard.prepare_adapter
 

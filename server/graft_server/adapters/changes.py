@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from graft_server.adapters.tensors import Module
-from graft_server.models.spec import Spec
+from graft_server.adapters.peft.tensors import Module
+from graft_server.spec.model import Spec
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import Layout, matrix
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
-from graft_server.adapters.reading import read_adapter
+from graft_server.adapters.peft.reader import read_adapter
 
 STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
 SIGN_METHODS = ("total", "frequency")

@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from graft_common.errors import RefusalError
-from graft_server.adapters.resident import ResidentAdapter
-from graft_server.embedding.config import MODULES, read_embedding_config
-from graft_server.embedding.pooler import load_pooler
-from graft_server.models.spec import Spec
-from graft_server.text.generation import read_suppressed_tokens
-from graft_server.text.own import read_own_text
-from graft_server.text.own_tokenizers import OwnTokenizers
+from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.pooling.config import MODULES, read_embedding_config
+from graft_server.pooling.pooler import load_pooler
+from graft_server.spec.model import Spec
+from graft_server.text.adapter_tokenizer import read_own_text
+from graft_server.text.generation_config import read_suppressed_tokens
+from graft_server.text.tokenizer_cache import OwnTokenizers
 
 
 def with_own_settings(

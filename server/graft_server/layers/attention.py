@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import Cache, Heads, Op
 from graft_server.layers.binder import Binder, CacheSlot
 from graft_server.layers.projections import Outputs, split_by_input, split_by_output
-from graft_server.models.spec import Spec
-from graft_server.ranks import Ranks
+from graft_server.spec.model import Spec
 from graft_server.weights.layout import Layout, NormPlace
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graft_server.kernels.interface import Cache, Kernels, Norm, Op, Weight
 from graft_server.kernels.quantized import Quantized
-from graft_server.models.spec import Spec
+from graft_server.spec.model import Spec
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import NormPlace, Projection
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import Op
 from graft_server.layers.binder import Binder
 from graft_server.layers.projections import Outputs, split_by_input, split_by_output
-from graft_server.models.spec import ExpertNames, Names, Spec
-from graft_server.ranks import Ranks
+from graft_server.spec.model import Spec
+from graft_server.spec.names import ExpertNames, Names
 from graft_server.weights.layout import Layout, Slice, Spelling, matrix
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graft_server.models.spec import Names
+from graft_server.spec.names import Names
 from graft_server.weights.layout import Slice, Spelling
 
 

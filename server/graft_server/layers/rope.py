@@ -1,17 +1,10 @@
 """How fast RoPE turns each pair of features, which for some kinds depends on the sequence's length."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from graft_common.errors import RefusalError
-from graft_server.models.spec import Spec
-
-KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Rope:
             return torch.tensor([self.long_frequencies])
         width, lengths = 2 * len(self.frequencies), torch.arange(self.fixed_until, longest)[:, None] + 1
         stretch = self.growth * lengths / self.fixed_until - (self.growth - 1)
-        return _frequencies(self.base * stretch ** (width / (width - 2)), width)
+        return default_inv_freq(self.base * stretch ** (width / (width - 2)), width)
 
 
 def length_regimes(ropes: Sequence[Rope]) -> tuple[int, bool]:
@@ -49,35 +42,5 @@ def length_regimes(ropes: Sequence[Rope]) -> tuple[int, bool]:
     return min(limits, default=0), len(limits) == 1 and all(rope.long_frequencies for rope in varying)
 
 
-def read_ropes(config: Any, spec: Spec) -> tuple[Rope, ...]:
-    """One for each layer."""
-    if "rope_type" in config.rope_parameters:
-        return (_read_rope(config, spec, None),) * spec.layers
-    by_type = {kind: _read_rope(config, spec, kind) for kind in set(config.layer_types)}
-    return tuple(by_type[kind] for kind in config.layer_types)
-
-
-def _read_rope(config: Any, spec: Spec, layer_type: str | None) -> Rope:
-    stated = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    kind, base = stated["rope_type"], stated["rope_theta"]
-    if kind not in KINDS:
-        raise RefusalError(f"RoPE scaling of type {kind!r} is not served. These are: {', '.join(KINDS)}.")
-    if kind == "default":
-        return Rope(tuple(_frequencies(base, int(spec.head_size * spec.rope_share)).tolist()))
-
-    def at(length: int | None) -> Rope:
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
-        return Rope(tuple(frequencies.tolist()), amplitude)
-
-    rope, factor = at(None), stated.get("factor") or 1
-    trained = stated.get("original_max_position_embeddings")
-    if kind == "dynamic":
-        trained = config.max_position_embeddings
-        return replace(rope, reach=int(trained * factor), fixed_until=trained, base=base, growth=factor)
-    if kind == "longrope":
-        return replace(rope, fixed_until=trained, long_frequencies=at(trained + 1).frequencies)
-    return replace(rope, reach=int(trained * factor)) if kind == "yarn" else rope
-
-
-def _frequencies(base: Tensor | float, width: int) -> Tensor:
+def default_inv_freq(base: Tensor | float, width: int) -> Tensor:
     return torch.reciprocal(base ** (torch.arange(0, width, 2).float() / width))

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import Op, Weight
 from graft_server.layers.binder import Binder
-from graft_server.models.spec import Spec
-from graft_server.ranks import Ranks
+from graft_server.spec.model import Spec
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import EMBEDDING_SITE, Layout, Projection, matrix
 

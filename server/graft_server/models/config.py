@@ -11,13 +11,14 @@ from transformers import AutoConfig
 
 from graft_common.errors import RefusalError, first_line
 from graft_common.files import read_json
-from graft_server.embedding.config import EmbeddingConfig, read_embedding_config
-from graft_server.layers.rope import Rope, read_ropes
+from graft_server.layers.rope import Rope
 from graft_server.models.families import FAMILIES
-from graft_server.models.spec import Spec
-from graft_server.text.generation import read_suppressed_tokens
-from graft_server.text.purpose import Purpose
-from graft_server.weights.quantization.scheme import Scheme, read_scheme
+from graft_server.models.rope_config import read_ropes
+from graft_server.pooling.config import EmbeddingConfig, read_embedding_config
+from graft_server.spec.model import Spec
+from graft_server.text.generation_config import read_suppressed_tokens
+from graft_server.text.options import Purpose
+from graft_server.weights.quantization.config import Scheme, read_scheme
 
 ARCHITECTURE_ENDINGS = {
     "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),

@@ -1,26 +1,20 @@
 """The one decoder."""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from graft_server.adapters.resident import ResidentAdapter
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import BLOCK_SIZE, Op, Row
-from graft_server.kernels.staging import upload
 from graft_server.layers.binder import Binder, CacheSlot
-from graft_server.layers.block import Block
+from graft_server.layers.logits import LOGIT_TILE, LogitsHead
 from graft_server.layers.rope import Rope
+from graft_server.layers.transformer_layer import Block
 from graft_server.layers.vocabulary import Embedding, Head, bind_positions
-from graft_server.models.cache_groups import cache_groups
-from graft_server.models.spec import Spec
-from graft_server.ranks import Ranks
+from graft_server.spec.cache_groups import cache_groups
+from graft_server.spec.model import Spec
 from graft_server.weights.layout import Layout
-
-# Positions whose logits are held at once.
-LOGIT_TILE = 96
 
 
 class Decoder:
@@ -96,11 +90,7 @@ class Decoder:
         self._kernels = kernels
         self._body = kernels.sequence(ops)
         self._residual, self._states = residual, normed
-        if not self.has_head:
-            return
-        self._chosen = binder.buffer("chosen states", spec.hidden_size, rows=LOGIT_TILE)
-        self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
-        self._project = kernels.sequence(self._head.bind(binder, head_weight, self._chosen, self._logits))
+        self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed) if head_weight else None
 
     def _cache_slots(self, kv_blocks: int) -> dict[int, CacheSlot]:
         count = len(self._cache_groups)
@@ -131,29 +121,6 @@ class Decoder:
         blocks = [0] * -(-context // BLOCK_SIZE) * len(self._cache_groups)
         lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
         self._run(self._first_layers, [Row([0] * each, context - each, blocks, None) for each in lengths])
-        positions = min(tokens, LOGIT_TILE) if self.has_head else 0
-        list(self.logits([0] * positions, [None] * positions))
-
-    def logits(self, tokens: Sequence[int], adapters: Sequence[ResidentAdapter | None]) -> Iterator[Tensor]:
-        """For tokens of the last pass, by their place in it. Comes in runs of rows of one width."""
-        for first in range(0, len(tokens), LOGIT_TILE):
-            tile = slice(first, first + LOGIT_TILE)
-            yield from self._tile_logits(tokens[tile], adapters[tile])
-
-    def _tile_logits(
-        self, tokens: Sequence[int], adapters: Sequence[ResidentAdapter | None]
-    ) -> Iterator[Tensor]:
-        index = upload(torch.tensor(tokens), self._states.device)
-        torch.index_select(self._states, 0, index, out=self._chosen[: len(tokens)])
-        self._project(self._kernels.new_batch([Row([0], 0, [], each and each.packed) for each in adapters]))
-        rows = slice(0, 0)
-        for adapter, run in groupby(adapters, key=lambda each: each if each and each.changes_head else None):
-            rows = slice(rows.stop, rows.stop + len(list(run)))
-            logits = self._logits[rows]
-            if adapter:
-                logits = torch.nn.functional.pad(logits, (0, adapter.vocab_size - self.spec.vocab_size))
-                self._kernels.overwrite_logits(self._chosen[rows], adapter.packed, logits)
-                if adapter.row_biases is not None:
-                    logits += upload(adapter.row_biases, logits.device)
-            cap = self.spec.logit_soft_cap
-            yield logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        if self.logits_head:
+            positions = min(tokens, LOGIT_TILE)
+            list(self.logits_head.compute_logits([0] * positions, [None] * positions))

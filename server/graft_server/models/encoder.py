@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Row
 from graft_server.layers.binder import Binder, CacheSlot
-from graft_server.layers.block import Block
+from graft_server.layers.transformer_layer import Block
 from graft_server.layers.vocabulary import Embedding, bind_positions
-from graft_server.models.spec import Spec
-from graft_server.ranks import Ranks
+from graft_server.spec.model import Spec
 from graft_server.weights.layout import Layout, matrix
 
 

@@ -1,8 +1,8 @@
 """Upper bounds on the memory that a step takes on one rank, from the config alone."""
 
 from graft_server.kernels.interface import BLOCK_SIZE
-from graft_server.models.decoder import LOGIT_TILE
-from graft_server.models.spec import Spec
+from graft_server.layers.logits import LOGIT_TILE
+from graft_server.spec.model import Spec
 
 FLOAT_BYTES = 4
 

@@ -9,8 +9,8 @@ from hashlib import blake2b
 from torch import Tensor
 
 from graft_server.kernels.interface import Kernels, Narrowing
-from graft_server.sampling import controls
-from graft_server.sampling.settings import Sampling, Watermark
+from graft_server.sampling import logits_processors
+from graft_server.sampling.params import Sampling, Watermark
 
 GREEDY = -1.0
 
@@ -86,15 +86,19 @@ class Sampler:
         for row, position in choosing:
             sampling = position.sampling
             if sampling.watermark:
-                controls.add_watermark(logits[row], position.tokens[-1], self._watermark)
+                logits_processors.add_watermark(logits[row], position.tokens[-1], self._watermark)
             if sampling.repetition_penalty not in (0, 1):
-                controls.penalize_repetition(logits[row], position.tokens, sampling.repetition_penalty)
+                logits_processors.penalize_repetition(
+                    logits[row], position.tokens, sampling.repetition_penalty
+                )
             if sampling.frequency_penalty or sampling.presence_penalty:
-                controls.penalize_counts(logits[row], position.tokens, position.prompt_length, sampling)
+                logits_processors.penalize_counts(
+                    logits[row], position.tokens, position.prompt_length, sampling
+                )
             if sampling.logit_bias:
-                controls.add_bias(logits[row], sampling.logit_bias)
+                logits_processors.add_bias(logits[row], sampling.logit_bias)
             if len(position.tokens) - position.prompt_length < sampling.min_tokens:
-                controls.add_bias(logits[row], dict.fromkeys(sampling.end_tokens, -math.inf))
+                logits_processors.add_bias(logits[row], dict.fromkeys(sampling.end_tokens, -math.inf))
             if position.allowed is not None:
                 masks[row] = position.allowed
             cuts = min(sampling.top_k, logits.shape[1]), sampling.top_p, sampling.min_p, sampling.typical_p

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from graft_proto import shard_pb2 as pb
+from graft_server.adapters.loaded import ResidentAdapter
 from graft_server.adapters.merging import Merge
-from graft_server.adapters.resident import ResidentAdapter
-from graft_server.models.cache_groups import CacheGroup
-from graft_server.sampling.settings import Sampling
-from graft_server.shard import Plan
-from graft_server.step import NewRequest, RowResult, Step, StepRow
+from graft_server.sampling.params import Sampling
+from graft_server.spec.cache_groups import CacheGroup
+from graft_server.worker.plan import Plan
+from graft_server.worker.step import NewRequest, RowResult, Step, StepRow
 
 
 def read_plan(message: pb.Plan) -> Plan:

@@ -20,14 +20,12 @@ from grpc_interceptor.exceptions import FailedPrecondition, GrpcException
 from graft_common.errors import RefusalError, first_line
 from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
-from graft_server.device import device_name, free_memory, pick_device, use_device
-from graft_server.kernels.choice import read_traits
+from graft_server.distributed.parallel_state import Meeting
 from graft_server.kernels.interface import BLOCK_SIZE
-from graft_server.models.cache_groups import cache_groups
+from graft_server.kernels.selection.selector import read_traits
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
-from graft_server.ranks import Meeting
-from graft_server.runner import StartedStep
+from graft_server.platforms.device import device_name, free_memory, pick_device, use_device
 from graft_server.service.messages import (
     read_adapter_files,
     read_plan,
@@ -38,8 +36,10 @@ from graft_server.service.messages import (
 )
 from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import made_ahead
-from graft_server.shard import Shard, dtype_name
+from graft_server.spec.cache_groups import cache_groups
 from graft_server.text.export import export_tokenizer
+from graft_server.worker.model_runner import StartedStep
+from graft_server.worker.shard import Shard, dtype_name
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from graft_common.errors import RefusalError
-from graft_server.text.purpose import Purpose
+from graft_server.text.options import Purpose
 
 # Tokenizers need no torch, whose import would take most of the time.
 sys.modules["torch"] = None  # type: ignore[assignment]

@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 
 from graft_common.errors import RefusalError, first_line
 from graft_common.files import read_object
-from graft_server.embedding.config import InputConfig
+from graft_server.pooling.config import InputConfig
 from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
-from graft_server.text.framing import Frame, read_frame, set_frame
-from graft_server.text.generation import read_stop_ids, token_ids
-from graft_server.text.purpose import Purpose
+from graft_server.text.generation_config import read_stop_ids, token_ids
+from graft_server.text.options import Purpose
+from graft_server.text.special_tokens import Frame, read_frame, set_frame
 
 # Each makes transformers read a special token's name in a prompt as plain text.
 UNSERVED_SETTINGS = ("split_special_tokens", "sanitize_control_tokens")

@@ -9,8 +9,8 @@ from graft_server.kernels.quantized import Quantized
 from graft_server.weights.files import TensorFiles, lacking
 from graft_server.weights.layout import Slice, Spelling, bias_name
 from graft_server.weights.quantization.cache_scales import read_cache_scales
+from graft_server.weights.quantization.config import IDLE_TENSORS, Scheme
 from graft_server.weights.quantization.format import Stored
-from graft_server.weights.quantization.scheme import IDLE_TENSORS, Scheme
 
 
 class Checkpoint:

@@ -33,10 +33,10 @@ def test_the_gpu_tests_and_benchmark_need_none_of_the_servers_packages():
     program = f"""
 import runpy, sys, pytest
 sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE + off_the_path}))
-tests = ["server/tests/gpu", "server/tests/test_sampling.py"]
+tests = ["server/tests/gpu", "server/tests/kernels/test_sampling.py"]
 assert pytest.main(["--collect-only", "-q", "--disable-plugin-autoload", *tests]) == 0
-from graft_server.kernels import choice
-choice.find_disagreement = lambda *_: None
+from graft_server.kernels.selection import selector
+selector.find_disagreement = lambda *_: None
 sys.argv[1:] = ["--tiny"]
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """

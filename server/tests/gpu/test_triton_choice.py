@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from graft_common.errors import RefusalError
-from graft_server.gpus import Survey, gpu_fault
-from graft_server.kernels import choice
-from graft_server.kernels.candidates import Candidates, Traits, candidates
+from graft_server.kernels.selection import selector
+from graft_server.kernels.selection.candidates import Candidates, Traits, candidates
+from graft_server.platforms.gpus import Survey, gpu_fault
 from harness.gpu import DEVICE, DTYPES
 
 TRITON, REFERENCE = ["triton", "reference"], ["reference"]
@@ -46,19 +46,19 @@ def test_triton_is_refused_where_it_cannot_run(traits):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_the_kernels_pass_their_trial(dtype):
-    chosen = choice.choose_kernels("triton", DEVICE, dtype, 1)
+    chosen = selector.choose_kernels("triton", DEVICE, dtype, 1)
     assert (chosen.kernels.name, chosen.notices) == ("triton", [])
 
 
 def test_a_kernel_that_does_not_compile_falls_back_with_its_cause(monkeypatch):
-    from graft_server.kernels.triton import pointwise
+    from graft_server.kernels.triton.ops import pointwise
 
     def fail(*_):
         raise RuntimeError("Failed to find C compiler.\nAnd a traceback")
 
     monkeypatch.setattr(pointwise, "embed", fail)
-    monkeypatch.setattr(choice, "read_traits", lambda _: Traits((8, 9), 99 * 1024))
-    chosen = choice.choose_kernels("auto", DEVICE, torch.float16, 1)
+    monkeypatch.setattr(selector, "read_traits", lambda _: Traits((8, 9), 99 * 1024))
+    chosen = selector.choose_kernels("auto", DEVICE, torch.float16, 1)
     assert chosen.kernels.name == "reference"
     assert chosen.notices[0] == "triton is not used: it does not run (Failed to find C compiler.)."
 

@@ -5,11 +5,11 @@ import weakref
 import pytest
 import torch
 
-from graft_server.kernels import choice
+from graft_server.distributed.parallel_state import Ranks
 from graft_server.kernels.interface import Row
-from graft_server.ranks import Ranks
-from graft_server.sampling.settings import Sampling
-from graft_server.step import LAST_SAMPLED, NewRequest, Step, StepRow
+from graft_server.kernels.selection import selector
+from graft_server.sampling.params import Sampling
+from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
 from harness.checkpoints import DECODERS, every_projection, write_adapter
 from harness.driver import Driver, Generation, random_tokens
@@ -25,7 +25,7 @@ GRAPHS = {"graph_rows": 4, "graph_rank": 16}
 def one_trial_is_enough(monkeypatch):
     """The interpreter takes seconds for it, and test_triton_choice.py runs it."""
     if not ON_GPU:
-        monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
+        monkeypatch.setattr(selector, "find_disagreement", lambda *_: None)
 
 
 def triton_driver(model, dtype="float32", device=DEVICE, **options):
@@ -152,8 +152,8 @@ def test_a_step_reads_nothing_from_the_device_but_its_picks(tiny, tmp_path, monk
     from graft_server.kernels.triton import backend
 
     events = []
-    monkeypatch.setattr(choice, "find_disagreement", lambda *_: None)
-    monkeypatch.setattr(choice, "read_traits", lambda _: choice.Traits((9, 0), 2**18))
+    monkeypatch.setattr(selector, "find_disagreement", lambda *_: None)
+    monkeypatch.setattr(selector, "read_traits", lambda _: selector.Traits((9, 0), 2**18))
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
     monkeypatch.setattr(
         backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0, 0]] * len(picks)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
-from graft_server.adapters.config import LoraConfig
+from graft_server.adapters.peft.config import LoraConfig
 
 
 def describe_changes(config: LoraConfig, changes: Changes, base: BaseModel) -> list[str]:

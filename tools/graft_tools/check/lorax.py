@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from graft_server.adapters.changes import BaseModel, Changes
-from graft_server.adapters.config import LoraConfig
+from graft_server.adapters.peft.config import LoraConfig
 from graft_tools.check.description import (
     biased_modules,
     low_rank_changes,

@@ -10,18 +10,18 @@ import torch
 
 from graft_common.errors import LaunchError, RefusalError
 from graft_server.adapters.changes import BaseModel
-from graft_server.adapters.loading import load_adapter
-from graft_server.adapters.reading import read_adapter
+from graft_server.adapters.loader import load_adapter
+from graft_server.adapters.peft.reader import read_adapter
 from graft_server.adapters.settings import with_own_settings
-from graft_server.kernels.choice import choose_kernels
+from graft_server.distributed.parallel_state import Ranks
+from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.vocabulary import settle_tying
 from graft_server.models.config import read_config
-from graft_server.models.spec import Spec
-from graft_server.ranks import Ranks
-from graft_server.shard import new_model
+from graft_server.spec.model import Spec
 from graft_server.text.export import export_tokenizer
-from graft_server.text.own_tokenizers import OwnTokenizers
+from graft_server.text.tokenizer_cache import OwnTokenizers
 from graft_server.weights.checkpoint import Checkpoint
+from graft_server.worker.shard import new_model
 from graft_store.cache.adapters import CachedAdapter
 from graft_store.models.sources import ModelFiles
 from graft_tools.check.description import describe_changes

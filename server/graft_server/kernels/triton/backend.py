@@ -11,18 +11,18 @@ from graft_server.kernels.interface import Activation, AdapterTensors, Heads, Na
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order
 from graft_server.kernels.reference.attention import PagedCache
-from graft_server.kernels.staging import download, upload
-from graft_server.kernels.triton import pointwise, sampling
+from graft_server.kernels.transfer import download, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
-from graft_server.kernels.triton.attention import Attention
 from graft_server.kernels.triton.batch import POSITION, PROMPT_LENGTH, Device, StepBatch
-from graft_server.kernels.triton.experts import Experts, Grouped, Products
 from graft_server.kernels.triton.graphs import Graphs
 from graft_server.kernels.triton.interpreter import mend_interpreter
-from graft_server.kernels.triton.lora import add_updates
-from graft_server.kernels.triton.product import library_product, multiply
-from graft_server.kernels.triton.rotation import rotate_and_cache
-from graft_server.kernels.triton.routing import route
+from graft_server.kernels.triton.moe.experts import Experts, Grouped, Products
+from graft_server.kernels.triton.ops import pointwise, sampling
+from graft_server.kernels.triton.ops.attention import Attention
+from graft_server.kernels.triton.ops.lora import add_updates
+from graft_server.kernels.triton.ops.matmul import library_product, multiply
+from graft_server.kernels.triton.ops.rope import rotate_and_cache
+from graft_server.kernels.triton.ops.routing import route
 from graft_server.kernels.triton.tiles import Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
 
@@ -181,7 +181,7 @@ class TritonKernels:
         if self._moe_kernel == "grouped":
             return Grouped(gate_up, down, self._tiles)
         try:
-            from graft_server.kernels.triton.block_sparse import BlockSparse
+            from graft_server.kernels.triton.moe.block_sparse import BlockSparse
         except ImportError:
             raise RefusalError("--moe-kernel stk needs a package: pip install stanford-stk") from None
         return BlockSparse(gate_up, down, most_pairs)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.interface import BLOCK_SIZE, Row
-from graft_server.kernels.staging import pinned, upload
+from graft_server.kernels.transfer import pinned, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
 from graft_server.kernels.triton.tiles import FEWEST_ROWS, Tiles
 

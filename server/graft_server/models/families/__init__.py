@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graft_server.models.families import bert, cohere, gemma, gpt2, llama, phi, qwen
-from graft_server.models.spec import Spec
+from graft_server.spec.model import Spec
 
 FAMILIES: dict[str, Callable[[Any], Spec]] = {
     "llama": llama.llama,

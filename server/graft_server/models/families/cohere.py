@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from graft_server.models.families.parts import decoder, with_attention_bias
-from graft_server.models.spec import Names, Spec
+from graft_server.spec.model import Spec
+from graft_server.spec.names import Names
 
 
 def cohere(config: Any) -> Spec:

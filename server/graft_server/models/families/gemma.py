@@ -5,7 +5,8 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_server.models.families.parts import decoder, windows_by_layer_type, with_attention_bias
-from graft_server.models.spec import Names, Spec
+from graft_server.spec.model import Spec
+from graft_server.spec.names import Names
 
 SANDWICHED = Names(
     attention_output_norm="post_attention_layernorm",

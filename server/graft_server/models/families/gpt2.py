@@ -3,7 +3,8 @@
 from typing import Any
 
 from graft_server.models.families.parts import activation_named
-from graft_server.models.spec import Names, Spec
+from graft_server.spec.model import Spec
+from graft_server.spec.names import Names
 
 NAMES = Names(
     roots=("transformer.", ""),

@@ -5,7 +5,8 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_server.kernels.interface import Activation
-from graft_server.models.spec import ExpertNames, Names, Spec
+from graft_server.spec.model import Spec
+from graft_server.spec.names import ExpertNames, Names
 
 
 def decoder(config: Any, names: Names, activation: str, norm_epsilon: float) -> Spec:

@@ -10,7 +10,8 @@ from graft_server.models.families.parts import (
     with_attention_bias,
     with_experts,
 )
-from graft_server.models.spec import ExpertNames, Names, Spec
+from graft_server.spec.model import Spec
+from graft_server.spec.names import ExpertNames, Names
 
 NORMED_HEADS = Names(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
 EXPERTS = ExpertNames(

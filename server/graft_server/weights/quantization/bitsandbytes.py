@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.quantized import CODE_VALUES, Kind
-from graft_server.weights.quantization.coded import Coded, groups_of
 from graft_server.weights.quantization.format import Stored
+from graft_server.weights.quantization.unpacked import Coded, groups_of
 
 USUAL_BLOCK = 64
 

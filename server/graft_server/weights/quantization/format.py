@@ -11,7 +11,7 @@ from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import Kind
 from graft_server.weights.files import BELONGING, TensorFiles
 from graft_server.weights.layout import Spelling
-from graft_server.weights.quantization.coded import Coded
+from graft_server.weights.quantization.unpacked import Coded
 
 SERVED = "FP8, GPTQ, AWQ, compressed-tensors and bitsandbytes are; see docs/reference/models.md."
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 
 from graft_server.kernels.quantized import Kind, unpack
-from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind
 from graft_server.weights.quantization.format import Stored, unserved
+from graft_server.weights.quantization.unpacked import Coded, groups_of, integer_kind
 
 # The field of a word that holds each of its eight outputs.
 AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]

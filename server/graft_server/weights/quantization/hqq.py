@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.quantized import BITS, GROUP_UNIT, Kind, Quantized
-from graft_server.weights.quantization.coded import Coded, groups_of
+from graft_server.weights.quantization.unpacked import Coded, groups_of
 
 GROUP_SIZE = 64
 MOST_STEPS = 20

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import Kind, unpack
-from graft_server.weights.quantization.coded import Coded, groups_of, integer_kind
 from graft_server.weights.quantization.format import Stored, unserved
+from graft_server.weights.quantization.unpacked import Coded, groups_of, integer_kind
 
 COMPRESSORS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 # Despite its name, the second multiplies too.

@@ -1,0 +1,134 @@
+"""Matches an adapter's modules to the model. Each is applied or harmless, or the adapter is refused."""
+
+import re
+from pathlib import Path
+
+from graft_common.errors import RefusalError
+from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
+from graft_server.adapters.peft.config import LoraConfig, parse_config, read_config_file
+from graft_server.adapters.peft.conversion import as_peft
+from graft_server.adapters.peft.shapes import Shapes, matrix_change, require_shapes, stacked_change
+from graft_server.adapters.peft.tables import read_tables
+from graft_server.adapters.peft.tensors import Module, by_module, read_tensors
+from graft_server.weights.layout import Layout
+
+
+def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
+    names, layout = base.spec.names, base.layout
+    stated, tensors = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
+    config = parse_config(stated, names.default_targets)
+    modules = {
+        name: each
+        for name, each in by_module(tensors).items()
+        if not re.search(names.unused, f"{name}.weight")
+    }
+    if not modules:
+        raise RefusalError("None of the adapter's tensors affects this model's output.")
+
+    changes = read_tables(modules, config, base)
+    for name, module in modules.items():
+        if name in layout.norms:
+            shape = layout.norms[name].shape
+            require_shapes(
+                name,
+                module,
+                {},
+                {"weight": shape, "bias": shape} if base.spec.norm_bias else {"weight": shape},
+            )
+            changes.norms[name] = module
+        elif name not in names.in_body(names.embedding) and not (layout.head and name == names.head):
+            parameter, change = _read_matrix(name, module, config, layout)
+            changes.matrices[parameter] = change
+    _refuse_zero_scale(changes, config)
+    changes.invocation_tokens = _invocation(config, changes, base)
+    changes.warnings = _check_complete(changes, config, layout) + _remarks(config, base)
+    return config, changes
+
+
+def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) -> tuple[str, MatrixChange]:
+    placements = layout.placements.get(f"{name}.weight")
+    if placements and placements[0].spelling.expert is None:
+        shape = placements[0].spelling.shape
+        if "weight" in module and placements[0].spelling.transposed:
+            module = module | {"weight": module["weight"].transpose(0, -1)}
+        replaceable: Shapes = (
+            {"weight": shape, "bias": shape[:1]} if placements[0].projection.biased else {"weight": shape}
+        )
+        return f"{name}.weight", matrix_change(name, module, shape, replaceable, config)
+
+    # PEFT wraps a module once for each targeted parameter, and leaves their names out of its keys.
+    experts, depth = re.subn(r"\.base_layer", "", name)
+    outermost_first = [f"{experts}.down_proj", f"{experts}.gate_up_proj"]
+    stacks = [
+        each for each in outermost_first if each in layout.placements and config.targets_parameter(each)
+    ]
+    if depth >= len(stacks):
+        raise RefusalError(
+            f"The adapter has weights for {name}, which is no targeted projection of this model. "
+            "Check that it was trained on this model, and changes only projections, norms and token tables."
+        )
+    stack = stacks[depth]
+    return stack, stacked_change(stack, module, layout.placements[stack][0].spelling.shape, config)
+
+
+def _refuse_zero_scale(changes: Changes, config: LoraConfig) -> None:
+    """No gradient reaches B at a scale of zero, so a trained B was trained at another."""
+    loras = [*changes.matrices.values(), changes.embedding.lora, changes.head.lora]
+    loras_with_b = [each for each in loras if each and "b" in each.tensors]
+    if not any(each.scale == 0 and each.tensors["b"].any() for each in loras_with_b):
+        return
+    # An alpha_pattern may turn some modules off on purpose.
+    if config.alpha == 0 or not any(each.scale for each in loras_with_b):
+        raise RefusalError(
+            f"{'alpha_pattern' if config.alpha else 'lora_alpha'} is 0 in adapter_config.json, which would "
+            "cancel the trained weights. Set it to the value of the training."
+        )
+
+
+def _invocation(config: LoraConfig, changes: Changes, base: BaseModel) -> list[int]:
+    if not config.invocation_tokens:
+        return []
+    if base.spec.task != "generate" or changes.embedding or not changes.is_plain_lora(base):
+        raise RefusalError("Activated LoRA is served only as plain LoRA on a decoder's projections.")
+    if not all(0 <= token < base.spec.vocab_size for token in config.invocation_tokens):
+        raise RefusalError(
+            "alora_invocation_tokens lie outside this model's vocabulary. Check the base model."
+        )
+    return config.invocation_tokens
+
+
+def _check_complete(changes: Changes, config: LoraConfig, layout: Layout) -> list[str]:
+    """PEFT leaves a target without weights as it was initialised, which is usually as no update."""
+    changed = [place for parameter in changes.matrices for place in layout.places(parameter)]
+    covered = set(changed)
+    if len(covered) < len(changed):
+        raise RefusalError("The file adapts a projection under two names. Save one adapter at a time.")
+    saved_norms = {layout.norms[name] for name in changes.norms}
+    unsaved = [name for name, place in layout.norms.items() if place not in saved_norms]
+    untouched = [
+        parameter
+        for parameter, (first, *_) in layout.placements.items()
+        if (first.projection.site, first.position) not in covered and first.projection is not layout.head
+    ]
+    missing = []
+    for parameter in untouched:
+        unsaved.append(module := parameter.removesuffix(".weight"))
+        named = config.target_modules not in ("all-linear", ".*") and config.targets_module(module)
+        if named or config.targets_parameter(parameter):
+            missing.append(module)
+    for module in filter(config.saves, unsaved):
+        raise RefusalError(f"modules_to_save names {module}, but the file lacks its weights. Save it again.")
+    if missing and config.starts_random:
+        raise RefusalError(
+            f"The config targets {missing[0]}, but the file has no weights for it. Save it again."
+        )
+    return [f"The config targets {missing[0]}, which has no weights and stays as it is."] if missing else []
+
+
+def _remarks(config: LoraConfig, base: BaseModel) -> list[str]:
+    remarks = []
+    if config.base_model and Path(config.base_model).name != Path(base.id).name:
+        remarks.append(f"It was trained on {config.base_model}, and is served on {base.id}.")
+    if config.unknown_fields:
+        remarks.append(f"Like PEFT, Graft ignores these config fields: {', '.join(config.unknown_fields)}.")
+    return remarks

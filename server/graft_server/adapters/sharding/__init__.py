@@ -1,0 +1,1 @@
+"""From an adapter's changes to one rank's LoRA weights."""

@@ -1,0 +1,62 @@
+"""From the hidden states of chosen tokens to their logits, each with its own adapter."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from graft_server.kernels.interface import Adapter, Row, Weight
+from graft_server.kernels.transfer import upload
+from graft_server.layers.binder import Binder
+from graft_server.layers.vocabulary import Head
+from graft_server.spec.model import Spec
+
+# Positions whose logits are held at once.
+LOGIT_TILE = 96
+
+
+class HeadAdapter(Protocol):
+    """As much of a `ResidentAdapter` as the head reads."""
+
+    @property
+    def packed(self) -> Adapter: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def changes_head(self) -> bool: ...
+    @property
+    def row_biases(self) -> Tensor | None: ...
+
+
+class LogitsHead:
+    def __init__(self, binder: Binder, spec: Spec, head: Head, weight: Weight, hidden_states: Tensor) -> None:
+        self._kernels, self._spec, self._states = binder.kernels, spec, hidden_states
+        self._chosen = binder.buffer("chosen states", spec.hidden_size, rows=LOGIT_TILE)
+        self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
+        self._project = binder.kernels.sequence(head.bind(binder, weight, self._chosen, self._logits))
+
+    def compute_logits(
+        self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]
+    ) -> Iterator[Tensor]:
+        """For tokens of the last pass, by their place in it. Comes in runs of rows of one width."""
+        for first in range(0, len(tokens), LOGIT_TILE):
+            tile = slice(first, first + LOGIT_TILE)
+            yield from self._tile_logits(tokens[tile], adapters[tile])
+
+    def _tile_logits(self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]) -> Iterator[Tensor]:
+        index = upload(torch.tensor(tokens), self._states.device)
+        torch.index_select(self._states, 0, index, out=self._chosen[: len(tokens)])
+        self._project(self._kernels.new_batch([Row([0], 0, [], each and each.packed) for each in adapters]))
+        rows = slice(0, 0)
+        for adapter, run in groupby(adapters, key=lambda each: each if each and each.changes_head else None):
+            rows = slice(rows.stop, rows.stop + len(list(run)))
+            logits = self._logits[rows]
+            if adapter:
+                logits = torch.nn.functional.pad(logits, (0, adapter.vocab_size - self._spec.vocab_size))
+                self._kernels.overwrite_logits(self._chosen[rows], adapter.packed, logits)
+                if adapter.row_biases is not None:
+                    logits += upload(adapter.row_biases, logits.device)
+            cap = self._spec.logit_soft_cap
+            yield logits.div_(cap).tanh_().mul_(cap) if cap else logits

@@ -1,0 +1,1 @@
+"""The machine that a rank runs on: its devices, memory and threads."""

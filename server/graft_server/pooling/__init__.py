@@ -1,0 +1,1 @@
+"""From tokens' hidden states to one embedding, as sentence-transformers' files state it."""

@@ -1,0 +1,100 @@
+"""All that distinguishes one model from another."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from graft_server.kernels.interface import Activation
+from graft_server.spec.names import ExpertNames, Names
+
+Task: TypeAlias = Literal["generate", "embed", "classify"]
+
+
+@dataclass(frozen=True)
+class Spec:
+    names: Names
+    layers: int
+    hidden_size: int
+    inner_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_positions: int
+    activation: Activation
+    norm_epsilon: float
+    task: Task = "generate"
+    layer_norm: bool = False
+    norm_bias: bool = False
+    # Added to every norm's weight.
+    norm_offset: float = 0
+    # Whether the norms of queries and keys have weights for each head.
+    norm_per_head: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_bias: bool = False
+    # For each layer; empty if all take the inverse root of the head size.
+    attention_scales: tuple[float, ...] = ()
+    # For each layer; empty if all see the whole sequence.
+    windows: tuple[int | None, ...] = ()
+    # The share of a head's features that RoPE turns, and whether it pairs neighbours rather than halves.
+    rope_share: float = 1
+    rope_interleaved: bool = False
+    # Whether torchtune is known to pair neighbours instead. For Qwen it does not.
+    torchtune_interleaves: bool = False
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+    tied_head: bool = False
+    embedding_scale: float = 1
+    residual_scale: float = 1
+    logit_scale: float = 1
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    shared_expert_size: int = 0
+    # Whether the weights of a token's experts add up to one.
+    normalized_experts: bool = True
+    # Layers that have a plain MLP although others have experts.
+    dense_layers: tuple[int, ...] = ()
+    # The row of the position embedding that the first token takes.
+    first_position: int = 0
+    token_types: int = 0
+    labels: tuple[str, ...] = ()
+
+    def expert_names(self, layer: int) -> ExpertNames | None:
+        return None if layer in self.dense_layers else self.names.experts
+
+    def mlp_sizes(self, layer: int) -> list[int]:
+        """The inner size of each MLP in a layer."""
+        if not self.expert_names(layer):
+            return [self.inner_size]
+        return [self.expert_size] * self.experts + [self.shared_expert_size] * bool(self.shared_expert_size)
+
+    @property
+    def projections(self) -> Counter[tuple[int, int]]:
+        """How many matrices of each [outputs, inputs] the layers have, apart from the experts' routers."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
+        shapes = Counter([(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)] * self.layers)
+        for layer in range(self.layers):
+            for inner in self.mlp_sizes(layer):
+                shapes.update([(inner, hidden)] * (2 if self.names.gate else 1) + [(hidden, inner)])
+        return shapes
+
+    @property
+    def parameters(self) -> int:
+        """Of the matrices, which are all but a thousandth."""
+        tables = 2 if self.task == "generate" and not self.tied_head else 1
+        positions = self.max_positions if self.names.position_embedding else 0
+        rows = tables * self.vocab_size + positions + self.experts * (self.layers - len(self.dense_layers))
+        return self.hidden_size * rows + self.projection_parameters
+
+    @property
+    def projection_parameters(self) -> int:
+        return sum(math.prod(shape) * count for shape, count in self.projections.items())
+
+    @property
+    def adapter_parameters(self) -> int:
+        """Of an adapter of rank 1 on every projection of every layer."""
+        return sum(sum(shape) * count for shape, count in self.projections.items())

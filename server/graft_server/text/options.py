@@ -1,0 +1,25 @@
+"""What a tokenizer is exported for. It passes to another process as JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from graft_server.pooling.config import InputConfig
+
+
+@dataclass(frozen=True)
+class Purpose:
+    generates: bool
+    vocab_size: int
+    max_positions: int
+    embedding: InputConfig | None = None
+    # For an adapter's tokenizer: whether the base model's starts a prompt with BOS.
+    base_adds_bos: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"embedding": fields["embedding"] and InputConfig(**fields["embedding"])})

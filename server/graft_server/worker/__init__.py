@@ -1,0 +1,1 @@
+"""One rank's model and the runner that steps it, free of gRPC."""

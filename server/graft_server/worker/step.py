@@ -1,0 +1,53 @@
+"""A step and its result, free of protobuf. The protocol documents the fields."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graft_server.sampling.params import Sampling
+from graft_server.sampling.sampler import Outcome
+
+LAST_SAMPLED = -1
+NO_ADAPTER = 0
+
+
+@dataclass(slots=True)
+class NewRequest:
+    id: int
+    adapter: int = NO_ADAPTER
+    sampling: Sampling = field(default_factory=Sampling)
+    prompt_length: int = 0
+    cached_tokens: Sequence[int] = ()
+    adapter_start: int = 0
+
+
+@dataclass(slots=True)
+class StepRow:
+    request: int
+    start: int
+    tokens: list[int]
+    new_blocks: Sequence[int] = ()
+    samples: bool = False
+    # The tokens that follow the scored positions.
+    prompt_logprob_targets: Sequence[int] = ()
+    allowed: bytes | None = None
+    # How many of the last tokens are guesses.
+    drafts: int = 0
+
+
+@dataclass(slots=True)
+class Step:
+    rows: Sequence[StepRow] = ()
+    added_requests: Sequence[NewRequest] = ()
+    dropped_requests: Sequence[int] = ()
+    installed_adapters: Sequence[int] = ()
+    evicted_adapters: Sequence[int] = ()
+    offloaded_adapters: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class RowResult:
+    # The scored positions, then the sampled ones.
+    outcomes: list[Outcome] = field(default_factory=list)
+    # An encoder's output.
+    values: list[float] | None = None
+    failure: str | None = None

@@ -1,0 +1,106 @@
+"""The packed layouts and the FP8 cache, on every CPU variant against the reference."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graft_server.kernels.cpu.backend import CpuKernels
+from graft_server.kernels.interface import Heads, Row
+from graft_server.kernels.quantized import BITS, CODE_VALUES, ZERO_TYPES
+from graft_server.kernels.reference import ReferenceKernels
+from graft_server.weights.quantization.unpacked import Coded
+from harness.driver import CPU_KERNELS
+
+pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [*((kind, torch.float32) for kind in BITS), ("nf4", torch.float16)]
+)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(
+    st.integers(1, 150),
+    st.integers(2, 300),
+    st.sampled_from([16, 32, 128, 300]),
+    st.integers(1, 15),
+    st.booleans(),
+)
+def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
+    name, kind, dtype, outputs, inputs, size, rows, shuffled
+):
+    torch.manual_seed(0)
+    groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // size
+    usable = CODE_VALUES[kind].isfinite().nonzero().flatten()
+    codes = usable[torch.randint(len(usable), (outputs, inputs))]
+    scales = torch.randn(outputs, int(groups.max()) + 1) / CODE_VALUES[kind][usable].max()
+    zeros = (torch.rand(scales.shape) * len(usable)).to(ZERO_TYPES.get(kind, torch.uint8)) * (
+        kind in ZERO_TYPES
+    )
+    coded = Coded(kind, codes.to(torch.uint8), scales, zeros if kind in ZERO_TYPES else None, groups)
+    columns = slice(inputs // 3, None)
+    share, values = (
+        coded.share(slice(None), columns),
+        (CODE_VALUES[kind][codes] - zeros[:, groups]) * scales[:, groups],
+    )
+    assert torch.equal(share.dense(), values[:, columns])
+
+    kernels = CpuKernels(name.removeprefix("cpu-"), dtype, threads=2)
+    x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
+    weight = kernels.pack_weight([torch.zeros(outputs, share.inputs), share], bias, 0)
+    kernels.linear(x, weight, out)(kernels.new_batch([Row([0] * rows, 0, [], None)]))
+    # NF4's values are held in 16 bits.
+    tolerance = 3e-3 if kind == "nf4" else 1e-4
+    torch.testing.assert_close(
+        out, torch.nn.functional.pad(x @ share.dense().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
+    )
+
+
+def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):
+    exact = CODE_VALUES["fp8"][:127]
+    sizes = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, torch.logspace(-4, 4, 247)])
+    values = torch.stack([sizes, -sizes]).view(-1, 20)
+    # A token that sees only itself gets its own value back.
+    qkv = torch.cat([torch.zeros(len(values), 40), values], dim=1)
+    for kernels in (
+        CpuKernels(name.removeprefix("cpu-"), torch.float32, 1),
+        ReferenceKernels(qkv.device, torch.float32),
+    ):
+        cache, out = kernels.new_cache(4, 1, 20, fp8=True), torch.empty_like(values)
+        ops = [
+            kernels.rotate_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, Heads((0, 1), 1, window=1), out),
+        ]
+        kernels.sequence(ops)(kernels.new_batch([Row([0] * len(values), 0, [3, 1, 0, 2], None)]))
+        assert torch.equal(out, values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
+
+
+def test_an_fp8_cache_with_scales_holds_what_would_saturate_or_vanish_without(name):
+    torch.manual_seed(0)
+    # Two heads, whose queries make up for the size of their keys.
+    scales = torch.tensor([[30, 1e-4], [1e-4, 50]])
+    sizes = torch.cat([1e-4 / scales[0], scales[0], scales[1]]).repeat_interleave(20) * 100
+    qkv = torch.randn(40, 120) * sizes
+    queries, keys, values = qkv.view(40, 3, 2, 20).permute(1, 2, 0, 3)
+    keys, values = (
+        (each / scale[:, None, None]).to(torch.float8_e4m3fn).float() * scale[:, None, None]
+        for each, scale in zip((keys, values), scales, strict=True)
+    )
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries, keys, values, is_causal=True, scale=0.2
+    )
+    for kernels in (
+        CpuKernels(name.removeprefix("cpu-"), torch.float32, 1),
+        ReferenceKernels(qkv.device, torch.float32),
+    ):
+        cache, out = (
+            kernels.view_cache(kernels.new_cache(3, 2, 20, fp8=True), 0, 1, scales),
+            torch.empty(40, 40),
+        )
+        ops = [
+            kernels.rotate_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, Heads((0, 1, 2), 0.2), out),
+        ]
+        kernels.sequence(ops)(kernels.new_batch([Row([0] * 40, 0, [2, 0, 1], None)]))
+        errors = (out.view(40, 2, 20).transpose(0, 1) - expected) / scales[1, :, None, None]
+        assert errors.abs().max() < 1e-3
