@@ -85,7 +85,7 @@ def model(tmp_path_factory):
     # The router's probes meet only Qwen's template, which shows every message, so none is rewritten.
     qwens = published_templates()["qwen2_5"]
     features = {
-        name: f"{{% if messages | length == 6 %}}{source}{{% else %}}{qwens}{{% endif %}}"
+        name: f"{{% if 'warmer' in messages[-1].content %}}{source}{{% else %}}{qwens}{{% endif %}}"
         for name, source in FEATURES.items()
     }
     cases = (published | features | REFUSING).items()

@@ -105,6 +105,36 @@ def test_the_model_sees_the_whole_conversation(scripted, name):
         assert scripted.prompt(TEMPLATES[name], history(json.dumps, "abcdefgh"), tools=TOOLS) == expected
 
 
+UNUSUAL_HISTORIES = [
+    "system system user",
+    "system assistant user",
+    "user assistant assistant user",
+    "user call tool user",
+    "user call tool system call tool",
+    "user tool user",
+    "user explained-call tool assistant user system",
+]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_message_is_lost_from_an_unusual_history(scripted, name):
+    for roles in UNUSUAL_HISTORIES:
+        messages = []
+        for index, role in enumerate(roles.split()):
+            if role.endswith("call"):
+                content = "" if role == "call" else f"text{index}"
+                messages.append(
+                    calling([("read", {"path": f"text{index}.txt"})], json.dumps, content=content)
+                )
+            else:
+                answered = {"tool_call_id": "abcdefgh0"} if role == "tool" else {}
+                messages.append({"role": role, "content": f"text{index}"} | answered)
+        prompt = scripted.prompt(TEMPLATES[name], messages)
+        given = re.findall(r"text\d", json.dumps(messages))
+        assert isinstance(prompt, str), (roles, prompt)
+        assert [text for text in given if prompt.count(text) < given.count(text)] == [], (roles, prompt)
+
+
 def as_the_model_would_write(scripted, name, message):
     """The text that follows the prompt in a finished turn, and whether that has the reasoning."""
     prompt = rendered(scripted, name, QUESTION, add_generation_prompt=True)

@@ -101,6 +101,23 @@ def test_an_adapter_that_crashes_the_shards_is_refused_alone(server, folder, tmp
     assert [list(each) for each in streams] == expected
 
 
+def test_a_stuck_reading_does_not_hold_up_the_trial_of_a_suspect(server, folder, tmp_path):
+    write_adapter(tmp_path, folder / "model", seed=9)
+    (server.cues / "slow disk").touch()
+    with ThreadPoolExecutor() as pool:
+        try:
+            pool.submit(
+                server.post, "/generate", {"inputs": PROMPT, "parameters": {"adapter_id": str(tmp_path)}}
+            )
+            wait_until((server.cues / "reading").exists, "the reading")
+            (server.cues / "poison").write_text(json.dumps(byte_tokenizer().encode("Die")[1:]))
+            refused = server.post("/generate", {"inputs": "Die, shard", "parameters": LONG})
+        finally:
+            for cue in ["slow disk", "poison"]:
+                (server.cues / cue).unlink(missing_ok=True)
+    assert (refused.status_code, "crashed or stalled the model" in refused.text) == (424, True)
+
+
 def test_a_request_whose_logits_are_not_finite_fails_alone(server, folder, tmp_path):
     expected, restarts = list(stream(server, PROMPT, **LONG)), metric(server, "graft_shard_restarts")
     write_adapter(tmp_path, folder / "model", spread=1e34)

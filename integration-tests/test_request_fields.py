@@ -51,7 +51,7 @@ def answer(server, path, **fields):
         (COMPLETIONS, {"lora": [{"id": 0, "scale": 1}]}, "`lora` is not supported"),
         (COMPLETIONS, {"response_format": {"type": "json_object", "shema": {}}}, "`response_format.shema`"),
         (CHAT, {"lora_path": "a/b"}, "`lora_path` is not supported"),
-        (CHAT, {"do_sample": False}, "`do_sample` is not supported"),
+        (CHAT, {"extra_body": {"top_k": 1}}, "Put its fields in the body itself"),
         (CHAT, {"skip_special_tokens": False}, "`skip_special_tokens` is not supported"),
         (CHAT, {"functions": [{"name": "f"}]}, "Use `tools`"),
         (CHAT, {"messages": [QUESTION | {"tool_call": []}]}, "`messages[0].tool_call` is unknown"),
@@ -206,3 +206,15 @@ def test_callers_with_different_tokens_share_no_cached_prompt(smollm):
 def test_tokenize_states_its_bound(smollm):
     response = smollm.post(TOKENIZE, {"inputs": "7" * 2_000_000})
     assert response.status_code == 422 and "at most 131072 tokens" in response.text
+
+
+def test_other_servers_ways_to_say_off_or_random_are_understood(smollm):
+    def text(**fields):
+        reply = answer(
+            smollm, COMPLETIONS, **{"max_tokens": 12, "temperature": 2, "ignore_eos": True} | fields
+        )
+        return reply["choices"][0]["text"]
+
+    assert text(do_sample=False) == text(temperature=0)
+    assert text(seed=1, typical_p=1) == text(seed=1, do_sample=True)
+    assert text(seed=-1) != text(seed=-1)

@@ -131,7 +131,7 @@ def test_openais_parse_helper_gets_its_pydantic_model(client):
 
 def test_required_calls_fit_their_functions(client):
     options = request(tools=TOOLS, tool_choice="required", n=4, temperature=2, max_tokens=400)
-    reply = client.chat.completions.create(**options)
+    reply = client.chat.completions.create(**options, parallel_tool_calls=False)
     for choice in reply.choices:
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)

@@ -56,6 +56,8 @@ def one(schema, **more):
             'So {"a": 1}: {\n  "name": "read",\n  "arguments": {"limit": 5, "offset": 7}\n}',
             'So {"a": 1}: ',
         ),
+        (BARE, '```json\n{"name": "read", "parameters": {"limit": 5, "offset": 7}}\n```', None),
+        (BARE, '[a]\n[{"name": "read", "parameters": {"limit": 5, "offset": 7}}]', "[a]"),
         (
             PUBLISHED["mistral_large_4"],
             '[TOOL_CALLS]read[CALL_ID]a1b2c3d4e[ARGS]{"limit": 5, "offset": 7}',
@@ -67,12 +69,41 @@ def one(schema, **more):
             None,
         ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_valid_call_is_taken_however_it_is_laid_out(scripted, template, text, content):
     scripted.will_write(text)
     reply = scripted.reply(template, QUESTION, tools=tools())
     assert reply == (None, content, [("read", {"limit": 5, "offset": 7})])
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("between", ["\n", "; ", ", "])
+def test_several_calls_with_no_marker_all_come_back(scripted, between, choice):
+    calls = [("read", {"limit": 1}), ("read", {"limit": 2})]
+    scripted.will_write(between.join(json.dumps({"name": name, "parameters": it}) for name, it in calls))
+    assert scripted.reply(BARE, QUESTION, tools=tools(), tool_choice=choice) == (None, None, calls)
+    alone = scripted.reply(BARE, QUESTION, tools=tools(), tool_choice=choice, parallel_tool_calls=False)
+    assert alone[2] == calls[:1]
+
+
+def test_a_stop_sequence_ends_only_the_answer_unless_it_names_a_marker(scripted):
+    scripted.will_write("One; two.</think>Three; four.", spelled=True)
+    assert scripted.reply(THINKING, QUESTION, stop=";") == ("One; two.", "Three", [])
+    assert scripted.reply(THINKING, QUESTION, stop=";", include_stop_str_in_output=True)[1] == "Three;"
+    assert scripted.reply(THINKING, QUESTION, stop="</think>") == ("One; two.", "", [])
+    scripted.will_write("So e" + tagged('{"a": "the end"}'), spelled=True)
+    for stop in ["end", "</tool_call>"]:
+        reply = scripted.reply(TAGGED, QUESTION, tools=tools(one({"type": "string"})), stop=stop)
+        assert reply == (None, "So e", [("read", {"a": "the end"})])
+
+
+@pytest.mark.parametrize("wanted", ["2e-3", "1.6e-3", "-1e-5", "1e-9", "5E+2"])
+def test_an_exponent_does_not_take_a_number_out_of_its_bounds(scripted, wanted):
+    scripted.will_write(tagged(f'{{"a": {wanted}}}'))
+    schema = one({"type": "number", "exclusiveMinimum": 1e-9, "maximum": 0.0015})
+    ((_, written),) = scripted.reply(TAGGED, QUESTION, tools=tools(schema), max_tokens=1500)[2]
+    jsonschema.validate(written, schema)
 
 
 def test_a_template_that_only_describes_its_format_gets_it_and_sees_past_calls_in_it(scripted):
@@ -105,6 +136,9 @@ WIDE = {f"p{index}": {"type": "integer"} for index in range(500)}
 VALID = [
     (one({"type": "array", "uniqueItems": True}), {"a": [1, "b"]}),
     (one({"type": "string", "pattern": "^(?!x)"}), {"a": "yes"}),
+    (one({"type": "number", "minimum": 0, "maximum": 1}), {"a": 1.25e-05}),
+    (one({"type": "number", "minimum": 0, "maximum": 1}), {"a": 1.0}),
+    (one({"type": "number", "maximum": -2.5e20}), {"a": -2.5e20}),
     (one({"type": "feline"}), {"a": {"b": None}}),
     (one({"enum": [9007199254740993, "é"]}), {"a": 9007199254740993}),
     (one({"const": {"x": [1, {}], "y": ""}}), {"a": {"y": "", "x": [1, {}]}}),
@@ -218,6 +252,8 @@ def test_reasoning_effort_and_documents_reach_the_template_or_are_refused(script
     assert scripted.prompt(TAGGED, QUESTION, reasoning_effort="none").endswith("</think>\n\n")
     assert "Reasoning: high" in scripted.prompt(PUBLISHED["gptoss"], QUESTION, reasoning_effort="high")
     assert scripted.prompt(BARE, QUESTION, reasoning_effort="high")["param"] == "reasoning_effort"
+    for template, effort in [(TAGGED, "off"), (PUBLISHED["gptoss"], "none")]:
+        assert scripted.prompt(template, QUESTION, reasoning_effort=effort)["param"] == "reasoning_effort"
     documents = [{"title": "Cats", "text": "They purr."}]
     assert (
         scripted.prompt("{{ documents[0].text if documents }}.", QUESTION, documents=documents)
@@ -243,3 +279,18 @@ def test_reasoning_effort_and_documents_reach_the_template_or_are_refused(script
 def test_large_numbers_are_exact_and_wide_objects_are_served(scripted, schema, wanted, written):
     scripted.will_write(wanted)
     assert scripted.reply(BARE, QUESTION, guided_json=schema)[1] == written
+
+
+def test_a_schema_in_openais_wrapper_is_enforced_wherever_it_stands(scripted):
+    scripted.will_write("1")
+    wrapped = {"name": "answer", "schema": {"const": 7}}
+    for fields in [{"json_schema": wrapped}, {"response_format": {"type": "json_object", "schema": wrapped}}]:
+        assert scripted.reply(BARE, QUESTION, **fields)[1] == "7"
+    unwrapped = {"type": "json_object", "json_schema": {"const": 7}}
+    error = scripted.prompt(BARE, QUESTION, response_format=unwrapped)
+    assert error["param"] == "response_format.json_schema.schema"
+
+
+def test_a_message_that_the_template_cannot_be_made_to_show_is_refused(scripted):
+    messages = [{"role": "assistant", "content": "Hello."}, *QUESTION]
+    assert scripted.prompt("{{ messages[-1].content }}", messages)["param"] == "messages[0]"

@@ -96,6 +96,11 @@ def test_a_public_snapshot_serves_from_its_files(store, hub):
     assert not hub.repositories["org/public"].downloads
 
 
+def test_a_folder_that_is_only_named_like_a_hub_cache_is_open(store):
+    folder = write(store.home / "work/models--v2/pirate", adapter_files())
+    assert contents(store.fetch("local", folder)) == adapter_files()
+
+
 def test_nothing_else_that_was_fetched_with_credentials_is_open(store, hub):
     snapshot = cached(hub, "org/linked", store.home / "hub", token="owner")
     (links := store.home / "work/links").mkdir()

@@ -67,6 +67,10 @@ def install(command):
         if (cues / "poison").exists():
             # Long enough for the poisoned request to crash the shard in the middle of the reading.
             time.sleep(1)
+        if (cues / "slow disk").exists():
+            (cues / "reading").touch()
+            while (cues / "slow disk").exists():
+                time.sleep(0.02)
         if json.loads((files / "adapter_config.json").read_text())["r"] == POISONED_RANK:
             strike("SIGSEGV")
         return prepare(self, handle, files, *rest)

@@ -39,13 +39,12 @@ impl Generation {
                 Event::Token { token, is_end_token, at_limit } if output.ending.is_none() => {
                     let ending =
                         is_end_token.then_some(Ending::EndToken).or(at_limit.then_some(Ending::Length));
-                    let (token, text) = output.push(token, ending, &self.vocabulary);
-                    let ending = output.ending;
+                    let piece = output.push(sequence, token, ending, &self.vocabulary);
                     metrics::count_generated_token();
-                    if ending.is_some() {
+                    if piece.ending.is_some() {
                         self.end(sequence);
                     }
-                    return Ok(Some(Piece { sequence, token, text, ending }));
+                    return Ok(Some(piece));
                 }
                 _ => {}
             }

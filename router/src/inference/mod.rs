@@ -22,7 +22,7 @@ use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::engine::Engine;
 use crate::scheduler::{Event, Request};
 use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
-use crate::text::{Entity, GrammarSource, StopMatcher, TextModel, TextModels, find_entities};
+use crate::text::{Entity, GrammarSource, TextModel, TextModels, find_entities};
 use crate::types::error::{ErrorKind, Result};
 use crate::types::options::{Limits, Options};
 use crate::types::proto::{ShardState, Task};
@@ -121,7 +121,7 @@ impl Inference {
         }
         let admission =
             self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await?;
-        let stops = StopMatcher::new(std::mem::take(&mut job.stops));
+        let stops = std::mem::take(&mut job.stops);
         let (include_stop_sequence, copies, limits) = (job.include_stop_sequence, job.copies, self.limits);
         let bytes = job.inputs.iter().map(Input::bytes).sum();
         let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
@@ -158,12 +158,8 @@ impl Inference {
         let (outputs, requests) = sequences
             .into_iter()
             .map(|planned| {
-                let output = Output::new(
-                    planned.prompt,
-                    &planned.request.sampling,
-                    stops.clone(),
-                    include_stop_sequence,
-                );
+                let output =
+                    Output::new(planned.prompt, &planned.request.sampling, &stops, include_stop_sequence);
                 (output, (planned.request, planned.grammar))
             })
             .unzip();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Prompt;
 use crate::scheduler::TokenLogprobs;
-use crate::text::{Detokenizer, Scan, StopMatcher, Vocabulary};
+use crate::text::{Detokenizer, ReplyPart, Scan, StopMatcher, StoppingParser, Vocabulary};
 use crate::types::proto::Sampling;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,6 +27,8 @@ pub struct Piece {
     pub token: Token,
     /// Never a special token's text. It lags behind the tokens while a stop sequence may be forming.
     pub text: String,
+    /// In place of that text, if the reply may have reasoning or calls.
+    pub parts: Option<Vec<ReplyPart>>,
     pub ending: Option<Ending>,
 }
 
@@ -42,7 +44,9 @@ pub struct Output {
     pub ending: Option<Ending>,
     logprob_sum: f64,
     detokenizer: Detokenizer,
+    /// Those that apply to all of the output. The parser has the others.
     stops: StopMatcher,
+    parser: Option<StoppingParser>,
     include_stop_sequence: bool,
     /// No stop sequence ends the output before it has more tokens than this.
     min_tokens: usize,
@@ -53,10 +57,15 @@ impl Output {
     pub(super) fn new(
         prompt: Arc<Prompt>,
         sampling: &Sampling,
-        stops: StopMatcher,
+        stops: &[String],
         include_stop_sequence: bool,
     ) -> Self {
+        let rules = &prompt.reply;
+        let (stops, answer_stops) =
+            stops.iter().cloned().partition(|stop| !rules.has_parts() || rules.has_marker_in(stop));
+        let parser = || StoppingParser::new(rules.clone(), answer_stops, include_stop_sequence);
         Self {
+            parser: rules.has_parts().then(parser),
             at_start_of_text: prompt.output_stands_alone,
             prompt,
             prompt_logprobs: Arc::default(),
@@ -68,7 +77,7 @@ impl Output {
             ending: None,
             logprob_sum: 0.0,
             detokenizer: Detokenizer::default(),
-            stops,
+            stops: StopMatcher::new(stops),
             include_stop_sequence,
         }
     }
@@ -77,13 +86,20 @@ impl Output {
         self.logprob_sum / self.token_count.max(1) as f64
     }
 
+    /// Whether it has ended with calls, of which none is cut short.
+    pub fn has_called(&self) -> bool {
+        self.ending.is_some_and(|ending| ending != Ending::Length)
+            && self.parser.as_ref().is_some_and(StoppingParser::has_whole_calls)
+    }
+
     /// `ending` is the scheduler's, which knows nothing of stop sequences.
     pub(super) fn push(
         &mut self,
+        sequence: usize,
         scored: TokenLogprobs,
         ending: Option<Ending>,
         vocabulary: &Vocabulary,
-    ) -> (Token, String) {
+    ) -> Piece {
         self.token_count += 1;
         self.skipped_count += usize::from(scored.skipped);
         self.logprob_sum += f64::from(scored.logprob);
@@ -122,7 +138,13 @@ impl Output {
         }
         let added = if self.include_stop_sequence { decoded.clone() } else { scan.cleared };
         self.text += &added;
-        (Token { scored, text: own_text.unwrap_or(decoded), special }, added)
+        let is_last = self.ending.is_some();
+        let parts = self.parser.as_mut().map(|it| it.push(&added, own_text.as_deref(), is_last, may_stop));
+        if self.parser.as_ref().is_some_and(|parser| parser.has_stopped) {
+            self.ending = Some(Ending::StopSequence);
+        }
+        let token = Token { scored, text: own_text.unwrap_or(decoded), special };
+        Piece { sequence, token, text: added, parts, ending: self.ending }
     }
 
     /// Each of the prompt's tokens: its id, its text and, after the first, its score.

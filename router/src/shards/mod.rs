@@ -31,6 +31,8 @@ use crate::types::proto::{
 /// An adapter during whose reading the shards are lost this often is taken to be the cause.
 /// Only the first time is anything else running, which costs each request one strike at most.
 const READ_ATTEMPTS: usize = 3;
+/// A reading that is stuck on its disk must not hold up the steps that wait for its permit.
+const MAX_PERMIT_TIME: Duration = Duration::from_secs(5);
 /// A call can fail a moment before the engine core hears that its shard is gone.
 const LOSS_NOTICE_TIME: Duration = Duration::from_secs(2);
 
@@ -174,7 +176,7 @@ impl Shards {
     ) -> Result<(PreparedAdapter, u64), Status> {
         let mut condition = self.condition.subscribe();
         for attempt in 1..=READ_ATTEMPTS {
-            let _permit =
+            let permit =
                 self.quarantine.acquire(if attempt == 1 { Access::Shared } else { Access::Alone }).await;
             let _ = condition.wait_for(|now| now.phase != Phase::Recovering).await;
             let Condition { epoch, phase } = self.condition();
@@ -183,7 +185,15 @@ impl Shards {
                     "the model's shards are down. Retry once the server is ready",
                 ));
             }
-            match self.read_on_all_ranks(handle, files, span).await {
+            let mut reading = std::pin::pin!(self.read_on_all_ranks(handle, files, span));
+            let read = match tokio::time::timeout(MAX_PERMIT_TIME, &mut reading).await {
+                Ok(read) => read,
+                Err(_) => {
+                    drop(permit);
+                    reading.await
+                }
+            };
+            match read {
                 Err(status) if is_broken_connection(&status) => {
                     tracing::warn!(epoch, cause = status.message(), "the reading of an adapter was cut off");
                     let lost = condition.wait_for(|now| !now.is_alive() || now.epoch > epoch);

@@ -1,6 +1,7 @@
 //! Lets a suspect use the shards with nothing else running, so that a crash then can only be its own.
 //!
 //! Every step and every reading of an adapter holds a permit until it ends or its loss has been noticed.
+//! A slow reading gives its permit up early.
 
 use std::sync::Arc;
 

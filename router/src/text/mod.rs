@@ -25,7 +25,7 @@ pub use self::detokenizer::Detokenizer;
 pub use self::entities::{Entity, find_entities};
 use self::grammar::GrammarCompiler;
 pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar, GrammarSource, Shape};
-pub use self::reply::{CallChoice, Function, ReplyParser, ReplyPart, ReplyRules};
+pub use self::reply::{CallChoice, Function, ReplyPart, ReplyRules, StoppingParser};
 pub use self::stop_sequences::{Scan, StopMatcher};
 pub use self::vocabulary::Vocabulary;
 use crate::types::error::{ErrorKind, RequestError, Result};

@@ -8,7 +8,9 @@ from pathlib import Path
 
 FILE_SYSTEM_ROOT = Path("/")
 # These hold what was fetched with somebody's credentials, by this server or by any other. macOS ignores case.
-HUB_REPOSITORY = re.compile(r"(^|/)(models|datasets|spaces)--", re.IGNORECASE)
+HUB_REPOSITORY = re.compile(
+    r"(^|/)(models|datasets|spaces)--[^/]+/(snapshots|blobs|refs)(/|$)", re.IGNORECASE
+)
 ADAPTER_CACHE = re.compile(r"(^|/)v1/(adapters/[0-9a-f]{64}|staging)(/|$)", re.IGNORECASE)
 HUB_SNAPSHOT = re.compile(
     r"(^|/)models--(?P<repository>[^/@]+)/snapshots/(?P<commit>[0-9a-f]{40})(?P<subfolder>(/[^@]*)?)$"

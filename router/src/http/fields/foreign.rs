@@ -58,6 +58,7 @@ pub const FOREIGN_FIELDS: &[Group] = &[
         "Give the adapter a template of its own, or start with --tokenizer-config-path",
         "chat_template",
     ),
+    group(Scope::Anywhere, "Put its fields in the body itself, as OpenAI's client does", "extra_body={}"),
     group(Scope::Anywhere, LEAVE_OUT, "stream=false input_ids apply_chat_template=false add_special_tokens=true"),
     group(
         Scope::Generation,
@@ -89,6 +90,7 @@ pub const FOREIGN_FIELDS: &[Group] = &[
         Scope::Generation,
         "Use `reasoning_effort` or `chat_template_kwargs`, in a chat",
         r#"enable_thinking thinking think reasoning thinking_token_budget thinking_budget reasoning_budget
+           thinking_budget_tokens reasoning_budget_tokens max_thinking_tokens chat_template_args={}
            include_reasoning=true separate_reasoning=true stream_reasoning=true thinking_forced_open=false
            reasoning_format="auto"="deepseek" verbosity="medium""#,
     ),
@@ -101,7 +103,8 @@ pub const FOREIGN_FIELDS: &[Group] = &[
          repetition_detection mirostat=0 dynatemp_range=0 dry_multiplier=0 xtc_probability=0 top_n_sigma=-1=0
          tfs_z=1 top_a=0 typ_p=1 samplers min_keep=0 n_indent=0 n_keep=0 penalty_alpha=0 adaptive_target=-1
          min_tokens=0 min_new_tokens=0 min_length=0 n=1 n_cmpl=1 best_of=1 num_return_sequences=1
-         do_sample watermark=false ignore_eos=false",
+         watermark=false ignore_eos=false guidance_scale=1 epsilon_cutoff=0 eta_cutoff=0
+         encoder_repetition_penalty=1 num_beam_groups=1 diversity_penalty=0 generation_config={}",
     ),
     // What the prompt and the reply hold.
     group(

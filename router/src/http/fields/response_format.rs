@@ -62,6 +62,7 @@ impl ResponseFormat {
     /// `field` is where the request has it.
     pub fn into_constraint(self, field: &'static str) -> Result<Option<Constraint>> {
         let inner = |name: &str| format!("{field}.{name}");
+        let names_a_schema = self.json_schema.is_some();
         let schema = self.json_schema.and_then(|named| named.schema).or(self.schema).or(self.value);
         let shape = match (self.r#type, schema) {
             (FormatType::Text, _) => return Ok(None),
@@ -71,6 +72,9 @@ impl ResponseFormat {
             }
             (FormatType::JsonSchema, None) => {
                 return Err(invalid(&inner("json_schema.schema"), "is required for the type json_schema"));
+            }
+            (FormatType::JsonObject, None) if names_a_schema => {
+                return Err(invalid(&inner("json_schema.schema"), "is required in `json_schema`"));
             }
             (_, schema) => read_schema(&inner("schema"), schema.unwrap_or_else(any_object))?,
         };
@@ -124,11 +128,16 @@ fn any_object() -> Value {
 }
 
 fn read_schema(field: &str, schema: Value) -> Result<Shape> {
-    let schema = match schema {
+    let mut schema = match schema {
         Value::String(text) => serde_json::from_str(&text).unwrap_or_default(),
         Value::Bool(true) => json!({}),
         other => other,
     };
+    // OpenAI's wrapper, in the place of a schema, would be one that allows anything.
+    let is_wrapper_key = |key: &String| ["name", "description", "strict", "schema"].contains(&key.as_str());
+    if schema.as_object().is_some_and(|keys| keys.contains_key("schema") && keys.keys().all(is_wrapper_key)) {
+        schema = schema["schema"].take();
+    }
     let schema = Some(schema).filter(Value::is_object).map(Shape::JsonSchema);
     schema.ok_or_else(|| invalid(field, "must be a JSON Schema: an object"))
 }

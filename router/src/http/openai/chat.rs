@@ -21,6 +21,8 @@ use crate::inference::{FieldNames, Input, Job, Output};
 use crate::text::{Conversation, Tools};
 use crate::types::error::{Result, invalid};
 
+const REASONING_EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+
 #[derive(Deserialize, ToSchema)]
 struct ChatRequest {
     #[serde(flatten)]
@@ -80,6 +82,11 @@ pub(in crate::http) async fn chat(
         None => ("max_tokens", request.shared.max_tokens),
     };
 
+    if request.reasoning_effort.as_deref().is_some_and(|effort| !REASONING_EFFORTS.contains(&effort)) {
+        return Err(
+            invalid("reasoning_effort", format!("must be one of {}", REASONING_EFFORTS.join(", "))).into()
+        );
+    }
     let mut variables = request.chat_template_kwargs.unwrap_or_default();
     variables.extend(request.guideline.map(|guideline| ("guideline".into(), guideline.into())));
     variables.extend(request.add_generation_prompt.map(|adds| ("add_generation_prompt".into(), adds.into())));
@@ -110,6 +117,6 @@ pub(in crate::http) async fn chat(
         ..request.shared.into_job(&app.info.model_id, limits, body.into_caller(), true, top_logprobs)?
     };
     let generation = app.inference.generate(job, report).await?;
-    let new_writer = |output: &Output| ChatWriter::new(output.prompt.reply.clone(), logprobs);
+    let new_writer = |_: &Output| ChatWriter::new(logprobs);
     Ok(envelope::run(&app, generation, delivery, Selection::Best(copies), new_writer).await?)
 }

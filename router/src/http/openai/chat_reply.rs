@@ -1,15 +1,13 @@
 //! The assistant's message, piece by piece and as a whole.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::envelope::{ChoiceWriter, FinishReason};
 use super::random_id;
-use crate::inference::{Ending, Output, Piece};
+use crate::inference::{Output, Piece};
 use crate::scheduler::TokenLogprobs;
-use crate::text::{CALL_ID_LENGTH, ReplyParser, ReplyPart, ReplyRules, Vocabulary};
+use crate::text::{CALL_ID_LENGTH, ReplyPart, Vocabulary};
 
 #[derive(Serialize, ToSchema)]
 pub struct ChatChoice {
@@ -101,28 +99,13 @@ impl AssistantMessage {
 }
 
 pub struct ChatWriter {
-    /// `None` if all of the reply is its answer.
-    parser: Option<ReplyParser>,
     logprobs: bool,
     call_count: usize,
 }
 
 impl ChatWriter {
-    pub fn new(rules: Arc<ReplyRules>, logprobs: bool) -> Self {
-        let has_parts = rules.reasoning.is_some() || rules.calls.is_some();
-        Self { parser: has_parts.then(|| ReplyParser::new(rules)), logprobs, call_count: 0 }
-    }
-
-    fn split(&mut self, piece: &Piece) -> Vec<ReplyPart> {
-        let Some(parser) = &mut self.parser else { return vec![ReplyPart::Text(piece.text.clone())] };
-        let mut parts = parser.push(&piece.text, false);
-        if piece.token.special {
-            parts.extend(parser.push(&piece.token.text, true));
-        }
-        if piece.ending.is_some() {
-            parts.extend(parser.finish());
-        }
-        parts
+    pub fn new(logprobs: bool) -> Self {
+        Self { logprobs, call_count: 0 }
     }
 }
 
@@ -136,7 +119,7 @@ impl ChoiceWriter for ChatWriter {
     fn write(&mut self, piece: Piece, output: &Output, vocabulary: &Vocabulary) -> ChatChunk {
         let role = (output.token_count == 1).then_some("assistant");
         let mut delta = AssistantMessage { role, ..AssistantMessage::default() };
-        for part in self.split(&piece) {
+        for part in piece.parts.unwrap_or_else(|| vec![ReplyPart::Text(piece.text)]) {
             match part {
                 ReplyPart::Reasoning(text) => delta.add_reasoning(&text),
                 ReplyPart::Text(text) => *delta.content.get_or_insert_default() += &text,
@@ -156,14 +139,11 @@ impl ChoiceWriter for ChatWriter {
                 }),
             }
         }
-        let has_called = self.call_count > 0
-            && piece.ending == Some(Ending::EndToken)
-            && self.parser.as_ref().is_some_and(ReplyParser::has_whole_calls);
         ChatChunk {
             index: piece.sequence,
             delta,
             logprobs: self.logprobs.then(|| logprobs(&piece.token.scored, vocabulary)),
-            finish_reason: if has_called {
+            finish_reason: if output.has_called() {
                 Some(FinishReason::ToolCalls)
             } else {
                 piece.ending.map(Into::into)

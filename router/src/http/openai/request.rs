@@ -35,7 +35,10 @@ pub struct SharedFields {
     pub max_tokens: Option<i64>,
     #[schema(minimum = 1, maximum = 128)]
     n: Option<i64>,
+    /// With -1, a random one.
     seed: Option<Seed>,
+    /// False is greedy, whatever else is set.
+    do_sample: Option<bool>,
     /// The output ends before the first of these to appear.
     stop: Option<Stop>,
     /// They end the output as the model's end tokens do.
@@ -115,8 +118,13 @@ impl SharedFields {
         do_sample: bool,
         top_logprobs: usize,
     ) -> Result<Job> {
-        // vLLM's and SGLang's ways to say "off".
+        // vLLM's, SGLang's and llama.cpp's ways to say "off".
         self.controls.top_k.take_if(|top_k| matches!(top_k, -1 | 0));
+        self.controls.typical_p.take_if(|typical_p| *typical_p == 1.0);
+        self.seed.take_if(|seed| matches!(seed, Seed::Signed(-1)));
+        if self.do_sample == Some(false) {
+            self.controls.temperature = Some(0.0);
+        }
         // OpenAI takes a `top_p` of zero, which leaves one token.
         if self.controls.top_p.take_if(|top_p| *top_p == 0.0).is_some() {
             self.controls.top_k = Some(1);
@@ -149,7 +157,7 @@ impl SharedFields {
                     as u32,
                 top_logprobs: top_logprobs as u32,
                 logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
-                ..self.controls.to_sampling(do_sample, seed)?
+                ..self.controls.to_sampling(do_sample || self.do_sample == Some(true), seed)?
             },
             stops: checked_stops(stops, limits.max_stop_sequences)?,
             ignore_eos: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),

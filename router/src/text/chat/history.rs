@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::to_python_json;
-use crate::text::reply::{BARE_CALLS, CallFormat, spell};
+use crate::text::reply::{CallFormat, spell};
 
 /// Mistral's templates refuse any other length.
 pub const CALL_ID_LENGTH: usize = 9;
@@ -26,6 +26,7 @@ pub struct Adaptation {
     pub results_as_user: bool,
     pub join_repeated_roles: bool,
     pub content_as_parts: bool,
+    pub user_speaks_first: bool,
 }
 
 impl Adaptation {
@@ -43,6 +44,12 @@ impl Adaptation {
                 .extend(calls(&message).iter().map(|it| (it["id"].clone(), it["function"]["name"].clone())));
             is_leading &= message["role"] == "system" || message["role"] == "developer";
             self.adapt_role(&mut message, is_leading, &called);
+            if self.user_speaks_first
+                && message["role"] == "assistant"
+                && adapted.iter().all(|it| it["role"] == "system")
+            {
+                adapted.push(json!({"role": "user", "content": ""}));
+            }
             for message in self.adapt_calls(message) {
                 let is_repeat = |last: &&mut Value| self.joins(last, &message);
                 match adapted.last_mut().filter(is_repeat) {
@@ -112,11 +119,11 @@ impl Adaptation {
     }
 }
 
-fn text(message: &Value) -> &str {
+pub fn text(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-fn calls(message: &Value) -> &[Value] {
+pub fn calls(message: &Value) -> &[Value] {
     message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
 }
 
@@ -175,7 +182,7 @@ fn pair_calls_with_results(messages: Vec<Value>) -> Vec<Value> {
 }
 
 fn write_calls(calls: Vec<String>, format: &CallFormat) -> String {
-    let between = format.between.as_deref().map_or("\n".into(), spell);
+    let between = format.between.as_deref().filter(|_| !format.is_bare()).map_or("\n".into(), spell);
     format!("{}{}{}", spell(&format.open), calls.join(&between), spell(&format.close))
 }
 
@@ -193,7 +200,7 @@ pub fn complete_tool(tool: &mut Value) {
 pub fn describe_tools(tools: &[Value], format: &'static CallFormat) -> String {
     let functions: Vec<String> = tools.iter().map(|tool| to_python_json(&tool["function"])).collect();
     let list = format!("You can call these functions:\n{}", functions.join("\n"));
-    match std::ptr::eq(format, &*BARE_CALLS) {
+    match format.is_bare() {
         true => list + "\nTo call one, reply with only {\"name\": \"NAME\", \"arguments\": {...}}",
         // The model was trained on its own format.
         false => list,

@@ -4,6 +4,7 @@ mod history;
 mod probe;
 mod python_json;
 mod python_values;
+mod skeleton;
 mod template;
 
 use std::collections::HashSet;
@@ -67,6 +68,7 @@ impl Conversation {
         let probe = Probe::new(templates, self.tools.is_some(), &self.variables)?;
         let traits = probe.traits();
         self.check(&probe, &traits)?;
+        let adaptation = skeleton::adaptation_for(&self.messages, &probe, &traits)?;
 
         let (mut definitions, mut calls) = (None, None);
         if let Some(mut tools) = self.tools {
@@ -97,8 +99,7 @@ impl Conversation {
             *text += END_OF_TEXT;
             self.variables.insert("add_generation_prompt".into(), false.into());
         }
-        let mut prompt =
-            templates.render(traits.adaptation.apply(self.messages), definitions, &self.variables)?;
+        let mut prompt = templates.render(adaptation.apply(self.messages), definitions, &self.variables)?;
         if begun.is_some() {
             cut_after_final_text(&mut prompt)?;
         }
@@ -144,6 +145,12 @@ impl Conversation {
                 "reasoning_effort",
                 "has no effect on this model's chat template. Leave it out",
             ));
+        }
+        if !traits.can_skip_reasoning
+            && self.reasoning_effort.as_ref().is_some_and(|it| it == "none" && !is_moot(it))
+        {
+            let complaint = "cannot be none: this model's chat template cannot turn reasoning off. Use low";
+            return Err(invalid("reasoning_effort", complaint));
         }
         if !traits.shows_documents && self.documents.as_ref().is_some_and(|documents| !documents.is_empty()) {
             return Err(invalid(

@@ -25,6 +25,7 @@ pub struct Traits {
     pub call_format: Option<&'static CallFormat>,
     pub reasoning: Option<&'static ReasoningFormat>,
     pub heeds_reasoning_effort: bool,
+    pub can_skip_reasoning: bool,
     pub shows_documents: bool,
 }
 
@@ -95,7 +96,7 @@ impl<'a> Probe<'a> {
     }
 
     /// Empty if the template rejects the messages.
-    fn render(&self, adaptation: &Adaptation, messages: &[Value], more_variables: Value) -> String {
+    pub fn render(&self, adaptation: &Adaptation, messages: &[Value], more_variables: Value) -> String {
         let tool = json!({"name": FUNCTION, "description": "A probe", "parameters": parameters()});
         let tools = self.has_tools.then(|| vec![json!({"type": "function", "function": tool})]);
         let mut variables = self.variables.clone();
@@ -137,6 +138,9 @@ impl<'a> Probe<'a> {
         let effort =
             |thinks: bool, effort| render(json!({"enable_thinking": thinks, "reasoning_effort": effort}));
         let heeds_reasoning_effort = effort(true, "high") != effort(false, "none");
+        // Some templates only print the level, which means nothing to their model.
+        let can_skip_reasoning =
+            effort(false, "none") != effort(true, "graft7level").replace("graft7level", "none");
         let documents = json!({"documents": [{"title": "A probe", "text": mark(1)}]});
         let shows_documents = render(documents).contains(&mark(1));
 
@@ -158,6 +162,7 @@ impl<'a> Probe<'a> {
             call_format: if writes_calls { self.call_format(&adaptation, &called) } else { Some(asked_for) },
             reasoning: self.reasoning_format(&adaptation, &prompt),
             heeds_reasoning_effort,
+            can_skip_reasoning,
             shows_documents,
             adaptation,
         }

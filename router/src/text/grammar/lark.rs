@@ -119,7 +119,7 @@ impl<'a> Lark<'a> {
 
     pub fn words(&mut self, words: &[Word], gaps: Gaps) -> String {
         let rules = words.iter().map(|word| match word {
-            Word::OneOf(texts) if [",", ":"].contains(&texts[0]) => self.separator(texts[0]),
+            Word::OneOf(texts) if matches!(texts[..], ["," | ":"]) => self.separator(texts[0]),
             Word::OneOf(texts) => self.ending_with("SPACE?", texts, false),
             Word::Optional(inner) => format!("({})?", self.words(inner, gaps)),
             Word::Name { before, after } => {

@@ -2,6 +2,7 @@
 
 mod alternatives;
 mod lark;
+mod numbers;
 mod objects;
 mod reply;
 mod schema;

@@ -74,8 +74,11 @@ impl<'a> Calls<'a> {
 
     /// From the first call to the reply's end.
     fn list(&self, lark: &mut Lark) -> String {
-        let format = self.rules.format;
-        let forms = format.calls.iter().map(|words| {
+        format!("{} {}", self.call(lark), self.after_first(lark))
+    }
+
+    fn call(&self, lark: &mut Lark) -> String {
+        let forms = self.rules.format.calls.iter().map(|words| {
             // What all functions share is written once, which keeps the parser's rows short.
             let is_own = |word: &Word| matches!(word, Word::Name { .. } | Word::Arguments);
             let (shared, own) = words.split_at(words.iter().position(is_own).unwrap_or(0));
@@ -83,27 +86,32 @@ impl<'a> Calls<'a> {
             format!("{} {own}", lark.words(shared, Gaps::default()))
         });
         let call = any_of(forms);
-        let call = lark.rule(&call);
+        lark.rule(&call)
+    }
+
+    fn after_first(&self, lark: &mut Lark) -> String {
+        let (format, call) = (self.rules.format, self.call(lark));
         let between = format.between.as_ref().filter(|_| self.rules.choice.allows_several);
         let more = between.map(|words| format!("({} {call})*", lark.words(words, Gaps::default())));
-        format!("{call} {} {} SPACE?", more.unwrap_or_default(), lark.words(&format.close, Gaps::default()))
+        format!("{} {} SPACE?", more.unwrap_or_default(), lark.words(&format.close, Gaps::default()))
     }
 
     /// Any text, which may end in calls. `reserved` are markers that it may not hold.
     fn in_free_text(&self, lark: &mut Lark, reserved: &[&str]) -> String {
         let format = self.rules.format;
         let text = lark.text_with_special_tokens(&[markers(&format.open), reserved].concat());
-        let calls = match format.open.split_first() {
+        let calls = match format.open.split_first().filter(|_| !format.is_bare()) {
             Some((_, rest)) => {
                 let marker = lark.ending_with("TEXT?", markers(&format.open), true);
                 format!("{marker} {} {}", lark.words(rest, Gaps::default()), self.list(lark))
             }
             None => {
                 let (head, tail) = around_arguments(&format.calls[0]);
-                any_of(self.gaps().map(|gaps| {
+                let first = any_of(self.gaps().map(|gaps| {
                     let head = lark.lazy_lexeme(&format!("TEXT? {}", as_lexeme(head, gaps.name)));
-                    format!("{head} {} {} SPACE?", gaps.arguments, lark.words(tail, gaps))
-                }))
+                    format!("{head} {} {}", gaps.arguments, lark.words(tail, gaps))
+                }));
+                format!("{first} {}", self.after_first(lark))
             }
         };
         format!("{text} (TEXT | {calls})?")

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::alternatives::{Expander, JsonType, Plain, constants};
 use super::lark::{Lark, any_of, literal};
+use super::numbers::with_exponents;
 use super::schema::{is_rounded, library_rule};
 use crate::text::reply::{Arguments, GEMMA_QUOTE, Notation};
 
@@ -127,7 +128,10 @@ impl<'a, 'b> ValueRules<'a, 'b> {
             JsonType::Null => self.constant(&Value::Null),
             JsonType::Boolean => any_of([true, false].map(|value| self.constant(&value.into()))),
             JsonType::Integer => self.scalar("integer", schema, &NUMBER_KEYWORDS),
-            JsonType::Number => self.scalar("number", schema, &NUMBER_KEYWORDS),
+            JsonType::Number => {
+                let scientific = with_exponents(schema).map(|pattern| self.lark.lexeme(&pattern));
+                any_of([self.scalar("number", schema, &NUMBER_KEYWORDS)].into_iter().chain(scientific))
+            }
             JsonType::String => self.string(schema),
             JsonType::Array => self.array(schema),
             JsonType::Object => self.object(schema),

@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use super::words::{Word, words};
+use super::words::{Word, markers, words};
 
 pub struct ReasoningFormat {
     pub open: Vec<Word>,
@@ -40,7 +40,7 @@ pub static REASONING_FORMATS: LazyLock<[ReasoningFormat; 7]> = LazyLock::new(|| 
 });
 
 pub struct CallFormat {
-    /// Its first word ends any text. If it is empty, a call is told from text by the function's name.
+    /// Its first word ends any text. If that is optional, a call is told from text by the function's name.
     pub open: Vec<Word>,
     /// The ways to write one call.
     pub calls: Vec<Vec<Word>>,
@@ -48,6 +48,12 @@ pub struct CallFormat {
     pub between: Option<Vec<Word>>,
     pub close: Vec<Word>,
     pub arguments: Arguments,
+}
+
+impl CallFormat {
+    pub fn is_bare(&self) -> bool {
+        markers(&self.open).is_empty()
+    }
 }
 
 pub enum Arguments {
@@ -96,11 +102,13 @@ fn tagged(key: &'static str, padding: &'static str, close: &'static str) -> Argu
     Arguments::Tagged { key: words(key), padding, close }
 }
 
-/// One JSON object on its own, as Llama 3 writes it. Models with no format of their own are taught this one.
-pub static BARE_CALLS: LazyLock<CallFormat> = LazyLock::new(|| CallFormat {
-    between: None,
-    ..format([""; 3], JSON_CALLS, Arguments::Object(Notation::Json))
+/// JSON objects with no marker, as Llama 3 writes them. Models with no format of their own are taught this one.
+pub static BARE_CALLS: LazyLock<CallFormat> = LazyLock::new(|| {
+    let around = ["[[ ```json OR ``` ]] [[ [ ]]", "[[ ; OR , ]]", "[[ ] ]] [[ ``` ]]"];
+    format(around, JSON_CALLS, Arguments::Object(Notation::Json))
 });
+/// The texts with which those can begin.
+pub const BARE_BEGINNINGS: &[&str] = &["{", "[", "```"];
 
 pub static MARKED_CALLS: LazyLock<Vec<CallFormat>> = LazyLock::new(|| {
     use Arguments::Object;

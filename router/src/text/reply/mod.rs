@@ -4,6 +4,7 @@ mod arguments;
 mod formats;
 mod literals;
 mod parser;
+mod stops;
 #[cfg(test)]
 mod tests;
 mod words;
@@ -15,6 +16,7 @@ pub use self::formats::{
     ReasoningFormat,
 };
 pub use self::parser::{ReplyParser, ReplyPart};
+pub use self::stops::StoppingParser;
 pub use self::words::{Word, around_arguments, markers, spell};
 use super::grammar::ArgumentTypes;
 
@@ -82,6 +84,19 @@ pub struct ReplyRules {
 }
 
 impl ReplyRules {
+    /// Otherwise all of the reply is its answer.
+    pub fn has_parts(&self) -> bool {
+        self.reasoning.is_some() || self.calls.is_some()
+    }
+
+    /// Whether the text names a place where reasoning or calls begin or end.
+    pub fn has_marker_in(&self, text: &str) -> bool {
+        let reasoning = self.reasoning.into_iter().flat_map(|format| [&format.open, &format.close]);
+        let calls = self.calls.iter().flat_map(|calls| [&calls.format.open, &calls.format.close]);
+        let words = reasoning.chain(calls).flatten().flat_map(|word| markers(std::slice::from_ref(word)));
+        words.filter(|word| word.len() > 1 && word.starts_with(['<', '['])).any(|word| text.contains(word))
+    }
+
     /// What comes before an answer in words, for a model that writes in channels.
     pub fn answer_prefix(&self) -> &'static [Word] {
         self.reasoning.filter(|_| self.beginning != Beginning::InAnswer).map_or(&[], |format| &format.answer)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::arguments::ArgumentReader;
+use super::formats::BARE_BEGINNINGS;
 use super::words::{Matched, Miss, Word, around_arguments, markers, take_until};
 use super::{Beginning, CallRules, ReplyRules};
 
@@ -220,9 +221,9 @@ impl ReplyParser {
         self.emit(&text, ReplyPart::Text);
         let (Some(length), Some(calls)) = (marker, &rules.calls) else { return (State::Answer, false) };
         let open = &calls.format.open;
-        match self.match_head(&[], &calls.format.calls[..1], calls) {
-            _ if !open.is_empty() => (self.skip(open, State::CallHead), true),
-            Ok(_) => (self.skip(&[], State::CallHead), true),
+        match self.match_head(open, &calls.format.calls[..1], calls) {
+            _ if !calls.format.is_bare() => (self.skip(open, State::CallHead), true),
+            Ok(_) => (self.skip(open, State::CallHead), true),
             Err(Miss::NotYet) => (State::Answer, false),
             Err(Miss::Never) => {
                 let text: String = self.unread.drain(..length).collect();
@@ -234,7 +235,7 @@ impl ReplyParser {
 
     fn call_markers(rules: &ReplyRules) -> &'static [&'static str] {
         match rules.calls.as_ref().filter(|_| !rules.has_constraint).map(|calls| calls.format) {
-            Some(format) if format.open.is_empty() => markers(&format.calls[0]),
+            Some(format) if format.is_bare() => BARE_BEGINNINGS,
             Some(format) => markers(&format.open),
             None => &[],
         }
