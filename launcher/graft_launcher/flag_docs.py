@@ -15,28 +15,39 @@ INTRODUCTION = """\
 
 <!-- Generated from launcher/graft_launcher/config/flags/ by `make docs`. -->
 
-`graft`, also installed as `lorax-launcher`, takes these flags. All but `--env` and `--version` can also be
-set in the environment, in upper snake case: `MODEL_ID` for `--model-id`. The flag wins. A flag with no value
-is `true` or `false` there. A repeatable flag is given once for each value. In the environment, colons
-separate folders, new lines separate keys, and spaces separate other values; commas never do. The start lists
-the variables that it took. A size is a number of bytes, or has a unit: `950MiB`, `2GB`.
+This page lists every flag of `graft`, which is also installed as `lorax-launcher`, and the environment
+variables that it reads. These two commands start the same server:
+
+```sh
+graft --model-id HuggingFaceTB/SmolLM2-135M-Instruct --hostname 127.0.0.1 --max-total-tokens 2048
+MODEL_ID=HuggingFaceTB/SmolLM2-135M-Instruct MAX_TOTAL_TOKENS=2048 graft --hostname 127.0.0.1
+```
+
+- Every flag except `--env` and `--version` has an environment variable, which is its name in upper snake
+  case. If both are set, the flag wins. The startup log lists the variables that were used.
+- For a flag that takes no value, set the variable to `true` or `false`.
+- Give a repeatable flag once for each value. In its variable, separate folders with colons, keys with new
+  lines, and other values with spaces. Commas never separate values.
+- A size is a number of bytes, or a number with a unit, such as `950MiB` or `2GB`.
 """
 
 VARIABLES = {
-    "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN`": "The server's Hub token: the first that is "
-    "set, else that of `hf auth login`. It fetches the base model and the start-up and preloaded adapters.",
-    "`LORAX_USE_GLOBAL_HF_TOKEN`": "With `1`, requests that bring no token use the server's.",
-    "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, for every caller. Fill "
-    "it with `--download-only` or `graft-server download-weights`.",
+    "`HF_API_TOKEN`, `HUGGING_FACE_HUB_TOKEN`, `HF_TOKEN`": "The server's Hub token is the first of these "
+    "that is set, or else the one from `hf auth login`. It is used for the base model, and for the adapters "
+    "that are loaded at startup.",
+    "`LORAX_USE_GLOBAL_HF_TOKEN`": "With `1`, a request that has no token uses the server's.",
+    "`HF_HUB_OFFLINE`": "With `1`, Hub models and adapters come from the Hub cache, and every caller may use "
+    "them. Fill the cache with `--download-only` or `graft-server download-weights`.",
     "`HF_ENDPOINT`": "Another address for the Hub.",
-    "`AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_*`": "For the `s3` and `pbase` sources: see "
-    "[adapter sources](adapter-sources.md).",
-    "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`. Most of the lines for "
-    "[requests](telemetry.md#logs) are at `info`.",
-    "`OTEL_*`": "Sampling, headers and names for [traces](telemetry.md#traces).",
-    "`REQUEST_LOGGER_URL`": "Each successful generation is posted to this URL.",
-    "`ROPE_SCALING`, `ROPE_FACTOR`": "`linear` or `dynamic`, and a factor, in place of the model's own RoPE "
-    "scaling. The context grows by that factor.",
+    "`AWS_*`, `S3_ENDPOINT_URL`, `R2_ACCOUNT_ID`, `PREDIBASE_*`": "Settings for the `s3` and `pbase` "
+    "[adapter sources](adapter-sources.md#sources).",
+    "`LOG_LEVEL`": "`debug`, `info` (the default), `warn` or `error`. Most "
+    "[request lines](telemetry.md#logs) are logged at `info`.",
+    "`OTEL_*`": "The sampling, headers and service name for [traces](telemetry.md#traces).",
+    "`REQUEST_LOGGER_URL`": "Each successful generation is "
+    "[posted to this URL](telemetry.md#the-request-logger).",
+    "`ROPE_SCALING`, `ROPE_FACTOR`": "A kind of RoPE scaling (`linear` or `dynamic`) and its factor, which "
+    "replace the model's own. The context length grows by that factor.",
 }
 
 
