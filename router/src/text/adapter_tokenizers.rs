@@ -1,17 +1,17 @@
 //! The text models of adapters that bring a tokenizer, chat templates or stop tokens of their own.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::Arc;
 
-use anyhow::Result;
-use lru::LruCache;
+use anyhow::{Result, anyhow};
+use moka::policy::EvictionPolicy;
+use moka::sync::Cache;
 
 use super::{Lexicon, TextModel, TextSettings};
 use crate::types::proto::AdapterText;
 
 /// A tokenizer takes tens of megabytes. One that was dropped is read again when it is needed.
-const CACHED: NonZeroUsize = NonZeroUsize::new(16).unwrap();
+const CACHED: u64 = 16;
 
 /// All that is needed to make an adapter's text model again.
 #[derive(Clone)]
@@ -22,35 +22,33 @@ pub struct AdapterTokenizer {
     logit_count: usize,
 }
 
-/// Shares values by digest. Of several callers who miss at once, one makes the value.
-struct Shared<T>(Mutex<LruCache<blake3::Hash, Arc<Slot<T>>>>);
-type Slot<T> = OnceLock<Result<Arc<T>, String>>;
+type ByDigest<T> = Cache<blake3::Hash, Arc<T>>;
 
-impl<T> Shared<T> {
-    fn new() -> Self {
-        Self(Mutex::new(LruCache::new(CACHED)))
-    }
+fn new_cache<T: Send + Sync + 'static>() -> ByDigest<T> {
+    Cache::builder().max_capacity(CACHED).eviction_policy(EvictionPolicy::lru()).build()
+}
 
-    fn get(&self, key: blake3::Hash, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let table = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let cell = table().get_or_insert(key, Arc::default).clone();
-        let made = cell.get_or_init(|| make().map(Arc::new).map_err(|error| format!("{error:#}")));
-        made.clone().map_err(|cause| {
-            table().pop(&key);
-            anyhow::Error::msg(cause)
-        })
-    }
+/// Of several callers who miss at once, one makes the value.
+fn get_or_make<T: Send + Sync + 'static>(
+    cache: &ByDigest<T>,
+    key: blake3::Hash,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<Arc<T>> {
+    let value = cache.try_get_with(key, || make().map(Arc::new)).map_err(|error| anyhow!("{error:#}"));
+    // moka would otherwise evict only after some more calls.
+    cache.run_pending_tasks();
+    value
 }
 
 pub struct TextModels {
     pub base: Arc<TextModel>,
-    lexicons: Shared<Lexicon>,
-    models: Shared<TextModel>,
+    lexicons: ByDigest<Lexicon>,
+    models: ByDigest<TextModel>,
 }
 
 impl TextModels {
     pub fn new(base: TextModel) -> Self {
-        Self { base: Arc::new(base), lexicons: Shared::new(), models: Shared::new() }
+        Self { base: Arc::new(base), lexicons: new_cache(), models: new_cache() }
     }
 
     /// `None` if the adapter reads and writes text just as the base model does.
@@ -67,19 +65,19 @@ impl TextModels {
     }
 
     pub fn cached(&self, own: &AdapterTokenizer) -> Option<Arc<TextModel>> {
-        self.models.0.lock().unwrap_or_else(PoisonError::into_inner).get(&own.key)?.get()?.clone().ok()
+        self.models.get(&own.key)
     }
 
     /// It may read a file: keep it off the runtime.
     pub fn model(&self, own: &AdapterTokenizer) -> Result<Arc<TextModel>> {
         let make =
             || TextModel::new(self.lexicon(own.tokenizer.as_ref())?, own.settings.clone(), own.logit_count);
-        self.models.get(own.key, make)
+        get_or_make(&self.models, own.key, make)
     }
 
     fn lexicon(&self, tokenizer: Option<&(blake3::Hash, PathBuf)>) -> Result<Arc<Lexicon>> {
         match tokenizer {
-            Some((digest, file)) => self.lexicons.get(*digest, || Lexicon::load(file)),
+            Some((digest, file)) => get_or_make(&self.lexicons, *digest, || Lexicon::load(file)),
             None => Ok(self.base.lexicon.clone()),
         }
     }

@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use llguidance::token_bytes_from_tokenizer_json;
+use serde_json::json;
 use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
 
 pub struct Vocabulary {
@@ -17,15 +19,16 @@ impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer) -> Self {
         let pieces = tokenizer.get_vocab(true);
         let size = pieces.values().max().map_or(0, |&id| id as usize + 1);
-        let speller = Speller::new(tokenizer.get_decoder());
+        let decoder = tokenizer.get_decoder();
         let mut vocabulary = Self {
             bytes: vec![Box::default(); size],
             special: vec![false; size],
             special_ids: HashMap::new(),
-            drops_first_space: speller.drops_first_space(),
+            drops_first_space: decoder
+                .is_some_and(|it| it.decode(vec!["▁a".into()]).is_ok_and(|text| text == "a")),
         };
         for (piece, id) in pieces {
-            vocabulary.bytes[id as usize] = speller.spell(piece).into();
+            vocabulary.bytes[id as usize] = token_bytes(piece, decoder).into();
         }
         for (id, added) in tokenizer.get_added_tokens_decoder() {
             if added.special {
@@ -56,61 +59,29 @@ impl Vocabulary {
     }
 }
 
-/// Decoders return whole characters, so tokens that stand for raw bytes are spelled here.
-struct Speller<'a> {
-    decoder: Option<&'a DecoderWrapper>,
-    byte_of_letter: Option<HashMap<char, u8>>,
-    has_byte_tokens: bool,
+fn token_bytes(piece: String, decoder: Option<&DecoderWrapper>) -> Vec<u8> {
+    let Some(decoder) = decoder else { return format!(" {piece}").into_bytes() };
+    // Decoders drop the space at the start of a text, so the piece is decoded after another.
+    let text = decoder.decode(vec!["a".into(), piece.clone()]).unwrap_or_default();
+    let raw = text.contains(char::REPLACEMENT_CHARACTER).then(|| raw_bytes(&piece, decoder)).flatten();
+    raw.unwrap_or_else(|| text.strip_prefix('a').unwrap_or(&text).into())
 }
 
-impl<'a> Speller<'a> {
-    fn new(decoder: Option<&'a DecoderWrapper>) -> Self {
-        let stages = match decoder {
-            Some(DecoderWrapper::Sequence(sequence)) => sequence.get_decoders(),
-            Some(single) => std::slice::from_ref(single),
-            None => &[],
-        };
-        let is_byte_level = stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteLevel(_)));
-        Self {
-            decoder,
-            byte_of_letter: is_byte_level.then(byte_level_alphabet),
-            has_byte_tokens: stages.iter().any(|stage| matches!(stage, DecoderWrapper::ByteFallback(_))),
-        }
-    }
-
-    fn drops_first_space(&self) -> bool {
-        self.decoder.is_some_and(|decoder| decoder.decode(vec!["▁a".into()]).is_ok_and(|text| text == "a"))
-    }
-
-    fn spell(&self, piece: String) -> Vec<u8> {
-        if let Some(alphabet) = &self.byte_of_letter {
-            let bytes: Option<Vec<u8>> = piece.chars().map(|letter| alphabet.get(&letter).copied()).collect();
-            return bytes.unwrap_or_else(|| piece.into_bytes());
-        }
-        if self.has_byte_tokens
-            && let Some(hex) = piece.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'))
-            && let (2, Ok(byte)) = (hex.len(), u8::from_str_radix(hex, 16))
-        {
-            return vec![byte];
-        }
-        // Decoders drop the space at the start of a text, so the piece is decoded after another.
-        let Some(decoder) = self.decoder else { return format!(" {piece}").into_bytes() };
-        let text = decoder.decode(vec!["a".into(), piece]).unwrap_or_default();
-        text.strip_prefix('a').unwrap_or(&text).into()
-    }
-}
-
-/// Printable Latin-1 bytes stand for themselves, and the rest take the letters from U+0100 on.
-fn byte_level_alphabet() -> HashMap<char, u8> {
-    let (printable, others): (Vec<u8>, Vec<u8>) =
-        (0..=u8::MAX).partition(|byte| matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff));
-    printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
+/// For a token with part of a character, which a decoder cannot return. llguidance is not asked for the
+/// others, since it knows neither Unigram nor WordPiece, and takes added tokens for plain text.
+fn raw_bytes(piece: &str, decoder: &DecoderWrapper) -> Option<Vec<u8>> {
+    let decoder = json!(decoder);
+    // It finds a byte-level decoder only outside a sequence.
+    decoder["decoders"].as_array().into_iter().flatten().chain([&decoder]).find_map(|stage| {
+        let file = json!({"decoder": stage, "added_tokens": [], "model": {"vocab": {piece: 0}}});
+        token_bytes_from_tokenizer_json(&file).ok()?.pop()
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::{Value, json};
+    use serde_json::Value;
 
     use super::*;
     use crate::text::Detokenizer;

@@ -1,13 +1,12 @@
 //! Chat templates, in the environment that transformers gives them.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use lru::LruCache;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error as JinjaError, ErrorKind as JinjaErrorKind};
+use moka::sync::Cache;
 use serde_json::{Map, Value};
 
 use super::probe::Traits;
@@ -20,13 +19,13 @@ use crate::types::error::{ErrorKind, RequestError, Result};
 const FUEL: u64 = 8_000_000;
 const MAX_OUTPUT_BYTES: usize = 8 << 20;
 const MAX_JSON_DEPTH: usize = 128;
-const REMEMBERED_PROBES: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+const REMEMBERED_PROBES: u64 = 32;
 
 pub struct ChatTemplates {
     environment: Environment<'static>,
     sources: BTreeMap<String, String>,
     special_tokens: Map<String, Value>,
-    traits: Mutex<LruCache<blake3::Hash, Arc<Traits>>>,
+    traits: Cache<blake3::Hash, Arc<Traits>>,
 }
 
 impl ChatTemplates {
@@ -46,12 +45,7 @@ impl ChatTemplates {
         let loadable = sources.clone();
         environment
             .set_loader(move |name| Ok(loadable.get(name).map(|source| without_generation_tags(source))));
-        Ok(Self {
-            environment,
-            sources,
-            special_tokens,
-            traits: Mutex::new(LruCache::new(REMEMBERED_PROBES)),
-        })
+        Ok(Self { environment, sources, special_tokens, traits: Cache::new(REMEMBERED_PROBES) })
     }
 
     fn name(&self, has_tools: bool) -> &'static str {
@@ -59,11 +53,7 @@ impl ChatTemplates {
     }
 
     pub(super) fn remembered_traits(&self, key: blake3::Hash, find: impl FnOnce() -> Traits) -> Arc<Traits> {
-        let table = || self.traits.lock().unwrap_or_else(PoisonError::into_inner);
-        let remembered = table().get(&key).cloned();
-        let traits = remembered.unwrap_or_else(|| Arc::new(find()));
-        table().put(key, traits.clone());
-        traits
+        self.traits.get_with(key, || Arc::new(find()))
     }
 
     /// Refuses a chat that no messages could mend.
