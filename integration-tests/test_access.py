@@ -1,6 +1,7 @@
 """Who may call, and what they can reach, on a server that is told nothing about folders or buckets."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ from harness.checkpoints import write_adapter, write_model
 from harness.mock_hub import mock_hub
 from harness.processes import find
 from harness.s3_server import s3_server
-from harness.server import serve
+from harness.server import serve, wait_until
 
 KEYS = ["first key", "second"]
 
@@ -106,3 +107,18 @@ def test_a_hub_that_limits_its_rate_is_not_reported_as_a_missing_model(server, h
 def test_the_input_limit_follows_the_total_and_many_stop_strings_need_no_flag(server):
     reply = ask(server, prompt="a" * 4200, details=True, stop=[f"stop {number}" for number in range(64)])
     assert reply.json()["details"]["prompt_tokens"] > 4200
+
+
+def test_the_log_and_the_metrics_say_which_key_called_and_never_what_it_is(server):
+    def counted():
+        text = server.get("/metrics", headers={"Authorization": f"Bearer {KEYS[0]}"}).text
+        found = re.search(r'graft_per_caller_generated_tokens_total{caller="api-key-2"} (\d+)', text)
+        assert KEYS[0] not in text
+        return int(found[1]) if found else 0
+
+    before = counted()
+    body = {"inputs": "Hello", "parameters": {"max_new_tokens": 7, "ignore_eos_token": True}}
+    assert post(server, "/generate", body, KEYS[1]).ok
+    wait_until(lambda: counted() >= before + 7, "the caller's tokens")
+    wait_until(lambda: re.search(r'caller="?api-key-2.*generated_tokens=7', server.log()), "its log line")
+    assert KEYS[0] not in server.log()

@@ -39,7 +39,7 @@ pub struct Admission {
     pub report: Report,
     /// Runs until the request is launched.
     pub validating: Option<Stopwatch>,
-    pub _slots: Slots,
+    pub slots: Slots,
 }
 
 pub(super) struct InFlightRequest {
@@ -64,6 +64,7 @@ impl InFlightRequest {
         for (request, _) in &mut requests {
             request.adapter = admission.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
         }
+        admission.slots.weigh(requests.iter().map(|(request, _)| request.prompt.len()).sum());
         let timings = Timings { validation: admission.admitted.elapsed(), ..Timings::default() };
         admission.validating = None;
         let deadline = admission.deadline;

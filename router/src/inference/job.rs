@@ -6,6 +6,7 @@ use crate::adapters::AdapterChoice;
 use crate::scheduler::Request;
 use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
+use crate::types::identity::Identity;
 use crate::types::options::Limits;
 use crate::types::proto::{Sampling, Task};
 
@@ -75,6 +76,7 @@ pub struct Job {
     pub ignore_eos: bool,
     pub prompt_logprobs: bool,
     pub constraint: Option<Constraint>,
+    pub caller: Identity,
     pub cache_salt: String,
     pub fields: FieldNames,
 }
@@ -123,7 +125,7 @@ impl Job {
                     prompt: prompt.tokens.clone(),
                     adapter: None,
                     group: None,
-                    cache_salt: self.cache_salt.clone(),
+                    cache_salt: self.caller.cache_salt(&self.cache_salt),
                     sampling: Sampling {
                         seed: self.sampling.seed.wrapping_add(copy),
                         end_tokens: if self.sampling.min_tokens > 0 {

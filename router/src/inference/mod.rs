@@ -24,6 +24,7 @@ use crate::scheduler::{Event, Request};
 use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
 use crate::text::{Entity, GrammarSource, TextModel, TextModels, find_entities};
 use crate::types::error::{ErrorKind, Result};
+use crate::types::identity::Identity;
 use crate::types::options::{Limits, Options};
 use crate::types::proto::{ShardState, Task};
 use crate::types::stats::Timings;
@@ -91,13 +92,14 @@ impl Inference {
     pub async fn with_text<T: Send + 'static>(
         &self,
         adapter: AdapterChoice,
+        caller: &Identity,
         report: Report,
         bytes: usize,
         work: impl FnOnce(&TextModel) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
         let admission =
-            if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, report).await?) };
+            if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, caller, report).await?) };
         let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
         self.workers.read(bytes, move || work(&text)).await
     }
@@ -119,8 +121,9 @@ impl Inference {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
-        let admission =
-            self.admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), report).await?;
+        let admission = self
+            .admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), &job.caller, report)
+            .await?;
         let stops = std::mem::take(&mut job.stops);
         let (include_stop_sequence, copies, limits) = (job.include_stop_sequence, job.copies, self.limits);
         let bytes = job.inputs.iter().map(Input::bytes).sum();
@@ -180,9 +183,10 @@ impl Inference {
         field: &'static str,
         inputs: Vec<Input>,
         adapter: AdapterChoice,
+        caller: &Identity,
         report: Report,
     ) -> Result<Pooled<Vec<f32>>> {
-        let admission = self.admit(Task::Embed, 1, adapter, report).await?;
+        let admission = self.admit(Task::Embed, 1, adapter, caller, report).await?;
         if let Some(Input::Text(text)) = inputs.first() {
             admission.report.note_prompt(text);
         }
@@ -198,9 +202,10 @@ impl Inference {
         &self,
         inputs: Vec<String>,
         adapter: AdapterChoice,
+        caller: &Identity,
         report: Report,
     ) -> Result<Pooled<Vec<Entity>>> {
-        let admission = self.admit(Task::ClassifyTokens, 1, adapter, report).await?;
+        let admission = self.admit(Task::ClassifyTokens, 1, adapter, caller, report).await?;
         admission.report.note_prompt(inputs.first().map_or("", String::as_str));
         let (bytes, longest) = (inputs.iter().map(String::len).sum(), self.limits.max_input_length);
         let tokenize = move |text: &TextModel| {
@@ -250,6 +255,7 @@ impl Inference {
         task: Task,
         slots: usize,
         adapter: AdapterChoice,
+        caller: &Identity,
         report: Report,
     ) -> Result<Admission> {
         let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
@@ -262,7 +268,8 @@ impl Inference {
         }
         let name = self.adapters.name(&adapter);
         report.note_work(task, name.clone());
-        let slots = self.limiter.take(name.as_ref().map(|name| name.id.clone()), slots)?;
+        let slots =
+            self.limiter.take(caller.name.clone(), name.as_ref().map(|name| name.id.clone()), slots)?;
         let waiting = name.map(|_| report.time(Stage::Adapter));
         let span = waiting.as_ref().map_or_else(Span::default, |waiting| waiting.span.clone());
         let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter, &span)).await?;
@@ -272,6 +279,6 @@ impl Inference {
         }
         drop((waiting, span));
         let validating = Some(report.time(Stage::Validation));
-        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, _slots: slots })
+        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, slots })
     }
 }

@@ -1,6 +1,7 @@
 //! What every other module shares. It imports none of them.
 
 pub mod error;
+pub mod identity;
 pub mod options;
 pub mod proto;
 pub mod stats;

@@ -12,6 +12,7 @@ use crate::http::fields::adapter::AdapterFields;
 use crate::http::fields::controls::{check_entries, non_empty};
 use crate::http::replies::{self, Headers};
 use crate::http::server::body::JsonBody;
+use crate::http::server::caller::Caller;
 use crate::http::server::reports::ItsReport;
 use crate::http::{App, AppState};
 use crate::inference::Input;
@@ -51,10 +52,11 @@ pub(in crate::http) async fn embed(
     body: JsonBody,
 ) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
-    let adapter = parameters.unwrap_or_default().into_choice(body.into_caller().bearer_token)?;
+    let caller = body.into_caller();
+    let adapter = parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
     let headers = headers(&app, &adapter, inputs.chars().count());
     let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
-    let mut encoded = app.inference.embed("inputs", inputs, adapter, report).await?;
+    let mut encoded = app.inference.embed("inputs", inputs, adapter, &caller.identity, report).await?;
     let response = EmbedResponse { embeddings: encoded.results.remove(0) };
     Ok(replies::json(
         headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
@@ -75,7 +77,7 @@ pub(in crate::http) async fn classify(
 ) -> Result<Response> {
     let EncodeRequest { inputs, parameters } = body.parse()?;
     let batch = BatchRequest { inputs: vec![inputs], parameters };
-    let (headers, mut entities) = classify_all(&app, batch, body.into_caller().bearer_token, report).await?;
+    let (headers, mut entities) = classify_all(&app, batch, body.into_caller(), report).await?;
     Ok(replies::json(headers, entities.remove(0)).await)
 }
 
@@ -89,23 +91,22 @@ pub(in crate::http) async fn classify_batch(
     Extension(report): ItsReport,
     body: JsonBody,
 ) -> Result<Response> {
-    let (headers, entities) =
-        classify_all(&app, body.parse()?, body.into_caller().bearer_token, report).await?;
+    let (headers, entities) = classify_all(&app, body.parse()?, body.into_caller(), report).await?;
     Ok(replies::json(headers, entities).await)
 }
 
 async fn classify_all(
     app: &App,
     batch: BatchRequest,
-    api_key: Option<String>,
+    caller: Caller,
     report: Report,
 ) -> Result<(Headers, Vec<Vec<Entity>>)> {
     check_entries("inputs", batch.inputs.len(), MAX_INPUTS)?;
     let inputs =
         batch.inputs.into_iter().map(|text| non_empty("inputs", text)).collect::<Result<Vec<_>>>()?;
-    let adapter = batch.parameters.unwrap_or_default().into_choice(api_key)?;
+    let adapter = batch.parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
     let headers = headers(app, &adapter, inputs.iter().map(|text| text.chars().count()).sum());
-    let encoded = app.inference.classify(inputs, adapter, report).await?;
+    let encoded = app.inference.classify(inputs, adapter, &caller.identity, report).await?;
     Ok((
         headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
         encoded.results,

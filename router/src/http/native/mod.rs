@@ -188,9 +188,10 @@ pub(super) async fn tokenize(
     body: JsonBody,
 ) -> Result<Response> {
     let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
-    let adapter = parameters.unwrap_or_default().into_choice(body.into_caller().bearer_token)?;
+    let caller = body.into_caller();
+    let adapter = parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
     let most = MAX_TOKENIZED.max(app.inference.limits.max_total_tokens);
-    let response = app.inference.with_text(adapter, report, inputs.len(), move |model| {
+    let response = app.inference.with_text(adapter, &caller.identity, report, inputs.len(), move |model| {
         let too_long = || invalid("inputs", format!("may have at most {most} tokens. Send it in parts"));
         if model.surely_exceeds(&inputs, most)? {
             return Err(too_long());

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::http::fields::adapter::AdapterFields;
-use crate::http::fields::controls::{SamplingControls, checked_stops, count, non_empty};
+use crate::http::fields::controls::{SamplingControls, checked_stops, count, non_empty, short};
 use crate::http::fields::response_format::{ResponseFormat, only_one};
 use crate::http::server::caller::Caller;
 use crate::inference::{FieldNames, Input, Job};
@@ -115,7 +115,8 @@ impl Parameters {
             constraint: only_one(
                 formats.into_iter().filter_map(|(field, it)| Some(it?.into_constraint(field))),
             )?,
-            cache_salt: caller.cache_salt(self.cache_salt)?,
+            caller: caller.identity.clone(),
+            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
             fields: FieldNames { input: "inputs", max_new_tokens: "max_new_tokens" },
             ..Job::default()
         })

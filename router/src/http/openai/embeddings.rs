@@ -92,7 +92,8 @@ pub(in crate::http) async fn embed(
     body.parse::<AdapterFields>()?;
     let request: EmbeddingRequest = body.parse()?;
     let fields = request.parameters.unwrap_or_default().or(request.adapter);
-    let mut choice = fields.into_choice(body.into_caller().bearer_token)?;
+    let caller = body.into_caller();
+    let mut choice = fields.into_choice(caller.bearer_token)?;
     if choice.id.as_deref().is_none_or(str::is_empty) {
         choice.id = short("model", Some(request.model))?.filter(|id| !stands_for_the_base(&app, id));
     }
@@ -101,7 +102,7 @@ pub(in crate::http) async fn embed(
     let characters = |input: &Input| if let Input::Text(text) = input { text.chars().count() } else { 0 };
     let headers = Headers::new(&app.info.model_id, adapter.as_ref(), inputs.iter().map(characters).sum());
 
-    let encoded = app.inference.embed("input", inputs, choice, report).await?;
+    let encoded = app.inference.embed("input", inputs, choice, &caller.identity, report).await?;
     let size = encoded.results[0].len();
     if request.dimensions.is_some_and(|dimensions| dimensions != size as i64) {
         return Err(invalid("dimensions", format!("must be this model's own, {size}")).into());

@@ -144,7 +144,8 @@ impl SharedFields {
         let longest = limits.max_input_length as i64;
         let truncate = self.truncate_prompt_tokens.map(|kept| if kept == -1 { longest } else { kept });
         Ok(Job {
-            cache_salt: caller.cache_salt(self.cache_salt)?,
+            caller: caller.identity,
+            cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
             adapter: choose_adapter(base_model, self.model, self.adapter, caller.bearer_token)?,
             truncate: count("truncate_prompt_tokens", truncate, 1..=longest)?,
             add_special_tokens: self.add_special_tokens,

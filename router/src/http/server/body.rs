@@ -88,7 +88,7 @@ impl FromRequest<Arc<App>> for JsonBody {
             true => parse()?,
             false => app.inference.workers.read(bytes_read, parse).await?,
         };
-        Ok(Self { caller: Caller::of(&head.headers, &mut json, &app.keys), json })
+        Ok(Self { caller: Caller::of(&head, &mut json, &app.keys), json })
     }
 }
 

@@ -10,7 +10,9 @@ use axum::response::Response;
 
 use crate::http::errors::{OpenAiError, refuse};
 use crate::http::{App, AppState, playground};
+use crate::telemetry::Report;
 use crate::types::error::ErrorKind;
+use crate::types::identity::{CallerName, Identity};
 use crate::types::options::Options;
 
 const HEALTH_CHECKS: [&str; 4] = ["/", "/health", "/ping", "/ready"];
@@ -32,8 +34,15 @@ impl Keys {
     }
 
     pub fn include(&self, token: &str) -> bool {
+        self.name_of(token).is_some()
+    }
+
+    /// Keys are numbered in the order in which the operator gave them.
+    fn name_of(&self, token: &str) -> Option<CallerName> {
         let token = hash(token);
-        self.api.contains(&token) || self.admin.contains(&token)
+        [("api", &self.api), ("admin", &self.admin)].into_iter().find_map(|(kind, keys)| {
+            Some(format!("{kind}-key-{}", keys.iter().position(|key| *key == token)? + 1).into())
+        })
     }
 }
 
@@ -41,17 +50,24 @@ fn hash(key: &str) -> blake3::Hash {
     blake3::hash(key.trim().as_bytes())
 }
 
-pub(in crate::http) async fn guard(State(app): AppState, request: Request, next: Next) -> Response {
+/// Refuses a caller, or gives the request its [`Identity`].
+pub(in crate::http) async fn guard(State(app): AppState, mut request: Request, next: Next) -> Response {
     let path = request.uri().path();
     let is_open = [Method::GET, Method::HEAD].contains(request.method())
         && (HEALTH_CHECKS.contains(&path) || playground::has_path(path));
-    if !app.keys.guard_all_routes()
-        || is_open
-        || bearer_token(request.headers()).is_some_and(|token| app.keys.include(token))
-    {
-        return next.run(request).await;
+    let token = bearer_token(request.headers());
+    let name = token.and_then(|token| app.keys.name_of(token));
+    if app.keys.guard_all_routes() && !is_open && name.is_none() {
+        let cause = "send the API key as `Authorization: Bearer KEY`";
+        return refuse(request.uri(), ErrorKind::Unauthorized.because(cause));
     }
-    refuse(request.uri(), ErrorKind::Unauthorized.because("send the API key as `Authorization: Bearer KEY`"))
+    let identity =
+        token.into_iter().fold(name.map(Identity::named).unwrap_or_default(), Identity::with_secret);
+    if let Some(report) = request.extensions().get::<Report>() {
+        report.note_caller(identity.name.clone());
+    }
+    request.extensions_mut().insert(identity);
+    next.run(request).await
 }
 
 /// Proof that the caller has an admin key.

@@ -28,6 +28,11 @@ const COUNTERS: &[(&str, &str)] = &[
     ("graft_per_adapter_requests_total", "Requests that ended"),
     ("graft_per_adapter_prompt_tokens_total", "Prompt tokens of requests that ended"),
     ("graft_per_adapter_generated_tokens_total", "Generated tokens of requests that ended"),
+    ("graft_per_caller_prompt_tokens_total", "Prompt tokens of requests that ended, by the caller's key"),
+    (
+        "graft_per_caller_generated_tokens_total",
+        "Generated tokens of requests that ended, by the caller's key",
+    ),
     ("graft_exported_spans_total", "Spans that the router sent to the collector"),
     ("graft_request_logger_lost_records_total", "Records that REQUEST_LOGGER_URL did not take"),
     ("graft_dropped_log_lines_total", "Log lines lost because standard error could not be written"),

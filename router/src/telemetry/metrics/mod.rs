@@ -152,6 +152,12 @@ fn set_adapter_tier(tier: &'static str, TierUse { adapters, bytes, max_bytes }: 
     gauge!("graft_adapter_capacity_bytes", "tier" => tier).set(max_bytes as f64);
 }
 
+pub(super) fn count_by_caller(caller: &str, [prompt_tokens, generated_tokens]: [usize; 2]) {
+    let labels = [("caller", caller.to_owned())];
+    counter!("graft_per_caller_prompt_tokens_total", &labels).increment(prompt_tokens as u64);
+    counter!("graft_per_caller_generated_tokens_total", &labels).increment(generated_tokens as u64);
+}
+
 pub(super) fn observe_by_adapter(
     adapter: String,
     outcome: &'static str,

@@ -96,10 +96,13 @@ impl Record {
                 metrics::count_failure(facts.error_name().unwrap_or("incomplete"));
             }
         }
+        let tokens = [facts.prompt_tokens, facts.generated_tokens].map(Option::unwrap_or_default);
+        if let Some(caller) = &facts.caller {
+            metrics::count_by_caller(caller, tokens);
+        }
         if let (Some(per_adapter), Some(_)) = (&self.per_adapter, facts.task) {
             let id = facts.adapter.as_ref().map(|name| name.id.as_str());
             let label = per_adapter.label(id, facts.digest.is_some());
-            let tokens = [facts.prompt_tokens, facts.generated_tokens].map(Option::unwrap_or_default);
             metrics::observe_by_adapter(label, outcome.name(), tokens, facts.first_token);
         }
     }
@@ -124,6 +127,7 @@ impl Record {
                     error = facts.error_name(),
                     field = error.and_then(|it| it.field.as_ref()).map(|it| self.loggable_field(it)),
                     cause = cause.map(|error| clipped(&error.message, MAX_TEXT_BYTES)),
+                    caller = facts.caller.as_deref(),
                     lora_name = facts.lora_name.as_ref().map(|name| clipped(name, MAX_NAME_BYTES)),
                     adapter = facts.adapter_id(),
                     source = facts.adapter.as_ref().map(|name| clipped(&name.source, MAX_NAME_BYTES)),

@@ -14,6 +14,7 @@ use super::Span;
 use super::metrics::{self, PerAdapter};
 use crate::types::AdapterName;
 use crate::types::error::RequestError;
+use crate::types::identity::CallerName;
 use crate::types::options::TelemetryOptions;
 use crate::types::proto::Task;
 
@@ -63,6 +64,7 @@ struct Record {
 struct Facts {
     /// Whether it is among `lorax_request_count`.
     is_counted: bool,
+    caller: Option<CallerName>,
     task: Option<Task>,
     status: Option<StatusCode>,
     is_stream: bool,
@@ -142,6 +144,10 @@ impl Report {
     pub fn note_stage(&self, stage: Stage, start: Instant, end: Instant) {
         self.0.span.add_past_child(stage.name(), start, end);
         self.facts().stages[stage as usize] = Some(end - start);
+    }
+
+    pub fn note_caller(&self, caller: CallerName) {
+        self.facts().caller = Some(caller);
     }
 
     pub fn note_work(&self, task: Task, adapter: Option<AdapterName>) {
