@@ -132,7 +132,8 @@ fn readiness(app: &App) -> Result<()> {
     (status = 500, description = "It failed", body = NativeErrorBody),
 ))]
 pub(super) async fn startup(State(app): AppState) -> Response {
-    let probe = Request { prompt: vec![0], max_new_tokens: 1, ..Request::default() };
+    let probe =
+        Request { task: app.inference.tasks[0], prompt: vec![0], max_new_tokens: 1, ..Request::default() };
     let mut submission = app.inference.engine.submit(vec![(probe, None)], &Span::default());
     let error = match submission.next().await.map(|update| update.event) {
         Some(Event::Failed(cause)) => ErrorKind::Generation.because(cause),
