@@ -11,7 +11,7 @@ PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 FROM_CHECKOUT := PYTHONPATH=server:common:$$PYTHONPATH $(PYTHON)
 COMPILE_LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --no-header
 
-CPP_SOURCES := $(wildcard server/csrc/*.cpp server/csrc/*.h)
+CPP_SOURCES := $(wildcard server/csrc/*.cpp server/csrc/*/*.cpp server/csrc/*/*.h)
 PROTOS := $(wildcard proto/graft_proto/*.proto)
 # Python is installed in place, so only these need a rebuild. Folders are listed to notice removed files.
 BUILD_INPUTS := pyproject.toml clients/python/pyproject.toml CMakeLists.txt server/csrc/CMakeLists.txt \

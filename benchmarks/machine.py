@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workloads import RANK
 from graft_server.kernels.cpu.variants import runnable_variants
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_tools.bench.workloads import Workload
 
 
@@ -17,18 +17,18 @@ class Machine:
     bytes_per_second: float
     flop_per_second: float
 
-    def limit(self, spec: Spec, workload: Workload) -> float:
+    def limit(self, spec: ModelSpec, workload: Workload) -> float:
         """Counted tokens a second, if arithmetic and the reading of 16-bit numbers overlapped perfectly."""
         head = spec.vocab_size * spec.hidden_size
-        body = spec.parameters - head * (1 if spec.tied_head else 2)
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        body = spec.parameters - head * (1 if spec.tie_word_embeddings else 2)
+        queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
         adapter = RANK * spec.adapter_parameters if workload.adapters else 0
 
         tokens = workload.prompt_tokens + workload.new_tokens - 1
         flop = 2 * (
-            tokens * (body + adapter) + workload.new_tokens * head + spec.layers * queries * tokens**2
+            tokens * (body + adapter) + workload.new_tokens * head + spec.num_layers * queries * tokens**2
         )
-        cached = (workload.prompt_tokens + workload.new_tokens / 2) * spec.layers * 2 * keys
+        cached = (workload.prompt_tokens + workload.new_tokens / 2) * spec.num_layers * 2 * keys
         read = 2 * workload.new_tokens * ((body + head) / workload.clients + adapter + cached)
         return workload.counted_tokens / max(flop / self.flop_per_second, read / self.bytes_per_second)
 

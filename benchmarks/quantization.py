@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
-from graft_server.platforms.device import pick_device
+from graft_server.platforms.device import select_device
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_server.worker.step import NewRequest, Step, StepRow
@@ -59,7 +59,7 @@ def perplexity(
         for window in (tokens[start : start + WINDOW_TOKENS] for start in starts):
             row = StepRow(0, 0, window[:-1], list(BLOCKS), prompt_logprob_targets=window[1:])
             (result,) = shard.runner.run(Step([row], [NewRequest(0, prompt_length=len(window))]))
-            logprobs += [outcome.logprob for outcome in result.outcomes]
+            logprobs += [output.logprob for output in result.outputs]
         print(f"| {name or 'none'} | {math.exp(-statistics.fmean(logprobs)):.2f} |", flush=True)
 
 
@@ -114,11 +114,11 @@ def _folder(model_id: str) -> Path:
 
 
 def _load(folder: Path, quantize: str) -> Shard:
-    heads = (0, read_config(folder).spec.heads)
+    heads = (0, read_config(folder).spec.num_heads)
     plan = Plan(
         "", "", "bfloat16", "auto", heads, len(BLOCKS), WINDOW_TOKENS, WINDOW_TOKENS, quantize=quantize
     )
-    return Shard(plan, folder, pick_device(0))
+    return Shard(plan, folder, select_device(0))
 
 
 if __name__ == "__main__":

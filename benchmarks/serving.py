@@ -105,7 +105,7 @@ def graft(
         "GFLOP_per_s": round(machine.flop_per_second / 1e9),
     }
     # How many experts a step reads depends on the text.
-    if not spec.experts:
+    if not spec.num_experts:
         figures["limits"] = {name: round(machine.limit(spec, NAMED[name])) for name in figures["workloads"]}
     save(figures, model_id, file)
 

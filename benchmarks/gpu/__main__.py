@@ -14,7 +14,7 @@ from benchmarks.gpu.steps import Steps
 from graft_server.kernels.interface import Kernels
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.models.config import ModelConfig, read_config
-from graft_server.platforms.device import device_name, pick_device
+from graft_server.platforms.device import device_name, select_device
 
 TINY = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY |= {"vocab_size": 64, "num_hidden_layers": 1, "num_local_experts": 2}
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument(
         "--context", type=int, default=1024, help="tokens of a prompt, and before each decoded one"
     )
-    options, device = parser.parse_args(), pick_device(0)
+    options, device = parser.parse_args(), select_device(0)
     if device.type != "cuda" and not options.tiny:
         sys.exit("This benchmark needs an NVIDIA GPU.")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float16

@@ -36,7 +36,7 @@ class Card:
 
 
 def measure_card(device: torch.device, dtype: torch.dtype) -> Card:
-    """Bandwidth is the card's nominal one, and arithmetic is torch's rate on a large product."""
+    """Bandwidth is the card's nominal one, and arithmetic is torch's rate on a large matmul."""
     side = 8192 if device.type == "cuda" else 64
     square = torch.randn(side, side, dtype=dtype, device=device)
     flop_per_second = 2 * side**3 / seconds(lambda: square @ square.T, device)

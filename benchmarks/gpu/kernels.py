@@ -10,10 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.card import Card
-from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Heads, Kernels, Norm, Row, Update
+from graft_server.kernels.interface import (
+    BLOCK_SIZE,
+    AdapterTensors,
+    AttentionConfig,
+    Kernels,
+    LoraWeights,
+    NormWeights,
+    Row,
+)
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.kernels.triton.ops import sampling
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 
 RANK = 16
 
@@ -31,7 +39,7 @@ class KernelJobs:
     """For a step of `rows` requests with `length` new tokens each, which end at `context`."""
 
     def __init__(
-        self, card: Card, kernels: Kernels, spec: Spec, rows: int, length: int, context: int
+        self, card: Card, kernels: Kernels, spec: ModelSpec, rows: int, length: int, context: int
     ) -> None:
         self._card, self._kernels, self._spec = card, kernels, spec
         self._tokens, self._length, self._context = rows * length, length, context
@@ -42,8 +50,8 @@ class KernelJobs:
 
     def __iter__(self) -> Iterator[Job]:
         spec = self._spec
-        yield from self._linear("gate and up", spec.hidden_size, [spec.inner_size] * 2)
-        yield from self._linear("down", spec.inner_size, [spec.hidden_size])
+        yield from self._linear("gate and up", spec.hidden_size, [spec.intermediate_size] * 2)
+        yield from self._linear("down", spec.intermediate_size, [spec.hidden_size])
         yield from self._attention()
         yield from self._pointwise()
         yield from self._experts()
@@ -51,12 +59,12 @@ class KernelJobs:
     def _linear(self, name: str, inputs: int, widths: list[int]) -> Iterator[Job]:
         kernels, outputs, count = self._kernels, sum(widths), min(32, len(self._rows))
         x, out, matrix = self._buffer(inputs), self._buffer(outputs), self._random(outputs, inputs)
-        op = kernels.linear(x, kernels.pack_weight(torch.split(matrix, widths), None, site=1), out)
-        narrow, flop = x.to(matrix.dtype), 2 * self._tokens * matrix.numel()
-        yield Job(name, partial(op, self._batch), lambda: narrow @ matrix.T, matrix.nbytes, flop)
+        op = kernels.linear(x, kernels.pack_weight(torch.split(matrix, widths), None, module_id=1), out)
+        cast, flop = x.to(matrix.dtype), 2 * self._tokens * matrix.numel()
+        yield Job(name, partial(op, self._batch), lambda: cast @ matrix.T, matrix.nbytes, flop)
 
-        updates = [Update(torch.randn(RANK, inputs), torch.randn(width, RANK), 1) for width in widths]
-        on_host = kernels.pack_adapter(AdapterTensors({1: updates}))
+        loras = [LoraWeights(torch.randn(RANK, inputs), torch.randn(width, RANK), 1) for width in widths]
+        on_host = kernels.pack_adapter(AdapterTensors({1: loras}))
         adapters = [kernels.upload_adapter(on_host) for _ in range(count)]
         mixed = kernels.new_batch(
             [row._replace(adapter=adapters[i % count]) for i, row in enumerate(self._rows)]
@@ -65,22 +73,22 @@ class KernelJobs:
         a, b = self._random(count, inputs, ranks), self._random(count, RANK, outputs)
 
         def batched() -> Tensor:
-            update = (narrow.view(count, -1, inputs) @ a)[..., :RANK] @ b
-            return narrow @ matrix.T + update.flatten(0, 1)
+            lora = (cast.view(count, -1, inputs) @ a)[..., :RANK] @ b
+            return cast @ matrix.T + lora.flatten(0, 1)
 
         moved = matrix.nbytes + count * on_host.nbytes
         yield Job(f"{name}, {count} adapters", partial(op, mixed), batched, moved, flop)
 
     def _attention(self) -> Iterator[Job]:
         spec, kernels, rows = self._spec, self._kernels, len(self._rows)
-        size, group = spec.head_size, spec.heads // spec.kv_heads
-        cache = kernels.new_cache(sum(len(row.blocks) for row in self._rows), spec.kv_heads, size)
+        size, group = spec.head_size, spec.num_heads // spec.num_kv_heads
+        cache = kernels.new_cache(sum(len(row.blocks) for row in self._rows), spec.num_kv_heads, size)
         cache.keys.normal_(), cache.values.normal_()
-        qkv, angles = self._buffer((spec.heads + 2 * spec.kv_heads) * size), self._buffer(size)
-        heads = Heads(tuple(range(0, spec.heads + 1, group)), size**-0.5)
-        op = kernels.attention(qkv, cache, heads, self._buffer(spec.heads * size))
-        queries = self._random(rows, spec.heads, self._length, size)
-        keys, values = self._random(2, rows, spec.kv_heads, self._context, size)
+        qkv, cos_sin = self._buffer((spec.num_heads + 2 * spec.num_kv_heads) * size), self._buffer(size)
+        config = AttentionConfig(tuple(range(0, spec.num_heads + 1, group)), size**-0.5)
+        op = kernels.attention(qkv, cache, config, self._buffer(spec.num_heads * size))
+        queries = self._random(rows, spec.num_heads, self._length, size)
+        keys, values = self._random(2, rows, spec.num_kv_heads, self._context, size)
         dense = partial(functional.scaled_dot_product_attention, is_causal=self._length > 1, enable_gqa=True)
         flop = 4 * queries.numel() * (self._context - self._length / 2)
         yield Job(
@@ -89,37 +97,44 @@ class KernelJobs:
 
         def rotated() -> Tensor:
             first, second = qkv.view(self._tokens, -1, size).chunk(2, dim=-1)
-            cosine, sine = angles[:, None].chunk(2, dim=-1)
+            cosine, sine = cos_sin[:, None].chunk(2, dim=-1)
             return torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1)
 
-        rotate = kernels.rotate_and_cache(qkv, angles.fill_(0.5**0.5), cache)
+        rotate = kernels.rope_and_cache(qkv, cos_sin.fill_(0.5**0.5), cache)
         yield Job("RoPE and cache", partial(rotate, self._batch), rotated, 2 * qkv.nbytes)
 
     def _pointwise(self) -> Iterator[Job]:
         spec, kernels = self._spec, self._kernels
         residual, delta, normed = (self._buffer(spec.hidden_size) for _ in range(3))
         weight = residual[0].clone()
-        norm = kernels.norm(residual, delta, 1, Norm(weight, None, 1e-5, centered=False, site=0), normed)
+        norm = kernels.norm(
+            residual, delta, 1, NormWeights(weight, None, 1e-5, centered=False, module_id=0), normed
+        )
         plain = partial(functional.rms_norm, normalized_shape=[len(weight)], weight=weight)
         yield Job(
             "add and norm", partial(norm, self._batch), lambda: plain(residual.add_(delta)), 4 * delta.nbytes
         )
 
-        both, out = self._buffer(2 * spec.inner_size), self._buffer(spec.inner_size)
+        both, out = self._buffer(2 * spec.intermediate_size), self._buffer(spec.intermediate_size)
         op, (gate, up) = kernels.activate(both, "silu", out), both.chunk(2, dim=1)
         yield Job("activation", partial(op, self._batch), lambda: functional.silu(gate) * up, 3 * out.nbytes)
 
         logits = self._buffer(spec.vocab_size)[: len(self._rows)]
         quantiles = torch.rand(len(logits), device=logits.device)
 
-        def drawn() -> Tensor:
+        def sampled() -> Tensor:
             return torch.searchsorted(logits.softmax(1).cumsum(1), quantiles[:, None])
 
-        yield Job("draw", lambda: sampling.pick(logits, quantiles), drawn, logits.nbytes)
+        yield Job("sampling", lambda: sampling.sample(logits, quantiles), sampled, logits.nbytes)
 
     def _experts(self) -> Iterator[Job]:
         spec, card = self._spec, self._card
-        count, top_k, hidden, inner = spec.experts, spec.experts_per_token, spec.hidden_size, spec.inner_size
+        count, top_k, hidden, inner = (
+            spec.num_experts,
+            spec.num_experts_per_tok,
+            spec.hidden_size,
+            spec.intermediate_size,
+        )
         ups, downs = self._random(count, 2 * inner, hidden), self._random(count, hidden, inner)
         x, scores, out = self._buffer(hidden), self._buffer(count), self._buffer(hidden)
         # torch is given the routing for free, since a graph could not read it back.
@@ -140,7 +155,7 @@ class KernelJobs:
                 kernels = choose_kernels("triton", card.device, card.dtype, 1, path).kernels
             gate_up = [kernels.pack_weight(ups[e].chunk(2), None, e) for e in range(count)]
             down = [kernels.pack_weight([downs[e]], None, count + e) for e in range(count)]
-            op = kernels.experts(x, scores, top_k, gate_up, down, "silu", out)
+            op = kernels.fused_moe(x, scores, top_k, gate_up, down, "silu", out)
             yield Job(f"experts, {path}", partial(op, self._batch), looped, moved, flop)
 
     def _random(self, *shape: int) -> Tensor:

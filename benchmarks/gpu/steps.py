@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.card import Card
-from graft_server.adapters.loaded import ResidentAdapter
-from graft_server.distributed.parallel_state import Ranks
-from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, Update
+from graft_server.adapters.loaded import LoadedAdapter
+from graft_server.distributed.parallel_state import ParallelState
+from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, LoraWeights
 from graft_server.layers.binder import Binder
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
 from graft_server.sampling.params import Watermark
 from graft_server.spec.cache_groups import cache_groups
-from graft_server.weights.layout import Slice
-from graft_server.worker.model_runner import Runner
+from graft_server.weights.layout import WeightSlice
+from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 
 RANK = 16
@@ -30,7 +30,7 @@ class RandomCheckpoint:
     def __init__(self, card: Card) -> None:
         self._card = card
 
-    def packed(self, part: Slice) -> Tensor:
+    def packed(self, part: WeightSlice) -> Tensor:
         shape, card = (len(part.rows), len(part.columns)), self._card
         return torch.randn(shape, dtype=card.dtype, device=card.device).mul_(shape[1] ** -0.5)
 
@@ -45,20 +45,20 @@ class RandomCheckpoint:
 
 class Steps:
     def __init__(
-        self, card: Card, kernels: Kernels, config: ModelConfig, most_rows: int, context: int, steps: int
+        self, card: Card, kernels: Kernels, config: ModelConfig, max_rows: int, context: int, steps: int
     ) -> None:
-        """Holds `most_rows` requests that decode `steps` tokens after `context`."""
+        """Holds `max_rows` requests that decode `steps` tokens after `context`."""
         self._card, self._kernels, self._spec = card, kernels, config.spec
         self._context, self._steps = context, steps
         blocks_per_group = -(-(context + steps) // BLOCK_SIZE)
         self._blocks_each = blocks_per_group * len(cache_groups(config.spec))
-        self._model = Decoder(config.spec, Ranks(0, (0, config.spec.heads)))
-        binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(most_rows, context))
-        self._model.load(binder, config.ropes, context + steps, most_rows * blocks_per_group)
+        self._model = Decoder(config.spec, ParallelState(0, (0, config.spec.num_heads)))
+        binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(max_rows, context))
+        self._model.load(binder, config.ropes, context + steps, max_rows * blocks_per_group)
         for cache in binder.caches.values():
             cache.keys.normal_(), cache.values.normal_()
-        self._model.record(most_rows, RANK)
-        self._runner = Runner(self._model, kernels, Watermark())
+        self._model.capture_graph(max_rows, RANK)
+        self._runner = ModelRunner(self._model, kernels, Watermark())
         self._adapter = self._random_adapter()
         self._handles = count(1)
 
@@ -69,8 +69,8 @@ class Steps:
         for _ in range(2):
             start = time.perf_counter()
             self._runner.run(Step([row], [NewRequest(0)]))
-        attention = 2 * spec.layers * spec.heads * spec.head_size * tokens**2
-        flop = 2 * tokens * self._body_parameters(spec.experts_per_token) + attention
+        attention = 2 * spec.num_layers * spec.num_heads * spec.head_size * tokens**2
+        flop = 2 * tokens * self._body_parameters(spec.num_experts_per_tok) + attention
         return time.perf_counter() - start, self._weight_bytes(tokens), flop
 
     def decode(self, rows: int, adapters: int) -> tuple[float, float, float]:
@@ -78,7 +78,7 @@ class Steps:
         spec, runner, each = self._spec, self._runner, self._blocks_each
         handles = [next(self._handles) for _ in range(adapters)]
         for handle in handles:
-            runner.offer_adapter(handle, self._adapter)
+            runner.add_adapter(handle, self._adapter)
         added = [
             NewRequest(row, handles[row % adapters] if adapters else 0, cached_tokens=[1] * self._context)
             for row in range(rows)
@@ -95,39 +95,48 @@ class Steps:
         last.results()
         elapsed = (time.perf_counter() - start) / (self._steps - 1)
         runner.run(Step(evicted_adapters=handles))
-        cached = rows * (self._context + self._steps / 2) * spec.layers * 2 * spec.kv_heads * spec.head_size
+        cached = (
+            rows
+            * (self._context + self._steps / 2)
+            * spec.num_layers
+            * 2
+            * spec.num_kv_heads
+            * spec.head_size
+        )
         moved = (
             self._weight_bytes(rows)
             + cached * self._card.dtype.itemsize
             + adapters * self._adapter.packed.nbytes
         )
-        return elapsed, moved, 2 * rows * self._body_parameters(spec.experts_per_token)
+        return elapsed, moved, 2 * rows * self._body_parameters(spec.num_experts_per_tok)
 
     def _body_parameters(self, experts: float) -> float:
         spec = self._spec
-        attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-        return spec.layers * spec.hidden_size * (attention + 3 * spec.inner_size * max(1, experts))
+        attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_size
+        return spec.num_layers * spec.hidden_size * (attention + 3 * spec.intermediate_size * max(1, experts))
 
     def _weight_bytes(self, tokens: int) -> float:
         """With as many experts as tokens are expected to reach if they choose at random."""
         spec = self._spec
-        reached = spec.experts and spec.experts * (1 - (1 - spec.experts_per_token / spec.experts) ** tokens)
+        reached = spec.num_experts and spec.num_experts * (
+            1 - (1 - spec.num_experts_per_tok / spec.num_experts) ** tokens
+        )
         return (
             self._body_parameters(reached) + spec.vocab_size * spec.hidden_size
         ) * self._card.dtype.itemsize
 
-    def _random_adapter(self) -> ResidentAdapter:
+    def _random_adapter(self) -> LoadedAdapter:
         """On every projection but the head and the experts. Each installation is a copy of its own."""
         layout = self._model.layout
         projections = {each.projection for places in layout.placements.values() for each in places}
-        updates = {
-            projection.site: [
-                Update(torch.randn(RANK, len(part.columns)), torch.randn(len(part.rows), RANK), 1e-4)
+        loras = {
+            projection.module_id: [
+                LoraWeights(torch.randn(RANK, len(part.columns)), torch.randn(len(part.rows), RANK), 1e-4)
                 for part in projection.slices
             ]
             for projection in projections - {layout.head}
-            if all(spelling.expert is None for spelling in projection.slices[0].spellings)
+            if all(weight_name.expert is None for weight_name in projection.slices[0].weight_names)
         }
-        return ResidentAdapter(
-            self._kernels.pack_adapter(AdapterTensors(updates)), self._spec.vocab_size, False, [], []
+        return LoadedAdapter(
+            self._kernels.pack_adapter(AdapterTensors(loras)), self._spec.vocab_size, False, [], []
         )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from graft_server.distributed.parallel_state import Meeting
+from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_server.worker.step import LAST_SAMPLED, NO_ADAPTER, NewRequest, Step, StepRow
@@ -27,15 +27,15 @@ def random_tokens(count, seed=0):
 class Generation:
     prompt: list
     adapter: int = NO_ADAPTER
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     adapter_start: int = 0
     # The prompt's from its second token on, then the generated ones.
-    outcomes: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
 
     def assert_agrees(self, reference, **options):
         scored = len(self.prompt) - 1
-        logprobs = [outcome.logprob for outcome in self.outcomes]
-        generated = [outcome.token for outcome in self.outcomes[scored:]]
+        logprobs = [output.logprob for output in self.outputs]
+        generated = [output.token for output in self.outputs[scored:]]
         assert_greedy_agrees(
             reference, self.prompt, logprobs[:scored], generated, logprobs[scored:], **options
         )
@@ -54,13 +54,19 @@ class Driver:
         device="cpu",
         **options,
     ):
-        heads = read_config(model).spec.heads
+        heads = read_config(model).spec.num_heads
         bounds = tuple(heads * each // shards for each in range(shards + 1))
         limits = {"max_step_tokens": 2048, "max_total_tokens": 2048}
         plan = Plan(str(model), "", dtype, kernels, bounds, blocks, **limits | options)
-        meeting = Meeting(rendezvous, ranks_on_node=2 if rendezvous else 1)
-        self.shard = Shard(plan, model, torch.device(device), rank, meeting)
-        self.shard.record_graphs()
+        self.shard = Shard(
+            plan,
+            model,
+            torch.device(device),
+            rank,
+            Rendezvous(rendezvous),
+            ranks_on_node=2 if rendezvous else 1,
+        )
+        self.shard.capture_graphs()
         # For tensors this small, torch's threads only get in each other's way.
         torch.set_num_threads(1)
         self._handles = itertools.count(1)
@@ -83,7 +89,7 @@ class Driver:
         for rows in itertools.zip_longest(*schedules):
             rows = [row for row in rows if row]
             for row, result in zip(rows, self.shard.runner.run(Step(rows, added)), strict=True):
-                generations[row.request].outcomes += result.outcomes
+                generations[row.request].outputs += result.outputs
             added = []
         return generations
 

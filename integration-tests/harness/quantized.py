@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from graft_server.models.config import read_config
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import Slice, Spelling
+from graft_server.weights.layout import WeightName, WeightSlice
 
 FIXTURES = Path(__file__).parents[2] / "server/tests/quantized"
 
@@ -34,8 +34,10 @@ def dequantized(model, shapes, quantize=""):
     checkpoint = Checkpoint(model, read_config(model, quantize).quantization)
 
     def read(name, shape, expert):
-        spelling = Spelling(name, tuple(shape), expert=expert)
-        return checkpoint.matrix(Slice((spelling,), range(shape[-2]), range(shape[-1]), quantizable=True))
+        weight_name = WeightName(name, tuple(shape), expert=expert)
+        return checkpoint.matrix(
+            WeightSlice((weight_name,), range(shape[-2]), range(shape[-1]), quantizable=True)
+        )
 
     return {
         name: torch.stack([read(name, shape, each) for each in range(shape[0])])

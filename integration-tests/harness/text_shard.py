@@ -20,8 +20,8 @@ class TextShard:
         config = read_config(model)
         self._exports = tempfile.TemporaryDirectory()
         folder = Path(self._exports.name)
-        export_tokenizer(model, folder, config.tokenizer_purpose, config_override)
-        plan = Plan(str(model), "", "float32", "auto", (0, config.spec.heads), 4, 512, 512)
+        export_tokenizer(model, folder, config.export_options, config_override)
+        plan = Plan(str(model), "", "float32", "auto", (0, config.spec.num_heads), 4, 512, 512)
         self._shard = Shard(plan, model, torch.device("cpu"), tokenizer_folder=folder)
         self._handles = itertools.count(1)
         self._files = {NO_ADAPTER: folder / "tokenizer.json"}

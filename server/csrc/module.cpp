@@ -10,12 +10,12 @@
 
 #include <cmath>
 
-#include "attention.h"
-#include "embedding.h"
-#include "experts.h"
-#include "pointwise.h"
-#include "product.h"
-#include "sampling.h"
+#include "ops/attention.h"
+#include "ops/embedding.h"
+#include "ops/linear.h"
+#include "ops/moe.h"
+#include "ops/pointwise.h"
+#include "ops/sampling.h"
 
 namespace nb = nanobind;
 
@@ -46,46 +46,48 @@ template <class T>
 using Table = nb::ndarray<const T, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 // A quantized slice, and the tensors that it keeps alive until it is packed.
-struct Coded {
+struct QuantizedSource {
   Table<uint8_t> codes;
   Table<float> scales;
   // Floats come as their bytes.
   std::optional<Table<uint8_t>> zeros;
   int inputs;
-  std::shared_ptr<Coding> coding = std::make_shared<Coding>();
+  std::shared_ptr<Quantization> quantization = std::make_shared<Quantization>();
 
-  Coded(Code code, Table<uint8_t> codes, Table<float> scales, std::optional<Table<uint8_t>> zeros, int inputs,
-        std::vector<int> order, const Numbers& values)
+  QuantizedSource(QuantType code, Table<uint8_t> codes, Table<float> scales,
+                  std::optional<Table<uint8_t>> zeros, int inputs, std::vector<int> order,
+                  const Numbers& values)
       : codes(codes), scales(scales), zeros(zeros), inputs(inputs) {
-    coding->code = code;
-    const int columns = codes.shape(1) * 8 / coding->bits(), groups = scales.shape(1);
+    quantization->code = code;
+    const int columns = codes.shape(1) * 8 / quantization->bits(), groups = scales.shape(1);
     require(groups > 0 && columns % (32 * groups) == 0 && scales.shape(0) == codes.shape(0) &&
-                (zeros ? zeros->size() : 0) == scales.size() * coding->zero_bytes(),
+                (zeros ? zeros->size() : 0) == scales.size() * quantization->zero_bytes(),
             "the scales and zeros do not fit the codes");
     require(order.empty()
                 ? inputs <= columns
                 : int(order.size()) == columns && *std::min_element(order.begin(), order.end()) >= 0,
             "the order does not fit the codes");
-    coding->groups = groups, coding->group = columns / groups, coding->order = std::move(order);
-    if (code != Code::table && code != Code::rough_table) return;
+    quantization->groups = groups, quantization->group = columns / groups,
+    quantization->order = std::move(order);
+    if (code != QuantType::table && code != QuantType::rough_table) return;
     require(values.size() == 16, "a table has sixteen values");
     uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
     for (size_t i = 0; i < sizeof(Bits); ++i) {
       const int value = std::lround(values[i % 16] * kTableUnit);
       low[i] = value, high[i] = value >> 8;
     }
-    coding->low_bytes = read<Bits>(low), coding->high_bytes = read<Bits>(high);
+    quantization->low_bytes = read<Bits>(low), quantization->high_bytes = read<Bits>(high);
   }
 };
 
-Source source_of(const Coded& coded) {
-  return {coded.codes.data(),
+Source source_of(const QuantizedSource& quantized) {
+  return {quantized.codes.data(),
           Type::float32,
-          int(coded.codes.shape(0)),
-          coded.inputs,
-          coded.coding,
-          coded.scales.data(),
-          coded.zeros ? coded.zeros->data() : nullptr};
+          int(quantized.codes.shape(0)),
+          quantized.inputs,
+          quantized.quantization,
+          quantized.scales.data(),
+          quantized.zeros ? quantized.zeros->data() : nullptr};
 }
 
 std::optional<View> view_of(const std::optional<Buffer>& buffer) {
@@ -99,7 +101,7 @@ struct Program {
 };
 
 using SliceArguments = std::optional<std::tuple<Weights, int, float, Numbers, Numbers>>;
-using UpdateArguments = std::tuple<int, Weights, std::vector<SliceArguments>>;
+using LoraArguments = std::tuple<int, Weights, std::vector<SliceArguments>>;
 
 using RowsArguments = std::optional<std::pair<std::vector<int>, Weights>>;
 
@@ -107,13 +109,13 @@ std::optional<TokenRows<Source>> rows_of(const RowsArguments& table) {
   return table ? std::optional(TokenRows<Source>{table->first, source_of(table->second)}) : std::nullopt;
 }
 
-void make_adapter(Adapter* self, const std::vector<UpdateArguments>& arguments,
-                  const RowsArguments& embedding, const RowsArguments& head) {
+void make_adapter(Adapter* self, const std::vector<LoraArguments>& arguments, const RowsArguments& embedding,
+                  const RowsArguments& head) {
   AdapterParts<Source> parts{{}, rows_of(embedding), rows_of(head)};
-  for (const auto& [site, a, slices] : arguments) {
-    auto& update = parts.updates[site] = {source_of(a), {}};
+  for (const auto& [module_id, a, slices] : arguments) {
+    auto& lora = parts.loras[module_id] = {source_of(a), {}};
     for (const SliceArguments& slice : slices) {
-      auto& expansion = update.slices.emplace_back();
+      auto& expansion = lora.slices.emplace_back();
       if (!slice) continue;
       const auto& [b, first_rank, scale, gain, shift] = *slice;
       expansion = Expansion<Source>{source_of(b), first_rank, scale, gain, shift};
@@ -152,18 +154,18 @@ void bind_data(nb::module_& module) {
       .value("float16", Type::float16)
       .value("bfloat16", Type::bfloat16)
       .value("float8", Type::float8);
-  nb::enum_<Code>(module, "Code")
-      .value("int4", Code::int4)
-      .value("int8", Code::int8)
-      .value("fp8", Code::fp8)
-      .value("table", Code::table)
-      .value("rough_table", Code::rough_table)
-      .value("hqq4", Code::hqq4)
-      .value("hqq3", Code::hqq3)
-      .value("hqq2", Code::hqq2);
-  nb::class_<Coded>(module, "Coded")
-      .def(nb::init<Code, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int, std::vector<int>,
-                    Numbers>());
+  nb::enum_<QuantType>(module, "QuantType")
+      .value("int4", QuantType::int4)
+      .value("int8", QuantType::int8)
+      .value("fp8", QuantType::fp8)
+      .value("table", QuantType::table)
+      .value("rough_table", QuantType::rough_table)
+      .value("hqq4", QuantType::hqq4)
+      .value("hqq3", QuantType::hqq3)
+      .value("hqq2", QuantType::hqq2);
+  nb::class_<QuantizedSource>(module, "QuantizedSource")
+      .def(nb::init<QuantType, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int,
+                    std::vector<int>, Numbers>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
@@ -171,24 +173,24 @@ void bind_data(nb::module_& module) {
       .value("relu", Activation::relu);
   nb::class_<Engine>(module, "Engine").def(nb::init<int, bool>());
   nb::class_<Buffer>(module, "Buffer").def(nb::init<decltype(Buffer::array)>(), nb::arg().noconvert());
-  nb::class_<Cache>(module, "Cache")
+  nb::class_<KvCache>(module, "Cache")
       .def(nb::init<Type, int, int, int>())
-      .def("view", &Cache::view)
-      .def("set_scales", &Cache::set_scales)
-      .def_prop_ro("nbytes", &Cache::bytes);
+      .def("view", &KvCache::view)
+      .def("set_scales", &KvCache::set_scales)
+      .def_prop_ro("nbytes", &KvCache::bytes);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
   nb::class_<Batch>(module, "Batch")
       .def("__init__", make_batch, nb::keep_alive<1, 2>())
       .def_prop_ro("tokens", &Batch::tokens);
   nb::class_<Linear>(module, "Linear")
       .def("__init__",
-           [](Linear* self, Engine& engine, const std::vector<std::variant<Coded, Weights>>& slices,
-              Numbers bias, int site) {
+           [](Linear* self, Engine& engine, const std::vector<std::variant<QuantizedSource, Weights>>& slices,
+              Numbers bias, int module_id) {
              std::vector<Source> sources;
              for (const auto& slice : slices) {
                sources.push_back(std::visit([](const auto& each) { return source_of(each); }, slice));
              }
-             new (self) Linear(engine.pool, engine.weights, sources, std::move(bias), site);
+             new (self) Linear(engine.pool, engine.weights, sources, std::move(bias), module_id);
            })
       .def_prop_ro("nbytes", &Linear::bytes);
 }
@@ -208,22 +210,24 @@ void bind_programs(nb::module_& module) {
           },
           Released());
 
-  module.def("embed", [](std::shared_ptr<Linear> table, int first, std::optional<int> site, float scale,
-                         Buffer out) { return Program{{embed(table, first, site, scale, out)}, {out}}; });
+  module.def("embed",
+             [](std::shared_ptr<Linear> table, int first, std::optional<int> module_id, float scale,
+                Buffer out) { return Program{{embed(table, first, module_id, scale, out)}, {out}}; });
   module.def("norm", [](Buffer residual, std::optional<Buffer> delta, float delta_scale, Numbers weight,
-                        Numbers bias, float epsilon, bool centered, int site, Buffer out) {
-    return Program{{norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, site, out)},
-                   {residual, delta, out}};
+                        Numbers bias, float epsilon, bool centered, int module_id, Buffer out) {
+    return Program{
+        {norm(residual, view_of(delta), delta_scale, weight, bias, epsilon, centered, module_id, out)},
+        {residual, delta, out}};
   });
-  module.def("norm_heads", [](Buffer x, int first, int width, int head_size, Numbers weight, Numbers bias,
-                              float epsilon, bool centered, int site) {
-    return Program{{norm_heads(x, first, width, head_size, weight, bias, epsilon, centered, site)}, {x}};
+  module.def("qk_norm", [](Buffer x, int first, int width, int head_size, Numbers weight, Numbers bias,
+                           float epsilon, bool centered, int module_id) {
+    return Program{{qk_norm(x, first, width, head_size, weight, bias, epsilon, centered, module_id)}, {x}};
   });
   module.def("add", [](Buffer x, std::optional<Buffer> gate, Buffer out) {
     return Program{{add(x, view_of(gate), out)}, {x, gate, out}};
   });
-  module.def("turn", [](Buffer frequencies, float amplitude, Buffer out) {
-    return Program{{turn(frequencies, amplitude, out)}, {frequencies, out}};
+  module.def("rope_cos_sin", [](Buffer inv_freq, float attention_scaling, Buffer out) {
+    return Program{{rope_cos_sin(inv_freq, attention_scaling, out)}, {inv_freq, out}};
   });
   module.def("linear", [](Buffer x, std::shared_ptr<Linear> weight, Buffer out) {
     return Program{{linear(x, weight, out)}, {x, out}};
@@ -231,17 +235,18 @@ void bind_programs(nb::module_& module) {
   module.def("activate", [](Buffer x, Activation activation, Buffer out) {
     return Program{{activate(x, activation, out)}, {x, out}};
   });
-  module.def("rotate_and_cache",
-             [](Buffer qkv, std::optional<Buffer> angles, std::shared_ptr<Cache> cache, bool interleaved) {
-               return Program{{rotate_and_cache(qkv, view_of(angles), cache, interleaved)}, {qkv, angles}};
+  module.def("rope_and_cache",
+             [](Buffer qkv, std::optional<Buffer> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved) {
+               return Program{{rope_and_cache(qkv, view_of(cos_sin), cache, interleaved)}, {qkv, cos_sin}};
              });
-  module.def("attention", [](Buffer qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds,
+  module.def("attention", [](Buffer qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds,
                              float scale, int window, bool causal, float soft_cap, Buffer out) {
     return Program{{attention(qkv, cache, head_bounds, scale, window, causal, soft_cap, out)}, {qkv, out}};
   });
-  module.def("experts", [](Buffer x, Buffer scores, int top_k, Linears gate_up, Linears down,
-                           Activation activation, Buffer out, bool normalized) {
-    return Program{{experts(x, scores, top_k, gate_up, down, activation, out, normalized)}, {x, scores, out}};
+  module.def("fused_moe", [](Buffer x, Buffer scores, int top_k, Linears gate_up, Linears down,
+                             Activation activation, Buffer out, bool renormalize) {
+    return Program{{fused_moe(x, scores, top_k, gate_up, down, activation, out, renormalize)},
+                   {x, scores, out}};
   });
 }
 
@@ -254,30 +259,30 @@ void bind_sampling(nb::module_& module) {
         if (adapter.head) overwrite_logits(engine, x, *adapter.head, logits);
       },
       Released());
-  using Narrowing = std::tuple<int, float, int, float, float, float>;
+  using LogitsFilter = std::tuple<int, float, int, float, float, float>;
   module.def(
-      "narrow",
-      [](Engine& engine, const Buffer& buffer, const std::vector<Narrowing>& rows) {
+      "filter_logits",
+      [](Engine& engine, const Buffer& buffer, const std::vector<LogitsFilter>& rows) {
         const View logits = buffer;
-        for (const Narrowing& row : rows)
+        for (const LogitsFilter& row : rows)
           require(get<0>(row) >= 0 && get<0>(row) < logits.rows, "no such row");
         engine.pool.run(rows.size(), [&](int index) {
           const auto [row, temperature, top_k, top_p, min_p, typical_p] = rows[index];
-          narrow(row_of(logits, row), temperature, top_k, top_p, min_p, typical_p);
+          filter_logits(row_of(logits, row), temperature, top_k, top_p, min_p, typical_p);
         });
       },
       Released());
   module.def(
-      "pick",
+      "sample",
       [](Engine& engine, const Buffer& buffer, const std::vector<double>& quantiles) {
         const View logits = buffer;
         require(int(quantiles.size()) <= logits.rows, "more quantiles than rows");
-        std::vector<std::tuple<int, float, double>> picks(quantiles.size());
-        engine.pool.run(picks.size(), [&](int row) {
-          const Pick picked = pick(row_of(logits, row), quantiles[row]);
-          picks[row] = {picked.token, logits[row][picked.token], picked.normalizer};
+        std::vector<std::tuple<int, float, double>> samples(quantiles.size());
+        engine.pool.run(samples.size(), [&](int row) {
+          const Sample sampled = sample(row_of(logits, row), quantiles[row]);
+          samples[row] = {sampled.token, logits[row][sampled.token], sampled.logsumexp};
         });
-        return picks;
+        return samples;
       },
       Released());
 }

@@ -5,14 +5,14 @@ from importlib.metadata import version
 import torch
 
 from graft_server.kernels.selection.selector import choose_kernels
-from graft_server.platforms.device import device_name, free_memory, pick_device, thread_count
+from graft_server.platforms.device import device_name, free_memory, select_device, thread_count
 from graft_server.platforms.gpus import gpu_fault, survey_gpus
 
 
 def describe_environment() -> list[str]:
     cpu, survey = torch.device("cpu"), survey_gpus()
     fault = gpu_fault(survey, 0, required=False)
-    device = cpu if fault else pick_device(0)
+    device = cpu if fault else select_device(0)
     features = sorted(name for name, present in torch.cpu.get_capabilities().items() if present is True)
     lines = [
         f"torch: {version('torch')}, built for CUDA {torch.version.cuda or 'none'}",

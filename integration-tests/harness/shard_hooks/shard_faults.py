@@ -44,10 +44,10 @@ def install(command):
         os._exit(7)
     if (cues / "script").exists():
         follow_script(cues / "script")
-    from graft_server.worker.model_runner import Runner
+    from graft_server.worker.model_runner import ModelRunner
     from graft_server.worker.shard import Shard
 
-    start, prepare = Runner.start, Shard.prepare_adapter
+    start, prepare = ModelRunner.start, Shard.prepare_adapter
 
     def faulty_start(self, step):
         cue = cues / f"rank {rank}"
@@ -75,4 +75,4 @@ def install(command):
             strike("SIGSEGV")
         return prepare(self, handle, files, *rest)
 
-    Runner.start, Shard.prepare_adapter = faulty_start, faulty_prepare
+    ModelRunner.start, Shard.prepare_adapter = faulty_start, faulty_prepare

@@ -1,20 +1,20 @@
-"""What an adapter does to a whole model, free of how its trainer spelled that and of ranks."""
+"""What an adapter does to a whole model, free of its trainer's names and of ranks."""
 
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from graft_server.adapters.peft.tensors import Module
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import Layout, matrix
+from graft_server.weights.layout import ModelLayout, matrix
 
 
 @dataclass(frozen=True)
 class BaseModel:
     id: str
-    spec: Spec
-    layout: Layout
+    spec: ModelSpec
+    layout: ModelLayout
     checkpoint: Checkpoint
 
     @property
@@ -25,7 +25,7 @@ class BaseModel:
     def table(self, of_head: bool) -> Tensor:
         """All rows of the embedding or the head, mapped from the checkpoint."""
         spec = self.spec
-        shares_embedding = spec.tied_head or not of_head
+        shares_embedding = spec.tie_word_embeddings or not of_head
         names = spec.names.in_body(spec.names.embedding) * shares_embedding + [spec.names.head]
         return self.checkpoint.matrix(matrix(names, spec.vocab_size, spec.hidden_size))
 
@@ -56,7 +56,7 @@ class TableChange:
 
 
 @dataclass
-class Changes:
+class AdapterChanges:
     vocab_size: int
     # By the parameter's name.
     matrices: dict[str, MatrixChange] = field(default_factory=dict)

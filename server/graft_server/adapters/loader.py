@@ -3,20 +3,20 @@
 from pathlib import Path
 
 from graft_server.adapters.changes import BaseModel
-from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge, read_merge
 from graft_server.adapters.peft.reader import read_adapter
-from graft_server.adapters.sharding.adapter import own_share
+from graft_server.adapters.sharding.adapter import shard_adapter
 from graft_server.adapters.sharding.vocabulary import row_biases
 from graft_server.kernels.interface import Kernels
 
 
-def load_adapter(files: Path | Merge, base: BaseModel, kernels: Kernels) -> ResidentAdapter:
+def load_adapter(files: Path | Merge, base: BaseModel, kernels: Kernels) -> LoadedAdapter:
     changes = read_merge(files, base) if isinstance(files, Merge) else read_adapter(files, base)[1]
-    tensors = own_share(changes, base)
+    tensors = shard_adapter(changes, base)
     changes_head = bool(tensors.head) or changes.vocab_size != base.spec.vocab_size
     packed = kernels.pack_adapter(tensors)
-    return ResidentAdapter(
+    return LoadedAdapter(
         packed,
         changes.vocab_size,
         changes_head,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
-from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
+from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange
 from graft_server.adapters.peft.reader import read_adapter
 
 STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
@@ -29,22 +29,23 @@ class Merge:
     majority_sign_method: str = "total"
 
 
-def read_merge(merge: Merge, base: BaseModel) -> Changes:
+def read_merge(merge: Merge, base: BaseModel) -> AdapterChanges:
     if merge.strategy not in STRATEGIES or merge.majority_sign_method not in SIGN_METHODS:
         raise RefusalError(
             f"A merge's strategy is one of {STRATEGIES}, and its sign method of {SIGN_METHODS}."
         )
     if merge.strategy != "linear" and not merge.density > 0:
         raise RefusalError(f"{merge.strategy} with a density of 0 keeps nothing. Give a density in (0, 1].")
-    merged = Changes(base.spec.vocab_size)
+    merged = AdapterChanges(base.spec.vocab_size)
     terms: dict[str, list[MatrixChange]] = {}
-    # Trainers spell one parameter in several ways. The first spelling stands for all.
-    spelled: dict[tuple[object, ...], str] = {}
+    # Trainers name one parameter in several ways. The first name stands for all.
+    first_names: dict[tuple[object, ...], str] = {}
     for number, (folder, weight) in enumerate(zip(merge.folders, merge.weights, strict=True), 1):
         changes = _read_plain(folder, base, f"Adapter {number} of the merge")
         merged.warnings += changes.warnings
         matrices = {
-            spelled.setdefault(_identity(name, base), name): each for name, each in changes.matrices.items()
+            first_names.setdefault(_identity(name, base), name): each
+            for name, each in changes.matrices.items()
         }
         for name, each in (
             *matrices.items(),
@@ -56,7 +57,7 @@ def read_merge(merge: Merge, base: BaseModel) -> Changes:
 
     # As in PEFT, one adapter alone is only weighted.
     is_sum = merge.strategy == "linear" or len(merge.folders) == 1
-    places = [place for name in spelled.values() for place in base.layout.places(name)]
+    places = [place for name in first_names.values() for place in base.layout.places(name)]
     if not is_sum and len(set(places)) < len(places):
         raise RefusalError(
             f"{merge.strategy} cannot merge experts that one adapter stacks and another holds apart. "
@@ -69,10 +70,10 @@ def read_merge(merge: Merge, base: BaseModel) -> Changes:
 
 
 def _identity(parameter: str, base: BaseModel) -> tuple[object, ...]:
-    return base.layout.placements[parameter][0].spelling.shape, *base.layout.places(parameter)
+    return base.layout.placements[parameter][0].weight_name.shape, *base.layout.places(parameter)
 
 
-def _read_plain(folder: Path, base: BaseModel, which: str) -> Changes:
+def _read_plain(folder: Path, base: BaseModel, which: str) -> AdapterChanges:
     try:
         _, changes = read_adapter(folder, base)
     except RefusalError as error:

@@ -14,85 +14,85 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 from graft_server.kernels.interface import Batch, Op
 
 # Ranks meet after loading, which takes some nodes much longer than others.
-MEETING_TIME = timedelta(hours=1)
+RENDEZVOUS_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """How a rank finds the others. The protocol's `LoadRequest` documents the fields."""
 
-    rendezvous: str = ""
+    url: str = ""
     interface: str = ""
-    ranks_on_node: int = 1
 
 
 @dataclass
-class Ranks:
-    """A stage's ranks split each of its layers, and all but `connect` and the hand-overs stay among them."""
+class ParallelState:
+    """The ranks of a pipeline stage are one tensor-parallel group. Collectives stay within it."""
 
-    rank: int
+    tp_rank: int
     # Rank r has query heads [head_bounds[r], head_bounds[r + 1]).
     head_bounds: tuple[int, ...]
-    stage: int = 0
+    pp_rank: int = 0
     # Stage s has layers [layer_bounds[s], layer_bounds[s + 1]). May be empty if there is one stage.
     layer_bounds: tuple[int, ...] = ()
     _group: distributed.ProcessGroup | None = field(default=None, init=False)
 
     @property
-    def stages(self) -> int:
+    def pp_size(self) -> int:
         return max(1, len(self.layer_bounds) - 1)
 
     @property
-    def in_first_stage(self) -> bool:
-        return self.stage == 0
+    def is_first_stage(self) -> bool:
+        return self.pp_rank == 0
 
     @property
-    def in_last_stage(self) -> bool:
-        return self.stage == self.stages - 1
+    def is_last_stage(self) -> bool:
+        return self.pp_rank == self.pp_size - 1
 
     def layers(self, total: int) -> range:
-        return range(*self.layer_bounds[self.stage : self.stage + 2] or (total,))
+        return range(*self.layer_bounds[self.pp_rank : self.pp_rank + 2] or (total,))
 
     @property
-    def count(self) -> int:
+    def tp_size(self) -> int:
         return len(self.head_bounds) - 1
 
     @property
     def heads(self) -> range:
-        return range(self.head_bounds[self.rank], self.head_bounds[self.rank + 1])
+        return range(self.head_bounds[self.tp_rank], self.head_bounds[self.tp_rank + 1])
 
-    def shares(self, size: int) -> list[range]:
+    def partitions(self, size: int) -> list[range]:
         return [
-            range(size * rank // self.count, size * (rank + 1) // self.count) for rank in range(self.count)
+            range(size * rank // self.tp_size, size * (rank + 1) // self.tp_size)
+            for rank in range(self.tp_size)
         ]
 
-    def share(self, size: int) -> range:
-        return self.shares(size)[self.rank]
+    def partition(self, size: int) -> range:
+        return self.partitions(size)[self.tp_rank]
 
-    def connect(self, meeting: Meeting, device: torch.device) -> None:
-        rank, size = self._rank_in(self.stage), self.stages * self.count
+    def connect(self, rendezvous: Rendezvous, device: torch.device) -> None:
+        rank, size = self._rank_in(self.pp_rank), self.pp_size * self.tp_size
         if size == 1:
             return
         # Left alone, both listen on an address that other machines can reach.
-        interface = meeting.interface or ("lo0" if sys.platform == "darwin" else "lo")
+        interface = rendezvous.interface or ("lo0" if sys.platform == "darwin" else "lo")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         backend = "nccl" if device.type == "cuda" else "gloo"
-        store = _open_store(meeting.rendezvous, rank, size)
+        store = _open_store(rendezvous.url, rank, size)
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-        if self.stages > 1 and self.count > 1:
-            self._group, _ = distributed.new_subgroups(self.count)
+        if self.pp_size > 1 and self.tp_size > 1:
+            self._group, _ = distributed.new_subgroups(self.tp_size)
 
-    def take_over(self, states: Tensor) -> None:
+    def recv_hidden_states(self, states: Tensor) -> None:
         """From the stage before. Every rank of a stage has all of the states, so each has one partner."""
-        distributed.recv(states, self._rank_in(self.stage - 1))
+        distributed.recv(states, self._rank_in(self.pp_rank - 1))
 
-    def hand_over(self, states: Tensor) -> None:
-        distributed.send(states, self._rank_in(self.stage + 1))
+    def send_hidden_states(self, states: Tensor) -> None:
+        distributed.send(states, self._rank_in(self.pp_rank + 1))
 
-    def sum(self, buffer: Tensor) -> list[Op]:
+    def all_reduce(self, buffer: Tensor) -> list[Op]:
         """Replaces each rank's part of a sum with the whole."""
-        if self.count == 1:
+        if self.tp_size == 1:
             return []
 
         def run(batch: Batch) -> None:
@@ -108,37 +108,39 @@ class Ranks:
 
         return [run]
 
-    def join_columns(self, part: Tensor, whole: Tensor) -> Op:
-        """Fills `whole` from each rank's share of its columns."""
-        shares = self.shares(whole.shape[1])
-        padded = part.new_zeros(len(part), max(map(len, shares)))
+    def all_gather(self, part: Tensor, whole: Tensor) -> Op:
+        """Fills `whole` from each rank's partition of its columns."""
+        partitions = self.partitions(whole.shape[1])
+        padded = part.new_zeros(len(part), max(map(len, partitions)))
 
         def run(batch: Batch) -> None:
             padded[: batch.tokens, : part.shape[1]] = part[: batch.tokens]
-            for share, columns in zip(shares, self._gather(padded[: batch.tokens]), strict=True):
-                whole[: batch.tokens, share.start : share.stop] = columns[:, : len(share)]
+            for partition, columns in zip(partitions, self._gather(padded[: batch.tokens]), strict=True):
+                whole[: batch.tokens, partition.start : partition.stop] = columns[:, : len(partition)]
 
         return run
 
     def _gather(self, own: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(own) for _ in range(self.count)]
+        parts = [torch.empty_like(own) for _ in range(self.tp_size)]
         distributed.all_gather(parts, own, group=self._group)
         return parts
 
     def _rank_in(self, stage: int) -> int:
-        return stage * self.count + self.rank
+        return stage * self.tp_size + self.tp_rank
 
 
-def _open_store(rendezvous: str, rank: int, size: int) -> Store:
-    if rendezvous.startswith("file://"):
-        store = FileStore(rendezvous.removeprefix("file://"), size)
-        store.set_timeout(MEETING_TIME)
+def _open_store(url: str, rank: int, size: int) -> Store:
+    if url.startswith("file://"):
+        store = FileStore(url.removeprefix("file://"), size)
+        store.set_timeout(RENDEZVOUS_TIMEOUT)
         return store
-    url = urlsplit(rendezvous)
-    assert url.hostname and url.port
+    address = urlsplit(url)
+    assert address.hostname and address.port
     listener = None
     if rank == 0:
         # Left alone, the store listens on every interface.
-        family = socket.AF_INET6 if ":" in url.hostname else socket.AF_INET
-        listener = socket.create_server((url.hostname, url.port), family=family).detach()
-    return TCPStore(url.hostname, url.port, size, rank == 0, MEETING_TIME, master_listen_fd=listener)
+        family = socket.AF_INET6 if ":" in address.hostname else socket.AF_INET
+        listener = socket.create_server((address.hostname, address.port), family=family).detach()
+    return TCPStore(
+        address.hostname, address.port, size, rank == 0, RENDEZVOUS_TIMEOUT, master_listen_fd=listener
+    )

@@ -26,13 +26,13 @@ Batch: TypeAlias = Any
 
 Op: TypeAlias = Callable[[Batch], None]
 # Waits for each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
-Picks: TypeAlias = Callable[[], list[tuple[int, float, float]]]
+PendingSamples: TypeAlias = Callable[[], list[tuple[int, float, float]]]
 
 
 class Row(NamedTuple):
     """One request's new tokens."""
 
-    # A back end that runs ahead also takes ~n for the token that `pick` last kept at n.
+    # An async back end also takes ~n for the token that `sample` last kept at n.
     tokens: list[int]
     start: int
     # One id for each cache group, block after block.
@@ -43,7 +43,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraWeights:
     """Turns one slice y = Wx + bias of a projection into gain * (y + scale * BAx) + shift."""
 
     a: Tensor
@@ -56,7 +56,7 @@ class Update:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """Rows of the embedding or the head that an adapter replaces or adds. No update applies to them."""
+    """Rows of the embedding or the head that an adapter replaces or adds. No LoRA applies to them."""
 
     # Ascending.
     ids: list[int]
@@ -67,11 +67,11 @@ class TokenRows:
 class AdapterTensors:
     """An adapter's share on one rank.
 
-    At the embedding's site, A has a row for each entry of the table. At a norm's site the rank is
+    For the embedding, A has a row for each entry of the table. For a norm the rank is
     zero, and the gain and shift take the place of the norm's weight and bias.
     """
 
-    updates: Mapping[int, Sequence[Update | None]]
+    loras: Mapping[int, Sequence[LoraWeights | None]]
     embedding: TokenRows | None = None
     head: TokenRows | None = None
     # Set on all ranks if the LoRA ranks of their shares may differ.
@@ -79,29 +79,29 @@ class AdapterTensors:
 
 
 @dataclass(frozen=True)
-class Norm:
+class NormWeights:
     weight: Tensor
     bias: Tensor | None
     epsilon: float
     # LayerNorm subtracts the mean; RMSNorm does not.
     centered: bool
-    site: int
+    module_id: int
 
 
 @dataclass(frozen=True)
-class Heads:
-    # KV head h serves query heads [bounds[h], bounds[h + 1]).
-    bounds: tuple[int, ...]
+class AttentionConfig:
+    # KV head h serves query heads [head_bounds[h], head_bounds[h + 1]).
+    head_bounds: tuple[int, ...]
     scale: float
     # How many tokens a token sees, itself included.
-    window: int | None = None
+    sliding_window: int | None = None
     causal: bool = True
     # A scaled score s becomes soft_cap * tanh(s / soft_cap).
     soft_cap: float | None = None
 
 
-class Narrowing(NamedTuple):
-    """Controls for one row of logits, applied in this order. Zero turns one off."""
+class LogitsFilter(NamedTuple):
+    """Filters for one row of logits, applied in this order. Zero turns one off."""
 
     row: int
     temperature: float
@@ -115,9 +115,11 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     # Whether kernels return before they have run, so that a step can start behind another.
-    runs_ahead: bool
+    is_async: bool
 
-    def pack_weight(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
+    def pack_weight(
+        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
+    ) -> Weight:
         """A fused projection, from its slices' [outputs, inputs] matrices.
 
         Quantized ones stay packed, and may differ in kind, group and order. A table is never quantized.
@@ -146,49 +148,51 @@ class Kernels(Protocol):
     def sequence(self, ops: Sequence[Op]) -> Op:
         """One op that runs these in order. They may include ops from elsewhere: collectives."""
 
-    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
+    def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
         """The same op, which a GPU replays as a graph for steps of single tokens within these bounds."""
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
-        """Looks up each token's id, with its adapter; or without a site, its position.
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
+        """Looks up each token's id, with its adapter; or without a module id, its position.
 
         The table holds the entries from `first` on, and any other gives zeros.
         """
 
-    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+    def norm(
+        self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
+    ) -> Op:
         """Adds the scaled delta to the residual, and writes its norm. `out` may be `residual`."""
 
-    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
+    def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> Op:
         """In place, each head among the columns alone. The weight is one head's, or all of theirs."""
 
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
         """out += x, times the sigmoid of the gate's first column if there is one."""
 
     def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
-        """With the update that each token's adapter has for the weight's site."""
+        """With the LoRA that each token's adapter has for the weight's module."""
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         """If x is twice as wide as out, its first half is activated and gates the second."""
 
-    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
-        """Writes each token's cosines and then its sines, times the amplitude.
+    def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
+        """Writes each token's cosines and then its sines, times `attention_scaling`.
 
-        `frequencies` is float32, with a row for each length from 1 up; the last serves all longer ones.
+        `inv_freq` is float32, with a row for each length from 1 up; the last serves all longer ones.
         A token's length is its prompt's, or its position + 1 if that is more.
         """
 
-    def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor | None, cache: Cache, interleaved: bool = False
+    def rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: Cache, interleaved: bool = False
     ) -> Op:
-        """`angles` is what `turn` wrote. It turns as many of a head's first features as it is wide.
+        """`cos_sin` is what `rope_cos_sin` wrote. Its width is the number of features that rotate.
 
         Among those, feature i pairs with i + half; or if interleaved, 2i with 2i + 1.
         """
 
-    def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
+    def attention(self, qkv: Tensor, cache: Cache, config: AttentionConfig, out: Tensor) -> Op:
         """Takes the queries from `qkv`, and every key and value from the cache."""
 
-    def experts(
+    def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
@@ -197,21 +201,23 @@ class Kernels(Protocol):
         down: Sequence[Weight],
         activation: Activation,
         out: Tensor,
-        normalized: bool = True,
+        renormalize: bool = True,
     ) -> Op:
-        """Each token takes its best experts, with a softmax over those if normalized, else over all."""
+        """Each token takes its best experts, with a softmax over those if `renormalize`, else over all."""
 
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
         """Computes the columns for which the adapter has head rows of its own."""
 
-    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    def apply_token_bitmask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
         """In each of these rows, token t gets -inf unless bit t % 8 of byte t / 8 is set."""
 
-    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
+    def filter_logits(self, logits: Tensor, rows: Sequence[LogitsFilter]) -> None:
         """In place; tokens that are left out get -inf."""
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
+    def sample(
+        self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None
+    ) -> PendingSamples:
         """Takes the token at each row's quantile, in the order of the ids; or if negative, the likeliest.
 
-        A back end that runs ahead keeps the tokens for the next step, from place `keep_at` on.
+        An async back end keeps the tokens for the next step, from place `keep_at` on.
         """

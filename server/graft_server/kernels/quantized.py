@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-Kind: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "hqq4", "hqq3", "hqq2"]
+QuantType: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "hqq4", "hqq3", "hqq2"]
 
-HQQ_KINDS: dict[Kind, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
-BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, **HQQ_KINDS}
+HQQ_KINDS: dict[QuantType, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
+BITS: dict[QuantType, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, **HQQ_KINDS}
 # Of the kinds whose codes are integers. The others have no zeros.
-ZERO_TYPES: dict[Kind, torch.dtype] = {
+ZERO_TYPES: dict[QuantType, torch.dtype] = {
     "int4": torch.uint8,
     "int8": torch.uint8,
     **dict.fromkeys(HQQ_KINDS, torch.float32),
@@ -30,7 +30,7 @@ _NF4 = (
 _FP4 = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 
 # What each code stands for, in float32.
-CODE_VALUES: dict[Kind, Tensor] = {
+CODE_VALUES: dict[QuantType, Tensor] = {
     **{kind: torch.arange(2.0 ** BITS[kind]) for kind in ZERO_TYPES},
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "nf4": torch.tensor(_NF4),
@@ -42,7 +42,7 @@ CODE_VALUES: dict[Kind, Tensor] = {
 class Quantized:
     """An [outputs, inputs] matrix whose weights are scale * (the code's value - zero)."""
 
-    kind: Kind
+    kind: QuantType
     # uint8 [outputs, bytes]. A row is one stream of bits, with the lowest first.
     codes: Tensor
     # float32 [outputs, groups], for equal runs of the stored columns.
@@ -79,7 +79,7 @@ class Quantized:
         codes, scales = self.codes.to(device, copy=True), self.scales.to(device, copy=True)
         return Quantized(self.kind, codes, scales, zeros, self.inputs, order)
 
-    def dense(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """In float32."""
         codes = unpack(self.codes, BITS[self.kind], self.columns)
         values = CODE_VALUES[self.kind].to(codes.device)[codes.int()].view(*self.scales.shape, -1)

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import Cache, Kernels, Norm, Op, Weight
+from graft_server.kernels.interface import Cache, Kernels, NormWeights, Op, Weight
 from graft_server.kernels.quantized import Quantized
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import NormPlace, Projection
+from graft_server.weights.layout import NormLayout, Projection
 
 
 def norm_parameters(
-    place: NormPlace, spec: Spec, checkpoint: Checkpoint, replaced: Mapping[str, Tensor]
+    place: NormLayout, spec: ModelSpec, checkpoint: Checkpoint, replaced: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor | None]:
     """This rank's weight and bias as the kernels apply them, from the checkpoint unless replaced."""
 
@@ -29,7 +29,7 @@ def norm_parameters(
     return own("weight", spec.norm_offset), own("bias", 0) if spec.norm_bias else None
 
 
-class CacheSlot(NamedTuple):
+class CachePlacement(NamedTuple):
     """Where a layer keeps its keys and values."""
 
     # Of all groups together.
@@ -57,8 +57,8 @@ class Binder:
             )
         return self._buffers[name, width]
 
-    def pack(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
-        weight = self.kernels.pack_weight(slices, bias, site)
+    def pack(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int) -> Weight:
+        weight = self.kernels.pack_weight(slices, bias, module_id)
         self.weight_bytes += weight.nbytes
         return weight
 
@@ -68,17 +68,19 @@ class Binder:
         if projection.biased:
             # Where ranks split the inputs, their results are summed, and only one adds the bias.
             bias = torch.cat([self.checkpoint.bias(each) * (each.columns.start == 0) for each in slices])
-        return self.pack([self.checkpoint.packed(each) for each in slices], bias, projection.site)
+        return self.pack([self.checkpoint.packed(each) for each in slices], bias, projection.module_id)
 
     def linear(self, x: Tensor, projection: Projection, out: Tensor) -> Op:
         return self.kernels.linear(x, self.weight(projection), out)
 
-    def norm(self, place: NormPlace, spec: Spec) -> Norm:
+    def norm(self, place: NormLayout, spec: ModelSpec) -> NormWeights:
         weight, bias = norm_parameters(place, spec, self.checkpoint, {})
-        return Norm(weight, bias, spec.norm_epsilon, spec.layer_norm, place.site)
+        return NormWeights(weight, bias, spec.norm_epsilon, spec.layer_norm, place.module_id)
 
-    def cache(self, slot: CacheSlot, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
-        if slot.memory not in self.caches:
+    def cache(self, placement: CachePlacement, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
+        if placement.memory not in self.caches:
             fp8 = self.checkpoint.quantization.fp8_cache
-            self.caches[slot.memory] = self.kernels.new_cache(slot.blocks, kv_heads, head_size, fp8)
-        return self.kernels.view_cache(self.caches[slot.memory], slot.group, slot.groups, scales)
+            self.caches[placement.memory] = self.kernels.new_cache(placement.blocks, kv_heads, head_size, fp8)
+        return self.kernels.view_cache(
+            self.caches[placement.memory], placement.group, placement.groups, scales
+        )

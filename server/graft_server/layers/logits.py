@@ -10,15 +10,15 @@ from torch import Tensor
 from graft_server.kernels.interface import Adapter, Row, Weight
 from graft_server.kernels.transfer import upload
 from graft_server.layers.binder import Binder
-from graft_server.layers.vocabulary import Head
-from graft_server.spec.model import Spec
+from graft_server.layers.vocabulary import ParallelLmHead
+from graft_server.spec.model import ModelSpec
 
 # Positions whose logits are held at once.
 LOGIT_TILE = 96
 
 
 class HeadAdapter(Protocol):
-    """As much of a `ResidentAdapter` as the head reads."""
+    """As much of a `LoadedAdapter` as the head reads."""
 
     @property
     def packed(self) -> Adapter: ...
@@ -31,7 +31,9 @@ class HeadAdapter(Protocol):
 
 
 class LogitsHead:
-    def __init__(self, binder: Binder, spec: Spec, head: Head, weight: Weight, hidden_states: Tensor) -> None:
+    def __init__(
+        self, binder: Binder, spec: ModelSpec, head: ParallelLmHead, weight: Weight, hidden_states: Tensor
+    ) -> None:
         self._kernels, self._spec, self._states = binder.kernels, spec, hidden_states
         self._chosen = binder.buffer("chosen states", spec.hidden_size, rows=LOGIT_TILE)
         self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)

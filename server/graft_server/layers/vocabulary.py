@@ -5,43 +5,49 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from graft_server.distributed.parallel_state import Ranks
+from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import Op, Weight
 from graft_server.layers.binder import Binder
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import EMBEDDING_SITE, Layout, Projection, matrix
+from graft_server.weights.layout import EMBEDDING_MODULE_ID, ModelLayout, Projection, matrix
 
 
-def settle_tying(spec: Spec, checkpoint: Checkpoint) -> Spec:
+def resolve_weight_tying(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
     """As in transformers, a head that was saved with other values wins over a config that ties it."""
     modules = (spec.names.head, *spec.names.in_body(spec.names.embedding))
     tables = [matrix([module], spec.vocab_size, spec.hidden_size) for module in modules]
     saved = list(filter(checkpoint.has, tables))
-    if not spec.tied_head or len(saved) < 2:
+    if not spec.tie_word_embeddings or len(saved) < 2:
         return spec
-    return replace(spec, tied_head=torch.equal(checkpoint.matrix(saved[0]), checkpoint.matrix(saved[1])))
+    return replace(
+        spec, tie_word_embeddings=torch.equal(checkpoint.matrix(saved[0]), checkpoint.matrix(saved[1]))
+    )
 
 
-class Embedding:
-    def __init__(self, spec: Spec, ranks: Ranks) -> None:
+class VocabParallelEmbedding:
+    def __init__(self, spec: ModelSpec, parallel: ParallelState) -> None:
         # A tied checkpoint may keep either name.
-        names = spec.names.in_body(spec.names.embedding) + [spec.names.head] * spec.tied_head
-        own = matrix(names, spec.vocab_size, spec.hidden_size, rows=ranks.share(spec.vocab_size))
-        self.table = Projection(EMBEDDING_SITE, (own,), biased=False)
+        names = spec.names.in_body(spec.names.embedding) + [spec.names.head] * spec.tie_word_embeddings
+        own = matrix(names, spec.vocab_size, spec.hidden_size, rows=parallel.partition(spec.vocab_size))
+        self.table = Projection(EMBEDDING_MODULE_ID, (own,), biased=False)
         self._scale = spec.embedding_scale
-        self._ranks = ranks
+        self._parallel = parallel
 
-    def load(self, binder: Binder, bias: Tensor | None = None, site: int = EMBEDDING_SITE) -> Weight:
-        return binder.pack([binder.checkpoint.matrix(self.table.slices[0])], bias, site)
+    def load(
+        self, binder: Binder, bias: Tensor | None = None, module_id: int = EMBEDDING_MODULE_ID
+    ) -> Weight:
+        return binder.pack([binder.checkpoint.matrix(self.table.slices[0])], bias, module_id)
 
     def bind(self, binder: Binder, table: Weight, out: Tensor) -> list[Op]:
         first = self.table.slices[0].rows.start
-        lookup = binder.kernels.embed(table, out, first=first, scale=self._scale, site=self.table.site)
-        return [lookup, *self._ranks.sum(out)]
+        lookup = binder.kernels.embed(
+            table, out, first=first, scale=self._scale, module_id=self.table.module_id
+        )
+        return [lookup, *self._parallel.all_reduce(out)]
 
 
-def bind_positions(binder: Binder, spec: Spec, out: Tensor) -> Op:
+def bind_positions(binder: Binder, spec: ModelSpec, out: Tensor) -> Op:
     """Looks up learned positions. Every rank has the whole table."""
     names = spec.names
 
@@ -53,27 +59,29 @@ def bind_positions(binder: Binder, spec: Spec, out: Tensor) -> Op:
     if names.token_type_embedding:
         # An input is one segment, so every token has the first type.
         table = table + read(names.token_type_embedding, spec.token_types)[0]
-    positions = binder.pack([table], None, EMBEDDING_SITE)
-    return binder.kernels.embed(positions, out, first=-spec.first_position, scale=1, site=None)
+    positions = binder.pack([table], None, EMBEDDING_MODULE_ID)
+    return binder.kernels.embed(positions, out, first=-spec.first_position, scale=1, module_id=None)
 
 
-class Head:
-    def __init__(self, spec: Spec, ranks: Ranks, layout: Layout) -> None:
-        own = matrix([spec.names.head], spec.vocab_size, spec.hidden_size, rows=ranks.share(spec.vocab_size))
+class ParallelLmHead:
+    def __init__(self, spec: ModelSpec, parallel: ParallelState, layout: ModelLayout) -> None:
+        own = matrix(
+            [spec.names.head], spec.vocab_size, spec.hidden_size, rows=parallel.partition(spec.vocab_size)
+        )
         layout.head = self._projection = layout.add(own, biased=spec.head_bias)
-        self._tied = spec.tied_head
-        self._ranks = ranks
+        self._tied = spec.tie_word_embeddings
+        self._parallel = parallel
 
-    def load(self, binder: Binder, embedding: Embedding) -> Weight:
+    def load(self, binder: Binder, embedding: VocabParallelEmbedding) -> Weight:
         """If it is tied, it serves as the embedding's table too."""
         if not self._tied:
             return binder.weight(self._projection)
         # A lookup ignores the bias.
         bias = binder.checkpoint.bias(self._projection.slices[0]) if self._projection.biased else None
-        return embedding.load(binder, bias, self._projection.site)
+        return embedding.load(binder, bias, self._projection.module_id)
 
     def bind(self, binder: Binder, weight: Weight, x: Tensor, logits: Tensor) -> list[Op]:
-        if self._ranks.count == 1:
+        if self._parallel.tp_size == 1:
             return [binder.kernels.linear(x, weight, logits)]
         own = binder.buffer("own logits", self._projection.outputs, rows=len(logits))
-        return [binder.kernels.linear(x, weight, own), self._ranks.join_columns(own, logits)]
+        return [binder.kernels.linear(x, weight, own), self._parallel.all_gather(own, logits)]

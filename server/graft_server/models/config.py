@@ -15,10 +15,10 @@ from graft_server.layers.rope import Rope
 from graft_server.models.families import FAMILIES
 from graft_server.models.rope_config import read_ropes
 from graft_server.pooling.config import EmbeddingConfig, read_embedding_config
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_server.text.generation_config import read_suppressed_tokens
-from graft_server.text.options import Purpose
-from graft_server.weights.quantization.config import Scheme, read_scheme
+from graft_server.text.options import ExportOptions
+from graft_server.weights.quantization.config import QuantizationConfig, read_quantization_config
 
 ARCHITECTURE_ENDINGS = {
     "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
@@ -30,19 +30,19 @@ ARCHITECTURE_ENDINGS = {
 @dataclass(frozen=True)
 class ModelConfig:
     model_type: str
-    spec: Spec
+    spec: ModelSpec
     dtype: torch.dtype
     # For each layer; empty if positions are learned.
     ropes: tuple[Rope, ...]
     # None unless sentence-transformers saved it.
     embedding: EmbeddingConfig | None
-    quantization: Scheme
+    quantization: QuantizationConfig
     suppressed_tokens: tuple[int, ...] = ()
 
     @property
-    def tokenizer_purpose(self) -> Purpose:
+    def export_options(self) -> ExportOptions:
         spec, embedding = self.spec, self.embedding.input if self.embedding else None
-        return Purpose(spec.task == "generate", spec.vocab_size, spec.max_positions, embedding)
+        return ExportOptions(spec.task == "generate", spec.vocab_size, spec.max_positions, embedding)
 
 
 def read_config(folder: Path, quantize: str = "") -> ModelConfig:
@@ -74,16 +74,16 @@ def read_config(folder: Path, quantize: str = "") -> ModelConfig:
     )
     return ModelConfig(
         config.model_type,
-        replace(spec, max_positions=max([spec.max_positions, *(rope.reach for rope in ropes)])),
+        replace(spec, max_positions=max([spec.max_positions, *(rope.max_positions for rope in ropes)])),
         dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
         ropes,
         read_embedding_config(folder) if spec.task == "embed" else None,
-        read_scheme(folder, stated, quantize),
+        read_quantization_config(folder, stated, quantize),
         tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
     )
 
 
-def _ropes(config: Any, spec: Spec) -> tuple[Rope, ...]:
+def _ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
     if not spec.names.position_embedding:
         return read_ropes(config, spec)
     if getattr(config, "rope_scaling", None):

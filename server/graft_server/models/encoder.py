@@ -5,22 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graft_server.distributed.parallel_state import Ranks
+from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Row
-from graft_server.layers.binder import Binder, CacheSlot
-from graft_server.layers.transformer_layer import Block
-from graft_server.layers.vocabulary import Embedding, bind_positions
-from graft_server.spec.model import Spec
-from graft_server.weights.layout import Layout, matrix
+from graft_server.layers.binder import Binder, CachePlacement
+from graft_server.layers.transformer_layer import TransformerLayer
+from graft_server.layers.vocabulary import VocabParallelEmbedding, bind_positions
+from graft_server.spec.model import ModelSpec
+from graft_server.weights.layout import ModelLayout, matrix
 
 
 class Encoder:
-    def __init__(self, spec: Spec, ranks: Ranks) -> None:
+    def __init__(self, spec: ModelSpec, parallel: ParallelState) -> None:
         self.spec = spec
-        self._embedding = Embedding(spec, ranks)
-        self.layout = layout = Layout(self._embedding.table)
+        self._embedding = VocabParallelEmbedding(spec, parallel)
+        self.layout = layout = ModelLayout(self._embedding.table)
         self._first_norm = layout.add_norm(spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,))
-        self._blocks = [Block(spec, layer, ranks, layout) for layer in range(spec.layers)]
+        self._layers = [TransformerLayer(spec, layer, parallel, layout) for layer in range(spec.num_layers)]
         classifier = matrix([spec.names.head], len(spec.labels), spec.hidden_size)
         self._classifier = layout.add(classifier, biased=True) if spec.labels else None
 
@@ -33,10 +33,10 @@ class Encoder:
             kernels.norm(states, delta, 1, binder.norm(self._first_norm, spec), states),
         ]
         # Nothing outlives a layer, so all share one cache. At worst each token is a row with a block.
-        cache = self._blocks[0].attention.new_cache(binder, CacheSlot(binder.step_tokens))
-        for block in self._blocks:
-            ops += block.bind_norms_last(binder, states, cache, delta)
-            if block is self._blocks[0]:
+        cache = self._layers[0].attention.new_cache(binder, CachePlacement(binder.step_tokens))
+        for layer in self._layers:
+            ops += layer.bind_post_norm(binder, states, cache, delta)
+            if layer is self._layers[0]:
                 self._first_layer = kernels.sequence(list(ops))
         self._outputs = states
         if self._classifier:
@@ -45,7 +45,7 @@ class Encoder:
         self._kernels = kernels
         self._body = kernels.sequence(ops)
 
-    def rehearse(self, tokens: int, context: int) -> None:
+    def profile_run(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
         inputs = [([0] * min(context, tokens - first), None) for first in range(0, tokens, context)]
         self._first_layer(self._kernels.new_batch(_with_blocks(inputs)))

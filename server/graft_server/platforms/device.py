@@ -14,7 +14,7 @@ from graft_server.platforms.gpus import gpu_fault, survey_gpus
 CGROUP = Path("/sys/fs/cgroup")
 
 
-def pick_device(rank: int, wanted: str = "auto") -> torch.device:
+def select_device(rank: int, wanted: str = "auto") -> torch.device:
     """A GPU that is there but cannot be used is refused: serving on the CPU would hide it."""
     if wanted == "cpu":
         return torch.device("cpu")

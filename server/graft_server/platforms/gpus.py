@@ -16,7 +16,7 @@ WAY_OUT = "To serve without a GPU, use --device cpu."
 
 
 @dataclass(frozen=True)
-class Survey:
+class GpuSurvey:
     # Whether the process was given a GPU, whatever torch makes of it.
     visible: bool
     # The compute capability of each GPU that torch can open.
@@ -30,7 +30,7 @@ class Survey:
     torch_targets: tuple[str, ...] = ()
 
 
-def survey_gpus() -> Survey:
+def survey_gpus() -> GpuSurvey:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         complaint, usable = "", []
@@ -41,7 +41,7 @@ def survey_gpus() -> Survey:
             complaint = first_line(error)
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     visible = bool(usable) or (not hidden and any(Path("/dev").glob("nvidia[0-9]*")))
-    return Survey(
+    return GpuSurvey(
         visible,
         tuple(usable),
         complaint or next((str(each.message).split(". ")[0] for each in caught), ""),
@@ -51,7 +51,7 @@ def survey_gpus() -> Survey:
     )
 
 
-def gpu_fault(survey: Survey, rank: int, required: bool) -> str | None:
+def gpu_fault(survey: GpuSurvey, rank: int, required: bool) -> str | None:
     """Why this rank cannot start, with the way out. None also where there is no GPU and none is required."""
     if not survey.visible:
         return f"--device cuda finds no GPU. In a container, add --gpus all. {WAY_OUT}" if required else None
@@ -69,7 +69,7 @@ def gpu_fault(survey: Survey, rank: int, required: bool) -> str | None:
     return None
 
 
-def _why_unopened(survey: Survey) -> str:
+def _why_unopened(survey: GpuSurvey) -> str:
     if survey.driver is None:
         return "its driver's libcuda does not load. Install NVIDIA's driver, or its container toolkit."
     major, minor = survey.driver

@@ -16,7 +16,7 @@ TRANSFORMER_CONFIGS = tuple(
 )
 AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
 # An adapter's author writes these lists, and every request of the step waits while they run.
-MOST_MODULES = MOST_POOLING_MODES = 16
+MAX_MODULES = MAX_POOLING_MODES = 16
 # Each mode with the switch that older configs set for it, in the order in which those are joined.
 POOLING_SWITCHES = {
     "cls": "pooling_mode_cls_token",
@@ -41,7 +41,7 @@ LENGTH_SETTINGS = (
     "max_seq_length",
 )
 # These choose how the same vector is computed, or apply only to `encode_query` and `encode_document`.
-IDLE_SETTINGS = frozenset(
+IGNORED_SETTINGS = frozenset(
     """add_pooling_layer attn_implementation backend document_length dtype query_length torch_dtype
     trust_remote_code unpad_inputs""".split()  # noqa: SIM905
 )
@@ -101,8 +101,8 @@ def _modules(folder: Path) -> list[Module]:
         ) from None
     if len(listed) < 2:
         raise RefusalError(f"{MODULES} has no Pooling module, so it defines no embedding. Add one.")
-    if len(listed) > MOST_MODULES:
-        raise RefusalError(f"{MODULES} lists {len(listed)} modules, and at most {MOST_MODULES} are served.")
+    if len(listed) > MAX_MODULES:
+        raise RefusalError(f"{MODULES} lists {len(listed)} modules, and at most {MAX_MODULES} are served.")
     modules = []
     for position, (name, path) in enumerate(listed):
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else None
@@ -138,9 +138,9 @@ def _pooling_modes(pooling: Module) -> tuple[str, ...]:
     switched = [mode for mode, switch in POOLING_SWITCHES.items() if pooling.settings.get(switch)]
     stated = pooling.settings.get("pooling_mode") or switched or "mean"
     modes = tuple(map(str, stated if isinstance(stated, list) else [stated]))
-    if len(modes) > MOST_POOLING_MODES:
+    if len(modes) > MAX_POOLING_MODES:
         raise RefusalError(
-            f"pooling_mode has {len(modes)} modes, and at most {MOST_POOLING_MODES} are served."
+            f"pooling_mode has {len(modes)} modes, and at most {MAX_POOLING_MODES} are served."
         )
     unknown = [mode for mode in modes if mode not in POOLING_SWITCHES] + [
         key
@@ -173,7 +173,7 @@ def _input_config(folder: Path, prompt: str) -> InputConfig:
     lengths = [_count(path, settings.pop(path, None)) for path in LENGTH_SETTINGS]
     do_lower_case = bool(settings.pop("do_lower_case", False))
     for path, value in settings.items():
-        if value not in (None, REQUIRED_VALUES.get(path)) and path.rpartition(".")[2] not in IDLE_SETTINGS:
+        if value not in (None, REQUIRED_VALUES.get(path)) and path.rpartition(".")[2] not in IGNORED_SETTINGS:
             raise RefusalError(
                 f"{file and file.name} sets {path} to {value!r:.80}, which is not served. Remove it if the "
                 "embeddings do not depend on it."

@@ -1,4 +1,4 @@
-"""The rarer controls. Each changes one row of logits in place, and reads nothing back from a GPU."""
+"""The rarer logits processors. Each changes one row of logits in place, and reads nothing back from a GPU."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from graft_server.kernels.transfer import upload
-from graft_server.sampling.params import Sampling, Watermark
+from graft_server.sampling.params import SamplingParams, Watermark
 
 WATERMARK_KEY = 15485863
 
@@ -25,11 +25,13 @@ def penalize_repetition(logits: Tensor, tokens: Sequence[int], penalty: float) -
     logits[seen] = torch.where(own < 0, own * penalty, own / penalty).clamp(-1e9, 1e9)
 
 
-def penalize_counts(logits: Tensor, tokens: Sequence[int], prompt_length: int, sampling: Sampling) -> None:
-    counted = tokens[prompt_length:] if sampling.openai_penalties else tokens
-    each_time = sampling.frequency_penalty / (1 if sampling.openai_penalties else len(tokens))
+def penalize_counts(
+    logits: Tensor, tokens: Sequence[int], prompt_length: int, params: SamplingParams
+) -> None:
+    counted = tokens[prompt_length:] if params.openai_penalties else tokens
+    each_time = params.frequency_penalty / (1 if params.openai_penalties else len(tokens))
     counts = Counter(counted).items()
-    add_bias(logits, {token: -each_time * count - sampling.presence_penalty for token, count in counts})
+    add_bias(logits, {token: -each_time * count - params.presence_penalty for token, count in counts})
 
 
 def add_bias(logits: Tensor, bias: Mapping[int, float]) -> None:

@@ -1,11 +1,11 @@
-"""How a request wants its tokens chosen. The protocol's `Sampling` documents the fields."""
+"""How a request wants its tokens chosen. The protocol's `SamplingParams` documents the fields."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     do_sample: bool = False
     seed: int = 0
     temperature: float = 0

@@ -1,4 +1,4 @@
-"""Applies each position's controls to its logits, and chooses or scores its token."""
+"""Applies each position's parameters to its logits, and samples or scores its token."""
 
 import math
 import struct
@@ -8,31 +8,31 @@ from hashlib import blake2b
 
 from torch import Tensor
 
-from graft_server.kernels.interface import Kernels, Narrowing
+from graft_server.kernels.interface import Kernels, LogitsFilter
 from graft_server.sampling import logits_processors
-from graft_server.sampling.params import Sampling, Watermark
+from graft_server.sampling.params import SamplingParams, Watermark
 
 GREEDY = -1.0
 
 
 @dataclass(slots=True)
-class Position:
-    sampling: Sampling
+class SamplingPosition:
+    params: SamplingParams
     # All of the request's tokens so far.
     tokens: Sequence[int]
     prompt_length: int
     # The token to score under the model's own distribution, or None to choose one.
     target: int | None = None
-    allowed: bytes | None = None
+    token_bitmask: bytes | None = None
 
     @property
     def reads_logits(self) -> bool:
-        """Whether its outcome holds more than the pick."""
-        return self.target is not None or self.sampling.raw_logprobs or self.sampling.top_logprobs > 0
+        """Whether its output holds more than the sampled token."""
+        return self.target is not None or self.params.raw_logprobs or self.params.top_logprobs > 0
 
 
 @dataclass(slots=True)
-class Outcome:
+class TokenOutput:
     token: int
     # NaN if the logits were no distribution.
     logprob: float
@@ -50,69 +50,69 @@ class Sampler:
         self._kernels = kernels
         self._watermark = watermark
 
-    def __call__(self, logits: Tensor, positions: Sequence[Position]) -> list[Outcome]:
+    def __call__(self, logits: Tensor, positions: Sequence[SamplingPosition]) -> list[TokenOutput]:
         return self.start(logits, positions)()
 
     def start(
-        self, logits: Tensor, positions: Sequence[Position], keep_at: int | None = None
-    ) -> Callable[[], list[Outcome]]:
+        self, logits: Tensor, positions: Sequence[SamplingPosition], keep_at: int | None = None
+    ) -> Callable[[], list[TokenOutput]]:
         """Changes the logits, of which each position has a row. Calling the result waits for the device."""
-        choosing = [(row, each) for row, each in enumerate(positions) if each.target is None]
-        raw = {row: logits[row : row + 1].clone() for row, each in choosing if each.sampling.raw_logprobs}
-        self._apply_controls(logits, choosing)
+        sampled = [(row, each) for row, each in enumerate(positions) if each.target is None]
+        raw = {row: logits[row : row + 1].clone() for row, each in sampled if each.params.raw_logprobs}
+        self._process_logits(logits, sampled)
         quantiles = [GREEDY] * len(positions)
-        for row, each in choosing:
-            if each.sampling.do_sample:
-                quantiles[row] = quantile(each.sampling.seed, len(each.tokens))
-        picks = self._kernels.pick(logits, quantiles, keep_at)
+        for row, each in sampled:
+            if each.params.do_sample:
+                quantiles[row] = quantile(each.params.seed, len(each.tokens))
+        samples = self._kernels.sample(logits, quantiles, keep_at)
         if not any(each.reads_logits for each in positions):
-            return lambda: [Outcome(token, logit - normalizer, []) for token, logit, normalizer in picks()]
+            return lambda: [
+                TokenOutput(token, logit - logsumexp, []) for token, logit, logsumexp in samples()
+            ]
 
         # The next step overwrites the logits, so these cannot wait.
-        outcomes = []
-        for row, (token, logit, normalizer) in enumerate(picks()):
+        outputs = []
+        for row, (token, logit, logsumexp) in enumerate(samples()):
             position, reported = positions[row], logits[row]
             if position.target is not None:
                 token, logit = position.target, float(reported[position.target])
-            elif row in raw and not math.isnan(normalizer):
+            elif row in raw and not math.isnan(logsumexp):
                 reported = raw[row][0]
-                logit, normalizer = float(reported[token]), self._kernels.pick(raw[row], [GREEDY])()[0][2]
-            top_logprobs = _likeliest(reported, normalizer, position.sampling.top_logprobs)
-            outcomes.append(Outcome(token, logit - normalizer, top_logprobs))
-        return lambda: outcomes
+                logit, logsumexp = float(reported[token]), self._kernels.sample(raw[row], [GREEDY])()[0][2]
+            top_logprobs = _top_logprobs(reported, logsumexp, position.params.top_logprobs)
+            outputs.append(TokenOutput(token, logit - logsumexp, top_logprobs))
+        return lambda: outputs
 
-    def _apply_controls(self, logits: Tensor, choosing: Sequence[tuple[int, Position]]) -> None:
-        narrowings, masks = [], {}
-        for row, position in choosing:
-            sampling = position.sampling
-            if sampling.watermark:
+    def _process_logits(self, logits: Tensor, sampled: Sequence[tuple[int, SamplingPosition]]) -> None:
+        filters, masks = [], {}
+        for row, position in sampled:
+            params = position.params
+            if params.watermark:
                 logits_processors.add_watermark(logits[row], position.tokens[-1], self._watermark)
-            if sampling.repetition_penalty not in (0, 1):
-                logits_processors.penalize_repetition(
-                    logits[row], position.tokens, sampling.repetition_penalty
-                )
-            if sampling.frequency_penalty or sampling.presence_penalty:
+            if params.repetition_penalty not in (0, 1):
+                logits_processors.penalize_repetition(logits[row], position.tokens, params.repetition_penalty)
+            if params.frequency_penalty or params.presence_penalty:
                 logits_processors.penalize_counts(
-                    logits[row], position.tokens, position.prompt_length, sampling
+                    logits[row], position.tokens, position.prompt_length, params
                 )
-            if sampling.logit_bias:
-                logits_processors.add_bias(logits[row], sampling.logit_bias)
-            if len(position.tokens) - position.prompt_length < sampling.min_tokens:
-                logits_processors.add_bias(logits[row], dict.fromkeys(sampling.end_tokens, -math.inf))
-            if position.allowed is not None:
-                masks[row] = position.allowed
-            cuts = min(sampling.top_k, logits.shape[1]), sampling.top_p, sampling.min_p, sampling.typical_p
-            if sampling.temperature not in (0, 1) or any(cuts):
-                narrowings.append(Narrowing(row, sampling.temperature, *cuts))
+            if params.logit_bias:
+                logits_processors.add_bias(logits[row], params.logit_bias)
+            if len(position.tokens) - position.prompt_length < params.min_tokens:
+                logits_processors.add_bias(logits[row], dict.fromkeys(params.end_tokens, -math.inf))
+            if position.token_bitmask is not None:
+                masks[row] = position.token_bitmask
+            cuts = min(params.top_k, logits.shape[1]), params.top_p, params.min_p, params.typical_p
+            if params.temperature not in (0, 1) or any(cuts):
+                filters.append(LogitsFilter(row, params.temperature, *cuts))
         if masks:
-            self._kernels.keep_allowed(logits, masks)
-        if narrowings:
-            self._kernels.narrow(logits, narrowings)
+            self._kernels.apply_token_bitmask(logits, masks)
+        if filters:
+            self._kernels.filter_logits(logits, filters)
 
 
-def _likeliest(logits: Tensor, normalizer: float, count: int) -> list[tuple[int, float]]:
+def _top_logprobs(logits: Tensor, logsumexp: float, count: int) -> list[tuple[int, float]]:
     if not count:
         return []
     values, tokens = logits.topk(min(count, len(logits)))
     pairs = zip(tokens.tolist(), values.tolist(), strict=True)
-    return [(token, value - normalizer) for token, value in pairs if math.isfinite(value - normalizer)]
+    return [(token, value - logsumexp) for token, value in pairs if math.isfinite(value - logsumexp)]

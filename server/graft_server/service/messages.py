@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from graft_proto import shard_pb2 as pb
-from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from graft_server.spec.cache_groups import CacheGroup
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, RowResult, Step, StepRow
@@ -30,7 +30,7 @@ def read_adapter_files(message: pb.PrepareAdapterRequest) -> Path | Merge:
     return Merge(**_values(message.merge, Merge, folders=list(map(Path, message.merge.folders))))
 
 
-def write_adapter(adapter: ResidentAdapter) -> pb.PreparedAdapter:
+def write_adapter(adapter: LoadedAdapter) -> pb.PreparedAdapter:
     message = pb.PreparedAdapter(
         bytes=adapter.nbytes,
         warnings=[each.encode(errors="replace").decode() for each in adapter.warnings],
@@ -74,10 +74,10 @@ def read_step(message: pb.Step) -> Step:
             message.requests, zip(*columns, strict=True), strict=True
         )
     ]
-    for row, drafts in zip(rows, message.draft_counts, strict=True):
-        row.drafts = drafts
+    for row, num_draft_tokens in zip(rows, message.draft_counts, strict=True):
+        row.num_draft_tokens = num_draft_tokens
     for mask in message.masks:
-        rows[mask.row].allowed = mask.allowed
+        rows[mask.row].token_bitmask = mask.allowed
     added = [
         NewRequest(
             new.id,
@@ -100,14 +100,14 @@ def read_step(message: pb.Step) -> Step:
 
 
 def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
-    outcomes = [outcome for result in results for outcome in result.outcomes]
-    top_logprobs = [pair for outcome in outcomes for pair in outcome.top_logprobs]
+    outputs = [output for result in results for output in result.outputs]
+    top_logprobs = [pair for output in outputs for pair in output.top_logprobs]
     return pb.StepReply(
         epoch=step.epoch,
         number=step.number,
-        tokens=[outcome.token for outcome in outcomes],
-        logprobs=[outcome.logprob for outcome in outcomes],
-        top_counts=[len(outcome.top_logprobs) for outcome in outcomes],
+        tokens=[output.token for output in outputs],
+        logprobs=[output.logprob for output in outputs],
+        top_counts=[len(output.top_logprobs) for output in outputs],
         top_tokens=[token for token, _ in top_logprobs],
         top_logprobs=[logprob for _, logprob in top_logprobs],
         failures=[
@@ -117,10 +117,10 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
     )
 
 
-def _read_sampling(message: pb.Sampling) -> Sampling:
-    return Sampling(
+def _read_sampling(message: pb.Sampling) -> SamplingParams:
+    return SamplingParams(
         **_values(
-            message, Sampling, logit_bias=dict(message.logit_bias), end_tokens=tuple(message.end_tokens)
+            message, SamplingParams, logit_bias=dict(message.logit_bias), end_tokens=tuple(message.end_tokens)
         )
     )
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def made_ahead(items: Callable[[], Iterable[Item]]) -> Iterator[Item]:
+def prefetched(items: Callable[[], Iterable[Item]]) -> Iterator[Item]:
     """Yields the items, which a thread of their own makes without waiting to be asked."""
     made: SimpleQueue[tuple[Item] | Exception | None] = SimpleQueue()
 

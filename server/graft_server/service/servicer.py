@@ -20,12 +20,12 @@ from grpc_interceptor.exceptions import FailedPrecondition, GrpcException
 from graft_common.errors import RefusalError, first_line
 from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
-from graft_server.distributed.parallel_state import Meeting
+from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import read_traits
 from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
-from graft_server.platforms.device import device_name, free_memory, pick_device, use_device
+from graft_server.platforms.device import device_name, free_memory, select_device, use_device
 from graft_server.service.messages import (
     read_adapter_files,
     read_plan,
@@ -35,10 +35,10 @@ from graft_server.service.messages import (
     write_reply,
 )
 from graft_server.service.mirror import Mirror
-from graft_server.service.overlap import made_ahead
+from graft_server.service.overlap import prefetched
 from graft_server.spec.cache_groups import cache_groups
 from graft_server.text.export import export_tokenizer
-from graft_server.worker.model_runner import StartedStep
+from graft_server.worker.model_runner import AsyncStepOutput
 from graft_server.worker.shard import Shard, dtype_name
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
     @cached_property
     def _device(self) -> torch.device:
-        return pick_device(self._rank, self._wanted_device)
+        return select_device(self._rank, self._wanted_device)
 
     @property
     def _shard(self) -> Shard:
@@ -84,9 +84,9 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             packed_parameters=spec.projection_parameters if quantization.name else 0,
             packed_bytes=quantization.packed_bytes(spec.projections),
             fp8_cache=quantization.fp8_cache,
-            layers=spec.layers,
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
+            layers=spec.num_layers,
+            heads=spec.num_heads,
+            kv_heads=spec.num_kv_heads,
             head_size=spec.head_size,
             max_positions=spec.max_positions,
             block_size=BLOCK_SIZE,
@@ -94,7 +94,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             step_fixed_bytes=step_fixed_bytes(spec),
             adapter_parameters=spec.adapter_parameters,
             layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
-            // spec.layers,
+            // spec.num_layers,
             table_parameters=spec.vocab_size * spec.hidden_size,
             cache_groups=write_cache_groups(cache_groups(spec)),
             lacks_bfloat16=read_traits(device).lacks_bfloat16,
@@ -103,8 +103,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     def ExportTokenizer(self, request: pb.ExportTokenizerRequest, context: object) -> pb.ExportTokenizerReply:
         override = Path(request.tokenizer_config_path) if request.tokenizer_config_path else None
         folder = Path(request.model_folder)
-        purpose = read_config(folder).tokenizer_purpose
-        export_tokenizer(folder, Path(request.output_folder), purpose, override, request.trust_remote_code)
+        options = read_config(folder).export_options
+        export_tokenizer(folder, Path(request.output_folder), options, override, request.trust_remote_code)
         return pb.ExportTokenizerReply()
 
     def Load(self, request: pb.LoadRequest, context: object) -> pb.ShardState:
@@ -113,21 +113,27 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         tokenizer_folder = Path(request.tokenizer_folder) if request.rank == 0 else None
         if request.mirror_socket:
             self._mirror = Mirror(request.mirror_socket)
-        meeting = Meeting(request.rendezvous, request.interface, request.ranks_on_node)
+        rendezvous = Rendezvous(request.rendezvous, request.interface)
         self._loaded = Shard(
-            plan, Path(request.model_folder), device, request.rank, meeting, tokenizer_folder
+            plan,
+            Path(request.model_folder),
+            device,
+            request.rank,
+            rendezvous,
+            tokenizer_folder,
+            request.ranks_on_node,
         )
         return self._state()
 
     def ProfileRun(self, request: pb.ProfileRunRequest, context: object) -> pb.Measurement:
         with self._stepping:
-            self._shard.rehearse()
+            self._shard.profile_run()
         return pb.Measurement(free_memory_bytes=free_memory(self._device))
 
     def Warmup(self, request: pb.WarmupRequest, context: object) -> pb.ShardState:
         with self._stepping:
             if request.kv_blocks:
-                self._shard.resize_pool(request.kv_blocks)
+                self._shard.resize_kv_cache(request.kv_blocks)
             self._shard.warm_up()
         # Otherwise a full collection walks torch's million objects in the middle of some step.
         gc.freeze()
@@ -146,16 +152,16 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return write_adapter(self._shard.prepare_adapter(request.handle, files))
 
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
-        def start_steps() -> Iterator[tuple[pb.Step, StartedStep]]:
+        def start_steps() -> Iterator[tuple[pb.Step, AsyncStepOutput]]:
             runner = self._shard.runner
             with self._stepping:
                 try:
                     for step in request_iterator:
                         yield step, runner.start(read_step(step))
                 finally:
-                    runner.forget()
+                    runner.reset()
 
-        for step, started in made_ahead(start_steps) if self._shard.runs_ahead else start_steps():
+        for step, started in prefetched(start_steps) if self._shard.is_async else start_steps():
             results = started.results()
             yield write_reply(step, results if self._shard.has_results else ())
 

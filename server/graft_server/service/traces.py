@@ -50,41 +50,41 @@ class StepSpans(ServerInterceptor):
                 unanswered.append((step, time.time_ns()))
                 yield step
 
-        stays: dict[int, _Stay] = {}
+        spans: dict[int, _RequestSpan] = {}
         ended = 0
         try:
             for reply in run(stamped()):
                 step, arrived = unanswered.popleft()
                 began, ended = max(arrived, ended), time.time_ns()
-                self._note(stays, step, reply, began, ended)
+                self._note(spans, step, reply, began, ended)
                 yield reply
         finally:
-            for stay in stays.values():
-                stay.span.set_status(StatusCode.ERROR, "the stream of steps ended")
-                stay.end()
+            for request_span in spans.values():
+                request_span.span.set_status(StatusCode.ERROR, "the stream of steps ended")
+                request_span.end()
 
     def _note(
-        self, stays: dict[int, "_Stay"], step: pb.Step, reply: pb.StepReply, began: int, ended: int
+        self, spans: dict[int, "_RequestSpan"], step: pb.Step, reply: pb.StepReply, began: int, ended: int
     ) -> None:
         for request in step.dropped_requests:
-            if stay := stays.pop(request, None):
-                stay.end()
+            if request_span := spans.pop(request, None):
+                request_span.end()
         for new in step.added_requests:
             if new.traceparent:
                 parent = extract({"traceparent": new.traceparent})
                 span = self._tracer.start_span("steps", parent, SpanKind.SERVER, start_time=began)
                 span.set_attribute("graft.cached_tokens", len(new.cached_tokens))
-                stays[new.id] = _Stay(span, last_ns=ended)
+                spans[new.id] = _RequestSpan(span, last_ns=ended)
         for request, tokens in zip(step.requests, step.lengths, strict=True):
-            if stay := stays.get(request):
-                stay.add_step(tokens, len(step.requests), began, ended)
+            if request_span := spans.get(request):
+                request_span.add_step(tokens, len(step.requests), began, ended)
         for failure in reply.failures:
-            if stay := stays.get(step.requests[failure.row]):
-                stay.span.set_status(StatusCode.ERROR, failure.message)
+            if request_span := spans.get(step.requests[failure.row]):
+                request_span.span.set_status(StatusCode.ERROR, failure.message)
 
 
 @dataclass
-class _Stay:
+class _RequestSpan:
     """A sequence's time on this shard. One that is preempted has several."""
 
     span: Span

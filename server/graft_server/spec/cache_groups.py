@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 
 # Each has a block table for every request.
 MAX_GROUPS = 8
@@ -17,12 +17,12 @@ class CacheGroup:
     layers: tuple[int, ...]
 
 
-def cache_groups(spec: Spec) -> list[CacheGroup]:
+def cache_groups(spec: ModelSpec) -> list[CacheGroup]:
     """Groups of about one size, since a block is as large as the largest group needs."""
     if spec.task != "generate":
         return []
     by_window: dict[int | None, list[int]] = defaultdict(list)
-    for layer, window in enumerate(spec.windows or [None] * spec.layers):
+    for layer, window in enumerate(spec.sliding_windows or [None] * spec.num_layers):
         by_window[window].append(layer)
 
     def group_count(size: int) -> int:
@@ -32,8 +32,8 @@ def cache_groups(spec: Spec) -> list[CacheGroup]:
         """Full attention counts twice, since its padding is nearly all that a long request wastes."""
         return size * (group_count(size) + math.ceil(len(by_window.get(None, ())) / size))
 
-    sizes = [size for size in range(spec.layers, 0, -1) if group_count(size) <= MAX_GROUPS]
-    size = min(sizes, key=cost, default=spec.layers)
+    sizes = [size for size in range(spec.num_layers, 0, -1) if group_count(size) <= MAX_GROUPS]
+    size = min(sizes, key=cost, default=spec.num_layers)
     counts = {window: math.ceil(len(layers) / size) for window, layers in by_window.items()}
     # Dealt out in turn, so that each stage of a pipeline has about as many layers of each group.
     return [

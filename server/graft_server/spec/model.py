@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graft_server.kernels.interface import Activation
-from graft_server.spec.names import ExpertNames, Names
+from graft_server.spec.names import ExpertNames, ModuleNames
 
 Task: TypeAlias = Literal["generate", "embed", "classify"]
 
 
 @dataclass(frozen=True)
-class Spec:
-    names: Names
-    layers: int
+class ModelSpec:
+    names: ModuleNames
+    num_layers: int
     hidden_size: int
-    inner_size: int
-    heads: int
-    kv_heads: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
     head_size: int
     vocab_size: int
     max_positions: int
@@ -38,46 +38,54 @@ class Spec:
     # For each layer; empty if all take the inverse root of the head size.
     attention_scales: tuple[float, ...] = ()
     # For each layer; empty if all see the whole sequence.
-    windows: tuple[int | None, ...] = ()
-    # The share of a head's features that RoPE turns, and whether it pairs neighbours rather than halves.
-    rope_share: float = 1
+    sliding_windows: tuple[int | None, ...] = ()
+    # The share of a head's features that RoPE rotates, and whether it pairs neighbours rather than halves.
+    partial_rotary_factor: float = 1
     rope_interleaved: bool = False
     # Whether torchtune is known to pair neighbours instead. For Qwen it does not.
     torchtune_interleaves: bool = False
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
-    tied_head: bool = False
+    tie_word_embeddings: bool = False
     embedding_scale: float = 1
     residual_scale: float = 1
     logit_scale: float = 1
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_size: int = 0
-    shared_expert_size: int = 0
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
     # Whether the weights of a token's experts add up to one.
-    normalized_experts: bool = True
+    norm_topk_prob: bool = True
     # Layers that have a plain MLP although others have experts.
-    dense_layers: tuple[int, ...] = ()
+    mlp_only_layers: tuple[int, ...] = ()
     # The row of the position embedding that the first token takes.
     first_position: int = 0
     token_types: int = 0
     labels: tuple[str, ...] = ()
 
     def expert_names(self, layer: int) -> ExpertNames | None:
-        return None if layer in self.dense_layers else self.names.experts
+        return None if layer in self.mlp_only_layers else self.names.experts
 
     def mlp_sizes(self, layer: int) -> list[int]:
         """The inner size of each MLP in a layer."""
         if not self.expert_names(layer):
-            return [self.inner_size]
-        return [self.expert_size] * self.experts + [self.shared_expert_size] * bool(self.shared_expert_size)
+            return [self.intermediate_size]
+        return [self.moe_intermediate_size] * self.num_experts + [
+            self.shared_expert_intermediate_size
+        ] * bool(self.shared_expert_intermediate_size)
 
     @property
     def projections(self) -> Counter[tuple[int, int]]:
         """How many matrices of each [outputs, inputs] the layers have, apart from the experts' routers."""
-        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
-        shapes = Counter([(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)] * self.layers)
-        for layer in range(self.layers):
+        hidden, queries, keys = (
+            self.hidden_size,
+            self.num_heads * self.head_size,
+            self.num_kv_heads * self.head_size,
+        )
+        shapes = Counter(
+            [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)] * self.num_layers
+        )
+        for layer in range(self.num_layers):
             for inner in self.mlp_sizes(layer):
                 shapes.update([(inner, hidden)] * (2 if self.names.gate else 1) + [(hidden, inner)])
         return shapes
@@ -85,9 +93,13 @@ class Spec:
     @property
     def parameters(self) -> int:
         """Of the matrices, which are all but a thousandth."""
-        tables = 2 if self.task == "generate" and not self.tied_head else 1
+        tables = 2 if self.task == "generate" and not self.tie_word_embeddings else 1
         positions = self.max_positions if self.names.position_embedding else 0
-        rows = tables * self.vocab_size + positions + self.experts * (self.layers - len(self.dense_layers))
+        rows = (
+            tables * self.vocab_size
+            + positions
+            + self.num_experts * (self.num_layers - len(self.mlp_only_layers))
+        )
         return self.hidden_size * rows + self.projection_parameters
 
     @property

@@ -21,7 +21,7 @@ class ExpertNames:
 
 
 @dataclass(frozen=True)
-class Names:
+class ModuleNames:
     """Module names. The defaults are Llama's; those from `layer` on are relative to it.
 
     Projections that have one name are fused in one module, in the order in which they stand here.

@@ -8,13 +8,13 @@ from graft_common.errors import RefusalError
 from graft_server.pooling.config import InputConfig
 from graft_server.text.files import read_templates
 from graft_server.text.generation_config import read_stop_ids
-from graft_server.text.tokenizer_cache import Export, OwnTokenizers
+from graft_server.text.tokenizer_cache import ExportedTokenizer, TokenizerCache
 
 
 @dataclass(frozen=True)
-class OwnText:
+class AdapterTokenizer:
     # None for the base's.
-    tokenizer: Export | None
+    tokenizer: ExportedTokenizer | None
     # As in text.json.
     settings: dict[str, Any]
     # How many tokens the prefix of a text to embed takes.
@@ -23,12 +23,12 @@ class OwnText:
     differences: list[str]
 
 
-def read_own_text(
-    folder: Path, vocab_size: int, tokenizers: OwnTokenizers, embedding: InputConfig | None
-) -> OwnText:
-    base, own = tokenizers.base, tokenizers.of(folder, embedding)
+def read_adapter_tokenizer(
+    folder: Path, vocab_size: int, tokenizers: TokenizerCache, embedding: InputConfig | None
+) -> AdapterTokenizer:
+    base, own = tokenizers.base, tokenizers.get(folder, embedding)
     settings = {
-        "eos_token_ids": _stop_ids(folder, own, base, vocab_size) if tokenizers.purpose.generates else [],
+        "eos_token_ids": _stop_ids(folder, own, base, vocab_size) if tokenizers.options.generates else [],
         "special_tokens": own.settings["special_tokens"],
         "chat_templates": read_templates(folder) or base.settings["chat_templates"],
         # Without sentence-transformers' files, a limit in its tokenizer only served its training.
@@ -39,7 +39,7 @@ def read_own_text(
         "chat template": settings["chat_templates"] != base.settings["chat_templates"],
         "stop tokens": set(settings["eos_token_ids"]) != set(base.settings["eos_token_ids"]),
     }
-    return OwnText(
+    return AdapterTokenizer(
         own if differs["tokenizer"] else None,
         settings,
         own.settings["prompt_tokens"],
@@ -47,7 +47,7 @@ def read_own_text(
     )
 
 
-def _stop_ids(folder: Path, own: Export, base: Export, vocab_size: int) -> list[int]:
+def _stop_ids(folder: Path, own: ExportedTokenizer, base: ExportedTokenizer, vocab_size: int) -> list[int]:
     """Its generation config's, or else the base's; and its tokenizer's EOS."""
     own_ids, inherited = own.settings["added_tokens"], base.settings["eos_token_ids"]
     moved = {

@@ -14,8 +14,8 @@ from graft_common.files import read_object
 from graft_server.pooling.config import InputConfig
 from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
 from graft_server.text.generation_config import read_stop_ids, token_ids
-from graft_server.text.options import Purpose
-from graft_server.text.special_tokens import Frame, read_frame, set_frame
+from graft_server.text.options import ExportOptions
+from graft_server.text.special_tokens import SpecialTokens, read_special_tokens, set_special_tokens
 
 # Each makes transformers read a special token's name in a prompt as plain text.
 UNSERVED_SETTINGS = ("split_special_tokens", "sanitize_control_tokens")
@@ -26,11 +26,11 @@ MARKER = re.compile(r"<.+>|\[.+\]")
 def export_tokenizer(
     folder: Path,
     output: Path,
-    purpose: Purpose,
+    options: ExportOptions,
     config_override: Path | None = None,
     trust_remote_code: bool = False,
 ) -> None:
-    tokenizer = _load(folder, purpose, trust_remote_code)
+    tokenizer = _load(folder, options, trust_remote_code)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -49,10 +49,10 @@ def export_tokenizer(
 
     added_tokens = tokenizer.get_added_vocab()
     eos_id = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
-    stop_ids = _stop_ids(folder, added_tokens, eos_id, purpose) if purpose.generates else []
-    if purpose.generates:
-        _frame_as_prompt(tokenizer, stop_ids, read_object(folder / CONFIG) | override, purpose)
-    if purpose.embedding and purpose.embedding.do_lower_case:
+    stop_ids = _stop_ids(folder, added_tokens, eos_id, options) if options.generates else []
+    if options.generates:
+        _set_prompt_special_tokens(tokenizer, stop_ids, read_object(folder / CONFIG) | override, options)
+    if options.embedding and options.embedding.do_lower_case:
         backend.normalizer = normalizers.Sequence(
             [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
         )
@@ -63,16 +63,16 @@ def export_tokenizer(
         "eos_token_ids": stop_ids,
         "special_tokens": special,
         "chat_templates": templates,
-        "embedding_input": purpose.embedding and _embedding_input(tokenizer, purpose.embedding, purpose),
+        "embedding_input": options.embedding and _embedding_input(tokenizer, options.embedding, options),
         # The rest is for the shards.
         "added_tokens": added_tokens,
-        "adds_bos": tokenizer.bos_token_id in read_frame(backend).before,
-        "prompt_tokens": _prompt_tokens(tokenizer, purpose.embedding.prompt) if purpose.embedding else 0,
+        "adds_bos": tokenizer.bos_token_id in read_special_tokens(backend).before,
+        "prompt_tokens": _prompt_tokens(tokenizer, options.embedding.prompt) if options.embedding else 0,
     }
     (output / "text.json").write_text(json.dumps(text), encoding="utf-8")
 
 
-def _load(folder: Path, purpose: Purpose, trust_remote_code: bool) -> Any:
+def _load(folder: Path, options: ExportOptions, trust_remote_code: bool) -> Any:
     with tempfile.TemporaryDirectory() as staged:
         stage_tokenizer(folder, Path(staged))
         try:
@@ -90,7 +90,7 @@ def _load(folder: Path, purpose: Purpose, trust_remote_code: bool) -> Any:
     for name in UNSERVED_SETTINGS:
         if getattr(tokenizer, name, False):
             raise RefusalError(f"{CONFIG} sets {name}, which is not served. Remove it there.")
-    if purpose.generates:
+    if options.generates:
         _restore_text_used_as_padding(tokenizer)
     return tokenizer
 
@@ -107,35 +107,39 @@ def _restore_text_used_as_padding(tokenizer: Any) -> None:
     backend.__setstate__(json.dumps(state).encode())
 
 
-def _stop_ids(folder: Path, added_tokens: dict[str, int], eos_id: int | None, purpose: Purpose) -> list[int]:
+def _stop_ids(
+    folder: Path, added_tokens: dict[str, int], eos_id: int | None, options: ExportOptions
+) -> list[int]:
     """Tuning often changes the tokenizer's EOS and leaves the configs as they were, so either stops."""
     ends, stop_strings = read_stop_ids(folder, added_tokens)
     config = read_object(folder / "config.json")
     for stated in (config, config.get("text_config") or {}):
         ends = ends or token_ids(stated, "eos_token_id", "config.json")
-    own = [eos_id] if eos_id is not None and eos_id < purpose.vocab_size else []
+    own = [eos_id] if eos_id is not None and eos_id < options.vocab_size else []
     return list(dict.fromkeys(ends + stop_strings + own))
 
 
-def _frame_as_prompt(tokenizer: Any, stop_ids: list[int], config: dict[str, Any], purpose: Purpose) -> None:
+def _set_prompt_special_tokens(
+    tokenizer: Any, stop_ids: list[int], config: dict[str, Any], options: ExportOptions
+) -> None:
     """A training example ends in EOS, and a prompt must not."""
-    saved, bos = read_frame(tokenizer.backend_tokenizer), tokenizer.bos_token_id
+    saved, bos = read_special_tokens(tokenizer.backend_tokenizer), tokenizer.bos_token_id
     after = [each for each in saved.after if each not in stop_ids and each != tokenizer.eos_token_id]
     # transformers 5 overlooks this setting wherever there is a tokenizer.json.
     adds_bos = config.get("add_bos_token")
     if adds_bos is None:
         # It also drops BOS when it is told to add EOS.
-        adds_bos = bos in saved.before or (after != saved.after and purpose.base_adds_bos)
+        adds_bos = bos in saved.before or (after != saved.after and options.base_adds_bos)
     before = saved.before
     if bos is not None and bool(adds_bos) != (bos in before):
         before = [bos, *before] if adds_bos else [each for each in before if each != bos]
-    if Frame(before, after) != saved:
-        set_frame(tokenizer.backend_tokenizer, Frame(before, after))
+    if SpecialTokens(before, after) != saved:
+        set_special_tokens(tokenizer.backend_tokenizer, SpecialTokens(before, after))
 
 
-def _embedding_input(tokenizer: Any, stated: InputConfig, purpose: Purpose) -> dict[str, Any]:
+def _embedding_input(tokenizer: Any, stated: InputConfig, options: ExportOptions) -> dict[str, Any]:
     return {
-        "max_tokens": int(min(stated.max_seq_length or tokenizer.model_max_length, purpose.max_positions)),
+        "max_tokens": int(min(stated.max_seq_length or tokenizer.model_max_length, options.max_positions)),
         "truncate_left": tokenizer.truncation_side == "left",
         "prefix": stated.prompt,
     }

@@ -8,7 +8,7 @@ from graft_server.pooling.config import InputConfig
 
 
 @dataclass(frozen=True)
-class Purpose:
+class ExportOptions:
     generates: bool
     vocab_size: int
     max_positions: int

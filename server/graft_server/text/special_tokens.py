@@ -7,19 +7,19 @@ from typing import NamedTuple
 from tokenizers import Encoding, Tokenizer, processors
 
 
-class Frame(NamedTuple):
+class SpecialTokens(NamedTuple):
     before: list[int]
     after: list[int]
 
 
-def read_frame(backend: Tokenizer) -> Frame:
+def read_special_tokens(backend: Tokenizer) -> SpecialTokens:
     """By trial, since post-processors come in several kinds and may be nested."""
     framed: Encoding = backend.post_process(_one_token())
     text_at = framed.tokens.index("")
-    return Frame(framed.ids[:text_at], framed.ids[text_at + 1 :])
+    return SpecialTokens(framed.ids[:text_at], framed.ids[text_at + 1 :])
 
 
-def set_frame(backend: Tokenizer, frame: Frame) -> None:
+def set_special_tokens(backend: Tokenizer, frame: SpecialTokens) -> None:
     def names(ids: Sequence[int]) -> list[str]:
         return [f"token{each}" for each in ids]
 

@@ -20,7 +20,7 @@ from graft_common.errors import RefusalError
 from graft_common.files import read_json, read_object
 from graft_server.pooling.config import InputConfig
 from graft_server.text.files import COMPANIONS, CONFIG, VOCABULARIES, clean_bytes, is_spare
-from graft_server.text.options import Purpose
+from graft_server.text.options import ExportOptions
 
 # Settings that do not change how one text is split.
 IRRELEVANT = ("chat_template", "auto_map", "max_length", "padding_side")
@@ -30,7 +30,7 @@ BUILD_SECONDS = 120
 KEPT_UNUSED = 16
 
 
-class Export:
+class ExportedTokenizer:
     """What `export_tokenizer` wrote."""
 
     def __init__(self, folder: Path) -> None:
@@ -39,33 +39,33 @@ class Export:
         self.settings: dict[str, Any] = read_json(folder / "text.json")
 
 
-class OwnTokenizers:
-    def __init__(self, model_folder: Path, base_export: Path, purpose: Purpose) -> None:
-        self.base = Export(base_export)
-        self.purpose = replace(purpose, base_adds_bos=self.base.settings["adds_bos"])
+class TokenizerCache:
+    def __init__(self, model_folder: Path, base_export: Path, options: ExportOptions) -> None:
+        self.base = ExportedTokenizer(base_export)
+        self.options = replace(options, base_adds_bos=self.base.settings["adds_bos"])
         self._model_folder = model_folder
         self._work_folder = base_export
         self._lock = threading.Lock()
         # An export stays on disk while an adapter refers to it, or while it is among the recent ones.
-        self._alive: weakref.WeakValueDictionary[str, Export] = weakref.WeakValueDictionary()
-        self._recent: deque[Export] = deque(maxlen=KEPT_UNUSED)
+        self._alive: weakref.WeakValueDictionary[str, ExportedTokenizer] = weakref.WeakValueDictionary()
+        self._recent: deque[ExportedTokenizer] = deque(maxlen=KEPT_UNUSED)
         self._building = threading.Lock()
 
-    def of(self, folder: Path, embedding: InputConfig | None) -> Export:
+    def get(self, folder: Path, embedding: InputConfig | None) -> ExportedTokenizer:
         """`embedding` is the adapter's own, if it has one."""
         if not embedding and not any(
             (folder / name).exists() for name in (*VOCABULARIES, *COMPANIONS, CONFIG)
         ):
             return self.base
-        purpose = replace(self.purpose, embedding=embedding or self.purpose.embedding)
-        files = self._files(folder, purpose)
-        key = _key(files, purpose)
+        options = replace(self.options, embedding=embedding or self.options.embedding)
+        files = self._files(folder, options)
+        key = _key(files, options)
         if key == self._base_key:
             return self.base
         if export := self._find(key):
             return export
         with self._building:
-            export = self._find(key) or self._build(files, purpose)
+            export = self._find(key) or self._build(files, options)
             with self._lock:
                 self._alive[key] = export
                 self._recent.append(export)
@@ -73,18 +73,18 @@ class OwnTokenizers:
 
     @cached_property
     def _base_key(self) -> str:
-        return _key(self._files(self._model_folder, self.purpose), self.purpose)
+        return _key(self._files(self._model_folder, self.options), self.options)
 
-    def _find(self, key: str) -> Export | None:
+    def _find(self, key: str) -> ExportedTokenizer | None:
         with self._lock:
             return self._alive.get(key)
 
-    def _files(self, folder: Path, purpose: Purpose) -> dict[str, bytes]:
+    def _files(self, folder: Path, options: ExportOptions) -> dict[str, bytes]:
         """The base's stand in for what the adapter lacks, but vocabularies are never mixed."""
         has_vocabulary = any((folder / name).exists() for name in VOCABULARIES)
         sources = [folder] if has_vocabulary and (folder / CONFIG).exists() else [self._model_folder, folder]
         config = {key: value for source in sources for key, value in read_object(source / CONFIG).items()}
-        irrelevant = IRRELEVANT if purpose.embedding else IRRELEVANT + TRUNCATION
+        irrelevant = IRRELEVANT if options.embedding else IRRELEVANT + TRUNCATION
         # Paths in a config could name any file on this machine.
         kept = {
             key: config[key]
@@ -98,15 +98,15 @@ class OwnTokenizers:
                     files[name] = clean_bytes(source / name)
         return files
 
-    def _build(self, files: dict[str, bytes], purpose: Purpose) -> Export:
+    def _build(self, files: dict[str, bytes], options: ExportOptions) -> ExportedTokenizer:
         work = Path(tempfile.mkdtemp(dir=self._work_folder))
         try:
             with tempfile.TemporaryDirectory(dir=work) as staged:
                 for name, content in files.items():
                     Path(staged, name).write_bytes(content)
                 shutil.copyfile(self._model_folder / "config.json", Path(staged, "config.json"))
-                _export_apart(staged, work, purpose)
-            export = Export(work)
+                _export_apart(staged, work, options)
+            export = ExportedTokenizer(work)
         except BaseException:
             shutil.rmtree(work)
             raise
@@ -114,11 +114,11 @@ class OwnTokenizers:
         return export
 
 
-def _export_apart(staged: str, output: Path, purpose: Purpose) -> None:
+def _export_apart(staged: str, output: Path, options: ExportOptions) -> None:
     command = [sys.executable, "-P", "-m", "graft_server.text", staged, str(output)]
     try:
         ended = subprocess.run(
-            command, input=purpose.to_json(), capture_output=True, text=True, timeout=BUILD_SECONDS
+            command, input=options.to_json(), capture_output=True, text=True, timeout=BUILD_SECONDS
         )
     except subprocess.TimeoutExpired:
         raise RefusalError(f"The tokenizer takes over {BUILD_SECONDS} s to load. Save it again.") from None
@@ -128,8 +128,8 @@ def _export_apart(staged: str, output: Path, purpose: Purpose) -> None:
         )
 
 
-def _key(files: dict[str, bytes], purpose: Purpose) -> str:
-    digest = hashlib.sha256(purpose.to_json().encode())
+def _key(files: dict[str, bytes], options: ExportOptions) -> str:
+    digest = hashlib.sha256(options.to_json().encode())
     for name in sorted(files):
         digest.update(name.encode() + hashlib.sha256(files[name]).digest())
     return digest.hexdigest()

@@ -7,45 +7,45 @@ from torch import Tensor
 
 from graft_server.kernels.quantized import Quantized
 from graft_server.weights.files import TensorFiles, lacking
-from graft_server.weights.layout import Slice, Spelling, bias_name
+from graft_server.weights.layout import WeightName, WeightSlice, bias_name
 from graft_server.weights.quantization.cache_scales import read_cache_scales
-from graft_server.weights.quantization.config import IDLE_TENSORS, Scheme
-from graft_server.weights.quantization.format import Stored
+from graft_server.weights.quantization.config import IGNORED_TENSORS, QuantizationConfig
+from graft_server.weights.quantization.format import StoredMatrix
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, quantization: Scheme) -> None:
+    def __init__(self, folder: Path, quantization: QuantizationConfig) -> None:
         self.files = TensorFiles(folder)
         self.quantization = quantization
 
-    def has(self, part: Slice) -> bool:
-        return any(map(self._holds, part.spellings))
+    def has(self, part: WeightSlice) -> bool:
+        return any(map(self._holds, part.weight_names))
 
-    def packed(self, part: Slice) -> Tensor | Quantized:
+    def packed(self, part: WeightSlice) -> Tensor | Quantized:
         """As the kernels take it."""
-        spelling = next(filter(self._holds, part.spellings), None)
-        if not spelling:
-            raise lacking(part.spellings[0].parameter)
-        rows, columns = part.index(spelling)
-        own, rounding = self.quantization.format, self.quantization.rounding
-        if own and own.holds(stored := Stored(self.files, spelling)):
-            return own.read(stored).share(rows, columns)
-        if rounding and part.quantizable:
-            return rounding.share(self._floats(spelling), rows, columns)
-        return self._floats(spelling)[rows, columns]
+        weight_name = next(filter(self._holds, part.weight_names), None)
+        if not weight_name:
+            raise lacking(part.weight_names[0].parameter)
+        rows, columns = part.index(weight_name)
+        own, quantizer = self.quantization.format, self.quantization.quantizer
+        if own and own.holds(stored := StoredMatrix(self.files, weight_name)):
+            return own.read(stored).shard(rows, columns)
+        if quantizer and part.quantizable:
+            return quantizer.shard(self._floats(weight_name), rows, columns)
+        return self._floats(weight_name)[rows, columns]
 
-    def matrix(self, part: Slice) -> Tensor:
+    def matrix(self, part: WeightSlice) -> Tensor:
         """The values that the kernels compute with."""
         packed = self.packed(part)
-        return packed if isinstance(packed, Tensor) else packed.dense()
+        return packed if isinstance(packed, Tensor) else packed.dequantize()
 
-    def bias(self, part: Slice) -> Tensor:
-        for spelling in part.spellings:
-            if bias_name(spelling.parameter) in self.files:
-                return self.files.floats(bias_name(spelling.parameter), spelling.shape[:1])[
-                    part.index(spelling)[0]
+    def bias(self, part: WeightSlice) -> Tensor:
+        for weight_name in part.weight_names:
+            if bias_name(weight_name.parameter) in self.files:
+                return self.files.floats(bias_name(weight_name.parameter), weight_name.shape[:1])[
+                    part.index(weight_name)[0]
                 ]
-        raise lacking(bias_name(part.spellings[0].parameter))
+        raise lacking(bias_name(part.weight_names[0].parameter))
 
     def parameter(self, modules: Sequence[str], name: str, shape: tuple[int, ...]) -> Tensor:
         """Whole, of a module that goes by any of these names."""
@@ -59,14 +59,16 @@ class Checkpoint:
 
     def require_all_read(self, harmless: str) -> None:
         is_quantized = self.quantization.format or self.quantization.cache_format
-        self.files.require_all_read(f"{harmless}|{IDLE_TENSORS}" if is_quantized else harmless)
+        self.files.require_all_read(f"{harmless}|{IGNORED_TENSORS}" if is_quantized else harmless)
 
-    def _floats(self, spelling: Spelling) -> Tensor:
-        if spelling.transposed:
-            return self.files.floats(spelling.parameter, spelling.shape[::-1]).T
-        whole = self.files.floats(spelling.parameter, spelling.shape)
-        return whole if spelling.expert is None else whole[spelling.expert]
+    def _floats(self, weight_name: WeightName) -> Tensor:
+        if weight_name.transposed:
+            return self.files.floats(weight_name.parameter, weight_name.shape[::-1]).T
+        whole = self.files.floats(weight_name.parameter, weight_name.shape)
+        return whole if weight_name.expert is None else whole[weight_name.expert]
 
-    def _holds(self, spelling: Spelling) -> bool:
+    def _holds(self, weight_name: WeightName) -> bool:
         own = self.quantization.format
-        return spelling.parameter in self.files or bool(own and own.holds(Stored(self.files, spelling)))
+        return weight_name.parameter in self.files or bool(
+            own and own.holds(StoredMatrix(self.files, weight_name))
+        )

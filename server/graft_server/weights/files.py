@@ -22,7 +22,7 @@ RENAMED = {
     "language_model.lm_head": "lm_head",
 }
 BELONGING = "Check that config.json belongs to these weights."
-MOST_BYTES_A_HANDLE = 128 * 2**20
+MAX_BYTES_A_HANDLE = 128 * 2**20
 
 
 class TensorFiles:
@@ -118,7 +118,7 @@ class _Safetensors:
                 self._file, self._handle, self._bytes_read = file, safe_open(file, "pt"), 0
             tensor: Tensor = self._handle.get_tensor(key)
             self._bytes_read += tensor.nbytes
-            if self._bytes_read > MOST_BYTES_A_HANDLE:
+            if self._bytes_read > MAX_BYTES_A_HANDLE:
                 self.close()
             return tensor
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-EMBEDDING_SITE = 0
+EMBEDDING_MODULE_ID = 0
 
 
 @dataclass(frozen=True)
-class Spelling:
+class WeightName:
     """One name under which files hold a matrix, alone or inside a larger parameter."""
 
     parameter: str
@@ -21,17 +21,17 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Slice:
+class WeightSlice:
     """This rank's part of one [outputs, inputs] matrix."""
 
-    spellings: tuple[Spelling, ...]
+    weight_names: tuple[WeightName, ...]
     rows: range
     columns: range
     # Whether --quantize applies to it. Token tables and routers are small or sensitive.
     quantizable: bool = False
 
-    def index(self, spelling: Spelling) -> tuple[slice, slice]:
-        first = spelling.first_row
+    def index(self, weight_name: WeightName) -> tuple[slice, slice]:
+        first = weight_name.first_row
         return slice(first + self.rows.start, first + self.rows.stop), slice(
             self.columns.start, self.columns.stop
         )
@@ -42,8 +42,8 @@ class Projection:
     """Matrices that read the same input, run as one."""
 
     # Its key in every adapter.
-    site: int
-    slices: tuple[Slice, ...]
+    module_id: int
+    slices: tuple[WeightSlice, ...]
     biased: bool
 
     @property
@@ -57,16 +57,16 @@ class Placement:
 
     projection: Projection
     position: int
-    spelling: Spelling
+    weight_name: WeightName
 
     @property
-    def slice(self) -> Slice:
+    def slice(self) -> WeightSlice:
         return self.projection.slices[self.position]
 
 
 @dataclass(frozen=True)
-class NormPlace:
-    site: int
+class NormLayout:
+    module_id: int
     # The names that it goes by.
     modules: tuple[str, ...]
     # Of its parameters in files, and this rank's share of them once they are flattened.
@@ -77,49 +77,51 @@ class NormPlace:
 
 
 @dataclass
-class Layout:
+class ModelLayout:
     """All of a model that an adapter can change, by name."""
 
     embedding: Projection
     # A decoder's. It is among the placements too.
     head: Projection | None = None
     placements: dict[str, list[Placement]] = field(default_factory=dict)
-    norms: dict[str, NormPlace] = field(default_factory=dict)
-    site_count: int = EMBEDDING_SITE + 1
+    norms: dict[str, NormLayout] = field(default_factory=dict)
+    num_modules: int = EMBEDDING_MODULE_ID + 1
     # Sites whose weights another stage of the pipeline has.
-    elsewhere: set[int] = field(default_factory=set)
+    other_stage_modules: set[int] = field(default_factory=set)
 
-    def add(self, *slices: Slice, biased: bool = False) -> Projection:
-        projection = Projection(self._new_site(), slices, biased)
+    def add(self, *slices: WeightSlice, biased: bool = False) -> Projection:
+        projection = Projection(self._new_module_id(), slices, biased)
         for position, each in enumerate(slices):
-            for spelling in each.spellings:
-                placement = Placement(projection, position, spelling)
-                self.placements.setdefault(spelling.parameter, []).append(placement)
+            for weight_name in each.weight_names:
+                placement = Placement(projection, position, weight_name)
+                self.placements.setdefault(weight_name.parameter, []).append(placement)
         return projection
 
     def add_norm(
         self, modules: Iterable[str], shape: tuple[int, ...], own: range | None = None, scale: float = 1
-    ) -> NormPlace:
-        place = NormPlace(self._new_site(), tuple(modules), shape, own or range(math.prod(shape)), scale)
+    ) -> NormLayout:
+        place = NormLayout(
+            self._new_module_id(), tuple(modules), shape, own or range(math.prod(shape)), scale
+        )
         self.norms |= dict.fromkeys(place.modules, place)
         return place
 
     def places(self, parameter: str) -> list[tuple[int, int]]:
-        """The site and position of each slice in it, which are the same under any of its names."""
-        return [(each.projection.site, each.position) for each in self.placements[parameter]]
+        """The module and position of each slice in it, which are the same under any of its names."""
+        return [(each.projection.module_id, each.position) for each in self.placements[parameter]]
 
-    def _new_site(self) -> int:
-        self.site_count += 1
-        return self.site_count - 1
+    def _new_module_id(self) -> int:
+        self.num_modules += 1
+        return self.num_modules - 1
 
 
 def matrix(
     modules: Iterable[str], outputs: int, inputs: int, rows: range | None = None, columns: range | None = None
-) -> Slice:
+) -> WeightSlice:
     """The weight of a plain module, which goes by any of these names."""
-    spellings = tuple(Spelling(f"{module}.weight", (outputs, inputs)) for module in modules)
-    return Slice(
-        spellings, range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
+    weight_names = tuple(WeightName(f"{module}.weight", (outputs, inputs)) for module in modules)
+    return WeightSlice(
+        weight_names, range(outputs) if rows is None else rows, range(inputs) if columns is None else columns
     )
 
 

@@ -8,29 +8,29 @@ from typing import NamedTuple
 
 import torch
 
-from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.kernels.interface import Kernels, Row
 from graft_server.kernels.transfer import download
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.pooling.pooler import Pooler
-from graft_server.sampling.params import Sampling, Watermark
-from graft_server.sampling.sampler import Outcome, Position, Sampler
+from graft_server.sampling.params import SamplingParams, Watermark
+from graft_server.sampling.sampler import Sampler, SamplingPosition, TokenOutput
 from graft_server.worker.step import LAST_SAMPLED, NO_ADAPTER, RowResult, Step, StepRow
 
 NOT_FINITE = (
     "The model's output for this request is not finite. Check the adapter's weights and alpha; "
     "if the server runs in float16, use --dtype bfloat16."
 )
-# Finite, so that a grammar which leaves only such a token still has a distribution to draw from.
+# Finite, so that a grammar which leaves only such a token still has a distribution to sample from.
 SUPPRESSED = -1e4
 
 
 @dataclass(slots=True)
-class Request:
-    adapter: ResidentAdapter | None
+class RequestState:
+    adapter: LoadedAdapter | None
     adapter_start: int
-    sampling: Sampling
+    params: SamplingParams
     prompt_length: int
     tokens: list[int]
     blocks: list[int] = field(default_factory=list)
@@ -54,41 +54,41 @@ class Request:
             self.tokens[-1] = token
 
 
-class Wanted(NamedTuple):
+class LogitsRequest(NamedTuple):
     """A position that needs logits."""
 
     # Its token's index in the batch.
-    place: int
-    adapter: ResidentAdapter | None
-    position: Position
-    request: Request
+    token_index: int
+    adapter: LoadedAdapter | None
+    position: SamplingPosition
+    request: RequestState
     result: RowResult
 
 
-class StartedStep:
+class AsyncStepOutput:
     """A step that the device may still be running."""
 
     def __init__(self, results: list[RowResult]) -> None:
         self._results = results
-        self._unread: list[tuple[list[RowResult], Callable[[], list[Outcome]]]] = []
+        self._unread: list[tuple[list[RowResult], Callable[[], list[TokenOutput]]]] = []
         self._reading = threading.Lock()
 
-    def expect(self, owners: list[RowResult], outcomes: Callable[[], list[Outcome]]) -> None:
-        self._unread.append((owners, outcomes))
+    def expect(self, owners: list[RowResult], outputs: Callable[[], list[TokenOutput]]) -> None:
+        self._unread.append((owners, outputs))
 
     def results(self) -> list[RowResult]:
         """Waits for them. Any thread may ask, any number of times."""
         with self._reading:
-            for owners, outcomes in self._unread:
-                for result, outcome in zip(owners, outcomes(), strict=True):
-                    result.outcomes.append(outcome)
-                    if math.isnan(outcome.logprob):
+            for owners, outputs in self._unread:
+                for result, output in zip(owners, outputs(), strict=True):
+                    result.outputs.append(output)
+                    if math.isnan(output.logprob):
                         result.failure = NOT_FINITE
             self._unread.clear()
         return self._results
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Decoder | Encoder,
@@ -103,39 +103,39 @@ class Runner:
         self._suppressed_tokens = suppressed_tokens
         self._kernels = kernels
         self._sampler = Sampler(kernels, watermark)
-        self._requests: dict[int, Request] = {}
-        self._on_host: dict[int, ResidentAdapter] = {}
-        self._installed: dict[int, ResidentAdapter] = {}
+        self._requests: dict[int, RequestState] = {}
+        self._on_host: dict[int, LoadedAdapter] = {}
+        self._installed: dict[int, LoadedAdapter] = {}
         # The last step, and the requests that have yet to learn their tokens from it.
-        self._last = StartedStep([])
-        self._sampling: list[tuple[Request, RowResult]] = []
+        self._last = AsyncStepOutput([])
+        self._awaiting_tokens: list[tuple[RequestState, RowResult]] = []
 
-    def offer_adapter(self, handle: int, adapter: ResidentAdapter) -> None:
+    def add_adapter(self, handle: int, adapter: LoadedAdapter) -> None:
         """Keeps an adapter for a later step to install. Called off the step thread."""
         self._on_host[handle] = adapter
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._requests.clear()
         self._installed.clear()
-        self._sampling = []
+        self._awaiting_tokens = []
 
     def run(self, step: Step) -> list[RowResult]:
         return self.start(step).results()
 
     @torch.no_grad()
-    def start(self, step: Step) -> StartedStep:
-        """A back end that runs ahead allows this while the step before is still running."""
+    def start(self, step: Step) -> AsyncStepOutput:
+        """An async back end allows this while the step before is still running."""
         self._apply_changes(step)
         if not step.rows:
-            return StartedStep([])
+            return AsyncStepOutput([])
         if isinstance(self._model, Encoder):
-            return StartedStep(self._encode(self._model, step.rows))
+            return AsyncStepOutput(self._encode(self._model, step.rows))
         return self._decode(self._model, step.rows)
 
     def _apply_changes(self, step: Step) -> None:
         for dropped in step.dropped_requests:
             if request := self._requests.pop(dropped, None):
-                # It may linger in `_sampling`, and the next adapter may need this one's memory.
+                # It may linger in `_awaiting_tokens`, and the next adapter may need this one's memory.
                 request.adapter = None
         for handle in step.evicted_adapters:
             self._on_host.pop(handle, None)
@@ -146,16 +146,16 @@ class Runner:
             self._installed[handle] = replace(on_host, packed=self._kernels.upload_adapter(on_host.packed))
         for new in step.added_requests:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
-            sampling = self._with_suppression(new.sampling, adapter)
-            self._requests[new.id] = Request(
-                adapter, new.adapter_start, sampling, new.prompt_length, list(new.cached_tokens)
+            params = self._with_suppression(new.sampling, adapter)
+            self._requests[new.id] = RequestState(
+                adapter, new.adapter_start, params, new.prompt_length, list(new.cached_tokens)
             )
 
-    def _with_suppression(self, sampling: Sampling, adapter: ResidentAdapter | None) -> Sampling:
+    def _with_suppression(self, params: SamplingParams, adapter: LoadedAdapter | None) -> SamplingParams:
         own = adapter and adapter.suppressed_tokens
         if not (tokens := self._suppressed_tokens if own is None else own):
-            return sampling
-        return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(tokens, SUPPRESSED)})
+            return params
+        return replace(params, logit_bias={**params.logit_bias, **dict.fromkeys(tokens, SUPPRESSED)})
 
     def _encode(self, model: Encoder, rows: Sequence[StepRow]) -> list[RowResult]:
         adapters = [self._requests[row.request].adapter for row in rows]
@@ -170,54 +170,62 @@ class Runner:
             for each in outputs
         ]
 
-    def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> StartedStep:
+    def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> AsyncStepOutput:
         results = [RowResult() for _ in rows]
         batch: list[Row] = []
-        wanted: list[Wanted] = []
+        logits_requests: list[LogitsRequest] = []
         batch_end = 0
         for row, result in zip(rows, results, strict=True):
             request = self._requests[row.request]
             batch += request.advance(row)
             batch_end += len(row.tokens)
-            targets = [*row.prompt_logprob_targets, *[None] * (row.samples + row.drafts)]
+            targets = [*row.prompt_logprob_targets, *[None] * (row.samples + row.num_draft_tokens)]
             for from_end, target in enumerate(targets, -len(targets)):
                 adapter = request.adapter if len(request.tokens) + from_end >= request.adapter_start else None
-                # Each is sampled just as in a step of its own, so guesses change no result.
-                before = request.tokens[: from_end + 1] if row.drafts and from_end < -1 else request.tokens
-                position = Position(request.sampling, before, request.prompt_length, target, row.allowed)
-                wanted.append(Wanted(batch_end + from_end, adapter, position, request, result))
+                # Each is sampled just as in a step of its own, so draft tokens change no result.
+                before = (
+                    request.tokens[: from_end + 1]
+                    if row.num_draft_tokens and from_end < -1
+                    else request.tokens
+                )
+                position = SamplingPosition(
+                    request.params, before, request.prompt_length, target, row.token_bitmask
+                )
+                logits_requests.append(
+                    LogitsRequest(batch_end + from_end, adapter, position, request, result)
+                )
         model.forward(batch)
         if not model.has_head:
-            return StartedStep(results)
+            return AsyncStepOutput(results)
         # Penalties need the last step's tokens. By now the device has this step to go on with.
         self._learn_tokens()
-        self._last = started = StartedStep(results)
-        self._sample(model, wanted, started)
-        if not wanted:
+        self._last = started = AsyncStepOutput(results)
+        self._sample(model, logits_requests, started)
+        if not logits_requests:
             # The router times steps, and blames crashes, by their replies: one must not come early.
             started.expect([], download(torch.empty(0, device=self._kernels.device)))
-        if not self._kernels.runs_ahead:
+        if not self._kernels.is_async:
             self._learn_tokens()
         return started
 
-    def _sample(self, model: Decoder, wanted: list[Wanted], started: StartedStep) -> None:
+    def _sample(self, model: Decoder, logits_requests: list[LogitsRequest], started: AsyncStepOutput) -> None:
         first = 0
         assert model.logits_head
         for logits in model.logits_head.compute_logits(
-            [each.place for each in wanted], [each.adapter for each in wanted]
+            [each.token_index for each in logits_requests], [each.adapter for each in logits_requests]
         ):
-            run = wanted[first : first + len(logits)]
-            outcomes = self._sampler.start(logits, [each.position for each in run], first)
-            started.expect([each.result for each in run], outcomes)
+            run = logits_requests[first : first + len(logits)]
+            outputs = self._sampler.start(logits, [each.position for each in run], first)
+            started.expect([each.result for each in run], outputs)
             first += len(run)
-        for index, each in enumerate(wanted):
+        for index, each in enumerate(logits_requests):
             if each.position.target is None:
                 each.request.last_sampled = ~index
-                self._sampling.append((each.request, each.result))
+                self._awaiting_tokens.append((each.request, each.result))
 
     def _learn_tokens(self) -> None:
-        if self._sampling:
+        if self._awaiting_tokens:
             self._last.results()
-        for request, result in self._sampling:
-            request.learn_sampled(result.outcomes[-1].token)
-        self._sampling = []
+        for request, result in self._awaiting_tokens:
+            request.learn_sampled(result.outputs[-1].token)
+        self._awaiting_tokens = []

@@ -8,16 +8,16 @@ import torch
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel
-from graft_server.adapters.loaded import ResidentAdapter
+from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.loader import load_adapter
 from graft_server.adapters.merging import Merge
-from graft_server.adapters.settings import with_own_settings
-from graft_server.distributed.parallel_state import Meeting, Ranks
+from graft_server.adapters.settings import with_adapter_settings
+from graft_server.distributed.parallel_state import ParallelState, Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.binder import Binder
 from graft_server.layers.rope import length_regimes
-from graft_server.layers.vocabulary import settle_tying
+from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
@@ -25,9 +25,9 @@ from graft_server.platforms.device import thread_count, use_device
 from graft_server.pooling.pooler import Pooler, load_pooler
 from graft_server.sampling.params import Watermark
 from graft_server.spec.cache_groups import cache_groups
-from graft_server.text.tokenizer_cache import OwnTokenizers
+from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.worker.model_runner import Runner
+from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, Step, StepRow
 
@@ -36,11 +36,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def new_model(config: ModelConfig, ranks: Ranks) -> Decoder | Encoder:
+def new_model(config: ModelConfig, parallel: ParallelState) -> Decoder | Encoder:
     """Its layout only: it has no weights until it is loaded."""
     if config.spec.task == "generate":
-        return Decoder(config.spec, ranks)
-    return Encoder(config.spec, ranks)
+        return Decoder(config.spec, parallel)
+    return Encoder(config.spec, parallel)
 
 
 class Shard:
@@ -50,18 +50,22 @@ class Shard:
         folder: Path,
         device: torch.device,
         rank: int = 0,
-        meeting: Meeting | None = None,
+        rendezvous: Rendezvous | None = None,
         tokenizer_folder: Path | None = None,
+        ranks_on_node: int = 1,
     ) -> None:
         """The first rank gets the folder of the exported tokenizer."""
         config = read_config(folder, plan.quantize)
         self._tokenizers = (
-            OwnTokenizers(folder, tokenizer_folder, config.tokenizer_purpose) if tokenizer_folder else None
+            TokenizerCache(folder, tokenizer_folder, config.export_options) if tokenizer_folder else None
         )
-        stage, place = divmod(rank, len(plan.head_bounds) - 1)
-        ranks, meeting = Ranks(place, plan.head_bounds, stage, plan.layer_bounds), meeting or Meeting()
-        self.has_results = ranks.in_last_stage and place == 0
-        self.threads = thread_count(meeting.ranks_on_node)
+        pp_rank, tp_rank = divmod(rank, len(plan.head_bounds) - 1)
+        parallel, rendezvous = (
+            ParallelState(tp_rank, plan.head_bounds, pp_rank, plan.layer_bounds),
+            rendezvous or Rendezvous(),
+        )
+        self.has_results = parallel.is_last_stage and tp_rank == 0
+        self.threads = thread_count(ranks_on_node)
         use_device(device)
         choice = choose_kernels(
             plan.kernels, device, getattr(torch, plan.dtype), self.threads, plan.moe_kernel
@@ -70,31 +74,33 @@ class Shard:
         torch.set_num_threads(1 if choice.kernels.name.startswith("cpu") else self.threads)
 
         checkpoint = Checkpoint(folder, config.quantization)
-        config = replace(config, spec=settle_tying(config.spec, checkpoint))
+        config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
         self.cache_groups = cache_groups(self.spec)
         self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = [*choice.notices, *config.quantization.notices]
-        self.runs_ahead = choice.kernels.runs_ahead
-        self.steps_in_flight = max(ranks.stages, 2 if self.runs_ahead else 1)
+        self.is_async = choice.kernels.is_async
+        self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
 
         self._kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
-        self._model = model = new_model(config, ranks)
+        self._model = model = new_model(config, parallel)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         unread = [self.spec.names.unused]
         if isinstance(model, Decoder):
-            unread += model.tensors_elsewhere()
+            unread += model.other_stage_tensors()
             model.load(binder, config.ropes, plan.max_total_tokens, plan.kv_blocks)
         else:
             model.load(binder)
         checkpoint.require_all_read(harmless="|".join(unread))
         self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
-        self.runner = Runner(model, choice.kernels, watermark, self._pooler(folder), config.suppressed_tokens)
-        ranks.connect(meeting, device)
+        self.runner = ModelRunner(
+            model, choice.kernels, watermark, self._pooler(folder), config.suppressed_tokens
+        )
+        parallel.connect(rendezvous, device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()
 
@@ -114,40 +120,42 @@ class Shard:
     def kv_bytes(self) -> int:
         return sum(cache.nbytes for cache in self._caches)
 
-    def rehearse(self) -> None:
+    def profile_run(self) -> None:
         """Takes as much memory as the limits let a step take. One KV block is enough for it."""
-        self._model.rehearse(self.plan.max_step_tokens, self.plan.max_total_tokens)
+        self._model.profile_run(self.plan.max_step_tokens, self.plan.max_total_tokens)
 
-    def resize_pool(self, kv_blocks: int) -> None:
+    def resize_kv_cache(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""
         for cache in self._caches:
             cache.resize(kv_blocks * len(self.cache_groups))
         self.plan = replace(self.plan, kv_blocks=kv_blocks)
 
-    def record_graphs(self) -> None:
+    def capture_graphs(self) -> None:
         if isinstance(self._model, Decoder) and self.plan.graph_rows:
-            self._model.record(min(self.plan.graph_rows, self.plan.max_step_tokens), self.plan.graph_rank)
+            self._model.capture_graph(
+                min(self.plan.graph_rows, self.plan.max_step_tokens), self.plan.graph_rank
+            )
 
     def warm_up(self) -> None:
-        """Rehearses the limits, then takes short prompts through every kernel and collective, and a graph."""
-        self.rehearse()
-        self.record_graphs()
+        """Profiles the limits, then takes short prompts through every kernel and collective, and a graph."""
+        self.profile_run()
+        self.capture_graphs()
         longest = min(BLOCK_SIZE, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size)
         blocks = range(len(self.cache_groups))
         rows = [
             StepRow(0, 0, list(range(length)), new_blocks=blocks, samples=True) for length in (longest, 1)
         ]
         results = [self.runner.run(Step([row], [NewRequest(0)]))[0] for row in rows]
-        self.runner.forget()
+        self.runner.reset()
         if any(result.failure for result in results):
             raise RefusalError(
                 f"The model's output is not finite in {self.plan.dtype}. "
                 "Check its weights, or use a wider --dtype."
             )
 
-    def prepare_adapter(self, handle: int, files: Path | Merge) -> ResidentAdapter:
+    def prepare_adapter(self, handle: int, files: Path | Merge) -> LoadedAdapter:
         adapter = load_adapter(files, self.base, self._kernels)
         folder = files.folders[0] if isinstance(files, Merge) else files
-        adapter = with_own_settings(adapter, folder, self.spec, self._tokenizers)
-        self.runner.offer_adapter(handle, adapter)
+        adapter = with_adapter_settings(adapter, folder, self.spec, self._tokenizers)
+        self.runner.add_adapter(handle, adapter)
         return adapter

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from graft_server.sampling.params import Sampling
-from graft_server.sampling.sampler import Outcome
+from graft_server.sampling.params import SamplingParams
+from graft_server.sampling.sampler import TokenOutput
 
 LAST_SAMPLED = -1
 NO_ADAPTER = 0
@@ -14,7 +14,7 @@ NO_ADAPTER = 0
 class NewRequest:
     id: int
     adapter: int = NO_ADAPTER
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     prompt_length: int = 0
     cached_tokens: Sequence[int] = ()
     adapter_start: int = 0
@@ -29,9 +29,9 @@ class StepRow:
     samples: bool = False
     # The tokens that follow the scored positions.
     prompt_logprob_targets: Sequence[int] = ()
-    allowed: bytes | None = None
-    # How many of the last tokens are guesses.
-    drafts: int = 0
+    token_bitmask: bytes | None = None
+    # How many of the last tokens are speculation's drafts.
+    num_draft_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Step:
 @dataclass(slots=True)
 class RowResult:
     # The scored positions, then the sampled ones.
-    outcomes: list[Outcome] = field(default_factory=list)
+    outputs: list[TokenOutput] = field(default_factory=list)
     # An encoder's output.
     values: list[float] | None = None
     failure: str | None = None

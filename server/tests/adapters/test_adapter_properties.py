@@ -95,5 +95,5 @@ def test_a_changed_adapter_runs_or_is_refused(subject, data):
 
     with contextlib.suppress(RefusalError):
         handle = driver.install(folder)
-        assert len(driver.generate([Generation([5, 6, 7], handle)], new_tokens=1)[0].outcomes) == 3
+        assert len(driver.generate([Generation([5, 6, 7], handle)], new_tokens=1)[0].outputs) == 3
         driver.shard.runner.run(Step(dropped_requests=[0], evicted_adapters=[handle]))

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from harness.adapter_kinds import KINDS
 from harness.checkpoints import load_model, write_adapter, write_model
 from harness.driver import Driver, Generation, random_tokens
@@ -40,9 +40,9 @@ def test_all_kinds_in_one_batch_agree_with_peft(tiny, tmp_path, subtests, family
 def test_an_added_token_is_out_of_other_requests_reach(tiny, tmp_path):
     driver = Driver(tiny("granite"))
     adapter = driver.install(write_adapter(tmp_path, tiny("granite"), vocab_size=260))
-    eager = Sampling(logit_bias={259: 100.0})
+    eager = SamplingParams(logit_bias={259: 100.0})
     own, other = driver.generate([Generation([5], adapter, eager), Generation([5], 0, eager)], new_tokens=1)
-    assert own.outcomes[0].token == 259 != other.outcomes[0].token
+    assert own.outputs[0].token == 259 != other.outputs[0].token
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -56,14 +56,14 @@ def test_torchtunes_files_equal_their_peft_export(tiny, tmp_path, dora):
         "_B": "_b",
         "lora_magnitude_vector": "magnitude",
     }
-    # Feature i of a head lies beside feature i + 10, with which RoPE turns it.
+    # Feature i of a head lies beside feature i + 10, with which RoPE rotates it.
     neighbours = [head * 20 + half * 10 + i for head in range(6) for i in range(10) for half in range(2)]
     tensors = {}
     for key, tensor in load_file(export / "adapter_model.safetensors").items():
-        turned = ("q_proj" in key or "k_proj" in key) and "lora_A" not in key
+        rotated = ("q_proj" in key or "k_proj" in key) and "lora_A" not in key
         for old, new in names.items():
             key = key.replace(old, new)
-        tensors[key] = tensor[neighbours[: len(tensor)]] if turned else tensor
+        tensors[key] = tensor[neighbours[: len(tensor)]] if rotated else tensor
     torch.save(tensors, tmp_path / "adapter_model.pt")
     (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8, "target_modules": ["q_proj"]}')
     assert_serves(tiny("mistral"), tmp_path, reference_model(tiny("mistral"), export))
@@ -256,7 +256,7 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
 )
 def test_refusal_names_the_cause(tiny, plain, tmp_path, monkeypatch, config, tensors, message):
     monkeypatch.setattr("graft_server.adapters.peft.matching.TOTAL_SECONDS", 0.5)
-    monkeypatch.setattr("graft_server.adapters.peft.tensors.MOST_TENSORS", 9)
+    monkeypatch.setattr("graft_server.adapters.peft.tensors.MAX_TENSORS", 9)
     with pytest.raises(RefusalError, match=message):
         Driver(tiny("llama")).install(rewritten(plain, tmp_path, config, tensors))
 
@@ -280,6 +280,6 @@ def test_overflow_fails_its_own_request_and_spoils_no_block(tiny, plain, tmp_pat
         [Generation(random_tokens(25), driver.install(huge)), Generation([5] * 25)]
     )
     (successor,) = driver.generate([Generation(random_tokens(50))], chunk=3)
-    assert torch.tensor(broken.outcomes[-1].logprob).isnan()
+    assert torch.tensor(broken.outputs[-1].logprob).isnan()
     neighbour.assert_agrees(reference_model(tiny("llama")))
     successor.assert_agrees(reference_model(tiny("llama")))

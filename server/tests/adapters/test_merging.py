@@ -86,7 +86,7 @@ def test_dare_keeps_its_share_rescaled_and_is_repeatable(tiny, three):
     )
     assert float((after != 0).float().mean()) == pytest.approx(0.3, abs=0.03)
     torch.testing.assert_close(after[after != 0], before[after != 0] / 0.3)
-    assert serve(tiny("llama"), merge).outcomes == serve(tiny("llama"), merge).outcomes
+    assert serve(tiny("llama"), merge).outputs == serve(tiny("llama"), merge).outputs
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from graft_server.kernels.interface import Activation, AdapterTensors, Heads, Narrowing, Norm, Row, Update
+from graft_server.kernels.interface import (
+    Activation,
+    AdapterTensors,
+    AttentionConfig,
+    LogitsFilter,
+    LoraWeights,
+    NormWeights,
+    Row,
+)
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.triton.backend import TritonKernels
 from graft_server.kernels.triton.tiles import Tiles
@@ -42,41 +50,43 @@ def buffer(width, dtype=torch.float32, rows=512):
     return torch.empty(rows, width, dtype=dtype, device=META)
 
 
-def weight(kernels, kind="dense", ordered=False, site=1, slices=1):
+def weight(kernels, kind="dense", ordered=False, module_id=1, slices=1):
     if kind == "dense":
-        return kernels.pack_weight([buffer(WIDTH, rows=WIDTH)] * slices, None, site)
+        return kernels.pack_weight([buffer(WIDTH, rows=WIDTH)] * slices, None, module_id)
     zeros = buffer(8, ZERO_TYPES[kind], WIDTH) if kind in ZERO_TYPES else None
     order = torch.arange(WIDTH, dtype=torch.int32) if ordered else None
     codes = buffer(WIDTH * BITS[kind] // 8, torch.uint8, WIDTH)
     return kernels.pack_weight(
-        [Quantized(kind, codes, buffer(8, rows=WIDTH), zeros, WIDTH, order)] * slices, None, site
+        [Quantized(kind, codes, buffer(8, rows=WIDTH), zeros, WIDTH, order)] * slices, None, module_id
     )
 
 
 def run_every_job(kernels, kinds):
-    update = Update(torch.zeros(1, WIDTH), torch.zeros(WIDTH, 1), 1)
-    adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [update]})))
+    lora = LoraWeights(torch.zeros(1, WIDTH), torch.zeros(WIDTH, 1), 1)
+    adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [lora]})))
     batches = [kernels.new_batch([Row([0] * n, 0, [0] * 32, adapter)]) for n in (1, 64, 512)]
     x, out = buffer(WIDTH), buffer(WIDTH)
-    ops = [kernels.embed(weight(kernels), out, first=0, scale=1, site=1)]
+    ops = [kernels.embed(weight(kernels), out, first=0, scale=1, module_id=1)]
     ops += [kernels.activate(x, activation, out) for activation in get_args(Activation)]
     for width in (2**power for power in range(8, 15)):
         ops.append(
-            kernels.norm(buffer(width), None, 1, Norm(torch.ones(width), None, 1, False, 0), buffer(width))
+            kernels.norm(
+                buffer(width), None, 1, NormWeights(torch.ones(width), None, 1, False, 0), buffer(width)
+            )
         )
     for size, fp8 in product((64, 128, 256), (False, True)):
         cache, qkv = kernels.new_cache(1, 1, size, fp8), buffer(6 * size)
-        ops.append(kernels.rotate_and_cache(qkv, buffer(size), cache))
-        ops.append(kernels.attention(qkv, cache, Heads((0, 4), 1), buffer(4 * size)))
+        ops.append(kernels.rope_and_cache(qkv, buffer(size), cache))
+        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size)))
     for kind in ("dense", *kinds):
         experts = [weight(kernels, kind, slices=2)], [weight(kernels, kind)]
-        ops.append(kernels.experts(x, buffer(1), 1, *experts, "silu", out))
+        ops.append(kernels.fused_moe(x, buffer(1), 1, *experts, "silu", out))
     ops.append(kernels.linear(x, weight(kernels, "int4", ordered=True), out))
     for batch in batches:
         kernels.sequence(ops)(batch)
-    kernels.keep_allowed(x, {0: b"1"})
-    kernels.narrow(x, [Narrowing(0, 1, 1, 1, 0)])
-    kernels.pick(x, [0])
+    kernels.apply_token_bitmask(x, {0: b"1"})
+    kernels.filter_logits(x, [LogitsFilter(0, 1, 1, 1, 0)])
+    kernels.sample(x, [0])
 
 
 def configurations(capability, kinds):

@@ -36,7 +36,7 @@ sys.modules.update(dict.fromkeys({NOT_ON_A_BARE_MACHINE + off_the_path}))
 tests = ["server/tests/gpu", "server/tests/kernels/test_sampling.py"]
 assert pytest.main(["--collect-only", "-q", "--disable-plugin-autoload", *tests]) == 0
 from graft_server.kernels.selection import selector
-selector.find_disagreement = lambda *_: None
+selector.self_test = lambda *_: None
 sys.argv[1:] = ["--tiny"]
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """

@@ -5,7 +5,15 @@ from itertools import cycle
 import pytest
 import torch
 
-from graft_server.kernels.interface import AdapterTensors, Heads, Narrowing, Norm, Row, TokenRows, Update
+from graft_server.kernels.interface import (
+    AdapterTensors,
+    AttentionConfig,
+    LogitsFilter,
+    LoraWeights,
+    NormWeights,
+    Row,
+    TokenRows,
+)
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.reference import ReferenceKernels
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
@@ -79,9 +87,11 @@ def mixed_batch(kernels, lengths, adapters):
 )
 def test_linear(dtype, inputs, widths, lengths, rank):
     def compute(kernels, put):
-        weight = kernels.pack_weight([exact(width, inputs) for width in widths], exact(sum(widths)), site=3)
-        plain = [Update(exact(rank, inputs), exact(width, rank), 1.5) for width in widths]
-        gained = Update(exact(3, inputs), exact(widths[-1], 3), -2, exact(widths[-1]), exact(widths[-1]))
+        weight = kernels.pack_weight(
+            [exact(width, inputs) for width in widths], exact(sum(widths)), module_id=3
+        )
+        plain = [LoraWeights(exact(rank, inputs), exact(width, rank), 1.5) for width in widths]
+        gained = LoraWeights(exact(3, inputs), exact(widths[-1], 3), -2, exact(widths[-1]), exact(widths[-1]))
         adapters = [{3: plain}, {3: [*[None] * (len(widths) - 1), gained]}, {1: plain}]
         # The spare row must stay as it is.
         out = put(torch.full((sum(lengths) + 1, sum(widths)), 7.0))
@@ -104,9 +114,9 @@ def test_linear(dtype, inputs, widths, lengths, rank):
 def test_quantized_linear(dtype, kinds, inputs, group, ordered, tokens):
     def compute(kernels, put):
         slices = [quantized(kind, 35, inputs, group, ordered) for kind in kinds]
-        weight = kernels.pack_weight(slices, exact(35 * len(kinds)), site=1)
+        weight = kernels.pack_weight(slices, exact(35 * len(kinds)), module_id=1)
         out = put(torch.zeros(tokens, 35 * len(kinds)))
-        batch = mixed_batch(kernels, [1, tokens - 1], [{1: [Update(exact(2, inputs), exact(35, 2), 2)]}])
+        batch = mixed_batch(kernels, [1, tokens - 1], [{1: [LoraWeights(exact(2, inputs), exact(35, 2), 2)]}])
         kernels.linear(put(exact(tokens, inputs)), weight, out)(batch)
         return out
 
@@ -115,13 +125,13 @@ def test_quantized_linear(dtype, kinds, inputs, group, ordered, tokens):
 
 @pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
 @in_turn(
-    "hidden inner count top_k lengths lopsided normalized",
+    "hidden inner count top_k lengths lopsided renormalize",
     (1, 1, 1, 1, [1], False, True),
     (40, 65, 5, 2, [1, 2, 1, 5], False, False),
     (130, 17, 3, 3, [18, 1], False, True),
     (16, 16, 4, 1, [2, 1, 126], True, True),
 )
-def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsided, normalized):
+def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsided, renormalize):
     if moe_kernel == "stk" and ON_GPU and dtype == torch.float32:
         pytest.skip("stk is refused in float32")
 
@@ -130,12 +140,12 @@ def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsid
             kernels.pack_weight([exact(inner, hidden), exact(inner, hidden)], None, e) for e in range(count)
         ]
         down = [kernels.pack_weight([exact(hidden, inner)], None, count + e) for e in range(count)]
-        ups = {e: [None, Update(exact(2, hidden), exact(inner, 2), 2)] for e in range(0, count, 2)}
-        downs = {count + e: [Update(exact(5, inner), exact(hidden, 5), 2)] for e in range(count)}
+        ups = {e: [None, LoraWeights(exact(2, hidden), exact(inner, 2), 2)] for e in range(0, count, 2)}
+        downs = {count + e: [LoraWeights(exact(5, inner), exact(hidden, 5), 2)] for e in range(count)}
         scores = put(torch.randn(sum(lengths), count) + 50 * lopsided * torch.arange(count))
         x, out = put(2 * exact(sum(lengths), hidden)), put(torch.empty(sum(lengths), hidden))
         batch = mixed_batch(kernels, lengths, [ups, downs])
-        kernels.experts(x, scores, top_k, gate_up, down, "silu", out, normalized)(batch)
+        kernels.fused_moe(x, scores, top_k, gate_up, down, "silu", out, renormalize)(batch)
         return 8 * out
 
     assert_same(dtype, compute, moe_kernel)
@@ -151,7 +161,7 @@ def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
         downs = [kernels.pack_weight([quantized(kind, 50, 20, 32, ordered)], None, 3 + e) for e in range(3)]
         x, scores, out = exact(6, 50), torch.randn(6, 3), put(torch.empty(6, 50))
         x[2], scores[2] = torch.nan, torch.nan
-        kernels.experts(put(x), put(scores), 2, ups, downs, "gelu", out)(mixed_batch(kernels, [6], []))
+        kernels.fused_moe(put(x), put(scores), 2, ups, downs, "gelu", out)(mixed_batch(kernels, [6], []))
         return 8 * out
 
     assert_same(dtype, compute)
@@ -160,10 +170,10 @@ def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
 @in_turn(
     "size bounds settings fp8 starts_and_lengths",
     (64, (0, 1), {}, False, [(0, 1), (15, 2), (16, 1), (290, 1)]),
-    (128, (0, 4, 8), {"window": 45}, False, [(255, 1), (60, 33)]),
-    (20, (0, 1, 19), {"soft_cap": 2.0, "window": 1}, False, [(3, 9), (17, 1)]),
+    (128, (0, 4, 8), {"sliding_window": 45}, False, [(255, 1), (60, 33)]),
+    (20, (0, 1, 19), {"soft_cap": 2.0, "sliding_window": 1}, False, [(3, 9), (17, 1)]),
     (256, (0, 2), {"soft_cap": 5.0}, True, [(130, 1), (0, 40)]),
-    (80, (0, 1, 3), {"window": 150}, True, [(300, 1), (140, 23)]),
+    (80, (0, 1, 3), {"sliding_window": 150}, True, [(300, 1), (140, 23)]),
     (96, (0, 1, 2), {"causal": False}, False, [(0, 130), (0, 1)]),
 )
 def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
@@ -185,8 +195,8 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
                 part.view(torch.uint8)[slots] = put(earlier.view(torch.uint8))
         batch = kernels.new_batch(rows)
         qkv, out = put(8 * exact(batch.tokens, width)), put(torch.zeros(batch.tokens + 1, bounds[-1] * size))
-        kernels.rotate_and_cache(qkv, None, cache)(batch)
-        kernels.attention(qkv, cache, Heads(bounds, size**-0.5, **settings), out)(batch)
+        kernels.rope_and_cache(qkv, None, cache)(batch)
+        kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, **settings), out)(batch)
         return out
 
     assert_same(dtype, compute)
@@ -195,12 +205,12 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
 @in_turn("size pairs interleaved", (64, 32, False), (20, 4, False), (80, 40, True), (256, 3, True))
 def test_rotation(dtype, size, pairs, interleaved):
     def compute(kernels, put):
-        cache, angles = kernels.new_cache(3, 2, size), put(torch.empty(5, 2 * pairs))
+        cache, cos_sin = kernels.new_cache(3, 2, size), put(torch.empty(5, 2 * pairs))
         cache.keys.zero_(), cache.values.zero_()
         qkv = put(torch.randn(5, 7 * size))
         batch = kernels.new_batch([Row([0] * 3, 14, [2, 0], None, 4), Row([0], 2, [1], None, 9)])
-        kernels.turn(put(torch.rand(16, pairs)), 1.2, angles)(batch)
-        kernels.rotate_and_cache(qkv, angles, cache, interleaved)(batch)
+        kernels.rope_cos_sin(put(torch.rand(16, pairs)), 1.2, cos_sin)(batch)
+        kernels.rope_and_cache(qkv, cos_sin, cache, interleaved)(batch)
         return qkv[:, : 3 * size], cache.keys.float(), cache.values.float()
 
     assert_same(dtype, compute)
@@ -215,7 +225,7 @@ def test_the_fp8_cache_rounds_as_torch_does():
     values = torch.cat([sizes, -sizes])[:1024].view(4, 256)
     kernels = triton_kernels(torch.float16)
     cache = kernels.new_cache(1, 1, 256, fp8=True)
-    write = kernels.rotate_and_cache(values.repeat(1, 3).to(DEVICE), None, cache)
+    write = kernels.rope_and_cache(values.repeat(1, 3).to(DEVICE), None, cache)
     write(kernels.new_batch([Row([0] * 4, 0, [0], None)]))
     assert torch.equal(
         cache.values[:4, 0].cpu().float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
@@ -231,17 +241,19 @@ def test_the_fp8_cache_rounds_as_torch_does():
 )
 def test_pointwise(dtype, width, flag, activation):
     def compute(kernels, put):
-        lookup = Update(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
-        own_norm = Update(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
+        lookup = LoraWeights(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
+        own_norm = LoraWeights(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
         rows = TokenRows(list(range(0, 90, 3)), exact(30, width))
         adapter = install(kernels, {1: [lookup], 2: [own_norm]}, rows, rows)
         batch = kernels.new_batch([Row([9, 79], 8, [], None), Row([3, 8, 10, 12, 78, 98], 0, [], adapter)])
         residual, embedded, normed, activated = put(torch.randn(4, 8, width))
         table = kernels.pack_weight([exact(70, width)], None, 0)
-        norm = Norm(torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, site=2)
+        norm = NormWeights(
+            torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, module_id=2
+        )
         x = put(torch.randn(8, width * (2 - flag)) * torch.logspace(-2, 2, 8)[:, None])
         ops = [
-            kernels.embed(table, embedded, first=9, scale=3, site=None if activation == "relu" else 1),
+            kernels.embed(table, embedded, first=9, scale=3, module_id=None if activation == "relu" else 1),
             kernels.norm(residual, embedded, 0.5, norm, normed),
             kernels.activate(x, activation, activated),
             kernels.add(embedded, x if flag else None, activated),
@@ -257,9 +269,12 @@ def test_pointwise(dtype, width, flag, activation):
 @in_turn("length centered", (20, False), (60, True))
 def test_head_norms(dtype, length, centered):
     def compute(kernels, put):
-        own = Update(exact(0, length), exact(length, 0), 1, exact(length), exact(length))
-        x, norm = put(torch.randn(4, 107)), Norm(torch.randn(length), None, 1e-3, centered, site=5)
-        kernels.norm_heads(x, range(20, 80), 20, norm)(mixed_batch(kernels, [1, 2], [{5: [own]}]))
+        own = LoraWeights(exact(0, length), exact(length, 0), 1, exact(length), exact(length))
+        x, norm = (
+            put(torch.randn(4, 107)),
+            NormWeights(torch.randn(length), None, 1e-3, centered, module_id=5),
+        )
+        kernels.qk_norm(x, range(20, 80), 20, norm)(mixed_batch(kernels, [1, 2], [{5: [own]}]))
         return x
 
     assert_same(dtype, compute)
@@ -269,9 +284,9 @@ def test_head_norms(dtype, length, centered):
 def test_sampling(width):
     def compute(kernels, put):
         logits = put(torch.randn(5, width))
-        kernels.keep_allowed(logits, {1: b"\x05" * 700, 4: b"\x01"})
-        kernels.narrow(logits, [Narrowing(0, 0.7, 900, 0.5, 0), Narrowing(3, 0, 0, 0, 0.1)])
-        return logits.log_softmax(1), torch.tensor(kernels.pick(logits, [0.8, 0.99, -1, 0, 0.5])())[:, 0]
+        kernels.apply_token_bitmask(logits, {1: b"\x05" * 700, 4: b"\x01"})
+        kernels.filter_logits(logits, [LogitsFilter(0, 0.7, 900, 0.5, 0), LogitsFilter(3, 0, 0, 0, 0.1)])
+        return logits.log_softmax(1), torch.tensor(kernels.sample(logits, [0.8, 0.99, -1, 0, 0.5])())[:, 0]
 
     assert_same(torch.float32, compute)
 
@@ -286,14 +301,14 @@ def test_offsets_past_two_to_the_31():
         stride = 2**30 + 16 if is_far else 3 * size
         qkv = torch.empty_strided((3, 3 * size), (stride, 1), device=kernels.device)
         x, out = put(exact(3, 40)), put(torch.zeros(3, size))
-        adapter = install(kernels, {1: [Update(exact(2, 40), exact(3 * size, 2), 2)]})
+        adapter = install(kernels, {1: [LoraWeights(exact(2, 40), exact(3 * size, 2), 2)]})
         table = [blocks - 1, blocks - 2] if is_far else [1, 0]
         batch = kernels.new_batch([Row([0, 0], 0, table[:1], None), Row([0], 0, table[1:], adapter)])
         ops = [
             kernels.linear(x, kernels.pack_weight([exact(3 * size, 40)], None, 1), qkv),
-            kernels.norm_heads(qkv, range(size), size, Norm(exact(size), None, 1e-3, False, site=0)),
-            kernels.rotate_and_cache(qkv, None, cache),
-            kernels.attention(qkv, cache, Heads((0, 1), 1), out),
+            kernels.qk_norm(qkv, range(size), size, NormWeights(exact(size), None, 1e-3, False, module_id=0)),
+            kernels.rope_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, AttentionConfig((0, 1), 1), out),
         ]
         kernels.sequence(ops)(batch)
         return qkv.contiguous(), out

@@ -5,10 +5,10 @@ import weakref
 import pytest
 import torch
 
-from graft_server.distributed.parallel_state import Ranks
+from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import Row
 from graft_server.kernels.selection import selector
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
 from harness.checkpoints import DECODERS, every_projection, write_adapter
@@ -22,10 +22,10 @@ GRAPHS = {"graph_rows": 4, "graph_rank": 16}
 
 
 @pytest.fixture(autouse=True)
-def one_trial_is_enough(monkeypatch):
-    """The interpreter takes seconds for it, and test_triton_choice.py runs it."""
+def one_self_test_is_enough(monkeypatch):
+    """The interpreter takes seconds for it, and test_triton_selection.py runs it."""
     if not ON_GPU:
-        monkeypatch.setattr(selector, "find_disagreement", lambda *_: None)
+        monkeypatch.setattr(selector, "self_test", lambda *_: None)
 
 
 def triton_driver(model, dtype="float32", device=DEVICE, **options):
@@ -80,26 +80,26 @@ def test_an_encoder(tiny):
 
 
 def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch):
-    """Once the graphs are recorded, nothing but their tables can tell them of a step."""
+    """Once the graphs are captured, nothing but their tables can tell them of a step."""
     model, context = tiny("mistral"), 32767
     driver = triton_driver(model, blocks=2048, max_total_tokens=context + 1)
     plain = Driver(model, "reference", device=DEVICE, blocks=2048, max_total_tokens=context + 1)
     monkeypatch.setattr(driver.shard._model._body, "_op", None)
     for seed in (1, 2):
-        adapter, outcomes = write_adapter(tmp_path / str(seed), model, seed=seed, r=7 * seed), []
+        adapter, outputs = write_adapter(tmp_path / str(seed), model, seed=seed, r=7 * seed), []
         for each in (driver, plain):
             torch.manual_seed(0)
             for cache in each.shard._caches:
                 cache.keys.normal_(), cache.values.normal_()
             added = NewRequest(0, each.install(adapter), cached_tokens=[5] * context)
             (result,) = each.shard.runner.run(Step([StepRow(0, context, [9], range(2048), True)], [added]))
-            outcomes += result.outcomes
-        assert outcomes[0].token == outcomes[1].token
-        assert outcomes[0].logprob == pytest.approx(outcomes[1].logprob, abs=1e-3)
+            outputs += result.outputs
+        assert outputs[0].token == outputs[1].token
+        assert outputs[0].logprob == pytest.approx(outputs[1].logprob, abs=1e-3)
 
 
 def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(Ranks, "connect", lambda *_: None)
+    monkeypatch.setattr(ParallelState, "connect", lambda *_: None)
     adapter = write_adapter(tmp_path, tiny("llama"), **PROJECTIONS["saved projections"])
     shards = [triton_driver(tiny("llama"), shards=3, rank=rank, graph_rows=0).shard for rank in range(3)]
     shares = [shard.prepare_adapter(1, adapter).packed for shard in shards]
@@ -107,7 +107,7 @@ def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny,
     assert min(ranks) < max(ranks)
     for shard, share in zip(shards, shares, strict=True):
         sizes, kernels = [], shard._kernels
-        graphs = kernels.record(lambda batch, sizes=sizes: sizes.append(batch.tokens), 4, min(ranks))
+        graphs = kernels.capture_graph(lambda batch, sizes=sizes: sizes.append(batch.tokens), 4, min(ranks))
         graphs(kernels.new_batch([Row([0], 0, [0], share)] * 3))
         assert sizes[-1] == 3
 
@@ -121,42 +121,42 @@ def test_an_adapter_gives_up_its_memory_before_the_next_takes_it(tiny, tmp_path)
     assert on_device() is None
 
 
-CONTROLS = Sampling(
+PARAMS = SamplingParams(
     do_sample=True, seed=3, temperature=1.5, top_k=50, top_p=0.9, min_p=1e-4, typical_p=0.9,
     repetition_penalty=4, frequency_penalty=0.5, logit_bias={7: 1.0},
 )  # fmt: skip
 
 
 def steps_of_two_requests(adapter):
-    added = [NewRequest(0, adapter, CONTROLS, 3), NewRequest(1, prompt_length=2)]
+    added = [NewRequest(0, adapter, PARAMS, 3), NewRequest(1, prompt_length=2)]
     yield Step([StepRow(0, 0, [5, 6, 7], [0], True), StepRow(1, 0, [8, 9], [1], True)], added)
     for done in range(2):
         # In another order than they were sampled in.
-        second = StepRow(1, 2 + done, [LAST_SAMPLED], samples=True, allowed=b"\xfe" * 20)
+        second = StepRow(1, 2 + done, [LAST_SAMPLED], samples=True, token_bitmask=b"\xfe" * 20)
         yield Step([second, StepRow(0, 3 + done, [LAST_SAMPLED], samples=True)])
 
 
-def test_steps_that_run_ahead_give_the_same_tokens(tiny, tmp_path):
+def test_steps_that_overlap_give_the_same_tokens(tiny, tmp_path):
     adapter, tokens = write_adapter(tmp_path, tiny("llama")), []
     for driver in (triton_driver(tiny("llama")), Driver(tiny("llama"), "reference")):
         started = list(map(driver.shard.runner.start, steps_of_two_requests(driver.install(adapter))))
-        tokens.append([row.outcomes[0].token for step in started for row in step.results()])
+        tokens.append([row.outputs[0].token for step in started for row in step.results()])
     assert tokens[0] == tokens[1]
 
 
 @pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
-def test_a_step_reads_nothing_from_the_device_but_its_picks(tiny, tmp_path, monkeypatch, moe_kernel):
+def test_a_step_reads_nothing_from_the_device_but_its_samples(tiny, tmp_path, monkeypatch, moe_kernel):
     """Tensors on the `meta` device have no values, so any read of one fails."""
     from triton.runtime.jit import KernelInterface
 
     from graft_server.kernels.triton import backend
 
     events = []
-    monkeypatch.setattr(selector, "find_disagreement", lambda *_: None)
-    monkeypatch.setattr(selector, "read_traits", lambda _: selector.Traits((9, 0), 2**18))
+    monkeypatch.setattr(selector, "self_test", lambda *_: None)
+    monkeypatch.setattr(selector, "read_traits", lambda _: selector.DeviceTraits((9, 0), 2**18))
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
     monkeypatch.setattr(
-        backend, "download", lambda picks: lambda: events.append("read") or [[1, 0, 0, 0]] * len(picks)
+        backend, "download", lambda samples: lambda: events.append("read") or [[1, 0, 0, 0]] * len(samples)
     )
     driver = triton_driver(tiny("mixtral"), "float16", torch.device("meta"), moe_kernel=moe_kernel)
     adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
@@ -179,7 +179,7 @@ def test_a_step_never_waits_for_the_whole_gpu(tiny, tmp_path):
             started = list(map(driver.shard.runner.start, steps_of_two_requests(adapter)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert [len(row.outcomes) for row in started[-1].results()] == [1, 1]
+    assert [len(row.outputs) for row in started[-1].results()] == [1, 1]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -6,7 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
-from graft_server.kernels.interface import AdapterTensors, Heads, Norm, Row, TokenRows, Update
+from graft_server.kernels.interface import (
+    AdapterTensors,
+    AttentionConfig,
+    LoraWeights,
+    NormWeights,
+    Row,
+    TokenRows,
+)
 from graft_server.kernels.reference import ReferenceKernels
 from harness.driver import CPU_KERNELS
 
@@ -32,7 +39,7 @@ def assert_same(name, dtype, compute, tolerance=1e-4):
 
 
 def tolerance_of(name, dtype, if_rounding):
-    """A product of pairs rounds its inputs to bfloat16, even those that an earlier product made."""
+    """A matmul of pairs rounds its inputs to bfloat16, even those that an earlier matmul made."""
     return if_rounding if (name, dtype) == ("cpu-avx512bf16", torch.bfloat16) else 1e-4
 
 
@@ -50,12 +57,14 @@ def mixed_batch(kernels, lengths, adapters):
 @given(DTYPES, DTYPES, SIZES, st.lists(SIZES, min_size=1, max_size=3), LENGTHS, st.integers(0, 70))
 def test_linear(name, dtype, adapter_dtype, inputs, widths, lengths, rank):
     def compute(kernels):
-        weight = kernels.pack_weight([exact(width, inputs) for width in widths], exact(sum(widths)), site=3)
+        weight = kernels.pack_weight(
+            [exact(width, inputs) for width in widths], exact(sum(widths)), module_id=3
+        )
         plain = [
-            Update(exact(rank, inputs).to(adapter_dtype), exact(w, rank).to(adapter_dtype), 1.5)
+            LoraWeights(exact(rank, inputs).to(adapter_dtype), exact(w, rank).to(adapter_dtype), 1.5)
             for w in widths
         ]
-        gained = Update(exact(3, inputs), exact(widths[-1], 3), -2, exact(widths[-1]), exact(widths[-1]))
+        gained = LoraWeights(exact(3, inputs), exact(widths[-1], 3), -2, exact(widths[-1]), exact(widths[-1]))
         batch = mixed_batch(
             kernels, lengths, [{3: plain}, {3: [*[None] * (len(widths) - 1), gained]}, {4: plain}]
         )
@@ -75,12 +84,12 @@ def test_experts(name, hidden, inner, count, top_k, lengths, lopsided):
             kernels.pack_weight([exact(inner, hidden), exact(inner, hidden)], None, e) for e in range(count)
         ]
         down = [kernels.pack_weight([exact(hidden, inner)], None, count + e) for e in range(count)]
-        ups = {e: [None, Update(exact(2, hidden), exact(inner, 2), 9)] for e in range(0, count, 2)}
-        downs = {count + e: [Update(exact(5, inner), exact(hidden, 5), 9)] for e in range(count)}
+        ups = {e: [None, LoraWeights(exact(2, hidden), exact(inner, 2), 9)] for e in range(0, count, 2)}
+        downs = {count + e: [LoraWeights(exact(5, inner), exact(hidden, 5), 9)] for e in range(count)}
         scores = torch.randn(sum(lengths), count) + 50 * lopsided * torch.arange(count)
         x, out = torch.randn(sum(lengths), hidden), torch.empty(sum(lengths), hidden)
         batch = mixed_batch(kernels, lengths, [ups, downs])
-        kernels.experts(x, scores, min(top_k, count), gate_up, down, "silu", out)(batch)
+        kernels.fused_moe(x, scores, min(top_k, count), gate_up, down, "silu", out)(batch)
         return out
 
     assert_same(name, torch.float32, compute)
@@ -101,8 +110,8 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
         kv_heads = len(bounds) - 1
         cache, tables = kernels.new_cache(120, kv_heads, size), torch.randperm(120).view(3, 40).tolist()
         qkv, out = torch.empty(1600, (bounds[-1] + 2 * kv_heads) * size), torch.zeros(120, bounds[-1] * size)
-        # Turning would leave numbers that 16 bits do not hold.
-        write = kernels.rotate_and_cache(
+        # RoPE would leave numbers that 16 bits do not hold.
+        write = kernels.rope_and_cache(
             qkv, torch.randn(1600, size // 2 * 2) if dtype == torch.float32 else None, cache
         )
         rows = [(*each, table) for each, table in zip(starts_and_lengths, tables, strict=False)]
@@ -116,7 +125,7 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
                 [Row([0] * length, start, table, None) for start, length, table in step]
             )
             write(batch)
-        kernels.attention(qkv, cache, Heads(bounds, size**-0.5, window), out)(batch)
+        kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, window), out)(batch)
         return out
 
     assert_same(name, dtype, compute, tolerance_of(name, dtype, 1.5e-2))
@@ -128,8 +137,8 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
 )
 def test_pointwise(name, dtype, width, tokens, flag, activation):
     def compute(kernels):
-        lookup = Update(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
-        own_norm = Update(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
+        lookup = LoraWeights(exact(70, 3), exact(width, 3), 2, exact(width), exact(width))
+        own_norm = LoraWeights(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
         rows = TokenRows(list(range(0, 99, 3)), exact(33, width).to(dtype))
         adapter = kernels.pack_adapter(AdapterTensors({1: [lookup], 2: [own_norm]}, rows, rows))
         ids = torch.randint(0, 99, (tokens + 1,)).tolist()
@@ -138,10 +147,12 @@ def test_pointwise(name, dtype, width, tokens, flag, activation):
         )
         residual, embedded, normed, activated = torch.randn(4, tokens, width)
         table = kernels.pack_weight([exact(70, width)], None, 0)
-        norm = Norm(torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, site=2)
+        norm = NormWeights(
+            torch.randn(width), torch.randn(width) if flag else None, 1e-3, centered=flag, module_id=2
+        )
         x = torch.randn(tokens, width * (1 + flag)) * torch.logspace(-2, 2, tokens)[:, None]
         ops = [
-            kernels.embed(table, embedded, first=9, scale=3, site=None if flag else 1),
+            kernels.embed(table, embedded, first=9, scale=3, module_id=None if flag else 1),
             kernels.norm(residual, embedded, 0.5, norm, normed),
             kernels.activate(x, activation, activated),
         ]
@@ -163,6 +174,6 @@ def test_pointwise(name, dtype, width, tokens, flag, activation):
 )
 def test_a_step_out_of_bounds_is_an_error_and_no_stray_write(name, row, message):
     kernels = CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=1)
-    op = kernels.rotate_and_cache(torch.zeros(20, 24), torch.zeros(30, 8), kernels.new_cache(2, 1, 8))
+    op = kernels.rope_and_cache(torch.zeros(20, 24), torch.zeros(30, 8), kernels.new_cache(2, 1, 8))
     with pytest.raises(ValueError, match=message):
         op(kernels.new_batch([row]))

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
-from graft_server.kernels.interface import Heads, Row
+from graft_server.kernels.interface import AttentionConfig, Row
 from graft_server.kernels.quantized import BITS, CODE_VALUES, ZERO_TYPES
 from graft_server.kernels.reference import ReferenceKernels
-from graft_server.weights.quantization.unpacked import Coded
+from graft_server.weights.quantization.unpacked import UnpackedMatrix
 from harness.driver import CPU_KERNELS
 
 pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
@@ -37,13 +37,15 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     zeros = (torch.rand(scales.shape) * len(usable)).to(ZERO_TYPES.get(kind, torch.uint8)) * (
         kind in ZERO_TYPES
     )
-    coded = Coded(kind, codes.to(torch.uint8), scales, zeros if kind in ZERO_TYPES else None, groups)
+    unpacked = UnpackedMatrix(
+        kind, codes.to(torch.uint8), scales, zeros if kind in ZERO_TYPES else None, groups
+    )
     columns = slice(inputs // 3, None)
     share, values = (
-        coded.share(slice(None), columns),
+        unpacked.shard(slice(None), columns),
         (CODE_VALUES[kind][codes] - zeros[:, groups]) * scales[:, groups],
     )
-    assert torch.equal(share.dense(), values[:, columns])
+    assert torch.equal(share.dequantize(), values[:, columns])
 
     kernels = CpuKernels(name.removeprefix("cpu-"), dtype, threads=2)
     x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
@@ -52,7 +54,7 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     # NF4's values are held in 16 bits.
     tolerance = 3e-3 if kind == "nf4" else 1e-4
     torch.testing.assert_close(
-        out, torch.nn.functional.pad(x @ share.dense().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
+        out, torch.nn.functional.pad(x @ share.dequantize().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
     )
 
 
@@ -68,8 +70,8 @@ def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):
     ):
         cache, out = kernels.new_cache(4, 1, 20, fp8=True), torch.empty_like(values)
         ops = [
-            kernels.rotate_and_cache(qkv, None, cache),
-            kernels.attention(qkv, cache, Heads((0, 1), 1, window=1), out),
+            kernels.rope_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, AttentionConfig((0, 1), 1, sliding_window=1), out),
         ]
         kernels.sequence(ops)(kernels.new_batch([Row([0] * len(values), 0, [3, 1, 0, 2], None)]))
         assert torch.equal(out, values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
@@ -98,8 +100,8 @@ def test_an_fp8_cache_with_scales_holds_what_would_saturate_or_vanish_without(na
             torch.empty(40, 40),
         )
         ops = [
-            kernels.rotate_and_cache(qkv, None, cache),
-            kernels.attention(qkv, cache, Heads((0, 1, 2), 0.2), out),
+            kernels.rope_and_cache(qkv, None, cache),
+            kernels.attention(qkv, cache, AttentionConfig((0, 1, 2), 0.2), out),
         ]
         kernels.sequence(ops)(kernels.new_batch([Row([0] * 40, 0, [2, 0, 1], None)]))
         errors = (out.view(40, 2, 20).transpose(0, 1) - expected) / scales[1, :, None, None]

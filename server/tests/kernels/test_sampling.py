@@ -1,4 +1,4 @@
-"""Each control against transformers' own logits processor."""
+"""Each parameter against transformers' own logits processor."""
 
 import math
 
@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 
 from graft_server.kernels.selection.selector import choose_kernels
-from graft_server.sampling.params import Sampling, Watermark
-from graft_server.sampling.sampler import Position, Sampler
+from graft_server.sampling.params import SamplingParams, Watermark
+from graft_server.sampling.sampler import Sampler, SamplingPosition
 from harness.driver import ALL_KERNELS
 from harness.gpu import DEVICE, ON_GPU, TRITON
 
@@ -30,16 +30,21 @@ def sampler(request):
     return sample
 
 
-def distribution(sampler, logits=LOGITS, allowed=None, **controls):
-    """The log-probabilities after the controls, taken between neighbours with other settings."""
-    neighbour = Position(
-        Sampling(do_sample=True, temperature=0.3, min_p=0.5, repetition_penalty=3), [1, 2], 1
+def distribution(sampler, logits=LOGITS, token_bitmask=None, **params):
+    """The log-probabilities after the processors, taken between neighbours with other settings."""
+    neighbour = SamplingPosition(
+        SamplingParams(do_sample=True, temperature=0.3, min_p=0.5, repetition_penalty=3), [1, 2], 1
     )
-    position = Position(Sampling(top_logprobs=VOCABULARY, **controls), TOKENS, PROMPT_LENGTH, allowed=allowed)
-    outcome = sampler(logits.repeat(3, 1), [neighbour, position, neighbour])[1]
-    assert (outcome.token, outcome.logprob) in outcome.top_logprobs
+    position = SamplingPosition(
+        SamplingParams(top_logprobs=VOCABULARY, **params),
+        TOKENS,
+        PROMPT_LENGTH,
+        token_bitmask=token_bitmask,
+    )
+    output = sampler(logits.repeat(3, 1), [neighbour, position, neighbour])[1]
+    assert (output.token, output.logprob) in output.top_logprobs
     result = torch.full_like(logits, -math.inf)
-    tokens, logprobs = zip(*outcome.top_logprobs, strict=True)
+    tokens, logprobs = zip(*output.top_logprobs, strict=True)
     result[list(tokens)] = torch.tensor(logprobs)
     return result
 
@@ -49,7 +54,7 @@ def processed(*processors):
 
 
 @pytest.mark.parametrize(
-    ("controls", "processors"),
+    ("params", "processors"),
     [
         ({}, []),
         ({"temperature": 0.6}, [hf.TemperatureLogitsWarper(0.6)]),
@@ -83,10 +88,10 @@ def processed(*processors):
         ),
     ],
 )
-def test_control_matches_transformers(sampler, controls, processors):
-    if "watermark" in controls and sampler.device.type == "cuda":
+def test_params_match_transformers(sampler, params, processors):
+    if "watermark" in params and sampler.device.type == "cuda":
         pytest.skip("As in transformers, a GPU draws another green list than a CPU")
-    torch.testing.assert_close(distribution(sampler, do_sample=True, **controls), processed(*processors))
+    torch.testing.assert_close(distribution(sampler, do_sample=True, **params), processed(*processors))
 
 
 @pytest.mark.parametrize(
@@ -102,7 +107,7 @@ def test_frequency_and_presence_follow_each_apis_formula(sampler, openai, freque
 
 
 def test_a_mask_allows_its_bits_only(sampler):
-    result = distribution(sampler, allowed=bytes([0b101, 0b10]))
+    result = distribution(sampler, token_bitmask=bytes([0b101, 0b10]))
     assert result.isfinite().nonzero().flatten().tolist() == [0, 2, 9]
 
 
@@ -112,29 +117,29 @@ def test_raw_logprobs_are_the_models_own(sampler):
 
 
 @pytest.mark.parametrize(
-    "controls", [{"temperature": 1e-44}, {"repetition_penalty": 1e-44}, {"temperature": 3e38}]
+    "params", [{"temperature": 1e-44}, {"repetition_penalty": 1e-44}, {"temperature": 3e38}]
 )
-def test_extreme_controls_still_give_a_distribution(sampler, controls):
-    assert float(
-        distribution(sampler, LOGITS.abs(), do_sample=True, **controls).exp().sum()
-    ) == pytest.approx(1, abs=1e-4)
+def test_extreme_params_still_give_a_distribution(sampler, params):
+    assert float(distribution(sampler, LOGITS.abs(), do_sample=True, **params).exp().sum()) == pytest.approx(
+        1, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("varied", ["seed", "position"])
-def test_draws_follow_the_distribution(sampler, varied):
+def test_samples_follow_the_distribution(sampler, varied):
     if sampler.is_slow:
-        pytest.skip("Too many rows for Triton's interpreter, whose picks are compared with the reference's")
-    draws = 3000
+        pytest.skip("Too many rows for Triton's interpreter, whose samples are compared with the reference's")
+    count = 3000
     positions = [
-        Position(
-            Sampling(do_sample=True, top_k=12, seed=i * (varied == "seed")),
+        SamplingPosition(
+            SamplingParams(do_sample=True, top_k=12, seed=i * (varied == "seed")),
             [1] * (1 + i * (varied == "position")),
             1,
         )
-        for i in range(draws)
+        for i in range(count)
     ]
-    tokens = torch.tensor([outcome.token for outcome in sampler(LOGITS.repeat(draws, 1), positions)])
-    expected = draws * processed(hf.TopKLogitsWarper(12)).exp()
+    tokens = torch.tensor([output.token for output in sampler(LOGITS.repeat(count, 1), positions)])
+    expected = count * processed(hf.TopKLogitsWarper(12)).exp()
     counts, possible = tokens.bincount(minlength=VOCABULARY), expected > 0
     assert counts[~possible].sum() == 0
     # Chi-squared with 11 degrees of freedom passes 31.3 once in a thousand.
@@ -145,8 +150,8 @@ def test_draws_follow_the_distribution(sampler, varied):
 def test_a_broken_row_fails_alone(sampler, poison):
     logits = LOGITS.repeat(2, 1)
     logits[0, 77] = poison
-    position = Position(
-        Sampling(do_sample=True, top_k=5, top_p=0.9, typical_p=0.9, top_logprobs=2), TOKENS, 1
+    position = SamplingPosition(
+        SamplingParams(do_sample=True, top_k=5, top_p=0.9, typical_p=0.9, top_logprobs=2), TOKENS, 1
     )
     broken, sound = sampler(logits, [position, position])
     assert math.isnan(broken.logprob)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from harness.checkpoints import DECODERS, every_projection, load_model, write_adapter, write_model
 from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens
 from harness.expected import distributions, reference_model
@@ -59,13 +59,13 @@ def test_results_are_bit_identical_in_any_batch_and_chunks(tiny, tmp_path, kerne
 
     def subject():
         return Generation(
-            random_tokens(530), adapter, Sampling(do_sample=True, seed=7, top_p=0.9, top_logprobs=2)
+            random_tokens(530), adapter, SamplingParams(do_sample=True, seed=7, top_p=0.9, top_logprobs=2)
         )
 
-    alone = driver.generate([subject()])[0].outcomes
+    alone = driver.generate([subject()])[0].outputs
     for chunk, neighbours in [(1, 0), (7, 1), (255, 4), (100, 9)]:
         others = [Generation(random_tokens(5 + 31 * i, seed=i), adapter * (i % 2)) for i in range(neighbours)]
-        assert driver.generate([*others, subject()], chunk=chunk)[-1].outcomes == alone
+        assert driver.generate([*others, subject()], chunk=chunk)[-1].outputs == alone
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)

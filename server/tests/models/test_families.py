@@ -132,7 +132,7 @@ def test_a_gemma_3_adapter_fits_under_the_names_of_transformers_4(tiny, tmp_path
     driver = Driver(tiny("gemma3"))
     merges = [driver.install(Merge([other, each], [1, 1], "ties", 0.5)) for each in (adapter, old)]
     alike, mixed = driver.generate([Generation(random_tokens(20), each) for each in merges])
-    assert mixed.outcomes == alike.outcomes
+    assert mixed.outputs == alike.outputs
 
 
 def test_stacked_and_separate_experts_are_not_pruned_as_if_they_were_unrelated(tiny, tmp_path):

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
 from graft_server.models.config import read_config
-from graft_server.sampling.params import Sampling
+from graft_server.sampling.params import SamplingParams
 from graft_server.weights.quantization.hqq import Hqq
-from graft_server.weights.quantization.rtn import Rounding
+from graft_server.weights.quantization.rtn import RoundToNearest
 from harness.checkpoints import every_projection, write_adapter, write_model
 from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens
 from harness.expected import reference_model
@@ -61,7 +61,7 @@ def test_quantizing_at_load_is_the_same_on_any_shards(tiny, tmp_path, on_two_sha
 def test_rounding_loses_no_more_than_its_format_must(kind, error):
     weights = torch.randn(50, 200, generator=torch.Generator().manual_seed(0))
     weights[0] = 0
-    rounded = Rounding(kind, 64)(weights).share(slice(None), slice(None)).dense()
+    rounded = RoundToNearest(kind, 64)(weights).shard(slice(None), slice(None)).dequantize()
     assert (rounded - weights).norm() < error * weights.norm() and not rounded[0].any()
 
 
@@ -69,7 +69,7 @@ def test_rounding_loses_no_more_than_its_format_must(kind, error):
 def test_rounding_to_four_bits_is_that_of_bitsandbytes(kind):
     """So a QLoRA adapter meets the very weights that it was trained on."""
     saved = load_file(FIXTURES / "bitsandbytes-rounding.safetensors")
-    rounded = Rounding(kind, 64)(saved["weights"]).share(slice(None), slice(None)).dense()
+    rounded = RoundToNearest(kind, 64)(saved["weights"]).shard(slice(None), slice(None)).dequantize()
     assert torch.equal(rounded, saved[kind])
 
 
@@ -77,10 +77,10 @@ def test_rounding_to_four_bits_is_that_of_bitsandbytes(kind):
 @pytest.mark.parametrize("name", ["small", "outliers"])
 def test_hqq_gives_the_weights_of_the_hqq_package(name, bits):
     saved = load_file(FIXTURES / "hqq-rounding.safetensors")
-    quantized = Hqq(f"hqq{bits}").share(saved[name], slice(None), slice(None))
+    quantized = Hqq(f"hqq{bits}").shard(saved[name], slice(None), slice(None))
     # float32's rounding grows with the weights. A wrong code would be thousands of times more.
     tolerance = 1e-5 * float(saved[name].abs().max())
-    torch.testing.assert_close(quantized.dense(), saved[f"{name}-{bits}bit"], atol=tolerance, rtol=0)
+    torch.testing.assert_close(quantized.dequantize(), saved[f"{name}-{bits}bit"], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
@@ -102,14 +102,14 @@ CALIBRATED_CACHE = FIXTURES / "compressed-fp8-cache"
 def prompt_logprobs(model, kernels="auto", **options):
     tokens = json.loads((CALIBRATED_CACHE / "expected.json").read_text())["tokens"]
     (generation,) = Driver(model, kernels, **options).generate([Generation(tokens)], new_tokens=1, chunk=9)
-    return [outcome.logprob for outcome in generation.outcomes[:-1]]
+    return [output.logprob for output in generation.outputs[:-1]]
 
 
 def test_a_checkpoints_scales_for_an_fp8_cache_apply_as_in_compressed_tensors(on_two_shards):
     expected = json.loads((CALIBRATED_CACHE / "expected.json").read_text())
     (split,) = on_two_shards(CALIBRATED_CACHE, [(expected["tokens"], None)])
     results = [prompt_logprobs(CALIBRATED_CACHE, kernels) for kernels in ALL_KERNELS]
-    for logprobs in (*results, [each.logprob for each in split.outcomes[: len(expected["logprobs"])]]):
+    for logprobs in (*results, [each.logprob for each in split.outputs[: len(expected["logprobs"])]]):
         assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
 
 
@@ -144,12 +144,12 @@ def test_results_are_bit_identical_in_any_batch_and_chunks(kernels, name):
     driver = Driver(FIXTURES / name, kernels, "bfloat16", quantize="fp8-kv")
 
     def subject():
-        return Generation(random_tokens(50), sampling=Sampling(do_sample=True, seed=7, top_logprobs=2))
+        return Generation(random_tokens(50), sampling=SamplingParams(do_sample=True, seed=7, top_logprobs=2))
 
-    alone = driver.generate([subject()])[0].outcomes
+    alone = driver.generate([subject()])[0].outputs
     for chunk, neighbours in [(1, 0), (1, 1), (7, 3)]:
         others = [Generation(random_tokens(5 + 31 * i, seed=i)) for i in range(neighbours)]
-        assert driver.generate([*others, subject()], chunk=chunk)[-1].outcomes == alone
+        assert driver.generate([*others, subject()], chunk=chunk)[-1].outputs == alone
 
 
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
@@ -222,7 +222,7 @@ def test_an_early_gptq_checkpoint_has_its_own_config_and_idle_biases(tmp_path):
     early, usual = (
         Driver(each).generate([Generation([5, 6])])[0] for each in (model, FIXTURES / "gptq-3bit")
     )
-    assert early.outcomes == usual.outcomes
+    assert early.outputs == usual.outputs
 
 
 @pytest.mark.parametrize(
@@ -252,4 +252,4 @@ def test_other_places_where_quantizers_state_their_format(tmp_path, name, place)
         (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     (tmp_path / "config.json").write_text(json.dumps(config))
     moved, usual = (Driver(each).generate([Generation([5, 6])])[0] for each in (tmp_path, FIXTURES / name))
-    assert moved.outcomes == usual.outcomes
+    assert moved.outputs == usual.outputs

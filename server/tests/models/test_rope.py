@@ -28,8 +28,8 @@ def test_loraxs_override_scales_the_context(tiny, tmp_path, family, kind, fixed_
     after = read_config(ModelOverrides(None, RopeScaling(kind, 2.0)).apply(tiny(family), tmp_path / "scaled"))
     assert after.spec.max_positions == 2 * before.spec.max_positions
     assert after.ropes[-1].fixed_until == fixed_until
-    assert after.ropes[-1].frequencies[0] == (0.5 if kind == "linear" else 1)
-    assert len(after.ropes[-1].frequencies) == len(before.ropes[-1].frequencies)
+    assert after.ropes[-1].inv_freq[0] == (0.5 if kind == "linear" else 1)
+    assert len(after.ropes[-1].inv_freq) == len(before.ropes[-1].inv_freq)
 
 
 def test_the_override_is_refused_for_a_model_without_rope(tiny, tmp_path):

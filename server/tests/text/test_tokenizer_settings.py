@@ -108,7 +108,7 @@ def test_an_adapter_stops_at_its_generation_configs_eos_and_at_its_tokenizers(mo
 
 def test_suppressed_tokens_are_never_generated(model, adapter):
     def greedy(driver, handle=NO_ADAPTER):
-        return [each.token for each in driver.generate([Generation([5], handle)])[0].outcomes]
+        return [each.token for each in driver.generate([Generation([5], handle)])[0].outputs]
 
     driver = Driver(model)
     free, adapted = greedy(driver), greedy(driver, driver.install(adapter))

@@ -17,16 +17,16 @@ def test_no_kernel_reads_a_block_that_has_left_the_window(tiny, tmp_path, kernel
     run, window = driver.shard.runner.run, driver.shard.cache_groups[0].window
     broken = driver.install(write_adapter(tmp_path, tiny("mistral"), spread=1e34))
 
-    def outcomes(spoil):
+    def outputs(spoil):
         run(Step([StepRow(1, 0, prompt[:84], range(8))], [NewRequest(1, prompt_length=len(prompt))]))
         freed = range((84 + 1 - window) // BLOCK_SIZE)
         if spoil:
             row = StepRow(2, 0, prompt[: len(freed) * BLOCK_SIZE], freed, samples=True)
             assert run(Step([row], [NewRequest(2, broken)]))[0].failure
         rows = [StepRow(1, 84, prompt[84:85], samples=True), StepRow(1, 85, prompt[85:], samples=True)]
-        return [run(Step([row]))[0].outcomes for row in rows]
+        return [run(Step([row]))[0].outputs for row in rows]
 
-    assert (window, outcomes(spoil=False)) == (21, outcomes(spoil=True))
+    assert (window, outputs(spoil=False)) == (21, outputs(spoil=True))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,8 @@ def test_no_kernel_reads_a_block_that_has_left_the_window(tiny, tmp_path, kernel
 )
 def test_gemmas_layers_make_groups_of_about_one_size(tiny, layers, period, sizes):
     windows = tuple(None if layer % period == period - 1 else 512 for layer in range(layers))
-    groups = cache_groups(replace(read_config(tiny("llama")).spec, layers=layers, windows=windows))
+    groups = cache_groups(
+        replace(read_config(tiny("llama")).spec, num_layers=layers, sliding_windows=windows)
+    )
     assert [len(group.layers) for group in groups] == sizes
     assert {layer: group.window for group in groups for layer in group.layers} == dict(enumerate(windows))

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterable
 
-from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
+from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange
 from graft_server.adapters.peft.config import LoraConfig
 
 
-def describe_changes(config: LoraConfig, changes: Changes, base: BaseModel) -> list[str]:
+def describe_changes(config: LoraConfig, changes: AdapterChanges, base: BaseModel) -> list[str]:
     phrases = []
     if adapted := low_rank_changes(changes):
         ranks = sorted(map(rank_of, adapted.values()))
         rank = f"{ranks[0]}" if ranks[0] == ranks[-1] else f"{ranks[0]} to {ranks[-1]}"
         kind = "DoRA" if config.dora else "rsLoRA" if config.rank_stabilized else "LoRA"
         layers = {found[1] for name in adapted if (found := re.search(r"\.(\d+)\.", name))}
-        where = f" in {len(layers)} of {base.spec.layers} layers" if layers else ""
+        where = f" in {len(layers)} of {base.spec.num_layers} layers" if layers else ""
         phrases.append(f"{kind} of rank {rank} on {short_names(adapted)}{where}")
     if replaced := replaced_modules(changes):
         phrases.append(f"replaces {short_names(replaced)}")
@@ -30,18 +30,18 @@ def describe_changes(config: LoraConfig, changes: Changes, base: BaseModel) -> l
     return phrases
 
 
-def low_rank_changes(changes: Changes) -> dict[str, MatrixChange]:
+def low_rank_changes(changes: AdapterChanges) -> dict[str, MatrixChange]:
     named = {**changes.matrices, "embedding": changes.embedding.lora, "head": changes.head.lora}
     return {name: change for name, change in named.items() if change and "a" in change.tensors}
 
 
-def replaced_modules(changes: Changes) -> list[str]:
+def replaced_modules(changes: AdapterChanges) -> list[str]:
     return [name for name, change in changes.matrices.items() if "weight" in change.tensors] + [
         name for name, module in changes.norms.items() if "weight" in module
     ]
 
 
-def biased_modules(changes: Changes) -> list[str]:
+def biased_modules(changes: AdapterChanges) -> list[str]:
     modules = {
         name: change.tensors for name, change in (changes.matrices | low_rank_changes(changes)).items()
     }

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from graft_server.adapters.changes import BaseModel, Changes
+from graft_server.adapters.changes import AdapterChanges, BaseModel
 from graft_server.adapters.peft.config import LoraConfig
 from graft_tools.check.description import (
     biased_modules,
@@ -17,7 +17,7 @@ PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def lorax_differences(
-    folder: Path, config: LoraConfig, changes: Changes, base: BaseModel, own_text: list[str]
+    folder: Path, config: LoraConfig, changes: AdapterChanges, base: BaseModel, own_text: list[str]
 ) -> list[str]:
     if not any((folder / name).exists() for name in PEFT_WEIGHTS):
         return ["LoRAX read PEFT's files only."]
@@ -48,7 +48,7 @@ def lorax_differences(
     return reasons
 
 
-def _in_some_layers_only(changes: Changes, base: BaseModel) -> set[str]:
+def _in_some_layers_only(changes: AdapterChanges, base: BaseModel) -> set[str]:
     def in_any_layer(parameter: str) -> str:
         return re.sub(r"\.\d+\.", ".*.", parameter, count=1)
 

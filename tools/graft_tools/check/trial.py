@@ -12,14 +12,14 @@ from graft_common.errors import LaunchError, RefusalError
 from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loader import load_adapter
 from graft_server.adapters.peft.reader import read_adapter
-from graft_server.adapters.settings import with_own_settings
-from graft_server.distributed.parallel_state import Ranks
+from graft_server.adapters.settings import with_adapter_settings
+from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.selection.selector import choose_kernels
-from graft_server.layers.vocabulary import settle_tying
+from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 from graft_server.text.export import export_tokenizer
-from graft_server.text.tokenizer_cache import OwnTokenizers
+from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.worker.shard import new_model
 from graft_store.cache.adapters import CachedAdapter
@@ -50,9 +50,9 @@ class Trial:
         self._kernels = choose_kernels("auto", torch.device("cpu"), self._config.dtype, 1).kernels
         self._without_weights = self._base(self._config.spec, AbsentCheckpoint())
         self._exports = tempfile.TemporaryDirectory()
-        exports, purpose = Path(self._exports.name), self._config.tokenizer_purpose
+        exports, purpose = Path(self._exports.name), self._config.export_options
         export_tokenizer(model.folder, exports, purpose)
-        self._tokenizers = OwnTokenizers(model.folder, exports, purpose)
+        self._tokenizers = TokenizerCache(model.folder, exports, purpose)
 
     def judge(self, adapter_id: str, adapter: CachedAdapter) -> Verdict:
         try:
@@ -67,9 +67,13 @@ class Trial:
     def _load(self, adapter_id: str, folder: Path, base: BaseModel) -> Verdict:
         config, changes = read_adapter(folder, base)
         # Only the weights show whether a head that the config ties really is tied.
-        if base is self._without_weights and base.spec.tied_head and (changes.embedding or changes.head):
+        if (
+            base is self._without_weights
+            and base.spec.tie_word_embeddings
+            and (changes.embedding or changes.head)
+        ):
             raise WeightsNeededError
-        loaded = with_own_settings(
+        loaded = with_adapter_settings(
             load_adapter(folder, base, self._kernels), folder, base.spec, self._tokenizers
         )
         own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * bool(loaded.pooler)
@@ -87,10 +91,10 @@ class Trial:
         self._model.fetch_weights()
         try:
             checkpoint = Checkpoint(self._model.folder, self._config.quantization)
-            return self._base(settle_tying(self._config.spec, checkpoint), checkpoint)
+            return self._base(resolve_weight_tying(self._config.spec, checkpoint), checkpoint)
         except RefusalError as error:  # No fault of the adapter's.
             raise LaunchError(str(error)) from None
 
-    def _base(self, spec: Spec, checkpoint: Checkpoint) -> BaseModel:
-        layout = new_model(replace(self._config, spec=spec), Ranks(0, (0, spec.heads))).layout
+    def _base(self, spec: ModelSpec, checkpoint: Checkpoint) -> BaseModel:
+        layout = new_model(replace(self._config, spec=spec), ParallelState(0, (0, spec.num_heads))).layout
         return BaseModel(self._model.id, spec, layout, checkpoint)

@@ -10,7 +10,7 @@ from graft_common.errors import RefusalError
 from graft_common.files import read_json
 from graft_server.adapters.peft.matching import Matcher, Targets
 
-LARGEST_FILE_BYTES = 16 * 2**20
+MAX_FILE_BYTES = 16 * 2**20
 
 # Fields that turn on other maths.
 OTHER_KINDS = {
@@ -100,8 +100,8 @@ class LoraConfig:
 
 def read_config_file(folder: Path) -> dict[str, Any]:
     file = folder / "adapter_config.json"
-    if file.exists() and file.stat().st_size > LARGEST_FILE_BYTES:
-        raise RefusalError(f"adapter_config.json is over {LARGEST_FILE_BYTES} bytes. Shorten its lists.")
+    if file.exists() and file.stat().st_size > MAX_FILE_BYTES:
+        raise RefusalError(f"adapter_config.json is over {MAX_FILE_BYTES} bytes. Shorten its lists.")
     stated = read_json(file)
     if not isinstance(stated, dict):
         raise RefusalError(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from graft_common.errors import RefusalError
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 
 Stated = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -30,7 +30,7 @@ TORCHTUNE_TENSORS = {
 }
 
 
-def as_peft(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors]:
+def as_peft(stated: Stated, tensors: Tensors, spec: ModelSpec) -> tuple[Stated, Tensors]:
     if "peft_type" not in stated and "lora_parameters" in stated:
         return _from_mlx(stated, tensors, spec)
     if tensors and all(map(TORCHTUNE_KEY.fullmatch, tensors)):
@@ -49,7 +49,7 @@ def _stated_by(tensors: Tensors) -> Stated:
     return {"target_modules": ".*", "use_dora": any("magnitude" in key for key in tensors)}
 
 
-def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Tensors]:
+def _from_mlx(stated: Stated, tensors: Tensors, spec: ModelSpec) -> tuple[Stated, Tensors]:
     settings = stated["lora_parameters"] if isinstance(stated["lora_parameters"], dict) else {}
     rank, scale = settings.get("rank"), settings.get("scale")
     if (
@@ -77,8 +77,8 @@ def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Ten
             raise RefusalError(
                 f"MLX's {key} is not served. Fuse the adapter into its model with mlx_lm.fuse."
             )
-        if module.endswith(spec.names.embedding) and spec.tied_head:
-            # MLX uses a tied embedding, update and all, as the head.
+        if module.endswith(spec.names.embedding) and spec.tie_word_embeddings:
+            # MLX uses a tied embedding, LoRA and all, as the head.
             converted[f"{spec.names.head}.lora_{'B' if name == 'lora_a' else 'A'}.weight"] = tensor
     config = {
         "peft_type": "LORA",
@@ -89,13 +89,13 @@ def _from_mlx(stated: Stated, tensors: Tensors, spec: Spec) -> tuple[Stated, Ten
     return config | _stated_by(converted), converted
 
 
-def _from_torchtune(key: str, tensor: Tensor, spec: Spec) -> tuple[str, Tensor]:
+def _from_torchtune(key: str, tensor: Tensor, spec: ModelSpec) -> tuple[str, Tensor]:
     found = TORCHTUNE_KEY.fullmatch(key)
     assert found
     layer, module, name = found.groups()
     # torchtune's RoPE pairs neighbouring features, where transformers' pairs a head's two halves.
-    turned = module in ("attn.q_proj", "attn.k_proj") and name != "lora_a.weight"
-    if turned and tensor.dim() and len(tensor) % spec.head_size == 0:
+    rotated = module in ("attn.q_proj", "attn.k_proj") and name != "lora_a.weight"
+    if rotated and tensor.dim() and len(tensor) % spec.head_size == 0:
         pairs = tensor.reshape(-1, spec.head_size // 2, 2, *tensor.shape[1:])
         tensor = pairs.transpose(1, 2).reshape(tensor.shape)
     renamed = f"model.{layer}{TORCHTUNE_MODULES.get(module, module)}" if layer else spec.names.head

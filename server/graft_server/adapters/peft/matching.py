@@ -10,7 +10,7 @@ from graft_common.errors import RefusalError, first_line
 
 TOTAL_SECONDS = 5.0
 # Compiling cannot be interrupted, and it unrolls counted repeats.
-LARGEST_UNROLLED_PATTERN = 1_000_000
+MAX_UNROLLED_PATTERN = 1_000_000
 COUNTED_REPEAT = regex.compile(r"\{(\d{1,9})")
 PLAIN_NAME = regex.compile(r"[\w.]+")
 
@@ -64,6 +64,6 @@ class Matcher:
 
 def _compile(pattern: str) -> regex.Pattern[str]:
     repeats = math.prod(max(1, int(count)) for count in COUNTED_REPEAT.findall(pattern))
-    if len(pattern) * repeats > LARGEST_UNROLLED_PATTERN:
+    if len(pattern) * repeats > MAX_UNROLLED_PATTERN:
         raise OverflowError("its repeats would take too long to compile")
     return regex.compile(pattern, cache_pattern=False)

@@ -4,16 +4,16 @@ import re
 from pathlib import Path
 
 from graft_common.errors import RefusalError
-from graft_server.adapters.changes import BaseModel, Changes, MatrixChange
+from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange
 from graft_server.adapters.peft.config import LoraConfig, parse_config, read_config_file
 from graft_server.adapters.peft.conversion import as_peft
 from graft_server.adapters.peft.shapes import Shapes, matrix_change, require_shapes, stacked_change
 from graft_server.adapters.peft.tables import read_tables
 from graft_server.adapters.peft.tensors import Module, by_module, read_tensors
-from graft_server.weights.layout import Layout
+from graft_server.weights.layout import ModelLayout
 
 
-def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
+def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChanges]:
     names, layout = base.spec.names, base.layout
     stated, tensors = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
     config = parse_config(stated, names.default_targets)
@@ -45,11 +45,13 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, Changes]:
     return config, changes
 
 
-def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) -> tuple[str, MatrixChange]:
+def _read_matrix(
+    name: str, module: Module, config: LoraConfig, layout: ModelLayout
+) -> tuple[str, MatrixChange]:
     placements = layout.placements.get(f"{name}.weight")
-    if placements and placements[0].spelling.expert is None:
-        shape = placements[0].spelling.shape
-        if "weight" in module and placements[0].spelling.transposed:
+    if placements and placements[0].weight_name.expert is None:
+        shape = placements[0].weight_name.shape
+        if "weight" in module and placements[0].weight_name.transposed:
             module = module | {"weight": module["weight"].transpose(0, -1)}
         replaceable: Shapes = (
             {"weight": shape, "bias": shape[:1]} if placements[0].projection.biased else {"weight": shape}
@@ -68,10 +70,10 @@ def _read_matrix(name: str, module: Module, config: LoraConfig, layout: Layout) 
             "Check that it was trained on this model, and changes only projections, norms and token tables."
         )
     stack = stacks[depth]
-    return stack, stacked_change(stack, module, layout.placements[stack][0].spelling.shape, config)
+    return stack, stacked_change(stack, module, layout.placements[stack][0].weight_name.shape, config)
 
 
-def _refuse_zero_scale(changes: Changes, config: LoraConfig) -> None:
+def _refuse_zero_scale(changes: AdapterChanges, config: LoraConfig) -> None:
     """No gradient reaches B at a scale of zero, so a trained B was trained at another."""
     loras = [*changes.matrices.values(), changes.embedding.lora, changes.head.lora]
     loras_with_b = [each for each in loras if each and "b" in each.tensors]
@@ -85,7 +87,7 @@ def _refuse_zero_scale(changes: Changes, config: LoraConfig) -> None:
         )
 
 
-def _invocation(config: LoraConfig, changes: Changes, base: BaseModel) -> list[int]:
+def _invocation(config: LoraConfig, changes: AdapterChanges, base: BaseModel) -> list[int]:
     if not config.invocation_tokens:
         return []
     if base.spec.task != "generate" or changes.embedding or not changes.is_plain_lora(base):
@@ -97,7 +99,7 @@ def _invocation(config: LoraConfig, changes: Changes, base: BaseModel) -> list[i
     return config.invocation_tokens
 
 
-def _check_complete(changes: Changes, config: LoraConfig, layout: Layout) -> list[str]:
+def _check_complete(changes: AdapterChanges, config: LoraConfig, layout: ModelLayout) -> list[str]:
     """PEFT leaves a target without weights as it was initialised, which is usually as no update."""
     changed = [place for parameter in changes.matrices for place in layout.places(parameter)]
     covered = set(changed)
@@ -108,7 +110,7 @@ def _check_complete(changes: Changes, config: LoraConfig, layout: Layout) -> lis
     untouched = [
         parameter
         for parameter, (first, *_) in layout.placements.items()
-        if (first.projection.site, first.position) not in covered and first.projection is not layout.head
+        if (first.projection.module_id, first.position) not in covered and first.projection is not layout.head
     ]
     missing = []
     for parameter in untouched:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
-from graft_server.adapters.changes import BaseModel, Changes, MatrixChange, TableChange
+from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange, TableChange
 from graft_server.adapters.peft.config import LoraConfig
 from graft_server.adapters.peft.shapes import Shapes, matrix_change, require_shapes
 from graft_server.adapters.peft.tensors import Module
@@ -22,10 +22,10 @@ class Side:
     is_head: bool
 
 
-def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel) -> Changes:
+def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel) -> AdapterChanges:
     names = base.spec.names
-    spellings = names.in_body(names.embedding)
-    name = next((each for each in spellings if each in modules), spellings[0])
+    aliases = names.in_body(names.embedding)
+    name = next((each for each in aliases if each in modules), aliases[0])
     sides = [Side(name, modules.get(name, {}), is_head=False)]
     if base.layout.head:
         sides.append(Side(names.head, modules.get(names.head, {}), is_head=True))
@@ -45,7 +45,9 @@ def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel)
         )
         for side, weight in zip(sides, weights, strict=True)
     ]
-    changes = Changes(sizes[0], embedding=tables[0], head=tables[1] if base.layout.head else TableChange())
+    changes = AdapterChanges(
+        sizes[0], embedding=tables[0], head=tables[1] if base.layout.head else TableChange()
+    )
     if _ties_lora(config, base) and (lora := changes.embedding.lora):
         if "magnitude" in lora.tensors:
             raise RefusalError(
@@ -60,7 +62,7 @@ def _ties_lora(config: LoraConfig, base: BaseModel) -> bool:
     bare_names = (base.spec.names.embedding, base.spec.names.head)
     is_pattern = isinstance(config.target_modules, str)
     return (
-        base.spec.tied_head
+        base.spec.tie_word_embeddings
         and config.keeps_tying
         and (not is_pattern or any(map(config.targets_module, bare_names)))
     )
@@ -69,7 +71,7 @@ def _ties_lora(config: LoraConfig, base: BaseModel) -> bool:
 def _saved_weight(side: Side, sides: list[Side], config: LoraConfig, base: BaseModel) -> Tensor | None:
     """A module in modules_to_save is a copy of its own. Any other overwrites the base's, on both sides."""
     sharing = [side]
-    if base.spec.tied_head and (config.keeps_tying or not config.saves(side.name)):
+    if base.spec.tie_word_embeddings and (config.keeps_tying or not config.saves(side.name)):
         sharing = [each for each in sides if config.keeps_tying or not config.saves(each.name)]
     # If two copies differ, the head's is loaded last.
     weight = next((each.module["weight"] for each in reversed(sharing) if "weight" in each.module), None)
@@ -112,7 +114,7 @@ def _trained_tokens(
     """Despite its name, `trainable_tokens_delta` holds whole rows. A tied head follows the embedding."""
     embedding = sides[0]
     ids, embedding_ids = (config.token_ids(each.name, not each.is_head) for each in (side, embedding))
-    if base.spec.tied_head and embedding_ids and ids in ([], embedding_ids):
+    if base.spec.tie_word_embeddings and embedding_ids and ids in ([], embedding_ids):
         side, ids = embedding, embedding_ids
     saved: Module = {"tokens": side.module["tokens"]} if "tokens" in side.module else {}
     require_shapes(side.name, saved, {"tokens": (len(ids), base.spec.hidden_size)} if ids else {}, {})

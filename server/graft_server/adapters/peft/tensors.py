@@ -12,9 +12,9 @@ from torch import Tensor
 from graft_common.errors import RefusalError, first_line
 from graft_common.files import refuse_lfs_pointer
 
-MOST_TENSORS = 200_000
+MAX_TENSORS = 200_000
 # Small tensors are copied sooner than mapped, but a copy of a large file would take its memory twice.
-MOST_COPIED_BYTES = 32 * 2**20
+MAX_COPIED_BYTES = 32 * 2**20
 
 Role: TypeAlias = Literal["a", "b", "b_bias", "magnitude", "tokens", "weight", "bias"]
 Module: TypeAlias = dict[Role, Tensor]
@@ -90,7 +90,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _read_safetensors(file: Path) -> dict[str, Tensor]:
-    is_small = file.stat().st_size <= MOST_COPIED_BYTES
+    is_small = file.stat().st_size <= MAX_COPIED_BYTES
     with safe_open(file, "pt", backend="pread" if is_small else "mmap") as tensors:
         keys = tensors.offset_keys()
         _check_count(len(keys))
@@ -99,8 +99,8 @@ def _read_safetensors(file: Path) -> dict[str, Tensor]:
 
 
 def _check_count(count: int) -> None:
-    if count > MOST_TENSORS:
-        raise RefusalError(f"The adapter has {count} tensors, and at most {MOST_TENSORS} are served.")
+    if count > MAX_TENSORS:
+        raise RefusalError(f"The adapter has {count} tensors, and at most {MAX_TENSORS} are served.")
 
 
 def _usable(key: str, tensor: Tensor) -> Tensor:

@@ -8,50 +8,50 @@ from torch import Tensor
 
 from graft_server.adapters.changes import MatrixChange
 from graft_server.adapters.peft.tensors import Module
-from graft_server.kernels.interface import Update
+from graft_server.kernels.interface import LoraWeights
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import Placement
 
 
-def no_update(outputs: int, inputs: int) -> Update:
-    return Update(torch.empty(0, inputs), torch.empty(outputs, 0), 1)
+def empty_lora(outputs: int, inputs: int) -> LoraWeights:
+    return LoraWeights(torch.empty(0, inputs), torch.empty(outputs, 0), 1)
 
 
-def added(first: Update, second: Update) -> Update:
+def concat_loras(first: LoraWeights, second: LoraWeights) -> LoraWeights:
     """Their exact sum, side by side in rank. Neither has a gain yet."""
     b = torch.cat([each.b.float() * each.scale for each in (first, second)], dim=1)
-    return Update(torch.cat([first.a, second.a]), b, 1)
+    return LoraWeights(torch.cat([first.a, second.a]), b, 1)
 
 
-def stacked_updates(change: MatrixChange, placements: Sequence[Placement]) -> Iterator[Update]:
-    columns = placements[0].slice.index(placements[0].spelling)[1]
+def stacked_loras(change: MatrixChange, placements: Sequence[Placement]) -> Iterator[LoraWeights]:
+    columns = placements[0].slice.index(placements[0].weight_name)[1]
     # One object for each expert, so that gate and up share it.
     a = change.tensors["a"][:, :, columns].unbind()
     for placement in placements:
-        expert, (rows, _) = placement.spelling.expert, placement.slice.index(placement.spelling)
+        expert, (rows, _) = placement.weight_name.expert, placement.slice.index(placement.weight_name)
         assert expert is not None
-        yield Update(a[expert], change.tensors["b"][expert, rows], change.scale)
+        yield LoraWeights(a[expert], change.tensors["b"][expert, rows], change.scale)
 
 
-def matrix_update(change: MatrixChange, placement: Placement, base: Checkpoint) -> Update:
+def matrix_lora(change: MatrixChange, placement: Placement, base: Checkpoint) -> LoraWeights:
     part, scale = placement.slice, change.scale
-    rows, columns = part.index(placement.spelling)
+    rows, columns = part.index(placement.weight_name)
     own = {role: tensor if role == "a" else tensor[rows] for role, tensor in change.tensors.items()}
-    update = no_update(len(part.rows), len(part.columns))
+    lora = empty_lora(len(part.rows), len(part.columns))
     if "a" in own:
         # The slices of a fused module get the very same A, so that the kernels apply it once.
         a = own["a"] if own["a"].shape[1] == len(part.columns) else own["a"][:, columns]
-        update = Update(a, own["b"], scale)
+        lora = LoraWeights(a, own["b"], scale)
     if "weight" in own:
-        update = _replacing(update, own["weight"][:, columns].float() - base.matrix(part))
+        lora = _replacing(lora, own["weight"][:, columns].float() - base.matrix(part))
     if not own.keys() & {"magnitude", "bias", "b_bias"}:
-        return update
+        return lora
     gain = torch.ones(len(part.rows))
     if "magnitude" in own:
-        whole_rows = replace(part, columns=range(placement.spelling.shape[1]))
+        whole_rows = replace(part, columns=range(placement.weight_name.shape[1]))
         weight = own["weight"] if "weight" in own else base.matrix(whole_rows)
         gain = dora_gain(own["magnitude"], with_lora(weight, own["a"], own["b"], scale))
-    return replace(update, gain=gain, shift=_shift(own, scale, gain, placement, base))
+    return replace(lora, gain=gain, shift=_shift(own, scale, gain, placement, base))
 
 
 def with_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -62,13 +62,13 @@ def dora_gain(magnitude: Tensor, adapted: Tensor) -> Tensor:
     return magnitude.float() / adapted.square().sum(dim=1).sqrt()
 
 
-def _replacing(update: Update, difference: Tensor) -> Update:
-    """A replaced weight is an update of full rank, with an identity on its narrower side."""
+def _replacing(lora: LoraWeights, difference: Tensor) -> LoraWeights:
+    """A replaced weight is a LoRA of full rank, with an identity on its narrower side."""
     if not difference.any():
-        return update
+        return lora
     rows, columns = difference.shape
     a, b = (difference, torch.eye(rows)) if rows < columns else (torch.eye(columns), difference)
-    return added(update, Update(a, b, 1))
+    return concat_loras(lora, LoraWeights(a, b, 1))
 
 
 def _shift(own: Module, scale: float, gain: Tensor, placement: Placement, base: Checkpoint) -> Tensor:

@@ -1,17 +1,17 @@
-"""Reduces changes to the embedding and the head to finished rows, and an update for all other rows."""
+"""Reduces changes to the embedding and the head to finished rows, and a LoRA for all other rows."""
 
 import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.changes import BaseModel, MatrixChange, TableChange
-from graft_server.adapters.sharding.projections import dora_gain, no_update, with_lora
-from graft_server.kernels.interface import TokenRows, Update
+from graft_server.adapters.sharding.projections import dora_gain, empty_lora, with_lora
+from graft_server.kernels.interface import LoraWeights, TokenRows
 
 
 def embedding_parts(
     change: TableChange, size: int, base: BaseModel
-) -> tuple[Update | None, TokenRows | None]:
+) -> tuple[LoraWeights | None, TokenRows | None]:
     """A rank takes the rows of its own tokens, and the last rank those of the added ones too."""
     own = base.layout.embedding.slices[0].rows
     end = size if own.stop == base.spec.vocab_size else own.stop
@@ -30,15 +30,17 @@ def embedding_parts(
         rows = TokenRows(
             rows.ids, with_lora(rows.rows, b.T, a[rows.ids], scale) * (1 if gain is None else gain)
         )
-    return Update(_share(a, own), b, scale, gain, shift), rows
+    return LoraWeights(_shard_rows(a, own), b, scale, gain, shift), rows
 
 
-def head_parts(change: TableChange, size: int, base: BaseModel) -> tuple[Update | None, TokenRows | None]:
+def head_parts(
+    change: TableChange, size: int, base: BaseModel
+) -> tuple[LoraWeights | None, TokenRows | None]:
     """Every rank takes all rows, since they apply once the ranks' logits are joined."""
     rows = _stacked(change, sorted(change.rows))
     if not base.layout.head or (not change.lora and change.bias is None):
         return None, rows
-    own, empty = base.layout.head.slices[0].rows, no_update(size, base.spec.hidden_size)
+    own, empty = base.layout.head.slices[0].rows, empty_lora(size, base.spec.hidden_size)
     lora = change.lora or MatrixChange({"a": empty.a, "b": empty.b}, 1)
     tensors, scale = lora.tensors, lora.scale
     a, b, gain = tensors["a"], tensors["b"], torch.ones(size)
@@ -53,13 +55,13 @@ def head_parts(change: TableChange, size: int, base: BaseModel) -> tuple[Update 
             )
         rows = TokenRows(rows.ids, with_lora(rows.rows, a, b[rows.ids], scale) * gain[rows.ids, None])
     if tensors.keys() == {"a", "b"} and change.bias is None:
-        return Update(a, _share(b, own), scale), rows
+        return LoraWeights(a, _shard_rows(b, own), scale), rows
     # The logits' scale rides on the last norm, which a bias does not pass through.
     shift = base.spec.logit_scale * scale * tensors.get("b_bias", torch.zeros(size)).float()
     if base.spec.head_bias:
         # The gain must not scale the base's bias.
-        shift += _bias(change, size, base) - gain * _share(base.head_bias(), range(size))
-    return Update(a, _share(b, own), scale, _share(gain, own), _share(shift, own)), rows
+        shift += _bias(change, size, base) - gain * _shard_rows(base.head_bias(), range(size))
+    return LoraWeights(a, _shard_rows(b, own), scale, _shard_rows(gain, own), _shard_rows(shift, own)), rows
 
 
 def row_biases(head: TableChange, size: int, base: BaseModel) -> Tensor | None:
@@ -79,13 +81,13 @@ def _stacked(change: TableChange, ids: list[int]) -> TokenRows | None:
 
 
 def _whole(change: TableChange, size: int, base: BaseModel, of_head: bool) -> Tensor:
-    table = _share(base.table(of_head), range(size)).to(torch.float32, copy=True)
+    table = _shard_rows(base.table(of_head), range(size)).to(torch.float32, copy=True)
     if rows := _stacked(change, list(change.rows)):
         table[rows.ids] = rows.rows.float()
     return table
 
 
-def _share(by_token: Tensor, own: range) -> Tensor:
+def _shard_rows(by_token: Tensor, own: range) -> Tensor:
     """Padded with zeros, since the adapter's vocabulary and the base's may differ in size."""
     present = by_token[own.start : own.stop]
     if len(present) == len(own):

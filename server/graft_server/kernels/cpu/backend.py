@@ -13,15 +13,15 @@ from graft_server.kernels.interface import (
     Activation,
     Adapter,
     AdapterTensors,
+    AttentionConfig,
     Batch,
     Cache,
-    Heads,
-    Narrowing,
-    Norm,
+    LogitsFilter,
+    LoraWeights,
+    NormWeights,
     Op,
-    Picks,
+    PendingSamples,
     Row,
-    Update,
     Weight,
 )
 from graft_server.kernels.quantized import CODE_VALUES, Quantized
@@ -41,7 +41,7 @@ class NativeOp:
 
 class CpuKernels:
     device = torch.device("cpu")
-    runs_ahead = False
+    is_async = False
 
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"cpu-{variant}"
@@ -49,13 +49,15 @@ class CpuKernels:
         self._native = importlib.import_module(f"{__package__}._{variant}")
         self._engine = self._native.Engine(threads, dtype == torch.bfloat16)
 
-    def pack_weight(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int) -> Weight:
-        return self._native.Linear(self._engine, list(map(self._source, slices)), _numbers(bias), site)
+    def pack_weight(
+        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
+    ) -> Weight:
+        return self._native.Linear(self._engine, list(map(self._source, slices)), _numbers(bias), module_id)
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
-        updates = [(site, *_stack(slices)) for site, slices in tensors.updates.items()]
+        loras = [(module_id, *_stack(slices)) for module_id, slices in tensors.loras.items()]
         tables = [each and (each.ids, each.rows.contiguous()) for each in (tensors.embedding, tensors.head)]
-        return self._native.Adapter(updates, *tables)
+        return self._native.Adapter(loras, *tables)
 
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
@@ -87,21 +89,32 @@ class CpuKernels:
             joined.append(NativeOp(self._engine, program))
         return joined[0] if len(joined) == 1 else in_order(joined)
 
-    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
+    def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
         return op
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
-        return self._bind("embed", table, first, site, scale, out)
+    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
+        return self._bind("embed", table, first, module_id, scale, out)
 
-    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+    def norm(
+        self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
+    ) -> Op:
         weight, bias = _numbers(norm.weight), _numbers(norm.bias)
         return self._bind(
-            "norm", residual, delta, delta_scale, weight, bias, norm.epsilon, norm.centered, norm.site, out
+            "norm",
+            residual,
+            delta,
+            delta_scale,
+            weight,
+            bias,
+            norm.epsilon,
+            norm.centered,
+            norm.module_id,
+            out,
         )
 
-    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
-        parameters = _numbers(norm.weight), _numbers(norm.bias), norm.epsilon, norm.centered, norm.site
-        return self._bind("norm_heads", x, columns.start, len(columns), head_size, *parameters)
+    def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> Op:
+        parameters = _numbers(norm.weight), _numbers(norm.bias), norm.epsilon, norm.centered, norm.module_id
+        return self._bind("qk_norm", x, columns.start, len(columns), head_size, *parameters)
 
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
         return self._bind("add", x, gate, out)
@@ -112,28 +125,28 @@ class CpuKernels:
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         return self._bind("activate", x, self._native.Activation[activation], out)
 
-    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
-        return self._bind("turn", frequencies, amplitude, out)
+    def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
+        return self._bind("rope_cos_sin", inv_freq, attention_scaling, out)
 
-    def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor | None, cache: Cache, interleaved: bool = False
+    def rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: Cache, interleaved: bool = False
     ) -> Op:
-        return self._bind("rotate_and_cache", qkv, angles, cache, interleaved)
+        return self._bind("rope_and_cache", qkv, cos_sin, cache, interleaved)
 
-    def attention(self, qkv: Tensor, cache: Cache, heads: Heads, out: Tensor) -> Op:
+    def attention(self, qkv: Tensor, cache: Cache, config: AttentionConfig, out: Tensor) -> Op:
         return self._bind(
             "attention",
             qkv,
             cache,
-            heads.bounds,
-            heads.scale,
-            heads.window or 0,
-            heads.causal,
-            heads.soft_cap or 0,
+            config.head_bounds,
+            config.scale,
+            config.sliding_window or 0,
+            config.causal,
+            config.soft_cap or 0,
             out,
         )
 
-    def experts(
+    def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
@@ -142,10 +155,18 @@ class CpuKernels:
         down: Sequence[Weight],
         activation: Activation,
         out: Tensor,
-        normalized: bool = True,
+        renormalize: bool = True,
     ) -> Op:
         return self._bind(
-            "experts", x, scores, top_k, gate_up, down, self._native.Activation[activation], out, normalized
+            "fused_moe",
+            x,
+            scores,
+            top_k,
+            gate_up,
+            down,
+            self._native.Activation[activation],
+            out,
+            renormalize,
         )
 
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
@@ -153,16 +174,18 @@ class CpuKernels:
             self._engine, self._native.Buffer(x), adapter, self._native.Buffer(logits)
         )
 
-    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
-        for row, allowed in masks.items():
-            sampling.keep_allowed(logits[row], allowed)
+    def apply_token_bitmask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        for row, token_bitmask in masks.items():
+            sampling.apply_token_bitmask(logits[row], token_bitmask)
 
-    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
-        self._native.narrow(self._engine, self._native.Buffer(logits), rows)
+    def filter_logits(self, logits: Tensor, rows: Sequence[LogitsFilter]) -> None:
+        self._native.filter_logits(self._engine, self._native.Buffer(logits), rows)
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
-        picks = self._native.pick(self._engine, self._native.Buffer(logits), quantiles)
-        return lambda: picks
+    def sample(
+        self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None
+    ) -> PendingSamples:
+        samples = self._native.sample(self._engine, self._native.Buffer(logits), quantiles)
+        return lambda: samples
 
     def _source(self, matrix: Tensor | Quantized) -> object:
         if isinstance(matrix, Tensor):
@@ -170,12 +193,12 @@ class CpuKernels:
             is_exact = self._dtype == torch.float32 and matrix.itemsize == 2
             return (matrix if is_exact else matrix.to(self._dtype)).contiguous()
         table = "table" if self._dtype == torch.float32 else "rough_table"
-        code = self._native.Code[table if matrix.kind in ("nf4", "fp4") else matrix.kind]
+        code = self._native.QuantType[table if matrix.kind in ("nf4", "fp4") else matrix.kind]
         zeros = (
             None if matrix.zeros is None else matrix.zeros.flatten().view(torch.uint8).view(len(matrix), -1)
         )
         tensors = matrix.codes.contiguous(), matrix.scales.contiguous(), zeros
-        return self._native.Coded(
+        return self._native.QuantizedSource(
             code, *tensors, matrix.inputs, _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
         )
 
@@ -188,18 +211,18 @@ def _numbers(vector: Tensor | None) -> list[float]:
     return [] if vector is None else vector.tolist()
 
 
-def _stack(slices: Sequence[Update | None]) -> tuple[Tensor, list[object]]:
+def _stack(slices: Sequence[LoraWeights | None]) -> tuple[Tensor, list[object]]:
     """Stacks the slices' A matrices, taking one that several share only once."""
     stacked: list[Tensor] = []
     first_ranks: dict[int, int] = {}
     expansions: list[object] = []
-    for update in slices:
-        if update is None:
+    for lora in slices:
+        if lora is None:
             expansions.append(None)
             continue
-        if id(update.a) not in first_ranks:
-            first_ranks[id(update.a)] = sum(map(len, stacked))
-            stacked.append(update.a)
-        gain, shift = _numbers(update.gain), _numbers(update.shift)
-        expansions.append((update.b.contiguous(), first_ranks[id(update.a)], update.scale, gain, shift))
+        if id(lora.a) not in first_ranks:
+            first_ranks[id(lora.a)] = sum(map(len, stacked))
+            stacked.append(lora.a)
+        gain, shift = _numbers(lora.gain), _numbers(lora.shift)
+        expansions.append((lora.b.contiguous(), first_ranks[id(lora.a)], lora.scale, gain, shift))
     return (stacked[0].contiguous() if len(stacked) == 1 else torch.cat(stacked)), expansions

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import AdapterTensors, TokenRows, Update
+from graft_server.kernels.interface import AdapterTensors, LoraWeights, TokenRows
 
 
-class PlainAdapter:
+class ReferenceAdapter:
     def __init__(self, source: AdapterTensors, device: torch.device, copy: bool) -> None:
         self.nbytes = 0
 
@@ -16,17 +16,17 @@ class PlainAdapter:
             self.nbytes += tensor.nbytes
             return tensor.to(device, copy=copy)
 
-        def move_update(update: Update) -> Update:
-            gain, shift = (None if each is None else move(each) for each in (update.gain, update.shift))
-            return Update(move(update.a), move(update.b), update.scale, gain, shift)
+        def move_lora(lora: LoraWeights) -> LoraWeights:
+            gain, shift = (None if each is None else move(each) for each in (lora.gain, lora.shift))
+            return LoraWeights(move(lora.a), move(lora.b), lora.scale, gain, shift)
 
         embedding, head = (
             each and TokenRows(each.ids, move(each.rows)) for each in (source.embedding, source.head)
         )
         self.tensors = AdapterTensors(
             {
-                site: [each and move_update(each) for each in slices]
-                for site, slices in source.updates.items()
+                module_id: [each and move_lora(each) for each in slices]
+                for module_id, slices in source.loras.items()
             },
             embedding,
             head,
@@ -34,4 +34,4 @@ class PlainAdapter:
 
 
 # Each adapter in a batch, with a flag for each token that says whether it uses it.
-Users = Sequence[tuple[PlainAdapter, Tensor]]
+AdapterMasks = Sequence[tuple[ReferenceAdapter, Tensor]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_SIZE, Heads
+from graft_server.kernels.interface import BLOCK_SIZE, AttentionConfig
 
 TILE = 256
 
@@ -47,37 +47,39 @@ class PagedCache:
         self.memory.halves = self.keys.new_empty(2, blocks * BLOCK_SIZE, *self.keys.shape[1:]).unbind()
 
 
-def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> None:
-    """Turns [tokens, heads, features] in place."""
-    cosine, sine = angles[:, None].chunk(2, dim=-1)
-    turning = heads[..., : angles.shape[1]]
-    first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.chunk(2, dim=-1)
+def apply_rope(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+    """Rotates [tokens, heads, features] in place."""
+    cosine, sine = cos_sin[:, None].chunk(2, dim=-1)
+    rotary = heads[..., : cos_sin.shape[1]]
+    first, second = (rotary[..., ::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
     first[:], second[:] = first * cosine - second * sine, second * cosine + first * sine
 
 
-def narrowed(features: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(features: Tensor, dtype: torch.dtype) -> Tensor:
     """FP8 has no infinity, so it saturates."""
     largest = torch.finfo(dtype).max
     return (features.clamp(-largest, largest) if dtype.itemsize == 1 else features).to(dtype)
 
 
-def attend(queries: Tensor, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
+def attend(queries: Tensor, slots: Tensor, cache: PagedCache, config: AttentionConfig) -> Tensor:
     """Attention for a sequence's last tokens, given the slots of all of its tokens."""
     start = len(slots) - len(queries)
     tiles = [
-        _attend_tile(queries[first : first + TILE], start + first, slots, cache, heads)
+        _attend_tile(queries[first : first + TILE], start + first, slots, cache, config)
         for first in range(0, len(queries), TILE)
     ]
     return torch.cat(tiles)
 
 
-def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, heads: Heads) -> Tensor:
+def _attend_tile(
+    queries: Tensor, start: int, slots: Tensor, cache: PagedCache, config: AttentionConfig
+) -> Tensor:
     device = queries.device
-    kv_head = torch.repeat_interleave(torch.tensor(heads.bounds).diff()).to(device)
+    kv_head = torch.repeat_interleave(torch.tensor(config.head_bounds).diff()).to(device)
     key_scales, value_scales = cache.scales[0, kv_head, None], cache.scales[1, kv_head, None]
     positions = torch.arange(start, start + len(queries), device=device)
-    first_key = max(0, start + 1 - heads.window) if heads.window else 0
-    end_key = start + len(queries) if heads.causal else len(slots)
+    first_key = max(0, start + 1 - config.sliding_window) if config.sliding_window else 0
+    end_key = start + len(queries) if config.causal else len(slots)
 
     # Finite, so that a tile with no visible key changes nothing.
     highest = queries.new_full((*queries.shape[:2], 1), torch.finfo(queries.dtype).min)
@@ -87,14 +89,14 @@ def _attend_tile(queries: Tensor, start: int, slots: Tensor, cache: PagedCache, 
         key_positions = torch.arange(first, min(first + TILE, end_key), device=device)
         keys = cache.keys[slots[key_positions]][:, kv_head].float()
         values = cache.values[slots[key_positions]][:, kv_head].float()
-        scores = torch.einsum("qhf,khf->qhk", queries, keys) * (heads.scale * key_scales)
-        if heads.soft_cap:
-            scores = heads.soft_cap * (scores / heads.soft_cap).tanh()
+        scores = torch.einsum("qhf,khf->qhk", queries, keys) * (config.scale * key_scales)
+        if config.soft_cap:
+            scores = config.soft_cap * (scores / config.soft_cap).tanh()
         distance = (positions[:, None] - key_positions)[:, None]
-        if heads.causal:
+        if config.causal:
             scores = scores.masked_fill(distance < 0, -torch.inf)
-        if heads.window:
-            scores = scores.masked_fill(distance >= heads.window, -torch.inf)
+        if config.sliding_window:
+            scores = scores.masked_fill(distance >= config.sliding_window, -torch.inf)
 
         new_highest = torch.maximum(highest, scores.amax(dim=-1, keepdim=True))
         weights, decay = (scores - new_highest).exp(), (highest - new_highest).exp()

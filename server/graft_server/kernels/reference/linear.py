@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from graft_server.kernels.interface import Activation, Update
+from graft_server.kernels.interface import Activation, LoraWeights
 from graft_server.kernels.quantized import Quantized
-from graft_server.kernels.reference.adapter import Users
+from graft_server.kernels.reference.adapter import AdapterMasks
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class DenseWeight:
     matrix: Tensor
     bias: Tensor | None
     widths: list[int]
-    site: int
+    module_id: int
 
     @property
     def nbytes(self) -> int:
@@ -26,18 +26,18 @@ class DenseWeight:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Stays packed, and is widened anew for each product."""
+    """Stays packed, and is dequantized anew for each matmul."""
 
     slices: list[Tensor | Quantized]
     dtype: torch.dtype
     bias: Tensor | None
     widths: list[int]
-    site: int
+    module_id: int
 
     @property
     def matrix(self) -> Tensor:
         return torch.cat(
-            [(each if isinstance(each, Tensor) else each.dense()).to(self.dtype) for each in self.slices]
+            [(each if isinstance(each, Tensor) else each.dequantize()).to(self.dtype) for each in self.slices]
         )
 
     @property
@@ -45,40 +45,42 @@ class QuantizedWeight:
         return sum(each.nbytes for each in self.slices)
 
 
-PlainWeight = DenseWeight | QuantizedWeight
+ReferenceWeight = DenseWeight | QuantizedWeight
 
 
-def project(x: Tensor, weight: PlainWeight, users: Users) -> Tensor:
+def linear_with_lora(x: Tensor, weight: ReferenceWeight, adapter_masks: AdapterMasks) -> Tensor:
     matrix = weight.matrix
     y = functional.linear(x.to(matrix.dtype), matrix).float()
     if weight.bias is not None:
         y += weight.bias
-    for adapter, used in users:
-        updates = adapter.tensors.updates.get(weight.site, ())
-        for update, part in zip(updates, torch.split(y, weight.widths, 1), strict=False):
-            if update:
-                part[used] = _expand(part[used], x[used] @ update.a.float().T, update)
+    for adapter, used in adapter_masks:
+        loras = adapter.tensors.loras.get(weight.module_id, ())
+        for lora, part in zip(loras, torch.split(y, weight.widths, 1), strict=False):
+            if lora:
+                part[used] = _expand(part[used], x[used] @ lora.a.float().T, lora)
     return y
 
 
-def look_up(ids: Tensor, table: DenseWeight, first: int, site: int | None, users: Users) -> Tensor:
+def embed_with_lora(
+    ids: Tensor, table: DenseWeight, first: int, module_id: int | None, adapter_masks: AdapterMasks
+) -> Tensor:
     entries = (ids - first).clamp(0, len(table.matrix) - 1)
     y = table.matrix[entries].float()
-    for adapter, used in users:
-        for update in adapter.tensors.updates.get(site, ()) if site is not None else ():
-            if update:
-                y[used] = _expand(y[used], update.a[entries[used]].float(), update)
+    for adapter, used in adapter_masks:
+        for lora in adapter.tensors.loras.get(module_id, ()) if module_id is not None else ():
+            if lora:
+                y[used] = _expand(y[used], lora.a[entries[used]].float(), lora)
     y[entries + first != ids] = 0
-    for adapter, used in users:
-        if site is not None and (own := adapter.tensors.embedding):
+    for adapter, used in adapter_masks:
+        if module_id is not None and (own := adapter.tensors.embedding):
             tokens, rows = torch.where(used[:, None] & (ids[:, None] == ids.new_tensor(own.ids)))
             y[tokens] = own.rows[rows].float()
     return y
 
 
-def _expand(y: Tensor, shrunk: Tensor, update: Update) -> Tensor:
-    y = y + update.scale * (shrunk @ update.b.float().T)
-    return y if update.gain is None or update.shift is None else update.gain * y + update.shift
+def _expand(y: Tensor, shrunk: Tensor, lora: LoraWeights) -> Tensor:
+    y = y + lora.scale * (shrunk @ lora.b.float().T)
+    return y if lora.gain is None or lora.shift is None else lora.gain * y + lora.shift
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -92,23 +94,23 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def mix_experts(
+def fused_moe(
     x: Tensor,
     scores: Tensor,
     top_k: int,
-    experts: Sequence[tuple[PlainWeight, PlainWeight]],
+    experts: Sequence[tuple[ReferenceWeight, ReferenceWeight]],
     activation: Activation,
-    users: Users,
-    normalized: bool = True,
+    adapter_masks: AdapterMasks,
+    renormalize: bool = True,
 ) -> Tensor:
     best_scores, best = scores.topk(top_k)
-    shares = best_scores.softmax(dim=-1) if normalized else scores.softmax(dim=-1).gather(1, best)
+    shares = best_scores.softmax(dim=-1) if renormalize else scores.softmax(dim=-1).gather(1, best)
     mixed = torch.zeros_like(x)
     for expert, (gate_up, down) in enumerate(experts):
         tokens, choices = torch.where(best == expert)
         if not len(tokens):
             continue
-        own_users = [(adapter, used[tokens]) for adapter, used in users]
-        activated = activate(project(x[tokens], gate_up, own_users), activation, gated=True)
-        mixed[tokens] += shares[tokens, choices, None] * project(activated, down, own_users)
+        expert_masks = [(adapter, used[tokens]) for adapter, used in adapter_masks]
+        activated = activate(linear_with_lora(x[tokens], gate_up, expert_masks), activation, gated=True)
+        mixed[tokens] += shares[tokens, choices, None] * linear_with_lora(activated, down, expert_masks)
     return mixed

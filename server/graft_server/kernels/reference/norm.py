@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from graft_server.kernels.interface import Norm
-from graft_server.kernels.reference.adapter import Users
+from graft_server.kernels.interface import NormWeights
+from graft_server.kernels.reference.adapter import AdapterMasks
 
 
-def normalize(x: Tensor, size: int, norm: Norm, users: Users) -> Tensor:
+def normalize(x: Tensor, size: int, norm: NormWeights, adapter_masks: AdapterMasks) -> Tensor:
     """Each run of `size` features in a row is normalised alone."""
     x = x.view(len(x), x.shape[1] // size, size)
     if norm.centered:
@@ -15,8 +15,8 @@ def normalize(x: Tensor, size: int, norm: Norm, users: Users) -> Tensor:
     y = x * norm.weight.view(-1, size)
     if norm.bias is not None:
         y += norm.bias.view(-1, size)
-    for adapter, used in users:
-        for own in adapter.tensors.updates.get(norm.site, ()):
+    for adapter, used in adapter_masks:
+        for own in adapter.tensors.loras.get(norm.module_id, ()):
             assert own and own.gain is not None and own.shift is not None
             y[used] = x[used] * own.gain.view(-1, size) + own.shift.view(-1, size)
     return y.flatten(1)

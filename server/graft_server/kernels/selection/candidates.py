@@ -8,11 +8,11 @@ from graft_common.errors import RefusalError
 
 OLDEST_FOR_TRITON = (8, 0)
 # What Triton's tiles are sized for: sm_86, sm_89 and sm_120 have this much for a block.
-LEAST_SHARED_MEMORY = 99 * 1024
+MIN_SHARED_MEMORY = 99 * 1024
 
 
 @dataclass(frozen=True)
-class Traits:
+class DeviceTraits:
     # None on a CPU.
     capability: tuple[int, int] | None = None
     # For one block of threads, at most.
@@ -34,14 +34,14 @@ class Candidates:
     notices: list[str]
 
 
-def candidates(wanted: str, traits: Traits, dtype: torch.dtype) -> Candidates:
+def candidates(wanted: str, traits: DeviceTraits, dtype: torch.dtype) -> Candidates:
     notices = []
     if traits.capability is None:
         fast = [f"cpu-{variant}" for variant in traits.cpu_variants]
         lack = "No native kernels suit this CPU"
     elif traits.capability < OLDEST_FOR_TRITON:
         fast, lack = [], "Triton needs sm_80 or newer, and this GPU is sm_{}{}".format(*traits.capability)
-    elif traits.shared_memory < LEAST_SHARED_MEMORY:
+    elif traits.shared_memory < MIN_SHARED_MEMORY:
         fast, lack = [], f"This GPU has only {traits.shared_memory // 1024} KiB of shared memory for a block"
     else:
         fast, lack = ["triton"], ""

@@ -1,4 +1,4 @@
-"""Picks the back end, once: the first that suits the device and passes its trial."""
+"""Chooses the back end, once: the first that suits the device and passes its self-test."""
 
 import os
 from dataclasses import dataclass
@@ -10,29 +10,29 @@ from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.cpu.variants import runnable_variants
 from graft_server.kernels.interface import Kernels
 from graft_server.kernels.reference import ReferenceKernels
-from graft_server.kernels.selection.candidates import Traits, candidates
-from graft_server.kernels.selection.self_test import find_disagreement
+from graft_server.kernels.selection.candidates import DeviceTraits, candidates
+from graft_server.kernels.selection.self_test import self_test
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     kernels: Kernels
     dtype: torch.dtype
     # Why a faster back end, or the wanted type, was passed over.
     notices: list[str]
 
 
-def read_traits(device: torch.device) -> Traits:
+def read_traits(device: torch.device) -> DeviceTraits:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        return Traits((gpu.major, gpu.minor), gpu.shared_memory_per_block_optin)
+        return DeviceTraits((gpu.major, gpu.minor), gpu.shared_memory_per_block_optin)
     variants = tuple(runnable_variants(torch.cpu.get_capabilities()))
-    return Traits(cpu_variants=variants, interpreted=os.environ.get("TRITON_INTERPRET") == "1")
+    return DeviceTraits(cpu_variants=variants, interpreted=os.environ.get("TRITON_INTERPRET") == "1")
 
 
 def choose_kernels(
     wanted: str, device: torch.device, dtype: torch.dtype, threads: int, moe_kernel: str = "grouped"
-) -> Choice:
+) -> BackendChoice:
     """`auto` falls back until something works; a back end that was named works or is refused."""
     traits = read_traits(device)
     suited = candidates(wanted, traits, dtype)
@@ -49,15 +49,15 @@ def choose_kernels(
     for name in suited.names:
         if name == "reference":
             faults += ["The slower reference back end is used."] * bool(faults)
-            return Choice(ReferenceKernels(device, dtype), dtype, faults + suited.notices)
+            return BackendChoice(ReferenceKernels(device, dtype), dtype, faults + suited.notices)
         try:
             kernels = build(name)
-            fault = find_disagreement(kernels, dtype)
+            fault = self_test(kernels, dtype)
         except RefusalError:
             raise
         except Exception as error:
             fault = f"it does not run ({first_line(error)})"
         if fault is None:
-            return Choice(kernels, dtype, faults + suited.notices)
+            return BackendChoice(kernels, dtype, faults + suited.notices)
         faults.append(f"{name} is not used: {fault}.")
     raise RefusalError(f"{faults[0]} Reinstall Graft, or use --kernels auto.")

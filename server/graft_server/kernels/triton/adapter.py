@@ -2,7 +2,7 @@
 
 Kernels get its address with each step and look up the rest, so one launch serves any mix of
 adapters, and a graph stays valid when they change. The directory is int32 words: a header, then an
-entry for each slice of each site. Offsets count units of 16 bytes, and zero means none.
+entry for each slice of each module. Offsets count units of 16 bytes, and zero means none.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from torch import Tensor
 from graft_server.kernels.interface import AdapterTensors, TokenRows
 
 UNIT = tl.constexpr(16)
-MOST_SLICES = tl.constexpr(3)
+MAX_SLICES = tl.constexpr(3)
 # The header tells of the embedding's own rows: a map from a token to its row or -1, and the rows.
 MAP_LENGTH, MAP, OWN_ROWS, HEADER_WORDS = map(tl.constexpr, range(4))
 # A is [rank, inputs] and B is [rank, outputs]. The float32 gains are followed by the shifts.
@@ -26,8 +26,10 @@ RANK, A, B, GAINS, SCALE, ENTRY_WORDS = map(tl.constexpr, range(6))
 
 
 @triton.jit
-def entry_of(address: tl.tensor, site: tl.tensor, part: tl.tensor) -> tl.tensor:
-    return address.to(tl.pointer_type(tl.int32)) + HEADER_WORDS + (site * MOST_SLICES + part) * ENTRY_WORDS
+def entry_of(address: tl.tensor, module_id: tl.tensor, part: tl.tensor) -> tl.tensor:
+    return (
+        address.to(tl.pointer_type(tl.int32)) + HEADER_WORDS + (module_id * MAX_SLICES + part) * ENTRY_WORDS
+    )
 
 
 @triton.jit
@@ -37,25 +39,25 @@ def tensor_at(address: tl.tensor, offset: tl.tensor, TYPE: tl.constexpr) -> tl.t
 
 class FlatAdapter:
     def __init__(self, source: AdapterTensors, dtype: torch.dtype, pinned: bool) -> None:
-        self.site_count = max(source.updates, default=0) + 1
-        # Bit n is set if it changes site n.
-        self.sites = sum(1 << site for site in source.updates)
+        self.num_modules = max(source.loras, default=0) + 1
+        # Bit n is set if it changes module n.
+        self.module_mask = sum(1 << module_id for module_id in source.loras)
         # Set while its copy to the device may still be running.
         self.arrival: torch.cuda.Event | None = None
         self._dtype = dtype
 
-        entry_words = self.site_count * MOST_SLICES.value * ENTRY_WORDS.value
+        entry_words = self.num_modules * MAX_SLICES.value * ENTRY_WORDS.value
         directory = np.zeros(HEADER_WORDS.value + entry_words, np.int32)
         parts = _Parts()
         parts.add(torch.from_numpy(directory), torch.int32)
-        entries = directory[HEADER_WORDS.value :].reshape(self.site_count, MOST_SLICES.value, -1)
-        for site, slices in source.updates.items():
-            for entry, update in ((entries[site, at], each) for at, each in enumerate(slices) if each):
+        entries = directory[HEADER_WORDS.value :].reshape(self.num_modules, MAX_SLICES.value, -1)
+        for module_id, slices in source.loras.items():
+            for entry, lora in ((entries[module_id, at], each) for at, each in enumerate(slices) if each):
                 gains = 0
-                if update.gain is not None and update.shift is not None:
-                    gains = parts.add(torch.cat([update.gain, update.shift]), torch.float32)
-                places = parts.add(update.a, dtype), parts.add(update.b.T, dtype), gains
-                entry[:] = update.b.shape[1], *places, np.float32(update.scale).view(np.int32)
+                if lora.gain is not None and lora.shift is not None:
+                    gains = parts.add(torch.cat([lora.gain, lora.shift]), torch.float32)
+                places = parts.add(lora.a, dtype), parts.add(lora.b.T, dtype), gains
+                entry[:] = lora.b.shape[1], *places, np.float32(lora.scale).view(np.int32)
         if own := source.embedding:
             offsets = parts.add(_row_map(own), torch.int32), parts.add(own.rows, dtype)
             directory[: HEADER_WORDS.value] = own.ids[-1] + 1, *offsets

@@ -7,21 +7,30 @@ import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
-from graft_server.kernels.interface import Activation, AdapterTensors, Heads, Narrowing, Norm, Op, Picks, Row
+from graft_server.kernels.interface import (
+    Activation,
+    AdapterTensors,
+    AttentionConfig,
+    LogitsFilter,
+    NormWeights,
+    Op,
+    PendingSamples,
+    Row,
+)
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order
 from graft_server.kernels.reference.attention import PagedCache
 from graft_server.kernels.transfer import download, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
-from graft_server.kernels.triton.batch import POSITION, PROMPT_LENGTH, Device, StepBatch
-from graft_server.kernels.triton.graphs import Graphs
-from graft_server.kernels.triton.interpreter import mend_interpreter
-from graft_server.kernels.triton.moe.experts import Experts, Grouped, Products
+from graft_server.kernels.triton.batch import POSITION, PROMPT_LENGTH, SharedState, TritonBatch
+from graft_server.kernels.triton.graphs import CudaGraphRunner
+from graft_server.kernels.triton.interpreter import patch_interpreter
+from graft_server.kernels.triton.moe.experts import ExpertMatmuls, Experts, GroupedMatmuls
 from graft_server.kernels.triton.ops import pointwise, sampling
 from graft_server.kernels.triton.ops.attention import Attention
-from graft_server.kernels.triton.ops.lora import add_updates
-from graft_server.kernels.triton.ops.matmul import library_product, multiply
-from graft_server.kernels.triton.ops.rope import rotate_and_cache
+from graft_server.kernels.triton.ops.lora import add_lora
+from graft_server.kernels.triton.ops.matmul import cublas_matmul, matmul
+from graft_server.kernels.triton.ops.rope import rope_and_cache
 from graft_server.kernels.triton.ops.routing import route
 from graft_server.kernels.triton.tiles import Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
@@ -29,22 +38,22 @@ from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
 
 class TritonKernels:
     name = "triton"
-    runs_ahead = True
+    is_async = True
 
     def __init__(self, device: torch.device, tiles: Tiles, moe_kernel: str = "grouped") -> None:
         self.device = device
         self._tiles = tiles
         self._moe_kernel = moe_kernel
-        self._shared = Device(device, tiles, torch.empty(0, dtype=torch.int64, device=device))
+        self._shared = SharedState(device, tiles, torch.empty(0, dtype=torch.int64, device=device))
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._expert_sites = 0
+        self._expert_modules = 0
         if device.type == "cpu":
-            mend_interpreter()
+            patch_interpreter()
 
     def pack_weight(
-        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, site: int
+        self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
     ) -> DeviceWeight:
-        return pack(slices, bias, site, self._tiles.dtype, self.device)
+        return pack(slices, bias, module_id, self._tiles.dtype, self.device)
 
     def pack_adapter(self, tensors: AdapterTensors) -> FlatAdapter:
         return FlatAdapter(tensors, self._tiles.dtype, pinned=self.device.type == "cuda")
@@ -65,35 +74,41 @@ class TritonKernels:
         self._shared.cache_groups = groups
         return cache.view(group, groups, scales)
 
-    def new_batch(self, rows: Sequence[Row]) -> StepBatch:
-        return StepBatch(rows, self._shared)
+    def new_batch(self, rows: Sequence[Row]) -> TritonBatch:
+        return TritonBatch(rows, self._shared)
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         return in_order(ops)
 
-    def record(self, op: Op, most_rows: int, most_rank: int) -> Op:
-        return Graphs(op, self._shared, most_rows, most_rank, self._expert_sites)
+    def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
+        return CudaGraphRunner(op, self._shared, max_rows, max_rank, self._expert_modules)
 
-    def embed(self, table: DeviceWeight, out: Tensor, *, first: int, scale: float, site: int | None) -> Op:
+    def embed(
+        self, table: DeviceWeight, out: Tensor, *, first: int, scale: float, module_id: int | None
+    ) -> Op:
         (part,) = table.parts
         assert part.kind == "dense"
-        return lambda batch: pointwise.embed(part.values[0], _used(out, batch), first, scale, site, batch)
+        return lambda batch: pointwise.embed(
+            part.values[0], _used(out, batch), first, scale, module_id, batch
+        )
 
-    def norm(self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: Norm, out: Tensor) -> Op:
+    def norm(
+        self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
+    ) -> Op:
         norm, added = self._on_device(norm), None if delta is None else pointwise.Added(delta, delta_scale)
         return lambda batch: pointwise.normalize(
             _used(residual, batch), added, norm, out, out.shape[1], batch
         )
 
-    def norm_heads(self, x: Tensor, columns: range, head_size: int, norm: Norm) -> Op:
+    def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> Op:
         norm, heads = self._on_device(norm), x[:, columns.start : columns.stop]
         return lambda batch: pointwise.normalize(_used(heads, batch), None, norm, heads, head_size, batch)
 
     def linear(self, x: Tensor, weight: DeviceWeight, out: Tensor) -> Op:
-        def run(batch: StepBatch) -> None:
+        def run(batch: TritonBatch) -> None:
             inputs, outputs = _used(x, batch), _used(out, batch)
-            multiply(inputs, weight, outputs, None, self._tiles)
-            add_updates(inputs, weight, outputs, batch, None)
+            matmul(inputs, weight, outputs, None, self._tiles)
+            add_lora(inputs, weight, outputs, batch, None)
 
         return run
 
@@ -101,7 +116,7 @@ class TritonKernels:
         return lambda batch: pointwise.activate(_used(x, batch), activation, _used(out, batch), self._tiles)
 
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
-        def run(batch: StepBatch) -> None:
+        def run(batch: TritonBatch) -> None:
             if gate is None:
                 _used(out, batch).add_(_used(x, batch))
             else:
@@ -109,34 +124,32 @@ class TritonKernels:
 
         return run
 
-    def turn(self, frequencies: Tensor, amplitude: float, out: Tensor) -> Op:
-        frequencies = frequencies.to(self.device)
+    def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
+        inv_freq = inv_freq.to(self.device)
 
-        def run(batch: StepBatch) -> None:
+        def run(batch: TritonBatch) -> None:
             tokens = batch.tables.tokens
             positions = tokens[:, POSITION.value]
-            last = torch.maximum(tokens[:, PROMPT_LENGTH.value] - 1, positions).clamp(
-                max=len(frequencies) - 1
-            )
-            turns = positions[:, None] * frequencies[last]
-            torch.mul(torch.cat([turns.cos(), turns.sin()], dim=1), amplitude, out=_used(out, batch))
+            last = torch.maximum(tokens[:, PROMPT_LENGTH.value] - 1, positions).clamp(max=len(inv_freq) - 1)
+            theta = positions[:, None] * inv_freq[last]
+            torch.mul(torch.cat([theta.cos(), theta.sin()], dim=1), attention_scaling, out=_used(out, batch))
 
         return run
 
-    def rotate_and_cache(
-        self, qkv: Tensor, angles: Tensor | None, cache: PagedCache, interleaved: bool = False
+    def rope_and_cache(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool = False
     ) -> Op:
-        def run(batch: StepBatch) -> None:
+        def run(batch: TritonBatch) -> None:
             if not batch.has_its_blocks:
                 raise ValueError("a row's blocks are missing")
-            rotate_and_cache(_used(qkv, batch), angles, cache, interleaved, batch)
+            rope_and_cache(_used(qkv, batch), cos_sin, cache, interleaved, batch)
 
         return run
 
-    def attention(self, qkv: Tensor, cache: PagedCache, heads: Heads, out: Tensor) -> Op:
-        return Attention.bind(qkv, cache, heads, out)
+    def attention(self, qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> Op:
+        return Attention.bind(qkv, cache, config, out)
 
-    def experts(
+    def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
@@ -145,14 +158,14 @@ class TritonKernels:
         down: Sequence[DeviceWeight],
         activation: Activation,
         out: Tensor,
-        normalized: bool = True,
+        renormalize: bool = True,
     ) -> Op:
         ups, downs = stack(gate_up), stack(down)
-        self._expert_sites |= ups.sites | downs.sites
-        experts = Experts(ups, downs, self._products(ups, downs, len(x) * top_k), activation)
+        self._expert_modules |= ups.module_mask | downs.module_mask
+        experts = Experts(ups, downs, self._expert_matmuls(ups, downs, len(x) * top_k), activation)
 
-        def run(batch: StepBatch) -> None:
-            routing = route(_used(scores, batch), batch.tables.tokens, top_k, normalized, self._tiles)
+        def run(batch: TritonBatch) -> None:
+            routing = route(_used(scores, batch), batch.tables.tokens, top_k, renormalize, self._tiles)
             experts.mix(_used(x, batch), routing, _used(out, batch), batch)
 
         return run
@@ -161,37 +174,41 @@ class TritonKernels:
         if own := adapter.head_rows():
             ids, rows = own
             columns = x.new_empty(len(x), len(ids))
-            library_product(x, rows, columns)
+            cublas_matmul(x, rows, columns)
             logits.index_copy_(1, ids, columns)
 
-    def keep_allowed(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
-        sampling.keep_allowed(logits, masks)
+    def apply_token_bitmask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        sampling.apply_token_bitmask(logits, masks)
 
-    def narrow(self, logits: Tensor, rows: Sequence[Narrowing]) -> None:
-        sampling.narrow(logits, rows)
+    def filter_logits(self, logits: Tensor, rows: Sequence[LogitsFilter]) -> None:
+        sampling.filter_logits(logits, rows)
 
-    def pick(self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None) -> Picks:
-        picks = sampling.pick(logits, upload(torch.tensor(quantiles, dtype=torch.float32), self.device))
+    def sample(
+        self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None
+    ) -> PendingSamples:
+        samples = sampling.sample(logits, upload(torch.tensor(quantiles, dtype=torch.float32), self.device))
         if keep_at is not None:
-            self._shared.picked = torch.cat([self._shared.picked[:keep_at], picks[:, 0].long()])
-        values = download(picks)
+            self._shared.sampled_tokens = torch.cat(
+                [self._shared.sampled_tokens[:keep_at], samples[:, 0].long()]
+            )
+        values = download(samples)
         return lambda: [(int(token), logit, top + rest) for token, logit, top, rest in values()]
 
-    def _products(self, gate_up: DeviceWeight, down: DeviceWeight, most_pairs: int) -> Products:
+    def _expert_matmuls(self, gate_up: DeviceWeight, down: DeviceWeight, max_pairs: int) -> ExpertMatmuls:
         if self._moe_kernel == "grouped":
-            return Grouped(gate_up, down, self._tiles)
+            return GroupedMatmuls(gate_up, down, self._tiles)
         try:
-            from graft_server.kernels.triton.moe.block_sparse import BlockSparse
+            from graft_server.kernels.triton.moe.block_sparse import BlockSparseMatmuls
         except ImportError:
             raise RefusalError("--moe-kernel stk needs a package: pip install stanford-stk") from None
-        return BlockSparse(gate_up, down, most_pairs)
+        return BlockSparseMatmuls(gate_up, down, max_pairs)
 
-    def _on_device(self, norm: Norm) -> Norm:
+    def _on_device(self, norm: NormWeights) -> NormWeights:
         bias = None if norm.bias is None else norm.bias.to(self.device, torch.float32, copy=True)
         return replace(norm, weight=norm.weight.to(self.device, torch.float32, copy=True), bias=bias)
 
 
-def _used(buffer: Tensor, batch: StepBatch) -> Tensor:
+def _used(buffer: Tensor, batch: TritonBatch) -> Tensor:
     if batch.tokens > len(buffer):
         raise ValueError("the step has more tokens than its buffers")
     return buffer[: batch.tokens]

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-LARGEST_FP8 = tl.constexpr(448.0)
+MAX_FP8 = tl.constexpr(448.0)
 
 
 def triton_type(dtype: torch.dtype) -> tl.dtype:
@@ -21,7 +21,7 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """Rounds to the nearest, ties to even, and saturates."""
-    size = tl.minimum(tl.abs(x), LARGEST_FP8)
+    size = tl.minimum(tl.abs(x), MAX_FP8)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
     # The last place of 2^14 is worth 2^-9, as is a subnormal's, so the sum does the rounding.

@@ -1,6 +1,6 @@
 """Replays decoding steps as CUDA graphs.
 
-A graph is captured for a number of rows and for the sites that adapters may change. All else about a
+A graph is captured for a number of rows and for the modules that adapters may change. All else about a
 step reaches it through tables at a fixed address, padded to that number of rows. Without a GPU
 nothing is captured, and a replay runs the same op on the same tables.
 """
@@ -12,49 +12,51 @@ import torch
 
 from graft_common.errors import RefusalError, first_line
 from graft_server.kernels.interface import Op
-from graft_server.kernels.triton.batch import Device, StepBatch
+from graft_server.kernels.triton.batch import SharedState, TritonBatch
 
-EVERY_SITE = -1
-
-
-def graph_sizes(most_rows: int) -> list[int]:
-    usual = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, most_rows, 32)]
-    return [*(size for size in usual if size < most_rows), most_rows]
+ALL_MODULES = -1
 
 
-class Graphs:
-    def __init__(self, op: Op, device: Device, most_rows: int, most_rank: int, expert_sites: int) -> None:
+def graph_sizes(max_rows: int) -> list[int]:
+    usual = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_rows, 32)]
+    return [*(size for size in usual if size < max_rows), max_rows]
+
+
+class CudaGraphRunner:
+    def __init__(
+        self, op: Op, shared: SharedState, max_rows: int, max_rank: int, expert_modules: int
+    ) -> None:
         self._op = op
-        self._most_rank = most_rank
-        self._sizes = graph_sizes(most_rows)
+        self._max_rank = max_rank
+        self._sizes = graph_sizes(max_rows)
         # Each launch costs time even with nothing to do, so steps without adapters have graphs without them.
-        self._reaches = list(dict.fromkeys([0, ~expert_sites, EVERY_SITE]))
-        self._tables = {size: StepBatch([], device).write_tables(padded_to=size) for size in self._sizes}
+        self._module_masks = list(dict.fromkeys([0, ~expert_modules, ALL_MODULES]))
+        self._tables = {size: TritonBatch([], shared).write_tables(padded_to=size) for size in self._sizes}
         self._replays: dict[tuple[int, int], Callable[[], None]] = {}
-        recorder = _Recorder() if device.device.type == "cuda" else None
+        capturer = _GraphCapturer() if shared.device.type == "cuda" else None
         # The largest goes first, so that the others fit in its scratch memory.
         for size in reversed(self._sizes):
-            for reach in reversed(self._reaches):
-                blank = StepBatch([], device)
-                blank.tokens, blank.sites, blank.rank = size, reach, most_rank
+            for mask in reversed(self._module_masks):
+                blank = TritonBatch([], shared)
+                blank.tokens, blank.module_mask, blank.rank = size, mask, max_rank
                 blank.tables = self._tables[size]
                 run = partial(op, blank)
-                self._replays[size, reach] = recorder.capture(run) if recorder else run
+                self._replays[size, mask] = capturer.capture(run) if capturer else run
 
-    def __call__(self, batch: StepBatch) -> None:
+    def __call__(self, batch: TritonBatch) -> None:
         decodes = batch.has_its_blocks and all(len(row.tokens) == 1 for row in batch.rows)
         # All ranks must choose alike, or their collectives would differ in size.
         uneven = any(row.adapter and row.adapter.uneven for row in batch.rows)
-        if not decodes or uneven or batch.tokens > self._sizes[-1] or batch.rank > self._most_rank:
+        if not decodes or uneven or batch.tokens > self._sizes[-1] or batch.rank > self._max_rank:
             self._op(batch)
             return
         size = next(size for size in self._sizes if size >= batch.tokens)
-        reach = next(reach for reach in self._reaches if not batch.sites & ~reach)
+        mask = next(mask for mask in self._module_masks if not batch.module_mask & ~mask)
         batch.write_tables(padded_to=size, into=self._tables[size].whole)
-        self._replays[size, reach]()
+        self._replays[size, mask]()
 
 
-class _Recorder:
+class _GraphCapturer:
     """Captures graphs that share their scratch memory, since only one runs at a time."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
 
 
-def mend_interpreter() -> None:
+def patch_interpreter() -> None:
     def splat(block_type: Any, scalar: Any) -> Any:
         """Triton 3.9 spreads a scalar comparison as integers, and then refuses that as a mask."""
         block = InterpreterBuilder.create_splat(interpreter_builder, block_type, scalar)

@@ -7,16 +7,16 @@ import torch
 from triton import cdiv, next_power_of_2
 
 # The fewest rows that a tensor core multiplies.
-FEWEST_ROWS = 16
-MOST_EXPERTS = 256
+MIN_ROWS = 16
+MAX_EXPERTS = 256
 # With this much shared memory for a block, loads run one stage further ahead.
-ROOMY = 160 * 1024
+LARGE_SHARED_MEMORY = 160 * 1024
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
-    # The length of the sum in one turn of the loop.
+    # The length of the sum in one iteration of the loop.
     depth: int
     warps: int
     stages: int
@@ -32,22 +32,22 @@ class Tiles:
     dtype: torch.dtype
     shared_memory: int
     # Triton's interpreter pays for each program and hardly for its size, so there tiles grow with the job.
-    elastic: bool = False
+    interpreted: bool = False
 
     def rows(self, usual: int, needed: int) -> int:
-        return max(usual, min(512, next_power_of_2(needed))) if self.elastic else usual
+        return max(usual, min(512, next_power_of_2(needed))) if self.interpreted else usual
 
     def pointwise(self, rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
         """The grid, and the kernel's shape."""
-        height, columns = self.rows(1, rows), min(1024, next_power_of_2(width)) if self.elastic else 1024
+        height, columns = self.rows(1, rows), min(1024, next_power_of_2(width)) if self.interpreted else 1024
         return (cdiv(rows, height), cdiv(width, columns)), {"ROWS": height, "COLUMNS": columns}
 
-    def product(self, rows: int) -> Tile:
+    def matmul(self, rows: int) -> Tile:
         """For about this many rows on each matrix. Few rows get narrow tiles, so that every core reads."""
-        if self.elastic:
-            return Tile(self.rows(FEWEST_ROWS, rows), 256, 128, 4, 1)
-        if rows <= FEWEST_ROWS:
-            return self._sized(FEWEST_ROWS, 32, 256, warps=4)
+        if self.interpreted:
+            return Tile(self.rows(MIN_ROWS, rows), 256, 128, 4, 1)
+        if rows <= MIN_ROWS:
+            return self._sized(MIN_ROWS, 32, 256, warps=4)
         if self.dtype == torch.float32:
             # Without tensor cores, a larger tile does not fit in registers.
             return self._sized(32, 64, 64, warps=4)
@@ -62,13 +62,19 @@ class Tiles:
     def attention(self, head_size: int, queries: int) -> Tile:
         """Queries by keys by features. `queries` counts each head of each token."""
         features = max(64, next_power_of_2(head_size))
-        if self.elastic:
-            return Tile(self.rows(FEWEST_ROWS, queries), 512, next_power_of_2(max(16, head_size)), 4, 1)
+        if self.interpreted:
+            return Tile(self.rows(MIN_ROWS, queries), 512, next_power_of_2(max(16, head_size)), 4, 1)
         wide = features * self.dtype.itemsize // 256
-        keys, stages = 64 // max(1, wide), 2 + (self.shared_memory >= ROOMY)
-        if queries <= FEWEST_ROWS:
-            return Tile(FEWEST_ROWS, keys, features, 4, stages)
+        keys, stages = 64 // max(1, wide), 2 + (self.shared_memory >= LARGE_SHARED_MEMORY)
+        if queries <= MIN_ROWS:
+            return Tile(MIN_ROWS, keys, features, 4, stages)
         return Tile(2 * keys, keys, features, 8, stages)
 
     def _sized(self, rows: int, columns: int, depth: int, warps: int) -> Tile:
-        return Tile(rows, columns, depth * 2 // self.dtype.itemsize, warps, 3 + (self.shared_memory >= ROOMY))
+        return Tile(
+            rows,
+            columns,
+            depth * 2 // self.dtype.itemsize,
+            warps,
+            3 + (self.shared_memory >= LARGE_SHARED_MEMORY),
+        )

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from graft_common.errors import RefusalError
 from graft_server.kernels.quantized import CODE_VALUES, Quantized
-from graft_server.kernels.triton.tiles import MOST_EXPERTS
+from graft_server.kernels.triton.tiles import MAX_EXPERTS
 
 
 @dataclass(frozen=True)
@@ -43,13 +43,13 @@ class DeviceWeight:
     bias: Tensor | None
     widths: list[int]
     # Of the first expert; the others' follow.
-    site: int
+    module_id: int
     experts: int = 1
 
     @property
-    def sites(self) -> int:
+    def module_mask(self) -> int:
         """With a bit for each."""
-        return ((1 << self.experts) - 1) << self.site
+        return ((1 << self.experts) - 1) << self.module_id
 
     @property
     def nbytes(self) -> int:
@@ -60,7 +60,7 @@ class DeviceWeight:
 def pack(
     slices: Sequence[Tensor | Quantized],
     bias: Tensor | None,
-    site: int,
+    module_id: int,
     dtype: torch.dtype,
     device: torch.device,
 ) -> DeviceWeight:
@@ -86,19 +86,25 @@ def pack(
         parts.append(
             Matrices(first.kind, values, scales, zeros, joined([first.order]), table, first.group_size)
         )
-    return DeviceWeight(parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), site)
+    return DeviceWeight(
+        parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), module_id
+    )
 
 
 def stack(experts: Sequence[DeviceWeight]) -> DeviceWeight:
     first = experts[0]
-    if len(experts) > MOST_EXPERTS:
-        raise RefusalError(f"The triton back end takes {MOST_EXPERTS} experts. Use --kernels reference.")
-    assert [each.site for each in experts] == list(range(first.site, first.site + len(experts)))
+    if len(experts) > MAX_EXPERTS:
+        raise RefusalError(f"The triton back end takes {MAX_EXPERTS} experts. Use --kernels reference.")
+    assert [each.module_id for each in experts] == list(
+        range(first.module_id, first.module_id + len(experts))
+    )
     if any(len(each.parts) != len(first.parts) for each in experts):
         experts = [replace(each, parts=_by_slice(each)) for each in experts]
     parts = [_stack(alike) for alike in zip(*(each.parts for each in experts), strict=True)]
     biases = [each.bias for each in experts if each.bias is not None]
-    return DeviceWeight(parts, torch.cat(biases) if biases else None, first.widths, first.site, len(experts))
+    return DeviceWeight(
+        parts, torch.cat(biases) if biases else None, first.widths, first.module_id, len(experts)
+    )
 
 
 def _layout(matrix: Tensor | Quantized) -> object:

@@ -1,12 +1,12 @@
-"""A family is a function from transformers' config to a `Spec`."""
+"""A family is a function from transformers' config to a `ModelSpec`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from graft_server.models.families import bert, cohere, gemma, gpt2, llama, phi, qwen
-from graft_server.spec.model import Spec
+from graft_server.spec.model import ModelSpec
 
-FAMILIES: dict[str, Callable[[Any], Spec]] = {
+FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral": llama.ministral,

@@ -5,11 +5,11 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_server.models.families.parts import activation_named
-from graft_server.spec.model import Spec
-from graft_server.spec.names import Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ModuleNames
 
 
-def bert(config: Any) -> Spec:
+def bert(config: Any) -> ModelSpec:
     if config.is_decoder or getattr(config, "position_embedding_type", "absolute") != "absolute":
         raise RefusalError("BERT is served only as an encoder with absolute positions.")
     names = _encoder_names(
@@ -30,13 +30,13 @@ def bert(config: Any) -> Spec:
     return replace(spec, token_types=config.type_vocab_size)
 
 
-def roberta(config: Any) -> Spec:
+def roberta(config: Any) -> ModelSpec:
     spec, first = bert(config), config.pad_token_id + 1
     names = replace(spec.names, roots=("roberta.", ""))
     return replace(spec, names=names, first_position=first, max_positions=spec.max_positions - first)
 
 
-def distilbert(config: Any) -> Spec:
+def distilbert(config: Any) -> ModelSpec:
     names = _encoder_names(
         "distilbert.",
         default_targets=(),
@@ -53,8 +53,8 @@ def distilbert(config: Any) -> Spec:
     return _encoder(config, names, config.hidden_dim, config.activation, 1e-12)
 
 
-def _encoder_names(root: str, **names: Any) -> Names:
-    return Names(
+def _encoder_names(root: str, **names: Any) -> ModuleNames:
+    return ModuleNames(
         roots=(root, ""),
         head="classifier",
         embedding="embeddings.word_embeddings",
@@ -67,15 +67,17 @@ def _encoder_names(root: str, **names: Any) -> Names:
     )
 
 
-def _encoder(config: Any, names: Names, inner_size: int, activation: str, norm_epsilon: float) -> Spec:
+def _encoder(
+    config: Any, names: ModuleNames, intermediate_size: int, activation: str, norm_epsilon: float
+) -> ModelSpec:
     classifies = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
-    return Spec(
+    return ModelSpec(
         names=names,
-        layers=config.num_hidden_layers,
+        num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
-        inner_size=inner_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
+        intermediate_size=intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_attention_heads,
         head_size=config.hidden_size // config.num_attention_heads,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,

@@ -5,10 +5,10 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_server.models.families.parts import decoder, windows_by_layer_type, with_attention_bias
-from graft_server.spec.model import Spec
-from graft_server.spec.names import Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ModuleNames
 
-SANDWICHED = Names(
+SANDWICHED = ModuleNames(
     attention_output_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_output_norm="post_feedforward_layernorm",
@@ -23,33 +23,35 @@ THIRD = replace(
 )
 
 
-def gemma(config: Any) -> Spec:
-    return _gemma(config, Names(), config.hidden_act)
+def gemma(config: Any) -> ModelSpec:
+    return _gemma(config, ModuleNames(), config.hidden_act)
 
 
-def gemma2(config: Any) -> Spec:
+def gemma2(config: Any) -> ModelSpec:
     return replace(
         _gemma(config, SANDWICHED, config.hidden_activation),
         attention_scales=(config.query_pre_attn_scalar**-0.5,) * config.num_hidden_layers,
-        windows=windows_by_layer_type(config),
+        sliding_windows=windows_by_layer_type(config),
         attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,
     )
 
 
-def gemma3_text(config: Any) -> Spec:
+def gemma3_text(config: Any) -> ModelSpec:
     # Its config has a cap for attention, which transformers never applies.
     return replace(gemma2(config), names=THIRD, attention_soft_cap=None)
 
 
-def gemma3(config: Any) -> Spec:
+def gemma3(config: Any) -> ModelSpec:
     """The text model of a multimodal checkpoint, whose logits transformers does not cap."""
     return replace(
-        gemma3_text(config.text_config), tied_head=bool(config.tie_word_embeddings), logit_soft_cap=None
+        gemma3_text(config.text_config),
+        tie_word_embeddings=bool(config.tie_word_embeddings),
+        logit_soft_cap=None,
     )
 
 
-def _gemma(config: Any, names: Names, activation: str) -> Spec:
+def _gemma(config: Any, names: ModuleNames, activation: str) -> ModelSpec:
     if config.use_bidirectional_attention:
         raise RefusalError(
             "Gemma is served with causal attention only, and this one has use_bidirectional_attention."

@@ -3,10 +3,10 @@
 from typing import Any
 
 from graft_server.models.families.parts import activation_named
-from graft_server.spec.model import Spec
-from graft_server.spec.names import Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ModuleNames
 
-NAMES = Names(
+NAMES = ModuleNames(
     roots=("transformer.", ""),
     embedding="wte",
     position_embedding="wpe",
@@ -28,17 +28,17 @@ NAMES = Names(
 )
 
 
-def gpt2(config: Any) -> Spec:
+def gpt2(config: Any) -> ModelSpec:
     head_size = config.n_embd // config.n_head
     scale = head_size**-0.5 if config.scale_attn_weights else 1
     shrinks = config.scale_attn_by_inverse_layer_idx
-    return Spec(
+    return ModelSpec(
         names=NAMES,
-        layers=config.n_layer,
+        num_layers=config.n_layer,
         hidden_size=config.n_embd,
-        inner_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        kv_heads=config.n_head,
+        intermediate_size=config.n_inner or 4 * config.n_embd,
+        num_heads=config.n_head,
+        num_kv_heads=config.n_head,
         head_size=head_size,
         vocab_size=config.vocab_size,
         max_positions=config.n_positions,
@@ -50,5 +50,5 @@ def gpt2(config: Any) -> Spec:
         output_bias=True,
         mlp_bias=True,
         attention_scales=tuple(scale / (layer + 1 if shrinks else 1) for layer in range(config.n_layer)),
-        tied_head=config.tie_word_embeddings,
+        tie_word_embeddings=config.tie_word_embeddings,
     )

@@ -10,29 +10,31 @@ from graft_server.models.families.parts import (
     with_attention_bias,
     with_experts,
 )
-from graft_server.spec.model import Spec
-from graft_server.spec.names import ExpertNames, Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ExpertNames, ModuleNames
 
 
-def unbiased_llama(config: Any) -> Spec:
-    return decoder(config, Names(), config.hidden_act, config.rms_norm_eps)
+def unbiased_llama(config: Any) -> ModelSpec:
+    return decoder(config, ModuleNames(), config.hidden_act, config.rms_norm_eps)
 
 
-def llama(config: Any) -> Spec:
+def llama(config: Any) -> ModelSpec:
     spec = with_attention_bias(unbiased_llama(config), config)
     return replace(spec, mlp_bias=getattr(config, "mlp_bias", False), torchtune_interleaves=True)
 
 
-def mistral(config: Any) -> Spec:
-    return replace(unbiased_llama(config), windows=window_everywhere(config), torchtune_interleaves=True)
+def mistral(config: Any) -> ModelSpec:
+    return replace(
+        unbiased_llama(config), sliding_windows=window_everywhere(config), torchtune_interleaves=True
+    )
 
 
-def ministral(config: Any) -> Spec:
+def ministral(config: Any) -> ModelSpec:
     """What transformers makes of a Mistral whose config has `layer_types`."""
-    return replace(mistral(config), windows=windows_by_layer_type(config))
+    return replace(mistral(config), sliding_windows=windows_by_layer_type(config))
 
 
-def mixtral(config: Any) -> Spec:
+def mixtral(config: Any) -> ModelSpec:
     names = ExpertNames(
         router=("block_sparse_moe.gate", "mlp.gate"),
         stacked_gate_up=("mlp.experts.gate_up_proj", "block_sparse_moe.experts.gate_up_proj"),
@@ -44,7 +46,7 @@ def mixtral(config: Any) -> Spec:
     return with_experts(mistral(config), names, config, config.num_local_experts, config.intermediate_size)
 
 
-def granite(config: Any) -> Spec:
+def granite(config: Any) -> ModelSpec:
     return replace(
         llama(config),
         attention_scales=(config.attention_multiplier,) * config.num_hidden_layers,
@@ -54,7 +56,7 @@ def granite(config: Any) -> Spec:
     )
 
 
-def granite_moe(config: Any) -> Spec:
+def granite_moe(config: Any) -> ModelSpec:
     names = ExpertNames(
         router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
         stacked_gate_up=("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),

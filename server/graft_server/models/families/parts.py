@@ -5,38 +5,38 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_server.kernels.interface import Activation
-from graft_server.spec.model import Spec
-from graft_server.spec.names import ExpertNames, Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ExpertNames, ModuleNames
 
 
-def decoder(config: Any, names: Names, activation: str, norm_epsilon: float) -> Spec:
-    return Spec(
+def decoder(config: Any, names: ModuleNames, activation: str, norm_epsilon: float) -> ModelSpec:
+    return ModelSpec(
         names=names,
-        layers=config.num_hidden_layers,
+        num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
-        inner_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
         head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
         activation=activation_named(activation),
         norm_epsilon=norm_epsilon,
-        tied_head=config.tie_word_embeddings,
+        tie_word_embeddings=config.tie_word_embeddings,
     )
 
 
-def with_attention_bias(spec: Spec, config: Any) -> Spec:
+def with_attention_bias(spec: ModelSpec, config: Any) -> ModelSpec:
     return replace(spec, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
 
 
-def with_experts(spec: Spec, names: ExpertNames, config: Any, count: int, size: int) -> Spec:
+def with_experts(spec: ModelSpec, names: ExpertNames, config: Any, count: int, size: int) -> ModelSpec:
     return replace(
         spec,
         names=replace(spec.names, experts=names),
-        experts=count,
-        expert_size=size,
-        experts_per_token=config.num_experts_per_tok,
+        num_experts=count,
+        moe_intermediate_size=size,
+        num_experts_per_tok=config.num_experts_per_tok,
     )
 
 

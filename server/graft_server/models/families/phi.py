@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from graft_server.models.families.parts import decoder, window_everywhere
-from graft_server.spec.model import Spec
-from graft_server.spec.names import Names
+from graft_server.spec.model import ModelSpec
+from graft_server.spec.names import ModuleNames
 
 
-def phi(config: Any) -> Spec:
-    names = Names(
+def phi(config: Any) -> ModelSpec:
+    names = ModuleNames(
         outer_norm="final_layernorm",
         default_targets=("q_proj", "v_proj", "fc1", "fc2"),
         attention_output="self_attn.dense",
@@ -28,15 +28,15 @@ def phi(config: Any) -> Spec:
         output_bias=True,
         mlp_bias=True,
         head_bias=True,
-        rope_share=config.rope_parameters["partial_rotary_factor"],
+        partial_rotary_factor=config.rope_parameters["partial_rotary_factor"],
     )
 
 
-def phi3(config: Any) -> Spec:
+def phi3(config: Any) -> ModelSpec:
     qkv, gate_up = "self_attn.qkv_proj", "mlp.gate_up_proj"
-    names = Names(default_targets=(), query=qkv, key=qkv, value=qkv, gate=gate_up, up=gate_up)
+    names = ModuleNames(default_targets=(), query=qkv, key=qkv, value=qkv, gate=gate_up, up=gate_up)
     return replace(
         decoder(config, names, config.hidden_act, config.rms_norm_eps),
-        windows=window_everywhere(config),
-        rope_share=config.rope_parameters["partial_rotary_factor"],
+        sliding_windows=window_everywhere(config),
+        partial_rotary_factor=config.rope_parameters["partial_rotary_factor"],
     )

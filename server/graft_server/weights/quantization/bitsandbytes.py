@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from graft_server.kernels.quantized import CODE_VALUES, Kind
-from graft_server.weights.quantization.format import Stored
-from graft_server.weights.quantization.unpacked import Coded, groups_of
+from graft_server.kernels.quantized import CODE_VALUES, QuantType
+from graft_server.weights.quantization.format import StoredMatrix
+from graft_server.weights.quantization.unpacked import UnpackedMatrix, groups_of
 
 USUAL_BLOCK = 64
 
 
 @dataclass(frozen=True)
 class Bitsandbytes:
-    kind: Kind
+    kind: QuantType
 
     @classmethod
     def parse(cls, stated: dict[str, Any]) -> Self:
@@ -30,19 +30,21 @@ class Bitsandbytes:
         return "bitsandbytes" if self.kind == "int8" else f"bitsandbytes-{self.kind}"
 
     @property
-    def layout(self) -> tuple[Kind, int | None]:
+    def layout(self) -> tuple[QuantType, int | None]:
         return self.kind, None if self.kind == "int8" else USUAL_BLOCK
 
-    def holds(self, stored: Stored) -> bool:
+    def holds(self, stored: StoredMatrix) -> bool:
         return (stored.sibling("SCB") if self.kind == "int8" else stored.name(".absmax")) in stored.files
 
-    def read(self, stored: Stored) -> Coded:
+    def read(self, stored: StoredMatrix) -> UnpackedMatrix:
         return _eight_bits(stored) if self.kind == "int8" else self._four_bits(stored)
 
-    def _four_bits(self, stored: Stored) -> Coded:
+    def _four_bits(self, stored: StoredMatrix) -> UnpackedMatrix:
         (outputs, inputs), state_name = stored.shape, stored.name(f".quant_state.bitsandbytes__{self.kind}")
         state = json.loads(bytes(stored.files.read(state_name).tolist()))
-        stored.require(tuple(state["shape"]) == stored.shape and stored.spelling.expert is None, state_name)
+        stored.require(
+            tuple(state["shape"]) == stored.shape and stored.weight_name.expert is None, state_name
+        )
         values = stored.read(stored.name(".quant_map"), torch.float32, [16])
         stored.require(torch.allclose(values, CODE_VALUES[self.kind]), stored.name(".quant_map"))
         # For FSDP's sake, the bytes may be dressed as any type.
@@ -56,12 +58,12 @@ class Bitsandbytes:
         scales = _block_scales(stored, state, -(-outputs * inputs // block))[
             torch.arange(0, outputs * inputs, size) // block
         ]
-        return Coded(
+        return UnpackedMatrix(
             self.kind, codes.view(outputs, inputs), scales.view(outputs, -1), None, groups_of(size, inputs)
         )
 
 
-def _block_scales(stored: Stored, state: dict[str, Any], count: int) -> Tensor:
+def _block_scales(stored: StoredMatrix, state: dict[str, Any], count: int) -> Tensor:
     if "nested_blocksize" not in state:
         return stored.read(stored.name(".absmax"), torch.float32, [count])
     # Double quantization: the scales are 8-bit codes themselves, in blocks of their own.
@@ -71,7 +73,7 @@ def _block_scales(stored: Stored, state: dict[str, Any], count: int) -> Tensor:
     return values[codes.int()] * scales[groups_of(block, count)] + float(state["nested_offset"])
 
 
-def _eight_bits(stored: Stored) -> Coded:
+def _eight_bits(stored: StoredMatrix) -> UnpackedMatrix:
     outputs, inputs = stored.shape
     if stored.sibling("weight_format") in stored.files:
         # Any but zero is an order of tiles for one generation of GPU.
@@ -80,4 +82,4 @@ def _eight_bits(stored: Stored) -> Coded:
         )
     codes = stored.read(stored.name(""), torch.int8, stored.shape).view(torch.uint8) + 128
     scales = stored.read(stored.sibling("SCB"), shape=[outputs])[:, None].float() / 127
-    return Coded("int8", codes, scales, torch.full_like(scales, 128), groups_of(None, inputs))
+    return UnpackedMatrix("int8", codes, scales, torch.full_like(scales, 128), groups_of(None, inputs))

@@ -12,7 +12,7 @@ from graft_server.weights.files import TensorFiles
 CacheFormat: TypeAlias = Literal["fp8", "other"]
 
 # Quantizers put a scale on the attention, or on the projection whose output is cached.
-SPELLINGS = (
+NAME_TEMPLATES = (
     "{attention}.{kind}_scale",
     "{attention}.attn.{kind}_scale",
     "{projection}.{kind}_scale",
@@ -52,8 +52,8 @@ def read_cache_scales(files: TensorFiles, keys: list[str], values: list[str], kv
 
 def _find(files: TensorFiles, kind: str, projections: list[str]) -> str | None:
     names = (
-        spelling.format(attention=projection.rpartition(".")[0], projection=projection, kind=kind)
-        for spelling in SPELLINGS
+        template.format(attention=projection.rpartition(".")[0], projection=projection, kind=kind)
+        for template in NAME_TEMPLATES
         for projection in projections
     )
     return next(filter(files.__contains__, names), None)

@@ -10,20 +10,20 @@ from graft_common.files import read_json
 from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS
 from graft_server.weights.quantization.bitsandbytes import USUAL_BLOCK, Bitsandbytes
 from graft_server.weights.quantization.cache_scales import CacheFormat, stated_cache_format
-from graft_server.weights.quantization.format import Format, unserved
+from graft_server.weights.quantization.format import CheckpointFormat, unserved
 from graft_server.weights.quantization.gptq import Awq, Gptq
 from graft_server.weights.quantization.hqq import Hqq
-from graft_server.weights.quantization.rtn import Rounding
-from graft_server.weights.quantization.scaled import Scaled
+from graft_server.weights.quantization.rtn import RoundToNearest
+from graft_server.weights.quantization.scaled import ScaledFormat
 from graft_server.weights.quantization.unpacked import run_bytes
 
-FORMATS: dict[str, Callable[[dict[str, Any]], Format | None]] = {
+FORMATS: dict[str, Callable[[dict[str, Any]], CheckpointFormat | None]] = {
     "gptq": Gptq.parse,
     "awq": Awq.parse,
-    "fp8": Scaled.parse_fp8,
-    "fbgemm_fp8": Scaled.parse_fp8,
-    "modelopt": Scaled.parse_modelopt,
-    "compressed-tensors": Scaled.parse_compressed,
+    "fp8": ScaledFormat.parse_fp8,
+    "fbgemm_fp8": ScaledFormat.parse_fp8,
+    "modelopt": ScaledFormat.parse_modelopt,
+    "compressed-tensors": ScaledFormat.parse_compressed,
     "bitsandbytes": Bitsandbytes.parse,
 }
 # Where early quantizers wrote their settings, and whose they are.
@@ -32,28 +32,28 @@ OWN_CONFIG_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-ROUNDINGS: dict[str, Rounding | Hqq] = {
-    "fp8": Rounding("fp8"),
-    "fp8-kv": Rounding("fp8"),
-    "eetq": Rounding("int8"),
-    "bitsandbytes": Rounding("int8"),
-    "bitsandbytes-nf4": Rounding("nf4", USUAL_BLOCK),
-    "bitsandbytes-fp4": Rounding("fp4", USUAL_BLOCK),
+QUANTIZERS: dict[str, RoundToNearest | Hqq] = {
+    "fp8": RoundToNearest("fp8"),
+    "fp8-kv": RoundToNearest("fp8"),
+    "eetq": RoundToNearest("int8"),
+    "bitsandbytes": RoundToNearest("int8"),
+    "bitsandbytes-nf4": RoundToNearest("nf4", USUAL_BLOCK),
+    "bitsandbytes-fp4": RoundToNearest("fp4", USUAL_BLOCK),
     **{f"hqq-{bits}bit": Hqq(kind) for kind, bits in HQQ_KINDS.items()},
 }
 # Scales for activations and for a cache that stay unquantized, and a shape that the config gives.
-IDLE_TENSORS = (
+IGNORED_TENSORS = (
     r"\.(input|output|q|k|v|kv|prob)_(scale|zero_point)$|activation_scale$|_shape$|\.input_scale_ub$"
 )
 
 
 @dataclass(frozen=True)
-class Scheme:
+class QuantizationConfig:
     # Empty if nothing is quantized.
     name: str = ""
     # The checkpoint's own, or else what is done to it at load.
-    format: Format | None = None
-    rounding: Rounding | Hqq | None = None
+    format: CheckpointFormat | None = None
+    quantizer: RoundToNearest | Hqq | None = None
     fp8_cache: bool = False
     # What the checkpoint's scales for the cache were calibrated for, if its config says.
     cache_format: CacheFormat | None = None
@@ -61,7 +61,7 @@ class Scheme:
 
     def packed_bytes(self, shapes: Mapping[tuple[int, int], int]) -> int:
         """Of so many matrices of each shape; zero if they are not quantized."""
-        if not (source := self.format or self.rounding):
+        if not (source := self.format or self.quantizer):
             return 0
         kind, group = source.layout
         total = 0
@@ -73,25 +73,25 @@ class Scheme:
         return total
 
 
-def read_scheme(folder: Path, stated: Any, asked: str) -> Scheme:
+def read_quantization_config(folder: Path, stated: Any, asked: str) -> QuantizationConfig:
     """`stated` is the config's quantization_config, and `asked` the value of --quantize."""
     own, cache_format = _read_formats(folder, stated)
     # --quantize fp8 differs from fp8-kv in the cache alone, so it is the way to an unquantized one.
     fp8_cache = asked == "fp8-kv" or (cache_format == "fp8" and asked != "fp8")
-    scheme = Scheme(fp8_cache=fp8_cache, cache_format=cache_format)
+    scheme = QuantizationConfig(fp8_cache=fp8_cache, cache_format=cache_format)
     if own:
         agrees = asked in ("", own.name) or (asked.startswith("fp8") and own.layout[0] == "fp8")
         notices = () if agrees else (f"--quantize {asked} leaves the weights as they are: in {own.name}.",)
         return replace(scheme, name=own.name, format=own, notices=notices)
-    if asked and asked not in ROUNDINGS:
+    if asked and asked not in QUANTIZERS:
         raise RefusalError(
             f"--quantize {asked} needs a checkpoint in that format, and this one is not quantized. "
             "Serve one that is, or quantize at load with --quantize bitsandbytes-nf4 or eetq."
         )
-    return replace(scheme, name=asked, rounding=ROUNDINGS.get(asked))
+    return replace(scheme, name=asked, quantizer=QUANTIZERS.get(asked))
 
 
-def _read_formats(folder: Path, stated: Any) -> tuple[Format | None, CacheFormat | None]:
+def _read_formats(folder: Path, stated: Any) -> tuple[CheckpointFormat | None, CacheFormat | None]:
     """Of the weights and of the cache."""
     try:
         for file, method in OWN_CONFIG_FILES.items():

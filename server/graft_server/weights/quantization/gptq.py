@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import torch
 
-from graft_server.kernels.quantized import Kind, unpack
-from graft_server.weights.quantization.format import Stored, unserved
-from graft_server.weights.quantization.unpacked import Coded, groups_of, integer_kind
+from graft_server.kernels.quantized import QuantType, unpack
+from graft_server.weights.quantization.format import StoredMatrix, unserved
+from graft_server.weights.quantization.unpacked import UnpackedMatrix, groups_of, integer_kind
 
 # The field of a word that holds each of its eight outputs.
 AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -37,13 +37,13 @@ class Gptq:
         return cls(stated["bits"], group_size, version == "gptq", scattered)
 
     @property
-    def layout(self) -> tuple[Kind, int | None]:
+    def layout(self) -> tuple[QuantType, int | None]:
         return integer_kind(self.bits), self.group_size
 
-    def holds(self, stored: Stored) -> bool:
+    def holds(self, stored: StoredMatrix) -> bool:
         return stored.sibling("qweight") in stored.files
 
-    def read(self, stored: Stored) -> Coded:
+    def read(self, stored: StoredMatrix) -> UnpackedMatrix:
         outputs, inputs = stored.shape
         words = stored.read(stored.sibling("qweight"), torch.int32)
         # A config may give some modules bits and groups of their own.
@@ -65,7 +65,7 @@ class Gptq:
             zeros = unpack(zero_words, bits, outputs) + int(self.lowered_zeros) & (2**bits - 1)
         # AutoGPTQ once saved a bias for every module, of zeros where the model has none.
         stored.files.excuse_zeros(stored.sibling("bias"))
-        return Coded(integer_kind(bits), unpack(words.T, bits, inputs), scales.T, zeros.T, groups)
+        return UnpackedMatrix(integer_kind(bits), unpack(words.T, bits, inputs), scales.T, zeros.T, groups)
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ class Awq:
         return cls(_group_size(stated.get("group_size", stated.get("q_group_size", 128))))
 
     @property
-    def layout(self) -> tuple[Kind, int | None]:
+    def layout(self) -> tuple[QuantType, int | None]:
         return "int4", self.group_size
 
-    def holds(self, stored: Stored) -> bool:
+    def holds(self, stored: StoredMatrix) -> bool:
         return stored.sibling("qweight") in stored.files
 
-    def read(self, stored: Stored) -> Coded:
+    def read(self, stored: StoredMatrix) -> UnpackedMatrix:
         outputs, inputs = stored.shape
         groups = groups_of(self.group_size, inputs)
         count = int(groups[-1]) + 1
@@ -101,7 +101,7 @@ class Awq:
             return unpack(words, 4, outputs).T.reshape(-1, 8, rows)[:, AWQ_FIELDS].flatten(0, 1)
 
         scales = stored.read(stored.sibling("scales"), shape=[count, outputs])
-        return Coded("int4", fields("qweight", inputs), scales.T, fields("qzeros", count), groups)
+        return UnpackedMatrix("int4", fields("qweight", inputs), scales.T, fields("qzeros", count), groups)
 
 
 def _group_size(stated: int) -> int | None:

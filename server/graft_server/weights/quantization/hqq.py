@@ -9,34 +9,34 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from graft_server.kernels.quantized import BITS, GROUP_UNIT, Kind, Quantized
-from graft_server.weights.quantization.unpacked import Coded, groups_of
+from graft_server.kernels.quantized import BITS, GROUP_UNIT, Quantized, QuantType
+from graft_server.weights.quantization.unpacked import UnpackedMatrix, groups_of
 
 GROUP_SIZE = 64
-MOST_STEPS = 20
+MAX_STEPS = 20
 # The error's norm, and the weight of the quadratic term beside it.
 P, BETA = 0.7, 10
 # Shrinking leaves nothing of an error below this, and most errors are.
-LEAST_OUTLIER = BETA ** (-1 / (2 - P))
+MIN_OUTLIER = BETA ** (-1 / (2 - P))
 # Codes for each unit of weight. The package keeps them within float16, and gives a flat group one.
-LARGEST_GAIN, FLAT_SPAN = 2e4, 1e-4
+MAX_GAIN, FLAT_SPAN = 2e4, 1e-4
 # So many groups stay in the CPU's cache through a step's several passes.
 CHUNK_GROUPS = 4096
 
 
 @dataclass(frozen=True)
 class Hqq:
-    kind: Kind
+    kind: QuantType
 
     @property
-    def layout(self) -> tuple[Kind, int | None]:
+    def layout(self) -> tuple[QuantType, int | None]:
         return self.kind, GROUP_SIZE
 
-    def share(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
+    def shard(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
         """The whole matrix decides when the search ends, so every rank searches all of it."""
-        return self(matrix).share(rows, columns)
+        return self(matrix).shard(rows, columns)
 
-    def __call__(self, matrix: Tensor) -> Coded:
+    def __call__(self, matrix: Tensor) -> UnpackedMatrix:
         outputs, inputs = matrix.shape
         # The package lets a group run on into the next row. The kernels can follow it there in whole units.
         runs_on = inputs % GROUP_UNIT == 0 and matrix.numel() % GROUP_SIZE == 0
@@ -46,7 +46,9 @@ class Hqq:
         scales, zeros = (
             each.repeat_interleave(GROUP_SIZE // run).view(outputs, -1) for each in (scales, zeros)
         )
-        return Coded(self.kind, codes.view(outputs, -1)[:, :inputs], scales, zeros, groups_of(run, inputs))
+        return UnpackedMatrix(
+            self.kind, codes.view(outputs, -1)[:, :inputs], scales, zeros, groups_of(run, inputs)
+        )
 
 
 def _in_whole_groups(matrix: Tensor) -> Tensor:
@@ -62,7 +64,7 @@ def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     top = 2**bits - 1
     weights = groups.to(torch.float32, copy=True)
     lowest, highest = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
-    gains = torch.where(highest - lowest <= FLAT_SPAN, 1, top / (highest - lowest)).clamp_(max=LARGEST_GAIN)
+    gains = torch.where(highest - lowest <= FLAT_SPAN, 1, top / (highest - lowest)).clamp_(max=MAX_GAIN)
     zeros = -lowest * gains
     if bits == 4:
         zeros.round_()
@@ -75,7 +77,7 @@ def _quantize(groups: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
 def _search_zeros(weights: Tensor, gains: Tensor, zeros: Tensor, top: int) -> None:
     """In place, until the whole matrix's error stops falling. A zero that stayed once stays for good."""
     moving, errors, least_error = torch.arange(len(weights)), torch.empty(len(weights)), math.inf
-    for _ in range(MOST_STEPS):
+    for _ in range(MAX_STEPS):
         before = zeros[moving]
         for chunk in torch.split(moving, CHUNK_GROUPS):
             zeros[chunk], errors[chunk] = _step(
@@ -93,9 +95,9 @@ def _step(weights: Tensor, gains: Tensor, zeros: Tensor, top: int) -> tuple[Tens
     offsets = (weights + zeros).round_().clamp_(0, top).sub_(weights)
     sizes = (zeros - offsets).abs_().div_(gains)
     moved = offsets.mean(1, keepdim=True)
-    if len(outlying := (sizes.amax(1) > LEAST_OUTLIER).nonzero().flatten()):
+    if len(outlying := (sizes.amax(1) > MIN_OUTLIER).nonzero().flatten()):
         # The clamp spares the logarithm a zero, and changes no result.
-        large = sizes.index_select(0, outlying).clamp_(min=LEAST_OUTLIER / 2)
+        large = sizes.index_select(0, outlying).clamp_(min=MIN_OUTLIER / 2)
         shrunk = large.sub_(large.log().mul_(P - 1).exp_(), alpha=1 / BETA).clamp_(min=0)
         signs = zeros[outlying] - offsets.index_select(0, outlying)
         moved[outlying] += shrunk.copysign_(signs).mean(1, keepdim=True) * gains[outlying]

@@ -7,35 +7,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.kernels.quantized import CODE_VALUES, Kind, Quantized
-from graft_server.weights.quantization.unpacked import Coded, groups_of
+from graft_server.kernels.quantized import CODE_VALUES, Quantized, QuantType
+from graft_server.weights.quantization.unpacked import UnpackedMatrix, groups_of
 
-LARGEST_FP8 = 448
+MAX_FP8 = 448
 # Keeps a group of zeros from dividing by zero.
-SMALLEST_SCALE = 1e-30
+MIN_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
-class Rounding:
-    kind: Kind
+class RoundToNearest:
+    kind: QuantType
     # None is a whole row.
     group_size: int | None = None
 
     @property
-    def layout(self) -> tuple[Kind, int | None]:
+    def layout(self) -> tuple[QuantType, int | None]:
         return self.kind, self.group_size
 
-    def share(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
-        return self(matrix[rows]).share(slice(None), columns)
+    def shard(self, matrix: Tensor, rows: slice, columns: slice) -> Quantized:
+        return self(matrix[rows]).shard(slice(None), columns)
 
-    def __call__(self, rows: Tensor) -> Coded:
+    def __call__(self, rows: Tensor) -> UnpackedMatrix:
         """Takes whole rows, so that the result does not depend on how ranks split them."""
         outputs, inputs = rows.shape
         size = self.group_size or inputs
         groups = pad(rows.float(), (0, -inputs % size)).reshape(outputs, -1, size)
         codes, scales, zeros = self._round(groups)
         codes = codes.to(torch.uint8).flatten(1)[:, :inputs]
-        return Coded(
+        return UnpackedMatrix(
             self.kind,
             codes,
             scales[..., 0],
@@ -44,11 +44,11 @@ class Rounding:
         )
 
     def _round(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        largest = groups.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_SCALE)
+        largest = groups.abs().amax(-1, keepdim=True).clamp(min=MIN_SCALE)
         if self.kind == "int8":
             return (groups * (127 / largest)).round_().add_(128), largest / 127, torch.full_like(largest, 128)
         if self.kind == "fp8":
-            scales = largest / LARGEST_FP8
+            scales = largest / MAX_FP8
             return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, None
         return _nearest(groups * (1 / largest), CODE_VALUES[self.kind]), largest, None
 

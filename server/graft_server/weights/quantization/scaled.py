@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
-from graft_server.kernels.quantized import Kind, unpack
-from graft_server.weights.quantization.format import Stored, unserved
-from graft_server.weights.quantization.unpacked import Coded, groups_of, integer_kind
+from graft_server.kernels.quantized import QuantType, unpack
+from graft_server.weights.quantization.format import StoredMatrix, unserved
+from graft_server.weights.quantization.unpacked import UnpackedMatrix, groups_of, integer_kind
 
 COMPRESSORS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 # Despite its name, the second multiplies too.
@@ -17,9 +17,9 @@ SCALE_ENDINGS = ("_scale", "_scale_inv")
 
 
 @dataclass(frozen=True)
-class Scaled:
+class ScaledFormat:
     name: str
-    layout: tuple[Kind, int | None]
+    layout: tuple[QuantType, int | None]
     # The rows and columns that share a scale, and the widths of packed integers, that the config names.
     blocks: tuple[tuple[int, int], ...]
     widths: tuple[int, ...] = ()
@@ -55,7 +55,7 @@ class Scaled:
         for compressor in [stated["format"], *(group.get("format") or stated["format"] for group in groups)]:
             if compressor not in COMPRESSORS:
                 raise unserved(f"by compressed-tensors as {compressor}")
-        layouts: list[tuple[Kind, int | None]] = []
+        layouts: list[tuple[QuantType, int | None]] = []
         blocks = []
         for weights in (group["weights"] for group in groups):
             is_integer, bits = weights["type"] == "int", weights["num_bits"]
@@ -70,10 +70,10 @@ class Scaled:
             "compressed-tensors", layouts[widths.index(max(widths))], tuple(blocks), widths, asymmetric
         )
 
-    def holds(self, stored: Stored) -> bool:
+    def holds(self, stored: StoredMatrix) -> bool:
         return any(stored.name(ending) in stored.files for ending in SCALE_ENDINGS)
 
-    def read(self, stored: Stored) -> Coded:
+    def read(self, stored: StoredMatrix) -> UnpackedMatrix:
         outputs, inputs = stored.shape
         scales, (rows, columns) = self._scales(stored)
         groups = groups_of(columns, inputs)
@@ -86,14 +86,14 @@ class Scaled:
         by_row = torch.arange(outputs) // rows
         zeros = _zeros(stored, bits, scales.shape, required=self.asymmetric)
         if kind != "fp8":
-            return Coded(kind, codes, scales[by_row], (zeros + 2 ** (bits - 1))[by_row], groups)
+            return UnpackedMatrix(kind, codes, scales[by_row], (zeros + 2 ** (bits - 1))[by_row], groups)
         if zeros.any() or (codes & 0x7F).max() == 0x7F:
             raise RefusalError(
                 f"The FP8 weights {stored.name('')} have zero points or NaN. Quantize the model again."
             )
-        return Coded(kind, codes, scales[by_row], None, groups)
+        return UnpackedMatrix(kind, codes, scales[by_row], None, groups)
 
-    def _scales(self, stored: Stored) -> tuple[Tensor, tuple[int, int]]:
+    def _scales(self, stored: StoredMatrix) -> tuple[Tensor, tuple[int, int]]:
         """The grid, and the rows and columns that share each of its scales."""
         outputs, inputs = stored.shape
         name = next(name for name in map(stored.name, SCALE_ENDINGS) if name in stored.files)
@@ -106,7 +106,7 @@ class Scaled:
         stored.require(bool(fitting), name)
         return scales, fitting[0]
 
-    def _codes(self, stored: Stored) -> tuple[Kind, Tensor, int]:
+    def _codes(self, stored: StoredMatrix) -> tuple[QuantType, Tensor, int]:
         """With their width. Integers are raised by half their range, so that none is negative."""
         outputs, inputs = stored.shape
         if stored.name("_packed") in stored.files:
@@ -122,7 +122,7 @@ class Scaled:
         return "fp8", weight.view(torch.uint8), 8
 
 
-def _zeros(stored: Stored, bits: int, grid: torch.Size, required: bool) -> Tensor:
+def _zeros(stored: StoredMatrix, bits: int, grid: torch.Size, required: bool) -> Tensor:
     """Signed, as the format defines them."""
     name = stored.name("_zero_point")
     if name not in stored.files and not required:

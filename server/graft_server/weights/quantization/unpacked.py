@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.kernels.quantized import BITS, GROUP_UNIT, ZERO_TYPES, Kind, Quantized, pack
+from graft_server.kernels.quantized import BITS, GROUP_UNIT, ZERO_TYPES, Quantized, QuantType, pack
 
 
 @dataclass(frozen=True)
-class Coded:
-    kind: Kind
+class UnpackedMatrix:
+    kind: QuantType
     # uint8 [outputs, inputs], a code to a byte.
     codes: Tensor
     # Both are [outputs, groups].
@@ -20,7 +20,7 @@ class Coded:
     # For each input. With activation order, a group's inputs lie all over the matrix.
     groups: Tensor
 
-    def share(self, rows: slice, columns: slice) -> Quantized:
+    def shard(self, rows: slice, columns: slice) -> Quantized:
         """Sorts the columns by group. What the cut leaves of a group is padded to whole runs of one size."""
         groups = self.groups[columns].long()
         inputs, counts = len(groups), groups.bincount()
@@ -52,16 +52,16 @@ def groups_of(size: int | None, inputs: int) -> Tensor:
     return torch.arange(inputs) // (size or inputs)
 
 
-def integer_kind(bits: int) -> Kind:
+def integer_kind(bits: int) -> QuantType:
     return "int4" if bits <= 4 else "int8"
 
 
-def run_bytes(kind: Kind, size: int) -> int:
+def run_bytes(kind: QuantType, size: int) -> int:
     """Its codes, its scale and any zero."""
     return size * BITS[kind] // 8 + 4 + (ZERO_TYPES[kind].itemsize if kind in ZERO_TYPES else 0)
 
 
-def _run_size(kind: Kind, counts: Tensor) -> int:
+def _run_size(kind: QuantType, counts: Tensor) -> int:
     """The one that takes the least memory."""
     largest = -(-int(counts.max()) // GROUP_UNIT) * GROUP_UNIT
     sizes = (largest, 4 * GROUP_UNIT, 2 * GROUP_UNIT, GROUP_UNIT)

@@ -1,4 +1,4 @@
-"""The experts' products as MegaBlocks formulates them, on stk's block-sparse kernels.
+"""The experts' matmuls as MegaBlocks formulates them, on stk's block-sparse kernels.
 
 Each expert's members are padded to whole blocks of rows, and the inner features of all experts lie side
 by side, so that a block of rows is non-zero under its own expert only. The number of blocks is the
@@ -18,8 +18,8 @@ BLOCK = 128
 WAY_OUT = "Use --moe-kernel grouped."
 
 
-class BlockSparse:
-    def __init__(self, gate_up: DeviceWeight, down: DeviceWeight, most_pairs: int) -> None:
+class BlockSparseMatmuls:
+    def __init__(self, gate_up: DeviceWeight, down: DeviceWeight, max_pairs: int) -> None:
         if any(part.kind != "dense" for part in (*gate_up.parts, *down.parts)):
             raise RefusalError(f"stk does not multiply quantized experts. {WAY_OUT}")
         up_values, down_values = _whole_blocks(gate_up.parts[0].values), _whole_blocks(down.parts[0].values)
@@ -27,8 +27,8 @@ class BlockSparse:
             raise RefusalError(
                 "stk rounds float32 to 19 bits. Use a 16-bit --dtype, or --moe-kernel grouped."
             )
-        most_rows = _most_blocks(most_pairs, gate_up.experts) * BLOCK
-        if max(up_values.numel(), most_rows * max(up_values.shape[1:])) >= 2**31:
+        max_rows = _max_blocks(max_pairs, gate_up.experts) * BLOCK
+        if max(up_values.numel(), max_rows * max(up_values.shape[1:])) >= 2**31:
             raise RefusalError(f"These experts are too large for stk's 32-bit offsets. {WAY_OUT}")
         self._experts = gate_up.experts
         self._gate_up = up_values.flatten(0, 1).T
@@ -59,7 +59,7 @@ class BlockSparse:
         return Matrix(size, blocks, rows.int(), columns.int(), offsets, offsets, offsets, offsets)
 
 
-def _most_blocks(pairs: int, experts: int) -> int:
+def _max_blocks(pairs: int, experts: int) -> int:
     return pairs // BLOCK + min(experts, pairs)
 
 
@@ -75,7 +75,7 @@ def _arrange(routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     """The expert of each block, the pair of each row, and the row of each pair."""
     (experts, tokens), pairs, device = routing.members.shape, len(routing.shares), routing.counts.device
     own_blocks = (routing.counts.long() + BLOCK - 1) // BLOCK
-    ends, block = own_blocks.cumsum(0), torch.arange(_most_blocks(pairs, experts), device=device)
+    ends, block = own_blocks.cumsum(0), torch.arange(_max_blocks(pairs, experts), device=device)
     owners = torch.searchsorted(ends, block, right=True).clamp(max=experts - 1)
     place = (block - (ends - own_blocks)[owners])[:, None] * BLOCK + torch.arange(BLOCK, device=device)
     members = routing.members[owners[:, None], place.clamp(max=tokens - 1)]

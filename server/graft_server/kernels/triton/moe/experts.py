@@ -6,16 +6,16 @@ from typing import Protocol
 from torch import Tensor
 
 from graft_server.kernels.interface import Activation
-from graft_server.kernels.triton.batch import StepBatch
-from graft_server.kernels.triton.ops.lora import add_updates
-from graft_server.kernels.triton.ops.matmul import multiply
+from graft_server.kernels.triton.batch import TritonBatch
+from graft_server.kernels.triton.ops.lora import add_lora
+from graft_server.kernels.triton.ops.matmul import matmul
 from graft_server.kernels.triton.ops.pointwise import activate
 from graft_server.kernels.triton.ops.routing import Routing, combine
 from graft_server.kernels.triton.tiles import Tiles
 from graft_server.kernels.triton.weights import DeviceWeight
 
 
-class Products(Protocol):
+class ExpertMatmuls(Protocol):
     """Both write a row for each pair."""
 
     def up(self, x: Tensor, out: Tensor, routing: Routing) -> None: ...
@@ -23,33 +23,33 @@ class Products(Protocol):
     def down(self, x: Tensor, out: Tensor, routing: Routing) -> None: ...
 
 
-class Grouped:
+class GroupedMatmuls:
     def __init__(self, gate_up: DeviceWeight, down: DeviceWeight, tiles: Tiles) -> None:
         self._gate_up, self._down, self._tiles = gate_up, down, tiles
 
     def up(self, x: Tensor, out: Tensor, routing: Routing) -> None:
-        multiply(x, self._gate_up, out, routing, self._tiles)
+        matmul(x, self._gate_up, out, routing, self._tiles)
 
     def down(self, x: Tensor, out: Tensor, routing: Routing) -> None:
-        multiply(x, self._down, out, routing, self._tiles)
+        matmul(x, self._down, out, routing, self._tiles)
 
 
 class Experts:
     def __init__(
-        self, gate_up: DeviceWeight, down: DeviceWeight, products: Products, activation: Activation
+        self, gate_up: DeviceWeight, down: DeviceWeight, matmuls: ExpertMatmuls, activation: Activation
     ) -> None:
-        # `products` may hold the matrices in a layout of its own, and updates need none.
+        # `matmuls` may hold the matrices in a layout of its own, and LoRA needs none.
         self._gate_up, self._down = replace(gate_up, parts=[]), replace(down, parts=[])
-        self._products = products
+        self._matmuls = matmuls
         self._activation = activation
 
-    def mix(self, x: Tensor, routing: Routing, out: Tensor, batch: StepBatch) -> None:
-        pairs, inner, tiles = len(routing.shares), sum(self._gate_up.widths) // 2, batch.device.tiles
+    def mix(self, x: Tensor, routing: Routing, out: Tensor, batch: TritonBatch) -> None:
+        pairs, inner, tiles = len(routing.shares), sum(self._gate_up.widths) // 2, batch.shared.tiles
         gates, activated = x.new_empty(pairs, 2 * inner), x.new_empty(pairs, inner)
         results = x.new_empty(pairs, out.shape[1])
-        self._products.up(x, gates, routing)
-        add_updates(x, self._gate_up, gates, batch, routing)
+        self._matmuls.up(x, gates, routing)
+        add_lora(x, self._gate_up, gates, batch, routing)
         activate(gates, self._activation, activated, tiles)
-        self._products.down(activated, results, routing)
-        add_updates(activated, self._down, results, batch, routing)
+        self._matmuls.down(activated, results, routing)
+        add_lora(activated, self._down, results, batch, routing)
         combine(results, routing, out, tiles)

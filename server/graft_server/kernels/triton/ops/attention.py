@@ -12,24 +12,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_SIZE, Heads
+from graft_server.kernels.interface import BLOCK_SIZE, AttentionConfig
 from graft_server.kernels.reference.attention import PagedCache
-from graft_server.kernels.triton.batch import BLOCKS, COUNT, END, FIRST, SPAN_WORDS, START, StepBatch
+from graft_server.kernels.triton.batch import BLOCKS, COUNT, END, FIRST, SPAN_WORDS, START, TritonBatch
 from graft_server.kernels.triton.dtypes import from_fp8, triton_type
-from graft_server.kernels.triton.tiles import FEWEST_ROWS, Tile
+from graft_server.kernels.triton.tiles import MIN_ROWS, Tile
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 # Fewer keys are not worth a program of their own.
-LEAST_SHARE = tl.constexpr(128)
+MIN_SHARE = tl.constexpr(128)
 # Even a full GPU gets some splits, or one long row among short ones would hold up the step.
-FEWEST_SPLITS, MOST_SPLITS = 4, 32
+MIN_SPLITS, MAX_SPLITS = 4, 32
 WANTED_PROGRAMS = 1024
 NO_WINDOW = 2**30
 # Finite, so that keys of which none is visible change nothing.
 LOWEST = tl.constexpr(-1e30)
 
 
-def stored(cache: PagedCache) -> tuple[Tensor, Tensor, Tensor]:
+def cache_tensors(cache: PagedCache) -> tuple[Tensor, Tensor, Tensor]:
     """Kernels take FP8 as bytes."""
     keys, values = cache.keys, cache.values
     if keys.itemsize == 1:
@@ -41,52 +41,57 @@ def stored(cache: PagedCache) -> tuple[Tensor, Tensor, Tensor]:
 class Attention:
     qkv: Tensor
     cache: PagedCache
-    heads: Heads
+    config: AttentionConfig
     out: Tensor
     # For each program: a KV head, its first query head, and how many it takes.
     runs: Tensor
-    longest_run: int
+    max_run: int
 
     @staticmethod
-    def bind(qkv: Tensor, cache: PagedCache, heads: Heads, out: Tensor) -> "Attention":
+    def bind(qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> "Attention":
         runs = [
-            (kv_head, first, min(FEWEST_ROWS, end - first))
-            for kv_head, (start, end) in enumerate(pairwise(heads.bounds))
-            for first in range(start, end, FEWEST_ROWS)
+            (kv_head, first, min(MIN_ROWS, end - first))
+            for kv_head, (start, end) in enumerate(pairwise(config.head_bounds))
+            for first in range(start, end, MIN_ROWS)
         ]
         table = torch.tensor(runs, dtype=torch.int32).to(out.device)
-        return Attention(qkv, cache, heads, out, table, max(count for *_, count in runs))
+        return Attention(qkv, cache, config, out, table, max(count for *_, count in runs))
 
-    def __call__(self, batch: StepBatch) -> None:
-        tiles, size = batch.device.tiles, self.cache.keys.shape[2]
-        tile = tiles.attention(size, max(FEWEST_ROWS + 1, batch.tokens * self.longest_run))
-        if (chunks := batch.chunks(tile.rows // self.longest_run)) is not None:
-            self._launch(batch, chunks, tile, self.out, None, splits=1)
-        singles = batch.tables.singles
-        if not len(singles):
+    def __call__(self, batch: TritonBatch) -> None:
+        tiles, size = batch.shared.tiles, self.cache.keys.shape[2]
+        tile = tiles.attention(size, max(MIN_ROWS + 1, batch.tokens * self.max_run))
+        if (prefills := batch.prefills(tile.rows // self.max_run)) is not None:
+            self._launch(batch, prefills, tile, self.out, None, splits=1)
+        decodes = batch.tables.decodes
+        if not len(decodes):
             return
-        splits = min(MOST_SPLITS, max(FEWEST_SPLITS, WANTED_PROGRAMS // (len(singles) * len(self.runs))))
-        splits = 2 if tiles.elastic else splits
-        heads, tile = self.heads.bounds[-1], tiles.attention(size, self.longest_run)
-        parts = self.out.new_empty(len(singles), heads, splits, size)
-        weights = self.out.new_empty(len(singles), heads, splits)
-        self._launch(batch, singles, tile, parts, weights, splits)
-        rows = min(64, tiles.rows(1, len(singles) * heads))
-        _join[(triton.cdiv(len(singles) * heads, rows),)](
-            *(singles, parts, weights, self.out, self.out.stride(0), len(singles), heads, splits, size),
-            *(rows, MOST_SPLITS, tile.depth),
+        splits = min(MAX_SPLITS, max(MIN_SPLITS, WANTED_PROGRAMS // (len(decodes) * len(self.runs))))
+        splits = 2 if tiles.interpreted else splits
+        heads, tile = self.config.head_bounds[-1], tiles.attention(size, self.max_run)
+        parts = self.out.new_empty(len(decodes), heads, splits, size)
+        weights = self.out.new_empty(len(decodes), heads, splits)
+        self._launch(batch, decodes, tile, parts, weights, splits)
+        rows = min(64, tiles.rows(1, len(decodes) * heads))
+        _merge_splits[(triton.cdiv(len(decodes) * heads, rows),)](
+            *(decodes, parts, weights, self.out, self.out.stride(0), len(decodes), heads, splits, size),
+            *(rows, MAX_SPLITS, tile.depth),
         )
 
     def _launch(
-        self, batch: StepBatch, spans: Tensor, tile: Tile, out: Tensor, weights: Tensor | None, splits: int
+        self, batch: TritonBatch, spans: Tensor, tile: Tile, out: Tensor, weights: Tensor | None, splits: int
     ) -> None:
-        heads = self.heads
-        _attend[(len(spans), len(self.runs), splits)](
-            *(self.qkv, self.qkv.stride(0), *stored(self.cache), *self.cache.keys.shape),
+        config = self.config
+        _paged_attention[(len(spans), len(self.runs), splits)](
+            *(self.qkv, self.qkv.stride(0), *cache_tensors(self.cache), *self.cache.keys.shape),
             *(self.cache.group, self.cache.groups),
-            *(spans, self.runs, self.longest_run, heads.bounds[-1], splits, out, out.stride(0), weights),
-            *(float(heads.scale), float(heads.soft_cap or 0), heads.window or NO_WINDOW, int(heads.causal)),
-            triton_type(batch.device.tiles.dtype),
+            *(spans, self.runs, self.max_run, config.head_bounds[-1], splits, out, out.stride(0), weights),
+            *(
+                float(config.scale),
+                float(config.soft_cap or 0),
+                config.sliding_window or NO_WINDOW,
+                int(config.causal),
+            ),
+            triton_type(batch.shared.tiles.dtype),
             **tile.options,
         )
 
@@ -97,14 +102,14 @@ class Attention:
         "kv_heads",
         "group",
         "groups",
-        "longest_run",
+        "max_run",
         "heads",
         "splits",
         "window",
         "causal",
     ]
 )
-def _attend(
+def _paged_attention(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     keys: tl.tensor,
@@ -117,7 +122,7 @@ def _attend(
     groups: tl.tensor,
     spans: tl.tensor,
     runs: tl.tensor,
-    longest_run: tl.tensor,
+    max_run: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
     out: tl.tensor,
@@ -138,14 +143,14 @@ def _attend(
     count, start = tl.load(span + COUNT).to(tl.int32), tl.load(span + START).to(tl.int32)
     blocks = tl.load(span + BLOCKS).to(tl.pointer_type(tl.int32))
     kv_head, query = tl.load(run), tl.arange(0, ROWS)[:, None]
-    token, head = query // longest_run, tl.load(run + 1) + query % longest_run
-    is_query = (token < count) & (query % longest_run < tl.load(run + 2))
+    token, head = query // max_run, tl.load(run + 1) + query % max_run
+    is_query = (token < count) & (query % max_run < tl.load(run + 2))
     row, feature = tl.load(span + FIRST) + token, tl.arange(0, DEPTH)[None, :]
 
     low = tl.maximum(0, start + 1 - window)
     high = tl.where(causal != 0, start + count, tl.load(span + END).to(tl.int32))
     if weights is not None:
-        share = tl.maximum(LEAST_SHARE, (high - low + splits * COLUMNS - 1) // (splits * COLUMNS) * COLUMNS)
+        share = tl.maximum(MIN_SHARE, (high - low + splits * COLUMNS - 1) // (splits * COLUMNS) * COLUMNS)
         low += tl.program_id(2) * share
         high = tl.minimum(high, low + share)
     inside = is_query & (feature < size) & (low < high)
@@ -190,7 +195,7 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["count", "heads", "splits"])
-def _join(
+def _merge_splits(
     spans: tl.tensor,
     parts: tl.tensor,
     weights: tl.tensor,

@@ -1,4 +1,4 @@
-"""The updates of a mixed batch, in two launches for a fused projection.
+"""LoRA for a mixed batch, in two launches (shrink and expand) for a fused projection.
 
 A program takes a group of one adapter's tokens, on one expert, and loops over that adapter's own rank.
 Where groups are few, shrinking splits the inputs among programs, and expanding adds up their parts:
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graft_server.kernels.triton.adapter import (
     GAINS,
-    MOST_SLICES,
+    MAX_SLICES,
     RANK,
     SCALE,
     A,
@@ -20,37 +20,37 @@ from graft_server.kernels.triton.adapter import (
     entry_of,
     tensor_at,
 )
-from graft_server.kernels.triton.batch import GROUP_ADAPTER, GROUP_SITES, GROUP_TOKENS, StepBatch
+from graft_server.kernels.triton.batch import GROUP_ADAPTER, GROUP_NUM_MODULES, GROUP_TOKENS, TritonBatch
 from graft_server.kernels.triton.dtypes import triton_type
 from graft_server.kernels.triton.ops.routing import Routing
 from graft_server.kernels.triton.weights import DeviceWeight
 
-MOST_SPLITS = tl.constexpr(8)
+MAX_SPLITS = tl.constexpr(8)
 # Enough to keep every core of a large GPU busy.
 WANTED_PROGRAMS = 1024
 
 
-def add_updates(
-    x: Tensor, weight: DeviceWeight, out: Tensor, batch: StepBatch, routing: Routing | None
+def add_lora(
+    x: Tensor, weight: DeviceWeight, out: Tensor, batch: TritonBatch, routing: Routing | None
 ) -> None:
-    if not batch.sites & weight.sites:
+    if not batch.module_mask & weight.module_mask:
         return
-    groups, tiles, slices = batch.tables.groups, batch.device.tiles, len(weight.widths)
+    groups, tiles, slices = batch.tables.groups, batch.shared.tiles, len(weight.widths)
     group_tokens, inputs = groups.shape[1] - GROUP_TOKENS.value, x.shape[1]
     shrink, expand = tiles.shrink(group_tokens), tiles.expand(group_tokens)
     busy = len(groups) * slices * (routing.top_k if routing else 1)
-    splits = max(1, min(MOST_SPLITS.value, WANTED_PROGRAMS // busy))
+    splits = max(1, min(MAX_SPLITS.value, WANTED_PROGRAMS // busy))
     share = triton.cdiv(inputs, splits * shrink.depth) * shrink.depth
     splits, rank_room = triton.cdiv(inputs, share), triton.cdiv(max(1, batch.rank), 16) * 16
     parts = x.new_empty(len(out), slices, splits, rank_room)
 
     programs = len(groups) * weight.experts
     pairs = (routing.pairs, weight.experts) if routing else (parts.view(torch.int32), 0)
-    shared = (groups, *pairs, weight.site, parts, slices, splits, rank_room, triton_type(tiles.dtype))
+    shared = (groups, *pairs, weight.module_id, parts, slices, splits, rank_room, triton_type(tiles.dtype))
     _shrink[(programs, slices, splits)](
         x, x.stride(0), inputs, len(out) // len(x), share, *shared, **shrink.options
     )
-    widths = [*weight.widths, *[0] * (MOST_SLICES.value - slices)]
+    widths = [*weight.widths, *[0] * (MAX_SLICES.value - slices)]
     column_tiles = sum(triton.cdiv(width, expand.columns) for width in widths)
     _expand[(programs, column_tiles)](out, out.stride(0), *widths, *shared, **expand.options)
 
@@ -60,22 +60,27 @@ def _find_work(
     groups: tl.tensor,
     pairs: tl.tensor,
     experts: tl.tensor,
-    first_site: tl.tensor,
+    first_module_id: tl.tensor,
     part: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The adapter's address, its entry, whether there is work, and the rows of `out`, padded with -1."""
     expert = tl.program_id(0) % tl.maximum(experts, 1)
     group = groups + (tl.program_id(0) // tl.maximum(experts, 1)).to(tl.int64) * (GROUP_TOKENS + ROWS)
-    address, sites = tl.load(group + GROUP_ADAPTER), tl.load(group + GROUP_SITES)
+    address, num_modules = tl.load(group + GROUP_ADAPTER), tl.load(group + GROUP_NUM_MODULES)
     row = tl.load(group + GROUP_TOKENS + tl.arange(0, ROWS))
     if experts > 0:
         row = tl.load(pairs + row * experts + expert, row >= 0, other=-1).to(tl.int64)
-    site = first_site + expert
-    return address, entry_of(address, site, part), (site < sites) & (tl.max(row, 0) >= 0), row[:, None]
+    module_id = first_module_id + expert
+    return (
+        address,
+        entry_of(address, module_id, part),
+        (module_id < num_modules) & (tl.max(row, 0) >= 0),
+        row[:, None],
+    )
 
 
-@triton.jit(do_not_specialize=["repeat", "experts", "site", "slices", "splits"])
+@triton.jit(do_not_specialize=["repeat", "experts", "module_id", "slices", "splits"])
 def _shrink(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -85,7 +90,7 @@ def _shrink(
     groups: tl.tensor,
     pairs: tl.tensor,
     experts: tl.tensor,
-    site: tl.tensor,
+    module_id: tl.tensor,
     parts: tl.tensor,
     slices: tl.tensor,
     splits: tl.tensor,
@@ -96,7 +101,7 @@ def _shrink(
     DEPTH: tl.constexpr,
 ) -> None:
     part, split = tl.program_id(1), tl.program_id(2)
-    address, entry, has_work, row = _find_work(groups, pairs, experts, site, part, ROWS)
+    address, entry, has_work, row = _find_work(groups, pairs, experts, module_id, part, ROWS)
     rank = tl.load(entry + RANK, has_work, other=0)
     a = tl.multiple_of(tensor_at(address, tl.load(entry + A, has_work, other=0), TYPE), 16)
     x_rows, end = x + row // repeat * x_stride, tl.minimum(inputs, (split + 1) * share)
@@ -113,7 +118,7 @@ def _shrink(
         tl.store(own_parts + ranks[None, :], total, row >= 0)
 
 
-@triton.jit(do_not_specialize=["experts", "site", "slices", "splits"])
+@triton.jit(do_not_specialize=["experts", "module_id", "slices", "splits"])
 def _expand(
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -123,7 +128,7 @@ def _expand(
     groups: tl.tensor,
     pairs: tl.tensor,
     experts: tl.tensor,
-    site: tl.tensor,
+    module_id: tl.tensor,
     parts: tl.tensor,
     slices: tl.tensor,
     splits: tl.tensor,
@@ -142,7 +147,7 @@ def _expand(
     start = tl.where(in_first, 0, tl.where(in_second, first_width, first_width + second_width))
     tile -= tl.where(in_first, 0, tl.where(in_second, second_tile, third_tile))
 
-    address, entry, has_work, row = _find_work(groups, pairs, experts, site, part, ROWS)
+    address, entry, has_work, row = _find_work(groups, pairs, experts, module_id, part, ROWS)
     rank, gains_at = tl.load(entry + RANK, has_work, other=0), tl.load(entry + GAINS, has_work, other=0)
     b = tl.multiple_of(tensor_at(address, tl.load(entry + B, has_work, other=0), TYPE), 16)
     scale = tl.load(entry + SCALE, has_work, other=0).to(tl.float32, bitcast=True)
@@ -152,7 +157,7 @@ def _expand(
     column = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     results, inside = out + row * out_stride + start + column, (row >= 0) & (column < width)
     y = tl.load(results, inside, other=0.0)
-    split = tl.arange(0, MOST_SPLITS)[None, :, None]
+    split = tl.arange(0, MAX_SPLITS)[None, :, None]
     own_parts = parts + ((row[:, :, None] * slices + part) * splits + split) * rank_room
     has_part = (row[:, :, None] >= 0) & (split < splits)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)

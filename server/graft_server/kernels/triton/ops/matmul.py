@@ -8,32 +8,32 @@ from torch import Tensor
 from graft_server.kernels.quantized import GROUP_UNIT
 from graft_server.kernels.triton.dtypes import from_fp8, triton_type
 from graft_server.kernels.triton.ops.routing import Routing
-from graft_server.kernels.triton.tiles import FEWEST_ROWS, MOST_EXPERTS, Tiles
+from graft_server.kernels.triton.tiles import MAX_EXPERTS, MIN_ROWS, Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, Matrices
 
 UNIT = tl.constexpr(GROUP_UNIT)
-LANES = tl.constexpr(MOST_EXPERTS)
+LANES = tl.constexpr(MAX_EXPERTS)
 # Tiles of rows that run side by side, and so share what they read in the L2 cache.
 BAND = 8
-# Kinds that one branch of the kernel widens alike.
+# Kinds that one branch of the kernel dequantizes alike.
 KERNEL_KINDS = {"nf4": "table", "fp4": "table", "hqq4": "int4", "hqq3": "int3", "hqq2": "int2"}
 
 
-def multiply(x: Tensor, weight: DeviceWeight, out: Tensor, routing: Routing | None, tiles: Tiles) -> None:
+def matmul(x: Tensor, weight: DeviceWeight, out: Tensor, routing: Routing | None, tiles: Tiles) -> None:
     """With a routing, `out` has a row for each pair, and x one for each pair or for each token."""
     first = 0
     for part in weight.parts:
         columns = slice(first, first := first + part.outputs)
         bias = None if weight.bias is None else weight.bias[:, columns]
-        if routing or part.kind != "dense" or len(x) <= FEWEST_ROWS or len(weight.parts) > 1:
+        if routing or part.kind != "dense" or len(x) <= MIN_ROWS or len(weight.parts) > 1:
             _launch(x, part, bias, out[:, columns], routing, tiles)
             continue
-        library_product(x, part.values[0], out)
+        cublas_matmul(x, part.values[0], out)
         if bias is not None:
             out += bias
 
 
-def library_product(x: Tensor, matrix: Tensor, out: Tensor) -> None:
+def cublas_matmul(x: Tensor, matrix: Tensor, out: Tensor) -> None:
     """Where arithmetic sets the pace, cuBLAS knows each card better than one table of tiles could."""
     x = x.to(matrix.dtype)
     if x.is_cuda and x.dtype != out.dtype:
@@ -46,14 +46,14 @@ def _launch(
     x: Tensor, part: Matrices, bias: Tensor | None, out: Tensor, routing: Routing | None, tiles: Tiles
 ) -> None:
     rows, experts = len(out), len(part.values) if routing else 0
-    tile = tiles.product(triton.cdiv(rows, experts or 1))
-    # Large tiles read x many times, so it is narrowed once. For small ones that would only add a launch.
-    x_type = torch.float32 if tile.rows == FEWEST_ROWS else tiles.dtype
+    tile = tiles.matmul(triton.cdiv(rows, experts or 1))
+    # Large tiles read x many times, so it is cast once. For small ones that would only add a launch.
+    x_type = torch.float32 if tile.rows == MIN_ROWS else tiles.dtype
     x = x.to(x_type) if part.order is None else _in_stored_order(x, part.order, rows, routing, x_type, tiles)
     row_tiles = rows // tile.rows + min(experts, rows) if routing else triton.cdiv(rows, tile.rows)
     band = min(BAND, row_tiles)
     no_indices = out.view(torch.int32)
-    _product[(triton.cdiv(row_tiles, band) * band * triton.cdiv(part.outputs, tile.columns),)](
+    _matmul[(triton.cdiv(row_tiles, band) * band * triton.cdiv(part.outputs, tile.columns),)](
         *(x, x.stride(0), x.shape[1], rows // len(x)),
         *(part.values, part.scales, part.zeros, part.code_values, part.columns, part.group_size),
         *((out, -1) if bias is None else (bias, bias.stride(0))),
@@ -98,7 +98,7 @@ def _reorder(
 
 
 @triton.jit(do_not_specialize=["repeat", "bias_stride", "rows", "tokens", "experts", "band"])
-def _product(
+def _matmul(
     x: tl.tensor,
     x_stride: tl.tensor,
     inputs: tl.tensor,
@@ -158,7 +158,7 @@ def _product(
             inside = has_output[:, None] & (column < stored_columns)
             right = tl.load(values + line * stored_columns + column, inside, other=0.0)
         else:
-            right = _widen(
+            right = _dequantize(
                 values, scales, zeros, code_values, line, has_output[:, None], first,
                 stored_columns, group_size, KIND, COLUMNS, DEPTH,
             )  # fmt: skip
@@ -171,7 +171,7 @@ def _product(
 
 
 @triton.jit
-def _widen(
+def _dequantize(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,

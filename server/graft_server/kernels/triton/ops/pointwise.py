@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import Activation, Norm
+from graft_server.kernels.interface import Activation, NormWeights
 from graft_server.kernels.triton.adapter import (
     GAINS,
     MAP,
@@ -19,7 +19,7 @@ from graft_server.kernels.triton.adapter import (
     entry_of,
     tensor_at,
 )
-from graft_server.kernels.triton.batch import ADAPTER, ID, POSITION, SITES, TOKEN_WORDS, StepBatch
+from graft_server.kernels.triton.batch import ADAPTER, ID, NUM_MODULES, POSITION, TOKEN_WORDS, TritonBatch
 from graft_server.kernels.triton.tiles import Tiles
 
 
@@ -28,17 +28,21 @@ class Added(NamedTuple):
     scale: float
 
 
-def embed(table: Tensor, out: Tensor, first: int, scale: float, site: int | None, batch: StepBatch) -> None:
-    grid, shape = batch.device.tiles.pointwise(*out.shape)
-    key = (POSITION.value, -1) if site is None else (ID.value, site)
+def embed(
+    table: Tensor, out: Tensor, first: int, scale: float, module_id: int | None, batch: TritonBatch
+) -> None:
+    grid, shape = batch.shared.tiles.pointwise(*out.shape)
+    key = (POSITION.value, -1) if module_id is None else (ID.value, module_id)
     _embed[grid](table, len(table), first, batch.tables.tokens, *key, float(scale), out, *out.shape, **shape)
 
 
-def normalize(x: Tensor, added: Added | None, norm: Norm, out: Tensor, width: int, batch: StepBatch) -> None:
+def normalize(
+    x: Tensor, added: Added | None, norm: NormWeights, out: Tensor, width: int, batch: TritonBatch
+) -> None:
     """Each run of `width` columns is normalized apart. The norm's weight covers one run, or all."""
     runs, columns = x.shape[1] // width, triton.next_power_of_2(width)
-    tiles = batch.device.tiles
-    columns = columns if tiles.elastic else max(256, columns)
+    tiles = batch.shared.tiles
+    columns = columns if tiles.interpreted else max(256, columns)
     rows = min(tiles.rows(1, len(x) * runs), 2**20 // columns)
     delta = (added.delta, float(added.scale), 1) if added else (x, 0.0, 0)
     bias = (norm.weight, 0) if norm.bias is None else (norm.bias, 1)
@@ -50,7 +54,7 @@ def normalize(x: Tensor, added: Added | None, norm: Norm, out: Tensor, width: in
             *bias,
             float(norm.epsilon),
             int(norm.centered),
-            norm.site,
+            norm.module_id,
             rows,
             columns,
         ),
@@ -63,14 +67,14 @@ def activate(x: Tensor, activation: Activation, out: Tensor, tiles: Tiles) -> No
     _activate[grid](x, x.stride(0), int(x.shape != out.shape), out, *out.shape, activation, **shape)
 
 
-@triton.jit(do_not_specialize=["entries", "first", "key", "site", "count"])
+@triton.jit(do_not_specialize=["entries", "first", "key", "module_id", "count"])
 def _embed(
     table: tl.tensor,
     entries: tl.tensor,
     first: tl.tensor,
     tokens: tl.tensor,
     key: tl.tensor,
-    site: tl.tensor,
+    module_id: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -86,20 +90,23 @@ def _embed(
     is_held = is_token & (line >= 0) & (line < entries)
     y = tl.load(table + line * width + column, is_held & (column < width), other=0.0).to(tl.float32)
 
-    address, sites = tl.load(record + ADAPTER, is_token, other=0), tl.load(record + SITES, is_token, other=0)
-    entry, has_entry = entry_of(address, site, 0), is_held & (site >= 0) & (site < sites)
+    address, num_modules = (
+        tl.load(record + ADAPTER, is_token, other=0),
+        tl.load(record + NUM_MODULES, is_token, other=0),
+    )
+    entry, has_entry = entry_of(address, module_id, 0), is_held & (module_id >= 0) & (module_id < num_modules)
     rank = tl.load(entry + RANK, has_entry, other=0)
     a = tensor_at(address, tl.load(entry + A, has_entry, other=0), table.dtype.element_ty) + line * rank
     b = tensor_at(address, tl.load(entry + B, has_entry, other=0), table.dtype.element_ty) + column
-    update_scale = tl.load(entry + SCALE, has_entry, other=0).to(tl.float32, bitcast=True)
+    lora_scale = tl.load(entry + SCALE, has_entry, other=0).to(tl.float32, bitcast=True)
     for index in range(tl.max(rank)):
-        factor = tl.load(a + index, index < rank, other=0.0).to(tl.float32) * update_scale
+        factor = tl.load(a + index, index < rank, other=0.0).to(tl.float32) * lora_scale
         y += factor * tl.load(b + index * width, (index < rank) & (column < width), other=0.0).to(tl.float32)
     gains_at = tl.load(entry + GAINS, has_entry, other=0)
     gains, has_gain = tensor_at(address, gains_at, tl.float32) + column, (gains_at > 0) & (column < width)
     y = y * tl.load(gains, has_gain, other=1.0) + tl.load(gains + width, has_gain, other=0.0)
 
-    header, has_header = address.to(tl.pointer_type(tl.int32)), (site >= 0) & (sites > 0)
+    header, has_header = address.to(tl.pointer_type(tl.int32)), (module_id >= 0) & (num_modules > 0)
     is_mapped = wanted < tl.load(header + MAP_LENGTH, has_header, other=0)
     row_map = tensor_at(address, tl.load(header + MAP, is_mapped, other=0), tl.int32)
     own_row = tl.load(row_map + wanted, is_mapped, other=-1).to(tl.int64)
@@ -109,7 +116,7 @@ def _embed(
     tl.store(out + token * width + column, y * scale, is_token & (column < width))
 
 
-@triton.jit(do_not_specialize=["has_delta", "count", "runs", "has_bias", "centered", "site"])
+@triton.jit(do_not_specialize=["has_delta", "count", "runs", "has_bias", "centered", "module_id"])
 def _normalize(
     x: tl.tensor,
     delta: tl.tensor,
@@ -127,7 +134,7 @@ def _normalize(
     has_bias: tl.tensor,
     epsilon: tl.tensor,
     centered: tl.tensor,
-    site: tl.tensor,
+    module_id: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -143,8 +150,8 @@ def _normalize(
 
     record = tokens + token * TOKEN_WORDS
     address = tl.load(record + ADAPTER, token < count, other=0)
-    has_entry = site < tl.load(record + SITES, token < count, other=0)
-    gains_at = tl.load(entry_of(address, site, 0) + GAINS, has_entry, other=0)
+    has_entry = module_id < tl.load(record + NUM_MODULES, token < count, other=0)
+    gains_at = tl.load(entry_of(address, module_id, 0) + GAINS, has_entry, other=0)
     index = tl.where(weight_length > width, start, 0) + column
     gains, is_own = tensor_at(address, gains_at, tl.float32) + index, gains_at > 0
     gain = tl.load(weight + index, inside & ~is_own, other=0.0) + tl.load(gains, inside & is_own, other=0.0)

@@ -5,21 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.reference.attention import PagedCache
-from graft_server.kernels.triton.batch import BLOCK_TABLE, POSITION, TOKEN_WORDS, StepBatch
+from graft_server.kernels.triton.batch import BLOCK_TABLE, POSITION, TOKEN_WORDS, TritonBatch
 from graft_server.kernels.triton.dtypes import to_fp8
-from graft_server.kernels.triton.ops.attention import BLOCK, stored
+from graft_server.kernels.triton.ops.attention import BLOCK, cache_tensors
 
 
-def rotate_and_cache(
-    qkv: Tensor, angles: Tensor | None, cache: PagedCache, interleaved: bool, batch: StepBatch
+def rope_and_cache(
+    qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool, batch: TritonBatch
 ) -> None:
     size = cache.keys.shape[2]
     heads, pairs = qkv.shape[1] // size, max(32, triton.next_power_of_2(size) // 2)
-    rows = batch.device.tiles.rows(8, len(qkv) * heads)
-    turning = (qkv, 0) if angles is None else (angles, angles.shape[1] // 2)
-    _rotate_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
-        *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *turning, int(interleaved)),
-        *(*stored(cache), *cache.keys.shape, cache.group, cache.groups, rows, pairs),
+    rows = batch.shared.tiles.rows(8, len(qkv) * heads)
+    rotary = (qkv, 0) if cos_sin is None else (cos_sin, cos_sin.shape[1] // 2)
+    _rope_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
+        *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *rotary, int(interleaved)),
+        *(*cache_tensors(cache), *cache.keys.shape, cache.group, cache.groups, rows, pairs),
     )
 
 
@@ -27,7 +27,7 @@ def rotate_and_cache(
     do_not_specialize=[
         "count",
         "heads",
-        "turning_pairs",
+        "rotary_pairs",
         "interleaved",
         "slots",
         "kv_heads",
@@ -35,14 +35,14 @@ def rotate_and_cache(
         "groups",
     ]
 )
-def _rotate_and_cache(
+def _rope_and_cache(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     count: tl.tensor,
     heads: tl.tensor,
     tokens: tl.tensor,
-    angles: tl.tensor,
-    turning_pairs: tl.tensor,
+    cos_sin: tl.tensor,
+    rotary_pairs: tl.tensor,
     interleaved: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -59,18 +59,18 @@ def _rotate_and_cache(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token, head, pair = row // heads, row % heads, tl.arange(0, PAIRS)[None, :]
     first_key, first_value = heads - 2 * kv_heads, heads - kv_heads
-    is_apart = (pair < turning_pairs) & (interleaved == 0)
-    first, second = tl.where(is_apart, pair, 2 * pair), tl.where(is_apart, pair + turning_pairs, 2 * pair + 1)
+    is_apart = (pair < rotary_pairs) & (interleaved == 0)
+    first, second = tl.where(is_apart, pair, 2 * pair), tl.where(is_apart, pair + rotary_pairs, 2 * pair + 1)
     has_first, has_second = (token < count) & (first < size), (token < count) & (second < size)
     features = qkv + token * qkv_stride + head * size
     x, y = tl.load(features + first, has_first, other=0.0), tl.load(features + second, has_second, other=0.0)
 
-    turns = (token < count) & (head < first_value) & (pair < turning_pairs)
-    cosines = angles + token * 2 * turning_pairs + pair
-    cosine, sine = tl.load(cosines, turns, other=1.0), tl.load(cosines + turning_pairs, turns, other=0.0)
-    x, y = tl.where(turns, x * cosine - y * sine, x), tl.where(turns, y * cosine + x * sine, y)
-    tl.store(features + first, x, turns & (head < first_key))
-    tl.store(features + second, y, turns & (head < first_key))
+    rotates = (token < count) & (head < first_value) & (pair < rotary_pairs)
+    cosines = cos_sin + token * 2 * rotary_pairs + pair
+    cosine, sine = tl.load(cosines, rotates, other=1.0), tl.load(cosines + rotary_pairs, rotates, other=0.0)
+    x, y = tl.where(rotates, x * cosine - y * sine, x), tl.where(rotates, y * cosine + x * sine, y)
+    tl.store(features + first, x, rotates & (head < first_key))
+    tl.store(features + second, y, rotates & (head < first_key))
 
     if keys.dtype.element_ty == tl.uint8:
         scale = tl.load(cache_scales + head - first_key, head >= first_key, other=1.0)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.triton.batch import BLOCK_TABLE, TOKEN_WORDS
-from graft_server.kernels.triton.tiles import MOST_EXPERTS, Tiles
+from graft_server.kernels.triton.tiles import MAX_EXPERTS, Tiles
 
 LOWEST = tl.constexpr(-3e38)
 
@@ -26,7 +26,7 @@ class Routing:
     counts: Tensor
 
 
-def route(scores: Tensor, tokens: Tensor, top_k: int, normalized: bool, tiles: Tiles) -> Routing:
+def route(scores: Tensor, tokens: Tensor, top_k: int, renormalize: bool, tiles: Tiles) -> Routing:
     count, experts = scores.shape
 
     def indices(*shape: int) -> Tensor:
@@ -35,10 +35,10 @@ def route(scores: Tensor, tokens: Tensor, top_k: int, normalized: bool, tiles: T
     chosen, shares = indices(count * top_k), scores.new_empty(count * top_k)
     pairs, members, counts = indices(count, experts), indices(experts, count), indices(experts)
     rows = tiles.rows(1, count)
-    _choose[(triton.cdiv(count, rows),)](
-        scores, tokens, chosen, shares, pairs, count, experts, top_k, int(normalized), rows, MOST_EXPERTS
+    _topk_softmax[(triton.cdiv(count, rows),)](
+        scores, tokens, chosen, shares, pairs, count, experts, top_k, int(renormalize), rows, MAX_EXPERTS
     )
-    _sort[(experts,)](pairs, members, counts, count, experts, 1024)
+    _sort_by_expert[(experts,)](pairs, members, counts, count, experts, 1024)
     return Routing(top_k, chosen, shares, pairs, members, counts)
 
 
@@ -47,8 +47,8 @@ def combine(results: Tensor, routing: Routing, out: Tensor, tiles: Tiles) -> Non
     _combine[grid](results, routing.shares, out, *out.shape, routing.top_k, **shape)
 
 
-@triton.jit(do_not_specialize=["count", "experts", "top_k", "normalized"])
-def _choose(
+@triton.jit(do_not_specialize=["count", "experts", "top_k", "renormalize"])
+def _topk_softmax(
     scores: tl.tensor,
     tokens: tl.tensor,
     chosen: tl.tensor,
@@ -57,7 +57,7 @@ def _choose(
     count: tl.tensor,
     experts: tl.tensor,
     top_k: tl.tensor,
-    normalized: tl.tensor,
+    renormalize: tl.tensor,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -76,7 +76,7 @@ def _choose(
         choice = tl.where(taken, place, choice)
         left = tl.where(taken, -float("inf"), left)
 
-    total = tl.sum(tl.where((choice >= 0) | (normalized == 0), weights, 0.0), 1, keep_dims=True)
+    total = tl.sum(tl.where((choice >= 0) | (renormalize == 0), weights, 0.0), 1, keep_dims=True)
     pair = token * top_k + choice
     tl.store(chosen + pair, expert, inside & (choice >= 0))
     tl.store(shares + pair, weights / total, inside & (choice >= 0))
@@ -86,7 +86,7 @@ def _choose(
 
 
 @triton.jit(do_not_specialize=["count", "experts"])
-def _sort(
+def _sort_by_expert(
     pairs: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,

@@ -8,46 +8,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import Narrowing
+from graft_server.kernels.interface import LogitsFilter
 from graft_server.kernels.reference.sampling import keep_typical
 from graft_server.kernels.transfer import upload
 
 STRIDE = tl.constexpr(4096)
 WARPS = 8
 # Bounds on a temperature's inverse, within which no logit overflows into NaN.
-LEAST_FACTOR, MOST_FACTOR = 1e-30, 1e30
+MIN_FACTOR, MAX_FACTOR = 1e-30, 1e30
 
 
-def keep_allowed(logits: Tensor, masks: Mapping[int, bytes]) -> None:
+def apply_token_bitmask(logits: Tensor, masks: Mapping[int, bytes]) -> None:
     width = logits.shape[1]
     size = triton.cdiv(width, 8)
     joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
     bits = upload(torch.frombuffer(joined, dtype=torch.uint8), logits.device)
     rows = upload(torch.tensor(list(masks)), logits.device)
-    _keep_allowed[(len(masks), triton.cdiv(width, STRIDE.value))](logits, logits.stride(0), width, rows, bits)
+    _apply_token_bitmask[(len(masks), triton.cdiv(width, STRIDE.value))](
+        logits, logits.stride(0), width, rows, bits
+    )
 
 
-def narrow(logits: Tensor, rows: Sequence[Narrowing]) -> None:
-    def settings(row: Narrowing) -> tuple[float, ...]:
-        factor = min(MOST_FACTOR, max(LEAST_FACTOR, 1 / (row.temperature or 1)))
+def filter_logits(logits: Tensor, rows: Sequence[LogitsFilter]) -> None:
+    def settings(row: LogitsFilter) -> tuple[float, ...]:
+        factor = min(MAX_FACTOR, max(MIN_FACTOR, 1 / (row.temperature or 1)))
         return row.row, factor, row.top_k, row.top_p, -math.log(row.min_p) if row.min_p else math.inf
 
     table = upload(torch.tensor([settings(row) for row in rows], dtype=torch.float32), logits.device)
-    _narrow[(len(rows),)](logits, logits.stride(0), logits.shape[1], table, num_warps=WARPS)
+    _filter_logits[(len(rows),)](logits, logits.stride(0), logits.shape[1], table, num_warps=WARPS)
     for row in rows:
         if 0 < row.typical_p < 1:
             keep_typical(logits[row.row], row.typical_p)
 
 
-def pick(logits: Tensor, quantiles: Tensor) -> Tensor:
+def sample(logits: Tensor, quantiles: Tensor) -> Tensor:
     """For each row: its token, that token's logit, and the two terms of the log-sum-exp."""
-    picks = logits.new_empty(len(quantiles), 4)
-    _pick[(len(quantiles),)](logits, logits.stride(0), logits.shape[1], quantiles, picks, num_warps=WARPS)
-    return picks
+    samples = logits.new_empty(len(quantiles), 4)
+    _sample[(len(quantiles),)](logits, logits.stride(0), logits.shape[1], quantiles, samples, num_warps=WARPS)
+    return samples
 
 
 @triton.jit
-def _keep_allowed(
+def _apply_token_bitmask(
     logits: tl.tensor, stride: tl.tensor, width: tl.tensor, rows: tl.tensor, bits: tl.tensor
 ) -> None:
     index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIDE + tl.arange(0, STRIDE)
@@ -57,7 +59,7 @@ def _keep_allowed(
 
 
 @triton.jit
-def _piece(row: tl.tensor, first: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _load_logits(row: tl.tensor, first: tl.tensor, width: tl.tensor) -> tl.tensor:
     token = first + tl.arange(0, STRIDE)
     return tl.load(row + token, token < width, other=-float("inf"))
 
@@ -66,7 +68,7 @@ def _piece(row: tl.tensor, first: tl.tensor, width: tl.tensor) -> tl.tensor:
 def _highest(row: tl.tensor, width: tl.tensor) -> tl.tensor:
     highest = tl.full((STRIDE,), -float("inf"), tl.float32)
     for first in range(0, width, STRIDE):
-        highest = tl.maximum(highest, _piece(row, first, width))
+        highest = tl.maximum(highest, _load_logits(row, first, width))
     return tl.max(highest, 0)
 
 
@@ -97,7 +99,7 @@ def _least_distance(
 
 
 @triton.jit
-def _narrow(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.tensor) -> None:
+def _filter_logits(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.tensor) -> None:
     settings = table + tl.program_id(0) * 5
     row = logits + tl.load(settings).to(tl.int64) * stride
     factor, top_k, top_p = tl.load(settings + 1), tl.load(settings + 2), tl.load(settings + 3)
@@ -111,7 +113,7 @@ def _narrow(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.te
     # Every thread must have read the row before any changes it.
     tl.debug_barrier()
     for first in range(0, width, STRIDE):
-        distance = (top - _piece(row, first, width)) * factor
+        distance = (top - _load_logits(row, first, width)) * factor
         # NaN stays, so that a broken row is still noticed.
         is_kept = (distance.to(tl.int32, bitcast=True) <= limit) | (distance != distance)
         token = first + tl.arange(0, STRIDE)
@@ -119,34 +121,34 @@ def _narrow(logits: tl.tensor, stride: tl.tensor, width: tl.tensor, table: tl.te
 
 
 @triton.jit
-def _pick(
-    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, quantiles: tl.tensor, picks: tl.tensor
+def _sample(
+    logits: tl.tensor, stride: tl.tensor, width: tl.tensor, quantiles: tl.tensor, samples: tl.tensor
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, quantile = logits + index * stride, tl.load(quantiles + index)
     top = _highest(row, width)
-    masses, likeliest = tl.full((STRIDE,), 0.0, tl.float32), tl.full((STRIDE,), 0x7FFFFFFF, tl.int32)
+    masses, argmax = tl.full((STRIDE,), 0.0, tl.float32), tl.full((STRIDE,), 0x7FFFFFFF, tl.int32)
     for first in range(0, width, STRIDE):
-        piece = _piece(row, first, width)
+        piece = _load_logits(row, first, width)
         masses += tl.exp(piece - top)
-        likeliest = tl.where(piece == top, tl.minimum(likeliest, first + tl.arange(0, STRIDE)), likeliest)
-    total, token = tl.sum(masses, 0), tl.min(likeliest, 0)
+        argmax = tl.where(piece == top, tl.minimum(argmax, first + tl.arange(0, STRIDE)), argmax)
+    total, token = tl.sum(masses, 0), tl.min(argmax, 0)
 
     if quantile >= 0:
-        before, drawn = 0.0, tl.full((STRIDE,), 0x7FFFFFFF, tl.int32)
+        before, sampled = 0.0, tl.full((STRIDE,), 0x7FFFFFFF, tl.int32)
         for first in range(0, width, STRIDE):
-            mass = tl.exp(_piece(row, first, width) - top)
+            mass = tl.exp(_load_logits(row, first, width) - top)
             is_past = (before + tl.cumsum(mass, 0) > quantile * total) & (mass > 0)
-            drawn = tl.where(is_past, tl.minimum(drawn, first + tl.arange(0, STRIDE)), drawn)
+            sampled = tl.where(is_past, tl.minimum(sampled, first + tl.arange(0, STRIDE)), sampled)
             before += tl.sum(mass, 0)
         # Rounding can leave the last sum short of the quantile.
-        first_past = tl.min(drawn, 0)
+        first_past = tl.min(sampled, 0)
         token = tl.where(first_past < width, first_past, token)
 
     is_sound = (total == total) & (token < width)
     token = tl.where(is_sound, token, 0)
-    tl.store(picks + index * 4, token.to(tl.float32))
-    tl.store(picks + index * 4 + 1, tl.load(row + token))
+    tl.store(samples + index * 4, token.to(tl.float32))
+    tl.store(samples + index * 4 + 1, tl.load(row + token))
     # Apart, since in float32 a large top would swallow the rest.
-    tl.store(picks + index * 4 + 2, top)
-    tl.store(picks + index * 4 + 3, tl.where(is_sound, tl.log(total), float("nan")))
+    tl.store(samples + index * 4 + 2, top)
+    tl.store(samples + index * 4 + 3, tl.where(is_sound, tl.log(total), float("nan")))

@@ -1,4 +1,4 @@
-#include "coded_panel.h"
+#include "matmul/quantized_panel.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
@@ -19,11 +19,11 @@ GRAFT_INLINE void pack_word(uint32_t word, uint8_t* line, int column) {
 
 template <class Codec>
 void pack_output(const Source& source, int output, uint8_t* panel, int column, int width) {
-  const Coding& coding = *source.coding;
+  const Quantization& quantization = *source.quantization;
   const uint8_t* codes =
-      static_cast<const uint8_t*>(source.data) + size_t(output) * coding.columns() * Codec::kBits / 8;
-  for (int group = 0; group < coding.groups; ++group) {
-    const size_t index = size_t(output) * coding.groups + group;
+      static_cast<const uint8_t*>(source.data) + size_t(output) * quantization.columns() * Codec::kBits / 8;
+  for (int group = 0; group < quantization.groups; ++group) {
+    const size_t index = size_t(output) * quantization.groups + group;
     write(panel + column * sizeof(float), source.scales[index] / Codec::kGain);
     panel += width * sizeof(float);
     if constexpr (Codec::kZeroBytes) {
@@ -31,7 +31,8 @@ void pack_output(const Source& source, int output, uint8_t* panel, int column, i
             static_cast<const typename Codec::Zero*>(source.zeros)[index]);
       panel += width * Codec::kZeroBytes;
     }
-    for (int line = 0; line < coding.group * Codec::kBits / 32; ++line, codes += 4, panel += 4 * width) {
+    for (int line = 0; line < quantization.group * Codec::kBits / 32;
+         ++line, codes += 4, panel += 4 * width) {
       pack_word<Codec>(read<uint32_t>(codes), panel, column);
     }
   }
@@ -40,13 +41,13 @@ void pack_output(const Source& source, int output, uint8_t* panel, int column, i
 // Every sum grows input by input, whichever way the loops are nested.
 template <class Codec, int Rows, int Vecs>
 GRAFT_INLINE void add_inputs(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte*& lines,
-                             size_t line_stride, int first, const Coding& coding) {
+                             size_t line_stride, int first, const Quantization& quantization) {
   // Makes the compiler load the lines again: keeping them would push sums out of registers.
   asm("" : "+r"(lines));
   std::array<Vec, Codec::kStep> values[Vecs];
   GRAFT_UNROLL
   for (int v = 0; v < Vecs; ++v) {
-    values[v] = Codec::widen(lines + v * sizeof(Bits), line_stride, first, coding);
+    values[v] = Codec::dequantize(lines + v * sizeof(Bits), line_stride, first, quantization);
     if constexpr (Rows <= 2) {
       GRAFT_UNROLL
       for (int i = 0; i < Codec::kStep * Rows; ++i) {
@@ -68,45 +69,45 @@ GRAFT_INLINE void add_inputs(Vec (&sums)[Rows][Vecs], const float* x, size_t str
 
 template <class Codec, int Rows, int Vecs>
 GRAFT_INLINE void add_lines(Vec (&sums)[Rows][Vecs], const float* x, size_t stride, const std::byte* lines,
-                            size_t line_stride, const Coding& coding) {
+                            size_t line_stride, const Quantization& quantization) {
   // Unrolling 16 or 32 inputs for every tile would add minutes to the build. One row gains most from it.
   if constexpr (Codec::kInputs <= 8 || Rows == 1) {
 #pragma GCC unroll 32
     for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
-      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, coding);
+      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, quantization);
     }
   } else {
 #pragma GCC unroll 1
     for (int first = 0; first < Codec::kInputs; first += Codec::kStep) {
-      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, coding);
+      add_inputs<Codec>(sums, x, stride, lines, line_stride, first, quantization);
     }
   }
 }
 
 // A group's codes are summed as they are. Its zero and its scale are applied once, to the sum.
 template <class Codec, int Rows, int Strips>
-__attribute__((noinline)) void multiply_coded_tile(const PanelProduct& job, const Matrix& matrix, int panel,
-                                                   int row, int column, Lookahead& lookahead) {
+__attribute__((noinline)) void matmul_quantized_tile(const PanelMatmul& job, const Matrix& matrix, int panel,
+                                                     int row, int column, Lookahead& lookahead) {
   constexpr int Vecs = Strips * kStripVecs;
-  const Coding& coding = *matrix.coding;
+  const Quantization& quantization = *matrix.quantization;
   const size_t width = matrix.panel_width(panel), stride = job.x_stride;
   const float* x = job.x + row * stride;
-  const float* group_sums = x + coding.columns();
+  const float* group_sums = x + quantization.columns();
   const std::byte* next = matrix.panel(panel);
   Lookahead ahead = lookahead;
   Vec totals[Rows][Vecs] = {};
 
-  for (int group = 0; group < coding.groups; ++group) {
+  for (int group = 0; group < quantization.groups; ++group) {
     const float* scales = reinterpret_cast<const float*>(next) + column;
     const std::byte* zeros = next + width * sizeof(float);
     next += width * (sizeof(float) + Codec::kZeroBytes);
     ahead.advance<Strips + Codec::kZeroBytes * Strips / 4>();
     Vec sums[Rows][Vecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
-    for (const float* const end = x + coding.group; x < end;
+    for (const float* const end = x + quantization.group; x < end;
          x += Codec::kInputs, next += 4 * Codec::kLines * width) {
       ahead.advance<Codec::kLines * Strips>();
-      add_lines<Codec>(sums, x, stride, next + 4 * column, 4 * width, coding);
+      add_lines<Codec>(sums, x, stride, next + 4 * column, 4 * width, quantization);
     }
     // Keeps the totals in memory, for the same reason.
     asm("" : "+m"(totals));
@@ -124,8 +125,8 @@ __attribute__((noinline)) void multiply_coded_tile(const PanelProduct& job, cons
 
 }  // namespace
 
-void pack_coded_panel(const Source& source, const Matrix& matrix, int panel) {
-  with_codec(matrix.coding->code, [&]<class Codec>() {
+void pack_quantized_panel(const Source& source, const Matrix& matrix, int panel) {
+  with_codec(matrix.quantization->code, [&]<class Codec>() {
     for (int column = 0; column < matrix.panel_outputs(panel); ++column) {
       pack_output<Codec>(source, panel * Matrix::kPanel + column,
                          reinterpret_cast<uint8_t*>(matrix.panel(panel)), column, matrix.panel_width(panel));
@@ -134,34 +135,34 @@ void pack_coded_panel(const Source& source, const Matrix& matrix, int panel) {
 }
 
 void stage_row(const Matrix& matrix, const float* x, float* staged) {
-  const Coding& coding = *matrix.coding;
-  if (coding.order.empty()) {
-    std::fill(std::copy_n(x, matrix.inputs, staged), staged + coding.columns(), 0.0f);
+  const Quantization& quantization = *matrix.quantization;
+  if (quantization.order.empty()) {
+    std::fill(std::copy_n(x, matrix.inputs, staged), staged + quantization.columns(), 0.0f);
   }
-  for (size_t i = 0; i < coding.order.size(); ++i) {
-    staged[i] = coding.order[i] < matrix.inputs ? x[coding.order[i]] : 0;
+  for (size_t i = 0; i < quantization.order.size(); ++i) {
+    staged[i] = quantization.order[i] < matrix.inputs ? x[quantization.order[i]] : 0;
   }
-  with_codec(coding.code, [&]<class Codec>() {
+  with_codec(quantization.code, [&]<class Codec>() {
     if constexpr (Codec::kZeroBytes) {
       constexpr int period = std::max(kStrip, Codec::kInputs);
       float shrink[period];
       for (int i = 0; i < period; ++i) shrink[i] = 1 / Codec::boost(i % Codec::kInputs);
-      for (int group = 0; group < coding.groups; ++group) {
+      for (int group = 0; group < quantization.groups; ++group) {
         Vec total{};
-        for (int i = group * coding.group; i < (group + 1) * coding.group; i += kLanes) {
+        for (int i = group * quantization.group; i < (group + 1) * quantization.group; i += kLanes) {
           total += load(staged + i);
           store(staged + i, load(staged + i) * load(shrink + i % period));
         }
-        staged[coding.columns() + group] = sum(total);
+        staged[quantization.columns() + group] = sum(total);
       }
     }
   });
 }
 
-void multiply_coded_panel(const PanelProduct& job, const Matrix& matrix, int panel) {
-  with_codec(matrix.coding->code, [&]<class Codec>() {
+void matmul_quantized_panel(const PanelMatmul& job, const Matrix& matrix, int panel) {
+  with_codec(matrix.quantization->code, [&]<class Codec>() {
     cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& lookahead) {
-      multiply_coded_tile<Codec, Rows, Strips>(job, matrix, panel, row, column, lookahead);
+      matmul_quantized_tile<Codec, Rows, Strips>(job, matrix, panel, row, column, lookahead);
     });
   });
 }

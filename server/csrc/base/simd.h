@@ -139,12 +139,12 @@ GRAFT_INLINE Vec to_float(Bits integers) { return __builtin_convertvector((Ints)
 
 // The same for lanes that each hold two bfloat16: sum += a.even * b.even + a.odd * b.odd.
 #if defined(__AVX512BF16__)
-constexpr bool kHasPairProduct = true;
+constexpr bool kHasBf16Dot = true;
 GRAFT_INLINE void add_product(Vec& sum, Bits a, Bits b) {
   sum = _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 #else
-constexpr bool kHasPairProduct = false;
+constexpr bool kHasBf16Dot = false;
 void add_product(Vec& sum, Bits a, Bits b);
 #endif
 

@@ -1,4 +1,4 @@
-// Weights, packed once into the order in which a product reads them.
+// Weights, packed once into the order in which a matmul reads them.
 #pragma once
 
 #include <memory>
@@ -6,10 +6,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "codes.h"
-#include "pages.h"
-#include "pool.h"
-#include "tile.h"
+#include "base/pages.h"
+#include "base/thread_pool.h"
+#include "base/tile.h"
+#include "matmul/quantization.h"
 
 namespace graft::GRAFT_VARIANT {
 
@@ -32,7 +32,7 @@ struct Source {
   Type type;
   int outputs, inputs;
   // If it is quantized: `data` holds codes and the type means nothing. Both are [outputs, groups].
-  std::shared_ptr<const Coding> coding = {};
+  std::shared_ptr<const Quantization> quantization = {};
   const float* scales = nullptr;
   const void* zeros = nullptr;
 };
@@ -45,11 +45,11 @@ struct Matrix {
   std::byte* data = nullptr;
   Type type = Type::float32;
   int outputs = 0, inputs = 0;
-  // If it is quantized, its panels are those of coded_panel.h.
-  std::shared_ptr<const Coding> coding = {};
+  // If it is quantized, its panels are those of quantized_panel.h.
+  std::shared_ptr<const Quantization> quantization = {};
 
   size_t output_bytes() const {
-    if (coding) return coding->output_bytes();
+    if (quantization) return quantization->output_bytes();
     return (type == Type::bfloat16 ? round_up(inputs, 2) : inputs) * size_of(type);
   }
   size_t bytes() const { return round_up(outputs, kStrip) * output_bytes(); }
@@ -65,12 +65,13 @@ struct Matrix {
 // line up with those of its LoRA B.
 class Linear {
  public:
-  Linear(Pool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias, int site);
+  Linear(ThreadPool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias,
+         int module_id);
 
   std::vector<Matrix> slices;
   std::vector<float> bias;
-  // Where adapters keep their update for this projection.
-  int site;
+  // Where adapters keep their LoRA for this projection.
+  int module_id;
   int outputs = 0;
   int inputs() const { return slices[0].inputs; }
   size_t bytes() const { return bytes_; }
@@ -90,9 +91,9 @@ struct Expansion {
   std::vector<float> gain, shift;
 };
 
-// The slices' A matrices are stacked, so that one product shrinks the input for all of them.
+// The slices' A matrices are stacked, so that one matmul shrinks the input for all of them.
 template <class M>
-struct Update {
+struct LoraWeights {
   M a;
   std::vector<std::optional<Expansion<M>>> slices;
 };
@@ -106,7 +107,7 @@ struct TokenRows {
 
 template <class M>
 struct AdapterParts {
-  std::unordered_map<int, Update<M>> updates;
+  std::unordered_map<int, LoraWeights<M>> loras;
   std::optional<TokenRows<M>> embedding, head;
 };
 
@@ -115,9 +116,9 @@ class Adapter : public AdapterParts<Matrix> {
   // Packs on the calling thread, since the pool belongs to the step.
   explicit Adapter(const AdapterParts<Source>& sources);
 
-  const Update<Matrix>* find(int site) const {
-    const auto found = updates.find(site);
-    return found == updates.end() ? nullptr : &found->second;
+  const LoraWeights<Matrix>* find(int module_id) const {
+    const auto found = loras.find(module_id);
+    return found == loras.end() ? nullptr : &found->second;
   }
   size_t bytes() const { return pages_.size() + vector_bytes_; }
 

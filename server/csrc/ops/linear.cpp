@@ -1,18 +1,18 @@
-#include "product.h"
+#include "ops/linear.h"
 
-#include "coded_panel.h"
+#include "matmul/quantized_panel.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
 
 // Rows that meet each panel together: enough to pay for fetching it, few enough to stay in L2.
-constexpr int kBlockRows = kHasPairProduct ? 192 : 96;
+constexpr int kBlockRows = kHasBf16Dot ? 192 : 96;
 // Fewer, since a shrink has few panels to share among the threads.
 constexpr int kShrinkRows = 48;
 
-struct SpanUpdate {
+struct SpanLora {
   int begin, end;
-  const Update<Matrix>* update;
+  const LoraWeights<Matrix>* lora;
 };
 
 struct ShrinkTask {
@@ -25,7 +25,7 @@ struct PanelTask {
   const Linear* weight;
   int begin, end;
   int slice, panel, column;
-  std::span<const SpanUpdate> updates;
+  std::span<const SpanLora> loras;
   // Where its rows are staged, if the slice is quantized.
   size_t staged;
 };
@@ -42,58 +42,57 @@ void for_each_block(int begin, int end, int most, Body body) {
   for (; begin < end; begin += size) body(begin, std::min(end, begin + size));
 }
 
-void require_fit(const Update<Matrix>& update, const Linear& weight) {
-  bool fits = update.a.inputs == weight.inputs() && update.slices.size() == weight.slices.size();
+void require_fit(const LoraWeights<Matrix>& lora, const Linear& weight) {
+  bool fits = lora.a.inputs == weight.inputs() && lora.slices.size() == weight.slices.size();
   for (size_t i = 0; fits && i < weight.slices.size(); ++i) {
-    const auto& slice = update.slices[i];
+    const auto& slice = lora.slices[i];
     fits = !slice || (slice->b.outputs == weight.slices[i].outputs && slice->first_rank >= 0 &&
-                      slice->first_rank + slice->b.inputs <= update.a.outputs);
+                      slice->first_rank + slice->b.inputs <= lora.a.outputs);
   }
   require(fits, "an adapter does not fit its projection");
 }
 
 struct Schedule {
-  std::vector<SpanUpdate> updates;
+  std::vector<SpanLora> loras;
   std::vector<ShrinkTask> shrinks;
   std::vector<PanelTask> panels;
   std::vector<StageTask> stagings;
   size_t staged_numbers = 0;
-  int widest_rank = 0;
+  int max_rank = 0;
 
   explicit Schedule(std::span<const Group> groups) {
     size_t spans = 0;
     for (const Group& group : groups) spans += group.spans.size();
-    updates.reserve(spans);  // Tasks point into it.
+    loras.reserve(spans);  // Tasks point into it.
     for (const Group& group : groups) {
-      const size_t first = updates.size();
-      for (const Span& span : group.spans) add_span(span, *group.weight);
-      add_panels(group, std::span(updates).subspan(first));
+      const size_t first = loras.size();
+      for (const AdapterSpan& span : group.spans) add_span(span, *group.weight);
+      add_panels(group, std::span(loras).subspan(first));
     }
   }
 
-  void add_span(const Span& span, const Linear& weight) {
-    const Update<Matrix>* update = span.adapter->find(weight.site);
-    if (!update) return;
-    require_fit(*update, weight);
-    updates.push_back({span.begin, span.end, update});
-    widest_rank = std::max(widest_rank, update->a.outputs);
+  void add_span(const AdapterSpan& span, const Linear& weight) {
+    const LoraWeights<Matrix>* lora = span.adapter->find(weight.module_id);
+    if (!lora) return;
+    require_fit(*lora, weight);
+    loras.push_back({span.begin, span.end, lora});
+    max_rank = std::max(max_rank, lora->a.outputs);
     for_each_block(span.begin, span.end, kShrinkRows, [&](int begin, int end) {
-      for (int panel = 0; panel < update->a.panels(); ++panel)
-        shrinks.push_back({begin, end, &update->a, panel});
+      for (int panel = 0; panel < lora->a.panels(); ++panel) shrinks.push_back({begin, end, &lora->a, panel});
     });
   }
 
-  void add_panels(const Group& group, std::span<const SpanUpdate> group_updates) {
+  void add_panels(const Group& group, std::span<const SpanLora> group_loras) {
     for_each_block(group.begin, group.end, kBlockRows, [&](int begin, int end) {
       int slice = 0, column = 0;
       for (const Matrix& matrix : group.weight->slices) {
         const size_t staged = staged_numbers;
-        for (int row = begin; matrix.coding && row < end; ++row) {
+        for (int row = begin; matrix.quantization && row < end; ++row) {
           stagings.push_back({&matrix, row, staged_numbers});
-          staged_numbers += matrix.coding->staged_width();
+          staged_numbers += matrix.quantization->staged_width();
         }
         for (int panel = 0; panel < matrix.panels(); ++panel) {
-          panels.push_back({group.weight, begin, end, slice, panel, column, group_updates, staged});
+          panels.push_back({group.weight, begin, end, slice, panel, column, group_loras, staged});
           column += matrix.panel_outputs(panel);
         }
         ++slice;
@@ -105,8 +104,8 @@ struct Schedule {
 // As many as fit.
 std::span<const std::byte*> list_expansion_lines(const PanelTask& task, std::span<const std::byte*> lines) {
   size_t count = 0;
-  for (const SpanUpdate& span : task.updates) {
-    const auto& expansion = span.update->slices[task.slice];
+  for (const SpanLora& span : task.loras) {
+    const auto& expansion = span.lora->slices[task.slice];
     if (span.begin >= task.end || span.end <= task.begin || !expansion) continue;
     const Matrix& b = expansion->b;
     const std::byte* const first = b.panel(task.panel);
@@ -134,15 +133,15 @@ void expand(View shrunk, const BFloat16* rounded, const Expansion<Matrix>& expan
             int column) {
   // The last pair of an odd rank would take in a number that is not this slice's.
   const bool in_pairs = rounded && expansion.b.inputs % 2 == 0;
-  const PanelProduct update{shrunk.data + expansion.first_rank,
-                            in_pairs ? rounded + expansion.first_rank : nullptr,
-                            size_t(shrunk.columns),
-                            out.rows,
-                            out.data + column,
-                            size_t(out.columns),
-                            nullptr,
-                            expansion.scale};
-  multiply_panel(update, expansion.b, panel);
+  const PanelMatmul lora{shrunk.data + expansion.first_rank,
+                         in_pairs ? rounded + expansion.first_rank : nullptr,
+                         size_t(shrunk.columns),
+                         out.rows,
+                         out.data + column,
+                         size_t(out.columns),
+                         nullptr,
+                         expansion.scale};
+  matmul_panel(lora, expansion.b, panel);
   if (expansion.gain.empty()) return;
   const float* gain = &expansion.gain[panel * Matrix::kPanel];
   const float* shift = &expansion.shift[panel * Matrix::kPanel];
@@ -153,23 +152,22 @@ void expand(View shrunk, const BFloat16* rounded, const Expansion<Matrix>& expan
   }
 }
 
-void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out) {
+void matmul(Engine& engine, std::span<const Group> groups, int rows, View x, View out) {
   const Schedule schedule(groups);
-  const BFloat16* rounded =
-      kHasPairProduct && engine.bfloat16_inputs ? round_inputs(engine, rows, x) : nullptr;
-  const auto product = [&](int begin, int end, View to, int column) {
+  const BFloat16* rounded = kHasBf16Dot && engine.bfloat16_inputs ? round_inputs(engine, rows, x) : nullptr;
+  const auto job_for = [&](int begin, int end, View to, int column) {
     const BFloat16* pairs = rounded ? rounded + size_t(begin) * round_up(x.columns, 2) : nullptr;
-    return PanelProduct{x[begin],          pairs, size_t(x.columns), end - begin, to[begin] + column,
-                        size_t(to.columns)};
+    return PanelMatmul{x[begin],          pairs, size_t(x.columns), end - begin, to[begin] + column,
+                       size_t(to.columns)};
   };
 
-  const int ranks = round_up(schedule.widest_rank, kStrip);
+  const int ranks = round_up(schedule.max_rank, kStrip);
   const View shrunk{engine.shrunk.take(size_t(rows) * ranks), rows, ranks};
   BFloat16* const rounded_shrunk = rounded ? engine.rounded_shrunk.take(size_t(rows) * ranks) : nullptr;
   engine.pool.run(schedule.shrinks.size(), [&](int index) {
     const ShrinkTask& task = schedule.shrinks[index];
     const int first = task.panel * Matrix::kPanel, end = first + task.a->panel_width(task.panel);
-    multiply_panel(product(task.begin, task.end, shrunk, first), *task.a, task.panel);
+    matmul_panel(job_for(task.begin, task.end, shrunk, first), *task.a, task.panel);
     for (int row = task.begin; rounded && row < task.end; ++row) {
       for (int i = first; i < end; i += kLanes)
         store(rounded_shrunk + size_t(row) * ranks + i, load(shrunk[row] + i));
@@ -187,23 +185,23 @@ void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, V
   engine.pool.fetch_when_idle(last.data + last.bytes());
   engine.pool.run(schedule.panels.size(), [&](int index) {
     const PanelTask& task = schedule.panels[index];
-    PanelProduct base = product(task.begin, task.end, out, task.column);
-    // Only a product in pairs is so quick that reading its adapters takes a large part of the time.
+    PanelMatmul base = job_for(task.begin, task.end, out, task.column);
+    // Only a matmul in pairs is so quick that reading its adapters takes a large part of the time.
     const std::byte* lines[1024];
-    if (rounded && base.rows > kTileRows / 2) base.errands = list_expansion_lines(task, lines);
+    if (rounded && base.rows > kTileRows / 2) base.prefetch_lines = list_expansion_lines(task, lines);
     if (!task.weight->bias.empty()) base.bias = task.weight->bias.data() + task.column;
-    if (const Matrix& matrix = task.weight->slices[task.slice]; matrix.coding) {
+    if (const Matrix& matrix = task.weight->slices[task.slice]; matrix.quantization) {
       base.x = staged + task.staged;
-      base.x_stride = matrix.coding->staged_width();
-      multiply_coded_panel(base, matrix, task.panel);
+      base.x_stride = matrix.quantization->staged_width();
+      matmul_quantized_panel(base, matrix, task.panel);
     } else {
-      multiply_panel(base, matrix, task.panel);
+      matmul_panel(base, matrix, task.panel);
     }
 
-    // The updates are added while the panel's outputs are still in the cache.
-    for (const SpanUpdate& span : task.updates) {
+    // The LoRAs are added while the panel's outputs are still in the cache.
+    for (const SpanLora& span : task.loras) {
       const int begin = std::max(span.begin, task.begin), end = std::min(span.end, task.end);
-      const auto& expansion = span.update->slices[task.slice];
+      const auto& expansion = span.lora->slices[task.slice];
       if (begin >= end || !expansion) continue;
       expand(shrunk.slice(begin, end), rounded ? rounded_shrunk + size_t(begin) * ranks : nullptr, *expansion,
              task.panel, out.slice(begin, end), task.column);
@@ -218,8 +216,8 @@ void overwrite_logits(Engine& engine, View x, const TokenRows<Matrix>& head, Vie
   engine.pool.run(head.rows.panels(), [&](int panel) {
     float own[kBlockRows][Matrix::kPanel];
     for_each_block(0, x.rows, kBlockRows, [&](int begin, int end) {
-      multiply_panel({x[begin], nullptr, size_t(x.columns), end - begin, own[0], Matrix::kPanel}, head.rows,
-                     panel);
+      matmul_panel({x[begin], nullptr, size_t(x.columns), end - begin, own[0], Matrix::kPanel}, head.rows,
+                   panel);
       for (int row = begin; row < end; ++row) {
         for (int i = 0; i < head.rows.panel_outputs(panel); ++i) {
           logits[row][head.ids[panel * Matrix::kPanel + i]] = own[row - begin][i];
@@ -236,7 +234,7 @@ Op linear(View x, std::shared_ptr<Linear> weight, View out) {
     require_room(batch, x);
     require_room(batch, out);
     const Group all{weight.get(), 0, batch.tokens(), batch.spans};
-    multiply(engine, {&all, 1}, batch.tokens(), x, out);
+    matmul(engine, {&all, 1}, batch.tokens(), x, out);
   };
 }
 

@@ -4,19 +4,19 @@
 #include <array>
 #include <vector>
 
-#include "tile.h"
+#include "base/tile.h"
 
 namespace graft::GRAFT_VARIANT {
 
 // A table's four bits choose among sixteen values. HQQ's codes are integers whose zeros are floats.
-enum class Code { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2 };
+enum class QuantType { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2 };
 
 // A table's values are held as 16-bit multiples of its inverse, which is exact for FP4.
 constexpr float kTableUnit = 32640;
 
 // What all panels of a quantized matrix share. A weight is scale * (its code's value - zero).
-struct Coding {
-  Code code;
+struct Quantization {
+  QuantType code;
   // Stored columns: `groups` runs of `group` that each share a scale and a zero.
   int groups, group;
   // The input of each stored column; empty if they come in order. Those past the last are padding.
@@ -35,10 +35,10 @@ struct Coding {
 
 // A line is one vector of bits. kLines of them, `stride` bytes apart, hold kInputs consecutive inputs of
 // kLanes outputs. Each codec has:
-//   place   the bit at which a code starts in its line, unless a lane is one output's codes as they come;
-//   widen   the values of kStep inputs from `first` on, each too large by a factor;
-//   kGain   the part of that factor which is common to all, and is taken out of the scales;
-//   boost   the rest, which is taken out of the inputs when they are staged.
+//   place       the bit where a code starts in its line, unless a lane is one output's codes as they come;
+//   dequantize  the values of kStep inputs from `first` on, each too large by a factor;
+//   kGain       the part of that factor which is common to all, and is taken out of the scales;
+//   boost       the rest, which is taken out of the inputs when they are staged.
 
 template <int Width, class ZeroType>
 struct IntegerCodec {
@@ -54,8 +54,8 @@ struct IntegerCodec {
     const int shift = Width * input % 32;
     return shift + Width < 32 ? 1u << shift : 1;
   }
-  static GRAFT_INLINE std::array<Vec, 1> widen(const std::byte* lines, size_t stride, int first,
-                                               const Coding&) {
+  static GRAFT_INLINE std::array<Vec, 1> dequantize(const std::byte* lines, size_t stride, int first,
+                                                    const Quantization&) {
     constexpr uint32_t mask = (1 << Width) - 1;
     const int shift = Width * first % 32;
     lines += Width * first / 32 * stride;
@@ -74,7 +74,8 @@ struct Float8Codec {
     return 16 * (input % 2 * kLanes + output) + 8 * (input / 2);
   }
   static constexpr float boost(int) { return 1; }
-  static GRAFT_INLINE std::array<Vec, 2> widen(const std::byte* lines, size_t, int first, const Coding&) {
+  static GRAFT_INLINE std::array<Vec, 2> dequantize(const std::byte* lines, size_t, int first,
+                                                    const Quantization&) {
     const Bits line = read<Bits>(lines);
     const Shorts high_bytes = first ? (Shorts)line : (Shorts)line << 8;
     const auto [low, high] = split(high_bytes >> 1 & kFloat8InFloat16);
@@ -94,11 +95,11 @@ struct TableCodec {
     return 8 * (output / 4 * 16 + input / 2 % 2 * 8 + output % 4 * 2 + input % 2) + input / 4 * 4;
   }
   static constexpr float boost(int) { return 1; }
-  static GRAFT_INLINE std::array<Vec, 4> widen(const std::byte* lines, size_t, int first,
-                                               const Coding& coding) {
+  static GRAFT_INLINE std::array<Vec, 4> dequantize(const std::byte* lines, size_t, int first,
+                                                    const Quantization& quantization) {
     const Bits line = read<Bits>(lines);
     const Bits codes = (first ? line >> 4 : line) & 0x0f0f0f0f;
-    const Bits low = look_up(coding.low_bytes, codes), high = look_up(coding.high_bytes, codes);
+    const Bits low = look_up(quantization.low_bytes, codes), high = look_up(quantization.high_bytes, codes);
     const Bits front = zip_front(low, high), back = zip_back(low, high);
     constexpr uint32_t upper = Exact ? 0xffff0000 : 0xffffffff;
     return {to_float(front << 16), to_float(front & upper), to_float(back << 16), to_float(back & upper)};
@@ -107,22 +108,22 @@ struct TableCodec {
 
 // Calls body.operator()<Codec>().
 template <class Body>
-GRAFT_INLINE auto with_codec(Code code, Body&& body) {
-  if (code == Code::int4) return body.template operator()<IntegerCodec<4, uint8_t>>();
-  if (code == Code::int8) return body.template operator()<IntegerCodec<8, uint8_t>>();
-  if (code == Code::fp8) return body.template operator()<Float8Codec>();
-  if (code == Code::table) return body.template operator()<TableCodec<true>>();
-  if (code == Code::rough_table) return body.template operator()<TableCodec<false>>();
-  if (code == Code::hqq4) return body.template operator()<IntegerCodec<4, float>>();
-  if (code == Code::hqq3) return body.template operator()<IntegerCodec<3, float>>();
+GRAFT_INLINE auto with_codec(QuantType code, Body&& body) {
+  if (code == QuantType::int4) return body.template operator()<IntegerCodec<4, uint8_t>>();
+  if (code == QuantType::int8) return body.template operator()<IntegerCodec<8, uint8_t>>();
+  if (code == QuantType::fp8) return body.template operator()<Float8Codec>();
+  if (code == QuantType::table) return body.template operator()<TableCodec<true>>();
+  if (code == QuantType::rough_table) return body.template operator()<TableCodec<false>>();
+  if (code == QuantType::hqq4) return body.template operator()<IntegerCodec<4, float>>();
+  if (code == QuantType::hqq3) return body.template operator()<IntegerCodec<3, float>>();
   return body.template operator()<IntegerCodec<2, float>>();
 }
 
-inline int Coding::bits() const {
+inline int Quantization::bits() const {
   return with_codec(code, []<class Codec>() { return Codec::kBits; });
 }
 
-inline int Coding::zero_bytes() const {
+inline int Quantization::zero_bytes() const {
   return with_codec(code, []<class Codec>() { return Codec::kZeroBytes; });
 }
 

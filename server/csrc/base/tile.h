@@ -1,7 +1,7 @@
-// The shape of the register tiles that products and attention share.
+// The shape of the register tiles that matmuls and attention share.
 #pragma once
 
-#include "simd.h"
+#include "base/simd.h"
 
 namespace graft::GRAFT_VARIANT {
 

@@ -1,24 +1,24 @@
 // Kernels that treat each token alone.
 #pragma once
 
-#include "batch.h"
+#include "ops/batch.h"
 
 namespace graft::GRAFT_VARIANT {
 
 enum class Activation { silu, gelu, gelu_tanh, relu };
 
 // If x is twice as wide as out, its first half is activated and gates the second.
-void activate_rows(Pool& pool, Activation activation, int rows, View x, View out);
+void activate_rows(ThreadPool& pool, Activation activation, int rows, View x, View out);
 Op activate(View x, Activation activation, View out);
 
 // residual += delta_scale * delta, then out = norm(residual). `out` may be `residual`. An
-// adapter's gain and shift at `site` take the place of the weight and the bias.
+// adapter's gain and shift at `module_id` take the place of the weight and the bias.
 Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector<float> weight,
-        std::vector<float> bias, float epsilon, bool centered, int site, View out);
+        std::vector<float> bias, float epsilon, bool centered, int module_id, View out);
 
 // The same in place for each head among `width` columns from `first`. The weight is one head's or all.
-Op norm_heads(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
-              float epsilon, bool centered, int site);
+Op qk_norm(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
+           float epsilon, bool centered, int module_id);
 
 // out += x, times the sigmoid of the gate's first column if there is one.
 Op add(View x, std::optional<View> gate, View out);

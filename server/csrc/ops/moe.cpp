@@ -1,8 +1,8 @@
-#include "experts.h"
+#include "ops/moe.h"
 
 #include <cmath>
 
-#include "product.h"
+#include "ops/linear.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
@@ -15,7 +15,7 @@ struct Choice {
 };
 
 // Best first. NaN scores still choose distinct experts, so they spoil this token only.
-void choose(const float* scores, int experts, bool normalized, std::span<Choice> choices) {
+void choose(const float* scores, int experts, bool renormalize, std::span<Choice> choices) {
   float total = 0;
   for (auto choice = choices.begin(); choice != choices.end(); ++choice) {
     int best = -1;
@@ -27,7 +27,7 @@ void choose(const float* scores, int experts, bool normalized, std::span<Choice>
     choice->expert = best;
     total += choice->weight = std::exp(scores[best] - scores[choices[0].expert]);
   }
-  if (!normalized) {
+  if (!renormalize) {
     total = 0;
     for (int expert = 0; expert < experts; ++expert)
       total += std::exp(scores[expert] - scores[choices[0].expert]);
@@ -39,22 +39,22 @@ struct Routing {
   std::vector<Choice> choices;
   // Expert e has rows [bounds[e], bounds[e + 1]), in the order of the tokens.
   std::vector<int> bounds;
-  std::vector<std::vector<Span>> spans;
+  std::vector<std::vector<AdapterSpan>> spans;
 
-  Routing(Pool& pool, const Batch& batch, View scores, int top_k, bool normalized)
+  Routing(ThreadPool& pool, const Batch& batch, View scores, int top_k, bool renormalize)
       : choices(batch.tokens() * top_k), bounds(scores.columns + 1), spans(scores.columns) {
     pool.run_rows(batch.tokens(), scores.columns * top_k, [&](int token) {
-      choose(scores[token], scores.columns, normalized, std::span(choices).subspan(token * top_k, top_k));
+      choose(scores[token], scores.columns, renormalize, std::span(choices).subspan(token * top_k, top_k));
     });
     for (const Choice& choice : choices) ++bounds[choice.expert + 1];
     for (int expert = 0; expert < scores.columns; ++expert) bounds[expert + 1] += bounds[expert];
     std::vector<int> next = bounds;
     for (Choice& choice : choices) choice.row = next[choice.expert]++;
 
-    for (const Span& span : batch.spans) {
+    for (const AdapterSpan& span : batch.spans) {
       for (int index = span.begin * top_k; index < span.end * top_k; ++index) {
         const int row = choices[index].row;
-        std::vector<Span>& own = spans[choices[index].expert];
+        std::vector<AdapterSpan>& own = spans[choices[index].expert];
         if (own.empty() || own.back().adapter != span.adapter || own.back().end != row) {
           own.push_back({row, row, span.adapter});
         }
@@ -77,8 +77,8 @@ View take(Scratch<float>& scratch, int rows, int columns) {
 
 }  // namespace
 
-Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out,
-           bool normalized) {
+Op fused_moe(View x, View scores, int top_k, Linears gate_up, Linears down, Activation activation, View out,
+             bool renormalize) {
   const int count = scores.columns, hidden = x.columns;
   require(int(gate_up.size()) == count && int(down.size()) == count && top_k >= 1 && top_k <= count,
           "the scores do not fit the experts");
@@ -90,7 +90,7 @@ Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activa
   }
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {x, scores, out}) require_room(batch, view);
-    const Routing routing(engine.pool, batch, scores, top_k, normalized);
+    const Routing routing(engine.pool, batch, scores, top_k, renormalize);
     const int rows = routing.choices.size();
     const View sorted = take(engine.expert_rows, rows, hidden);
     const View projected = take(engine.expert_gate_up, rows, 2 * inner);
@@ -99,9 +99,9 @@ Op experts(View x, View scores, int top_k, Linears gate_up, Linears down, Activa
     engine.pool.run_rows(rows, hidden / 4, [&](int index) {
       std::copy_n(x[index / top_k], hidden, sorted[routing.choices[index].row]);
     });
-    multiply(engine, routing.groups(gate_up), rows, sorted, projected);
+    matmul(engine, routing.groups(gate_up), rows, sorted, projected);
     activate_rows(engine.pool, activation, rows, projected, activated);
-    multiply(engine, routing.groups(down), rows, activated, sorted);
+    matmul(engine, routing.groups(down), rows, activated, sorted);
     engine.pool.run_rows(batch.tokens(), hidden * top_k / 4, [&](int token) {
       for (int i = 0; i < hidden; i += kLanes) {
         Vec total{};

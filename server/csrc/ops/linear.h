@@ -1,9 +1,9 @@
-// Matrix products with LoRA, for a batch that mixes adapters.
+// Matmuls with LoRA, for a batch that mixes adapters.
 #pragma once
 
 #include <span>
 
-#include "batch.h"
+#include "ops/batch.h"
 
 namespace graft::GRAFT_VARIANT {
 
@@ -11,13 +11,13 @@ namespace graft::GRAFT_VARIANT {
 struct Group {
   const Linear* weight;
   int begin, end;
-  std::span<const Span> spans;
+  std::span<const AdapterSpan> spans;
 };
 
 // out = x W^T + bias + scale * (x A^T) B^T, for groups that cover the first `rows` rows.
-void multiply(Engine& engine, std::span<const Group> groups, int rows, View x, View out);
+void matmul(Engine& engine, std::span<const Group> groups, int rows, View x, View out);
 
-// Applies one panel of an update to the columns of `out` from `column` on. `shrunk` holds A x, and
+// Applies one panel of a LoRA to the columns of `out` from `column` on. `shrunk` holds A x, and
 // `rounded`, unless it is null, the same in bfloat16.
 void expand(View shrunk, const BFloat16* rounded, const Expansion<Matrix>& expansion, int panel, View out,
             int column);

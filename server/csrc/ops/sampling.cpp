@@ -1,10 +1,10 @@
-#include "sampling.h"
+#include "ops/sampling.h"
 
 #include <cmath>
 #include <functional>
 #include <vector>
 
-#include "simd.h"
+#include "base/simd.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
@@ -132,10 +132,10 @@ int token_at(std::span<const float> logits, float highest, double mass) {
 
 }  // namespace
 
-void narrow(std::span<float> logits, float temperature, int top_k, float top_p, float min_p,
-            float typical_p) {
+void filter_logits(std::span<float> logits, float temperature, int top_k, float top_p, float min_p,
+                   float typical_p) {
   const float highest = highest_of(logits);
-  // NaN cannot be ordered; pick() reports it.
+  // NaN cannot be ordered; sample() reports it.
   if (!std::isfinite(mass_of(logits, highest))) return;
   // Shifted first, so that a tiny temperature cannot overflow.
   for (float& logit : logits) logit = (logit - highest) / (temperature > 0 ? temperature : 1);
@@ -145,7 +145,7 @@ void narrow(std::span<float> logits, float temperature, int top_k, float top_p, 
   if (typical_p > 0 && typical_p < 1) keep_typical(logits, typical_p);
 }
 
-Pick pick(std::span<const float> logits, double quantile) {
+Sample sample(std::span<const float> logits, double quantile) {
   const float highest = highest_of(logits);
   const double mass = mass_of(logits, highest);
   if (!std::isfinite(mass)) return {0, NAN};

@@ -1,13 +1,13 @@
 // Looking tokens up.
 #pragma once
 
-#include "batch.h"
+#include "ops/batch.h"
 
 namespace graft::GRAFT_VARIANT {
 
-// The table holds entries from `first` on, and the others give zeros. With a site, a token's id
+// The table holds entries from `first` on, and the others give zeros. With a module id, a token's id
 // is looked up and its adapter applies: the A there has a row for each entry. Without one, its
 // position is looked up.
-Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> site, float scale, View out);
+Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, float scale, View out);
 
 }  // namespace graft::GRAFT_VARIANT

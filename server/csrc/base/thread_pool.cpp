@@ -1,8 +1,8 @@
-#include "pool.h"
+#include "base/thread_pool.h"
 
 #include <chrono>
 
-#include "simd.h"
+#include "base/simd.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
@@ -25,11 +25,11 @@ bool spin_until(Condition met) {
 
 }  // namespace
 
-Pool::Pool(int threads) : shares_(std::max(threads, 1)) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
   for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
 }
 
-Pool::~Pool() {
+ThreadPool::~ThreadPool() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -38,7 +38,7 @@ Pool::~Pool() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::run(int count, const void* task, Call call) {
+void ThreadPool::run(int count, const void* task, Call call) {
   if (count <= 1 || workers_.empty()) {
     for (int index = 0; index < count; ++index) call(task, index);
     return;
@@ -61,7 +61,7 @@ void Pool::run(int count, const void* task, Call call) {
   while (!spin_until([&] { return working_ == 0; })) std::this_thread::yield();
 }
 
-void Pool::drain(int thread) {
+void ThreadPool::drain(int thread) {
   for (size_t offset = 0; offset < shares_.size(); ++offset) {
     Share& share = shares_[(thread + offset) % shares_.size()];
     for (int index; (index = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) {
@@ -70,7 +70,7 @@ void Pool::drain(int thread) {
   }
 }
 
-void Pool::work(int thread) {
+void ThreadPool::work(int thread) {
   unsigned job = 0, done = 0;
   const auto called = [&] {
     job = job_;

@@ -1,4 +1,4 @@
-#include "pointwise.h"
+#include "ops/pointwise.h"
 
 #include <cmath>
 
@@ -43,19 +43,19 @@ GRAFT_INLINE void add_scaled(float* to, const float* x, float scale, int width) 
 
 class Norm {
  public:
-  Norm(std::vector<float> weight, std::vector<float> bias, float epsilon, bool centered, int site)
+  Norm(std::vector<float> weight, std::vector<float> bias, float epsilon, bool centered, int module_id)
       : weight_(std::move(weight)),
         bias_(std::move(bias)),
         epsilon_(epsilon),
         centered_(centered),
-        site_(site) {
+        module_id_(module_id) {
     if (bias_.empty()) bias_.resize(weight_.size());
     require(bias_.size() == weight_.size(), "the norm's bias does not fit its weight");
   }
 
   void require_fit(const Batch& batch) const {
-    for (const Span& span : batch.spans) {
-      const auto* own = span.adapter->find(site_);
+    for (const AdapterSpan& span : batch.spans) {
+      const auto* own = span.adapter->find(module_id_);
       require(!own || (own->slices.size() == 1 && own->slices[0] &&
                        own->slices[0]->gain.size() == weight_.size()),
               "an adapter does not fit its norm");
@@ -64,7 +64,7 @@ class Norm {
 
   // With the weights from `first` on.
   void apply(const Adapter* adapter, const float* x, int first, int width, float* out) const {
-    const auto* own = adapter ? adapter->find(site_) : nullptr;
+    const auto* own = adapter ? adapter->find(module_id_) : nullptr;
     const float* gain = (own ? own->slices[0]->gain : weight_).data() + first;
     const float* shift = (own ? own->slices[0]->shift : bias_).data() + first;
     const float center = centered_ ? mean(x, width, [](Vec v) { return v; }) : 0;
@@ -81,12 +81,12 @@ class Norm {
   std::vector<float> weight_, bias_;
   float epsilon_;
   bool centered_;
-  int site_;
+  int module_id_;
 };
 
 }  // namespace
 
-void activate_rows(Pool& pool, Activation activation, int rows, View x, View out) {
+void activate_rows(ThreadPool& pool, Activation activation, int rows, View x, View out) {
   const int width = out.columns;
   const bool gated = x.columns == 2 * width;
   pool.run_rows(rows, width, [&](int row) {
@@ -120,11 +120,11 @@ Op add(View x, std::optional<View> gate, View out) {
 }
 
 Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector<float> weight,
-        std::vector<float> bias, float epsilon, bool centered, int site, View out) {
+        std::vector<float> bias, float epsilon, bool centered, int module_id, View out) {
   const int width = weight.size();
   require(residual.columns == width && out.columns == width && (!delta || delta->columns == width),
           "the norm's buffers do not fit its weight");
-  const Norm norm(weight, bias, epsilon, centered, site);
+  const Norm norm(weight, bias, epsilon, centered, module_id);
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {residual, out, delta.value_or(out)}) require_room(batch, view);
     norm.require_fit(batch);
@@ -135,13 +135,13 @@ Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector
   };
 }
 
-Op norm_heads(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
-              float epsilon, bool centered, int site) {
+Op qk_norm(View x, int first, int width, int head_size, std::vector<float> weight, std::vector<float> bias,
+           float epsilon, bool centered, int module_id) {
   const int weights = weight.size();
   require(first >= 0 && first + width <= x.columns && head_size > 0 && width % head_size == 0 &&
               (weights == head_size || weights == width),
           "the norm's heads do not fit its weight");
-  const Norm norm(weight, bias, epsilon, centered, site);
+  const Norm norm(weight, bias, epsilon, centered, module_id);
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, x);
     norm.require_fit(batch);

@@ -1,18 +1,18 @@
 // Paged attention.
 #pragma once
 
-#include "batch.h"
+#include "ops/batch.h"
 
 namespace graft::GRAFT_VARIANT {
 
-constexpr int kBlockTokens = kStrip;
+constexpr int kBlockSize = kStrip;
 
 // One layer's keys and values, in memory that its views share. For each block and head it holds the keys as
 // [feature][token], so that a vector spans tokens, then the values as [token][feature]. Where the CPU
 // multiplies pairs of bfloat16, they are [feature / 2][token][2] and [token / 2][feature][2].
-class Cache {
+class KvCache {
  public:
-  Cache(Type type, int blocks, int heads, int head_size)
+  KvCache(Type type, int blocks, int heads, int head_size)
       : type(type),
         blocks(blocks),
         heads(heads),
@@ -21,15 +21,14 @@ class Cache {
         key_scales(heads, 1),
         value_scales(heads, 1),
         // A new block would open a huge page in every layer at once, and clearing them would stall the step.
-        pages_(
-            std::make_shared<Pages>(size_t(blocks) * heads * 2 * kBlockTokens * padded_size * size_of(type),
-                                    /*huge=*/false)),
+        pages_(std::make_shared<Pages>(size_t(blocks) * heads * 2 * kBlockSize * padded_size * size_of(type),
+                                       /*huge=*/false)),
         data_(pages_->data()) {}
 
   // For a layer of one cache group, whose entries in a row's blocks are `groups` apart.
-  Cache view(int group, int groups) const {
+  KvCache view(int group, int groups) const {
     require(group >= 0 && group < groups, "no such cache group");
-    Cache view = *this;
+    KvCache view = *this;
     view.group_ = group, view.groups_ = groups;
     return view;
   }
@@ -38,11 +37,11 @@ class Cache {
 
   template <class T>
   T* keys(int block, int head) const {
-    return reinterpret_cast<T*>(data_) + (size_t(block) * heads + head) * 2 * kBlockTokens * padded_size;
+    return reinterpret_cast<T*>(data_) + (size_t(block) * heads + head) * 2 * kBlockSize * padded_size;
   }
   template <class T>
   T* values(int block, int head) const {
-    return keys<T>(block, head) + kBlockTokens * padded_size;
+    return keys<T>(block, head) + kBlockSize * padded_size;
   }
   size_t bytes() const { return pages_->size(); }
   void set_scales(std::vector<float> of_keys, std::vector<float> of_values) {
@@ -62,17 +61,17 @@ class Cache {
   int group_ = 0, groups_ = 1;
 };
 
-// Writes each token's cosines and then its sines, times the amplitude. A token takes the row of
-// `frequencies` for the longer of its prompt and the sequence up to itself, or the last row.
-Op turn(View frequencies, float amplitude, View out);
+// Writes each token's cosines and then its sines, times the attention_scaling. A token takes the row of
+// `inv_freq` for the longer of its prompt and the sequence up to itself, or the last row.
+Op rope_cos_sin(View inv_freq, float attention_scaling, View out);
 
-// A row of `qkv` is all query heads, then the keys, then the values. Turns queries and keys in
+// A row of `qkv` is all query heads, then the keys, then the values. Rotates queries and keys in
 // place, pairing a head's halves or else neighbours, and caches keys and values.
-Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache, bool interleaved);
+Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved);
 
 // KV head h serves query heads [head_bounds[h], head_bounds[h + 1]). A token sees at most
 // `window` tokens, itself included, or all if that is zero. A soft cap of zero is none.
-Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds, float scale, int window,
+Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds, float scale, int window,
              bool causal, float soft_cap, View out);
 
 }  // namespace graft::GRAFT_VARIANT

@@ -1,37 +1,37 @@
-#include "attention.h"
+#include "ops/attention.h"
 
 #include <cmath>
 
 namespace graft::GRAFT_VARIANT {
 namespace {
 
-constexpr int kLargestHead = 512;
+constexpr int kMaxHeadSize = 512;
 // Keys come in tiles at absolute positions, so a query's sums do not depend on its prompt's chunks.
 constexpr int kKeyTile = 256;
 constexpr int kTaskQueries = 8 * kTileRows;
 
-void require_blocks(const Batch& batch, const Cache& cache) {
+void require_blocks(const Batch& batch, const KvCache& cache) {
   for (const Row& row : batch.rows) {
-    const int needed = ceil_div(row.start + row.length, kBlockTokens);
+    const int needed = ceil_div(row.start + row.length, kBlockSize);
     const auto exists = [&](int block) { return block >= 0 && block < cache.blocks; };
     require(cache.block_count(row) >= needed && std::all_of(row.blocks.begin(), row.blocks.end(), exists),
             "a row's blocks are missing or outside the cache");
   }
 }
 
-void rotate(float* head, const float* angles, int half) {
+void apply_rope(float* head, const float* cos_sin, int half) {
   for (int i = 0; i < half; i += kLanes) {
     const int left = half - i;
-    const Vec cosine = load(angles + i, left), sine = load(angles + half + i, left);
+    const Vec cosine = load(cos_sin + i, left), sine = load(cos_sin + half + i, left);
     const Vec first = load(head + i, left), second = load(head + half + i, left);
     store(head + i, first * cosine - second * sine, left);
     store(head + half + i, second * cosine + first * sine, left);
   }
 }
 
-void rotate_neighbours(float* head, const float* angles, int half) {
+void apply_rope_interleaved(float* head, const float* cos_sin, int half) {
   for (int i = 0; i < half; ++i) {
-    const float cosine = angles[i], sine = angles[half + i], first = head[2 * i], second = head[2 * i + 1];
+    const float cosine = cos_sin[i], sine = cos_sin[half + i], first = head[2 * i], second = head[2 * i + 1];
     head[2 * i] = first * cosine - second * sine;
     head[2 * i + 1] = second * cosine + first * sine;
   }
@@ -46,14 +46,14 @@ GRAFT_INLINE Vec tanh(Vec x) {
 }
 
 template <class Body>
-GRAFT_INLINE void with_cache_type(const Cache& cache, Body&& body) {
+GRAFT_INLINE void with_cache_type(const KvCache& cache, Body&& body) {
   if (cache.type == Type::float8) return body.template operator()<Float8>();
   with_type(cache.type, body);
 }
 
 template <class T>
-constexpr bool kInPairs = kHasPairProduct && std::is_same_v<T, BFloat16>;
-// How many numbers one lane of a product takes in.
+constexpr bool kInPairs = kHasBf16Dot && std::is_same_v<T, BFloat16>;
+// How many numbers one lane of a matmul takes in.
 template <class T>
 constexpr int kGroup = kInPairs<T> ? 2 : 1;
 
@@ -61,18 +61,17 @@ template <class T>
 constexpr bool kScaled = std::is_same_v<T, Float8>;
 
 template <class T>
-void cache_head(const Cache& cache, int block, int slot, int head, const float* key, const float* value) {
+void cache_head(const KvCache& cache, int block, int slot, int head, const float* key, const float* value) {
   constexpr int group = kGroup<T>;
   const int size = cache.head_size;
-  T narrow_key[kLargestHead], narrow_value[kLargestHead];
+  T narrow_key[kMaxHeadSize], narrow_value[kMaxHeadSize];
   for (int i = 0; i < size; i += kLanes) {
     const Vec keys = load(key + i, size - i), values = load(value + i, size - i);
     store(narrow_key + i, kScaled<T> ? keys / cache.key_scales[head] : keys);
     store(narrow_value + i, kScaled<T> ? values / cache.value_scales[head] : values);
   }
   T* keys = cache.keys<T>(block, head) + slot * group;
-  for (int i = 0; i < size; i += group)
-    std::memcpy(keys + i * kBlockTokens, narrow_key + i, group * sizeof(T));
+  for (int i = 0; i < size; i += group) std::memcpy(keys + i * kBlockSize, narrow_key + i, group * sizeof(T));
   T* values = cache.values<T>(block, head) + slot / group * group * cache.padded_size + slot % group;
   for (int i = 0; i < size; ++i) values[i * group] = narrow_value[i];
 }
@@ -102,7 +101,7 @@ class QueryTile {
   }
 
  public:
-  QueryTile(const Cache& cache, const int* blocks, int head, const Query* queries, float scale,
+  QueryTile(const KvCache& cache, const int* blocks, int head, const Query* queries, float scale,
             float soft_cap)
       : cache_(cache), blocks_(blocks), head_(head), queries_(queries), soft_cap_(soft_cap) {
     if constexpr (kScaled<T>) scale *= cache.key_scales[head];
@@ -122,9 +121,9 @@ class QueryTile {
     const int first_key = queries_[0].first_key, end_key = queries_[Rows - 1].end_key;
     for (int tile = first_key / kKeyTile * kKeyTile; tile < end_key; tile += kKeyTile) {
       const int begin = std::max(first_key, tile), end = std::min(end_key, tile + kKeyTile);
-      const int first_block = begin / kBlockTokens, blocks = ceil_div(end, kBlockTokens) - first_block;
+      const int first_block = begin / kBlockSize, blocks = ceil_div(end, kBlockSize) - first_block;
       for_each_tile<Rows>(blocks, [&]<int Blocks>(int block) { score<Blocks>(first_block + block); });
-      weigh(first_block * kBlockTokens, end);
+      weigh(first_block * kBlockSize, end);
       for_each_tile<Rows>(cache_.padded_size / kStrip,
                           [&]<int Strips>(int strip) { add_values<Strips>(strip * kStrip, begin, end); });
     }
@@ -141,19 +140,19 @@ class QueryTile {
   __attribute__((noinline)) void score(int first_block) {
     const T* keys[Blocks];
     for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(cache_.block(blocks_, first_block + b), head_);
-    const int size = cache_.head_size, to_values = kBlockTokens * cache_.padded_size;
+    const int size = cache_.head_size, to_values = kBlockSize * cache_.padded_size;
     Vec sums[Rows][Blocks * kStripVecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
     for (int i = 0; i < size; i += kStep) {
       GRAFT_UNROLL
-      for (int b = 0; b < Blocks; ++b) prefetch(keys[b] + to_values + i * kBlockTokens);
+      for (int b = 0; b < Blocks; ++b) prefetch(keys[b] + to_values + i * kBlockSize);
       add_outer_product(
           sums, [&](int r) { return factor_at(scaled_[r] + i); },
           [&](int v) {
-            return lanes_at(keys[v / kStripVecs] + i * kBlockTokens + v % kStripVecs * kLanes * kStep);
+            return lanes_at(keys[v / kStripVecs] + i * kBlockSize + v % kStripVecs * kLanes * kStep);
           });
     }
-    const int offset = first_block * kBlockTokens % kKeyTile;
+    const int offset = first_block * kBlockSize % kKeyTile;
     for_each_sum(sums, [&](Vec sum, int r, int v) { store(scores_[r] + offset + v * kLanes, sum); });
   }
 
@@ -202,12 +201,12 @@ class QueryTile {
     for_each_sum(sums,
                  [&](Vec& sum, int r, int v) { sum = load(weighted_[r] + column + v * kLanes) * decay_[r]; });
     const auto values_of = [&](int key) {
-      return cache_.values<T>(cache_.block(blocks_, key / kBlockTokens), head_) +
-             key % kBlockTokens * stride + column * kStep;
+      return cache_.values<T>(cache_.block(blocks_, key / kBlockSize), head_) + key % kBlockSize * stride +
+             column * kStep;
     };
     const int whole_end = end / kStep * kStep;
     for (int key = begin / kStep * kStep; key < whole_end;) {
-      const int count = std::min(whole_end - key, kBlockTokens - key % kBlockTokens);
+      const int count = std::min(whole_end - key, kBlockSize - key % kBlockSize);
       const T* values = values_of(key);
       const Factor* weights = weights_[0] + key % kKeyTile;
       for (int i = 0; i < count; i += kStep, values += kStep * stride) {
@@ -229,13 +228,13 @@ class QueryTile {
     for_each_sum(sums, [&](Vec sum, int r, int v) { store(weighted_[r] + column + v * kLanes, sum); });
   }
 
-  const Cache& cache_;
+  const KvCache& cache_;
   const int* blocks_;
   const int head_;
   const Query* queries_;
   const float soft_cap_;
-  alignas(64) Factor scaled_[Rows][kLargestHead], weights_[Rows][kKeyTile];
-  alignas(64) float scores_[Rows][kKeyTile], weighted_[Rows][kLargestHead];
+  alignas(64) Factor scaled_[Rows][kMaxHeadSize], weights_[Rows][kKeyTile];
+  alignas(64) float scores_[Rows][kKeyTile], weighted_[Rows][kMaxHeadSize];
   float highest_[Rows], total_[Rows], decay_[Rows];
 };
 
@@ -247,53 +246,53 @@ struct Task {
 
 }  // namespace
 
-Op turn(View frequencies, float amplitude, View out) {
-  const int half = frequencies.columns;
-  require(frequencies.rows > 0 && out.columns == 2 * half, "the buffer does not fit the frequencies");
+Op rope_cos_sin(View inv_freq, float attention_scaling, View out) {
+  const int half = inv_freq.columns;
+  require(inv_freq.rows > 0 && out.columns == 2 * half, "the buffer does not fit the inv_freq");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, out);
     engine.pool.run_rows(batch.tokens(), 16 * half, [&](int token) {
       const int position = batch.positions[token];
       const int length = std::max(batch.rows[batch.row_indices[token]].prompt_length, position + 1);
-      const float* own = frequencies[std::min(length, frequencies.rows) - 1];
+      const float* own = inv_freq[std::min(length, inv_freq.rows) - 1];
       for (int i = 0; i < half; ++i) {
-        out[token][i] = std::cos(position * own[i]) * amplitude;
-        out[token][half + i] = std::sin(position * own[i]) * amplitude;
+        out[token][i] = std::cos(position * own[i]) * attention_scaling;
+        out[token][half + i] = std::sin(position * own[i]) * attention_scaling;
       }
     });
   };
 }
 
-Op rotate_and_cache(View qkv, std::optional<View> angles, std::shared_ptr<Cache> cache, bool interleaved) {
+Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved) {
   const int size = cache->head_size, query_heads = qkv.columns / size - 2 * cache->heads;
-  require(size <= kLargestHead, "the CPU kernels take heads of up to 512 features");
-  require(query_heads > 0 && (!angles || angles->columns <= size), "the buffers do not fit the cache");
+  require(size <= kMaxHeadSize, "the CPU kernels take heads of up to 512 features");
+  require(query_heads > 0 && (!cos_sin || cos_sin->columns <= size), "the buffers do not fit the cache");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, qkv);
     require_blocks(batch, *cache);
-    if (angles) require_room(batch, *angles);
+    if (cos_sin) require_room(batch, *cos_sin);
     engine.pool.run_rows(batch.tokens(), qkv.columns / 2, [&](int token) {
       const int position = batch.positions[token];
-      for (int head = 0; angles && head < query_heads + cache->heads; ++head) {
-        (interleaved ? rotate_neighbours : rotate)(qkv[token] + head * size, (*angles)[token],
-                                                   angles->columns / 2);
+      for (int head = 0; cos_sin && head < query_heads + cache->heads; ++head) {
+        (interleaved ? apply_rope_interleaved : apply_rope)(qkv[token] + head * size, (*cos_sin)[token],
+                                                            cos_sin->columns / 2);
       }
       const int block =
-          cache->block(batch.rows[batch.row_indices[token]].blocks.data(), position / kBlockTokens);
+          cache->block(batch.rows[batch.row_indices[token]].blocks.data(), position / kBlockSize);
       with_cache_type(*cache, [&]<class T>() {
         for (int head = 0; head < cache->heads; ++head) {
           const float* key = qkv[token] + (query_heads + head) * size;
-          cache_head<T>(*cache, block, position % kBlockTokens, head, key, key + cache->heads * size);
+          cache_head<T>(*cache, block, position % kBlockSize, head, key, key + cache->heads * size);
         }
       });
     });
   };
 }
 
-Op attention(View qkv, std::shared_ptr<Cache> cache, std::vector<int> head_bounds, float scale, int window,
+Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds, float scale, int window,
              bool causal, float soft_cap, View out) {
   const int size = cache->head_size;
-  require(size <= kLargestHead && int(head_bounds.size()) == cache->heads + 1 && head_bounds[0] == 0 &&
+  require(size <= kMaxHeadSize && int(head_bounds.size()) == cache->heads + 1 && head_bounds[0] == 0 &&
               std::is_sorted(head_bounds.begin(), head_bounds.end()) &&
               out.columns == head_bounds.back() * size && qkv.columns >= out.columns,
           "the heads do not fit the buffers");

@@ -6,8 +6,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "matrix.h"
-#include "pool.h"
+#include "base/thread_pool.h"
+#include "matmul/matrix.h"
 
 namespace graft::GRAFT_VARIANT {
 
@@ -24,7 +24,7 @@ struct View {
 };
 
 // Consecutive tokens that use one adapter.
-struct Span {
+struct AdapterSpan {
   int begin, end;
   const Adapter* adapter;
 };
@@ -40,7 +40,7 @@ struct Row {
 struct Batch {
   std::vector<Row> rows;
   // Sorted, and without the tokens that use no adapter.
-  std::vector<Span> spans;
+  std::vector<AdapterSpan> spans;
   // For each token.
   std::vector<int> ids, positions, row_indices;
 
@@ -64,9 +64,9 @@ class Scratch {
 struct Engine {
   Engine(int threads, bool bfloat16_inputs) : pool(threads), bfloat16_inputs(bfloat16_inputs) {}
 
-  Pool pool;
+  ThreadPool pool;
   Arena weights;
-  // The model's type allows a product to round its input, where that is faster.
+  // The model's type allows a matmul to round its input, where that is faster.
   const bool bfloat16_inputs;
   Scratch<BFloat16> rounded, rounded_shrunk;
   Scratch<float> shrunk, staged, expert_rows, expert_gate_up, expert_activated;

@@ -12,10 +12,10 @@ namespace graft::GRAFT_VARIANT {
 
 // The caller works too, and takes over the share of a worker that has not started. Unlike at an
 // OpenMP barrier, a step therefore does not wait for a core that the router or a client is using.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads);
-  ~Pool();
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
 
   // Runs task(0) ... task(count - 1), a contiguous share on each thread. Tasks must not throw.
   template <class Task>

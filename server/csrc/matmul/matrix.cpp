@@ -1,15 +1,15 @@
-#include "matrix.h"
+#include "matmul/matrix.h"
 
 #include <map>
 #include <stdexcept>
 
-#include "coded_panel.h"
+#include "matmul/quantized_panel.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
 
 size_t packed_bytes(const Source& source) {
-  return Matrix{nullptr, source.type, source.outputs, source.inputs, source.coding}.bytes();
+  return Matrix{nullptr, source.type, source.outputs, source.inputs, source.quantization}.bytes();
 }
 
 size_t packed_bytes(const std::vector<Source>& sources) {
@@ -22,15 +22,15 @@ size_t packed_bytes(const AdapterParts<Source>& sources) {
   size_t bytes = 0;
   for (const auto* table : {&sources.embedding, &sources.head})
     bytes += *table ? packed_bytes((*table)->rows) : 0;
-  for (const auto& [site, update] : sources.updates) {
-    bytes += packed_bytes(update.a);
-    for (const auto& slice : update.slices) bytes += slice ? packed_bytes(slice->b) : 0;
+  for (const auto& [module_id, lora] : sources.loras) {
+    bytes += packed_bytes(lora.a);
+    for (const auto& slice : lora.slices) bytes += slice ? packed_bytes(slice->b) : 0;
   }
   return bytes;
 }
 
 Matrix place(const Source& source, std::byte*& free) {
-  const Matrix matrix{free, source.type, source.outputs, source.inputs, source.coding};
+  const Matrix matrix{free, source.type, source.outputs, source.inputs, source.quantization};
   free += matrix.bytes();
   return matrix;
 }
@@ -54,7 +54,7 @@ void transpose(const T* from, T* to, int outputs, int inputs, int width) {
 }
 
 void pack_panel(const Source& source, const Matrix& matrix, int panel) {
-  if (source.coding) return pack_coded_panel(source, matrix, panel);
+  if (source.quantization) return pack_quantized_panel(source, matrix, panel);
   with_type(source.type, [&]<class T>() {
     const int inputs = source.inputs, outputs = matrix.panel_outputs(panel),
               width = matrix.panel_width(panel);
@@ -101,9 +101,12 @@ void Matrix::read_row(int output, float* to) const {
   });
 }
 
-Linear::Linear(Pool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias,
-               int site)
-    : bias(std::move(bias)), site(site), bytes_(packed_bytes(sources)), memory_(arena.take(bytes_)) {
+Linear::Linear(ThreadPool& pool, Arena& arena, const std::vector<Source>& sources, std::vector<float> bias,
+               int module_id)
+    : bias(std::move(bias)),
+      module_id(module_id),
+      bytes_(packed_bytes(sources)),
+      memory_(arena.take(bytes_)) {
   if (sources.empty()) throw std::invalid_argument("a projection needs at least one slice");
   std::byte* free = memory_.get();
   for (const Source& source : sources) {
@@ -121,15 +124,15 @@ Adapter::Adapter(const AdapterParts<Source>& sources) : pages_(packed_bytes(sour
   std::byte* free = pages_.data();
   embedding = pack(sources.embedding, free);
   head = pack(sources.head, free);
-  // In the order of the sites, which is nearly the order in which a step reads them.
-  std::map<int, const Update<Source>*> in_order;
-  for (const auto& [site, source] : sources.updates) in_order[site] = &source;
-  for (const auto& [site, next] : in_order) {
-    const Update<Source>& source = *next;
-    Update<Matrix>& update = updates[site];
-    update.a = pack(source.a, free);
+  // In the order of the modules, which is nearly the order in which a step reads them.
+  std::map<int, const LoraWeights<Source>*> in_order;
+  for (const auto& [module_id, source] : sources.loras) in_order[module_id] = &source;
+  for (const auto& [module_id, next] : in_order) {
+    const LoraWeights<Source>& source = *next;
+    LoraWeights<Matrix>& lora = loras[module_id];
+    lora.a = pack(source.a, free);
     for (const auto& slice : source.slices) {
-      auto& packed = update.slices.emplace_back();
+      auto& packed = lora.slices.emplace_back();
       if (!slice) continue;
       if (slice->gain.size() != slice->shift.size() ||
           (!slice->gain.empty() && int(slice->gain.size()) != slice->b.outputs)) {

@@ -1,13 +1,13 @@
-// The innermost product: some rows times one packed panel.
+// The innermost matmul: some rows times one packed panel.
 #pragma once
 
 #include <span>
 
-#include "matrix.h"
+#include "matmul/matrix.h"
 
 namespace graft::GRAFT_VARIANT {
 
-struct PanelProduct {
+struct PanelMatmul {
   const float* x;
   // The same rows in bfloat16, padded to an even length and stride, or null to use `x`.
   const BFloat16* rounded;
@@ -15,11 +15,11 @@ struct PanelProduct {
   int rows;
   float* out;
   size_t out_stride;
-  // Without a scale, out = product + bias. With one, out += scale * product.
+  // Without a scale, out = x W^T + bias. With one, out += scale * x W^T.
   const float* bias = nullptr;
   std::optional<float> scale = {};
-  // Cache lines that are needed next, to fetch while this product keeps the core busy.
-  std::span<const std::byte* const> errands = {};
+  // Cache lines that are needed next, to fetch while this matmul keeps the core busy.
+  std::span<const std::byte* const> prefetch_lines = {};
 };
 
 // Stands for bfloat16 weights that meet bfloat16 inputs.
@@ -29,20 +29,20 @@ struct Pairs {};
 struct Lookahead {
   const std::byte* next;
   size_t step;
-  std::span<const std::byte* const>::iterator errand, errands_end;
+  std::span<const std::byte* const>::iterator next_line, lines_end;
 
   template <int Lines>
   GRAFT_INLINE void advance() {
     GRAFT_UNROLL
     for (int line = 0; line < Lines; ++line, next += step) prefetch(next);
   }
-  GRAFT_INLINE void run_errand() {
-    if (errand != errands_end) prefetch(*errand++);
+  GRAFT_INLINE void prefetch_line() {
+    if (next_line != lines_end) prefetch(*next_line++);
   }
 };
 
 template <int Rows, int Vecs>
-GRAFT_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const PanelProduct& job, int panel_outputs, int row,
+GRAFT_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const PanelMatmul& job, int panel_outputs, int row,
                               int column) {
   const int outputs = panel_outputs - column;
   const size_t out_stride = job.out_stride;
@@ -68,8 +68,8 @@ GRAFT_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const PanelProduct& job, 
 }
 
 template <class T, int Rows, int Strips>
-__attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matrix& matrix, int panel,
-                                             int row, int column, Lookahead& lookahead) {
+__attribute__((noinline)) void matmul_tile(const PanelMatmul& job, const Matrix& matrix, int panel, int row,
+                                           int column, Lookahead& lookahead) {
   constexpr int Vecs = Strips * kStripVecs;
   const int inputs = matrix.inputs, width = matrix.panel_width(panel);
   const size_t stride = job.x_stride;
@@ -84,7 +84,7 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matr
     const uint32_t* w = reinterpret_cast<const uint32_t*>(matrix.panel(panel)) + column;
     for (const BFloat16* const end = pairs + inputs; pairs < end; pairs += 2, w += width) {
       ahead.advance<Strips>();
-      if constexpr (Rows > 1) ahead.run_errand();
+      if constexpr (Rows > 1) ahead.prefetch_line();
       add_outer_product(
           sums, [&](int r) { return read<uint32_t>(pairs + r * padded); },
           [&](int v) { return read<Bits>(w + v * kLanes); });
@@ -116,13 +116,13 @@ __attribute__((noinline)) void multiply_tile(const PanelProduct& job, const Matr
 
 // Calls body.operator()<Rows, Strips>(row, column, lookahead) for each tile.
 template <class Body>
-GRAFT_INLINE void cover_panel(const PanelProduct& job, const Matrix& matrix, int panel, Body&& body) {
+GRAFT_INLINE void cover_panel(const PanelMatmul& job, const Matrix& matrix, int panel, Body&& body) {
   const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
   // A panel that is read once needs only a short lead, which wastes little at the end of a thread's share.
   const bool read_once = tiles == 1 && widest_tile(job.rows) * kStrip >= width;
   const size_t bytes = matrix.panel_bytes(panel), lead = read_once ? std::min<size_t>(bytes, 4096) : bytes;
-  Lookahead lookahead{matrix.panel(panel) + lead, size_t(ceil_div(kCacheLine, tiles)), job.errands.begin(),
-                      job.errands.end()};
+  Lookahead lookahead{matrix.panel(panel) + lead, size_t(ceil_div(kCacheLine, tiles)),
+                      job.prefetch_lines.begin(), job.prefetch_lines.end()};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: seven rows run faster as four and three than as six and one.
     const int rows = ceil_div(job.rows - row, tiles - tile);
@@ -135,13 +135,13 @@ GRAFT_INLINE void cover_panel(const PanelProduct& job, const Matrix& matrix, int
   }
 }
 
-inline void multiply_panel(const PanelProduct& job, const Matrix& matrix, int panel) {
+inline void matmul_panel(const PanelMatmul& job, const Matrix& matrix, int panel) {
   const auto run = [&]<class T>() {
     cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& lookahead) {
-      multiply_tile<T, Rows, Strips>(job, matrix, panel, row, column, lookahead);
+      matmul_tile<T, Rows, Strips>(job, matrix, panel, row, column, lookahead);
     });
   };
-  if constexpr (kHasPairProduct) {
+  if constexpr (kHasBf16Dot) {
     if (job.rounded && matrix.type == Type::bfloat16) return run.template operator()<Pairs>();
   }
   with_type(matrix.type, run);
