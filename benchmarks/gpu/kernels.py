@@ -1,24 +1,28 @@
 """Each kernel beside torch's own way to do its job."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.card import Card
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
     BLOCK_SIZE,
+    Adapter,
     AdapterTensors,
     AttentionConfig,
+    Batch,
     Kernels,
     LoraWeights,
     NormWeights,
-    Row,
 )
+from graft_server.kernels.reference.attention import PagedCache
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.kernels.triton.ops import sampling
 from graft_server.spec.model import ModelSpec
@@ -35,6 +39,11 @@ class Job:
     flop: float = 0
 
 
+def fill_at_random(cache: object) -> None:
+    assert isinstance(cache, PagedCache)
+    cache.keys.normal_(), cache.values.normal_()
+
+
 class KernelJobs:
     """For a step of `rows` requests with `length` new tokens each, which end at `context`."""
 
@@ -44,9 +53,14 @@ class KernelJobs:
         self._card, self._kernels, self._spec = card, kernels, spec
         self._tokens, self._length, self._context = rows * length, length, context
         each = -(-context // BLOCK_SIZE)
-        tables = torch.randperm(rows * each).view(rows, each).tolist()
-        self._rows = [Row([0] * length, context - length, table, None) for table in tables]
-        self._batch = kernels.new_batch(self._rows)
+        self._tables: list[list[int]] = torch.randperm(rows * each).view(rows, each).tolist()
+        self._batch = self._prepare([None])
+
+    def _prepare(self, adapters: Sequence[Adapter | None]) -> Batch:
+        batch: ForwardBatch[Adapter] = ForwardBatch()
+        for table, adapter in zip(self._tables, cycle(adapters), strict=False):
+            batch.add_row([0] * self._length, self._context - self._length, [table], adapter)
+        return self._kernels.prepare_batch(batch)
 
     def __iter__(self) -> Iterator[Job]:
         spec = self._spec
@@ -57,7 +71,7 @@ class KernelJobs:
         yield from self._experts()
 
     def _linear(self, name: str, inputs: int, widths: list[int]) -> Iterator[Job]:
-        kernels, outputs, count = self._kernels, sum(widths), min(32, len(self._rows))
+        kernels, outputs, count = self._kernels, sum(widths), min(32, len(self._tables))
         x, out, matrix = self._buffer(inputs), self._buffer(outputs), self._random(outputs, inputs)
         op = kernels.linear(x, kernels.pack_weight(torch.split(matrix, widths), None, module_id=1), out)
         cast, flop = x.to(matrix.dtype), 2 * self._tokens * matrix.numel()
@@ -66,9 +80,7 @@ class KernelJobs:
         loras = [LoraWeights(torch.randn(RANK, inputs), torch.randn(width, RANK), 1) for width in widths]
         on_host = kernels.pack_adapter(AdapterTensors({1: loras}))
         adapters = [kernels.upload_adapter(on_host) for _ in range(count)]
-        mixed = kernels.new_batch(
-            [row._replace(adapter=adapters[i % count]) for i, row in enumerate(self._rows)]
-        )
+        mixed = self._prepare(adapters)
         ranks = RANK * len(widths)
         a, b = self._random(count, inputs, ranks), self._random(count, RANK, outputs)
 
@@ -80,10 +92,10 @@ class KernelJobs:
         yield Job(f"{name}, {count} adapters", partial(op, mixed), batched, moved, flop)
 
     def _attention(self) -> Iterator[Job]:
-        spec, kernels, rows = self._spec, self._kernels, len(self._rows)
+        spec, kernels, rows = self._spec, self._kernels, len(self._tables)
         size, group = spec.head_size, spec.num_heads // spec.num_kv_heads
-        cache = kernels.new_cache(sum(len(row.blocks) for row in self._rows), spec.num_kv_heads, size)
-        cache.keys.normal_(), cache.values.normal_()
+        cache = kernels.new_cache(sum(map(len, self._tables)), spec.num_kv_heads, size)
+        fill_at_random(cache)
         qkv, cos_sin = self._buffer((spec.num_heads + 2 * spec.num_kv_heads) * size), self._buffer(size)
         config = AttentionConfig(tuple(range(0, spec.num_heads + 1, group)), size**-0.5)
         op = kernels.attention(qkv, cache, config, self._buffer(spec.num_heads * size))
@@ -119,7 +131,7 @@ class KernelJobs:
         op, (gate, up) = kernels.activate(both, "silu", out), both.chunk(2, dim=1)
         yield Job("activation", partial(op, self._batch), lambda: functional.silu(gate) * up, 3 * out.nbytes)
 
-        logits = self._buffer(spec.vocab_size)[: len(self._rows)]
+        logits = self._buffer(spec.vocab_size)[: len(self._tables)]
         quantiles = torch.rand(len(logits), device=logits.device)
 
         def sampled() -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.card import Card
+from benchmarks.gpu.kernels import fill_at_random
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, LoraWeights
@@ -56,7 +57,7 @@ class Steps:
         binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(max_rows, context))
         self._model.load(binder, config.ropes, context + steps, max_rows * blocks_per_group)
         for cache in binder.caches.values():
-            cache.keys.normal_(), cache.values.normal_()
+            fill_at_random(cache)
         self._model.capture_graph(max_rows, RANK)
         self._runner = ModelRunner(self._model, kernels, Watermark())
         self._adapter = self._random_adapter()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 def clock_kernels(file: Path) -> None:
     from graft_server.kernels.cpu.backend import NativeOp
-    from graft_server.kernels.interface import Batch
+    from graft_server.kernels.cpu.native import Batch
 
     run, notes = NativeOp.__call__, file.open("a", buffering=1)
     lines: list[tuple[float, float]] = []

@@ -125,27 +125,45 @@ void make_adapter(Adapter* self, const std::vector<LoraArguments>& arguments, co
   new (self) Adapter(parts);
 }
 
-// Tokens, start, blocks, adapter, prompt length.
-using RowArguments = std::tuple<std::vector<int>, int, std::vector<int>, std::optional<const Adapter*>, int>;
+// Holds the adapters that its rows point to.
+struct OwningBatch : Batch {
+  nb::list adapters;
+};
 
-void make_batch(Batch* self, std::vector<RowArguments> rows) {
-  Batch batch;
-  for (auto& [ids, start, blocks, adapter, prompt_length] : rows) {
-    const int first = batch.tokens(), length = ids.size();
-    require(start >= 0, "a row starts before position zero");
-    for (int i = 0; i < length; ++i) {
-      batch.ids.push_back(ids[i]);
-      batch.positions.push_back(start + i);
-      batch.row_indices.push_back(batch.rows.size());
+// From a ForwardBatch.
+void make_batch(OwningBatch* self, nb::handle from) {
+  const auto ints = [&](const char* field) { return nb::cast<std::vector<int>>(from.attr(field)); };
+  OwningBatch batch;
+  batch.adapters.extend(from.attr("adapters"));
+  batch.token_ids = ints("token_ids"), batch.positions = ints("positions");
+  const auto bounds = ints("query_start_loc"), seq_lens = ints("seq_lens"), prompt_lens = ints("prompt_lens"),
+             adapter_indices = ints("adapter_indices");
+  auto block_tables = nb::cast<std::vector<decltype(Row::block_tables)>>(from.attr("block_tables"));
+  const auto adapters = nb::cast<std::vector<const Adapter*>>(batch.adapters);
+  const size_t rows = seq_lens.size();
+  require(bounds.size() == rows + 1 && prompt_lens.size() == rows && adapter_indices.size() == rows &&
+              block_tables.size() == rows && batch.positions.size() == batch.token_ids.size() &&
+              bounds[0] == 0 && bounds[rows] == batch.num_tokens() &&
+              std::is_sorted(bounds.begin(), bounds.end()),
+          "the batch's fields do not fit each other");
+
+  batch.rows.reserve(rows);
+  for (size_t row = 0; row < rows; ++row) {
+    const int first = bounds[row], end = bounds[row + 1], start = seq_lens[row] - (end - first);
+    for (int token = first; token < end; ++token) {
+      require(start >= 0 && batch.positions[token] == start + token - first, "a position is outside its row");
+      batch.row_indices.push_back(row);
     }
-    batch.rows.push_back({first, length, start, std::move(blocks), adapter.value_or(nullptr), prompt_length});
+    const Adapter* adapter = adapter_indices[row] < 0 ? nullptr : adapters.at(adapter_indices[row]);
+    batch.rows.push_back(
+        {first, end - first, start, std::move(block_tables[row]), adapter, prompt_lens[row]});
     if (!adapter) continue;
-    if (batch.spans.empty() || batch.spans.back().adapter != *adapter || batch.spans.back().end != first) {
-      batch.spans.push_back({first, first, *adapter});
+    if (batch.spans.empty() || batch.spans.back().adapter != adapter || batch.spans.back().end != first) {
+      batch.spans.push_back({first, first, adapter});
     }
-    batch.spans.back().end += length;
+    batch.spans.back().end = end;
   }
-  new (self) Batch(std::move(batch));
+  new (self) OwningBatch(std::move(batch));
 }
 
 void bind_data(nb::module_& module) {
@@ -179,9 +197,9 @@ void bind_data(nb::module_& module) {
       .def("set_scales", &KvCache::set_scales)
       .def_prop_ro("nbytes", &KvCache::bytes);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
-  nb::class_<Batch>(module, "Batch")
-      .def("__init__", make_batch, nb::keep_alive<1, 2>())
-      .def_prop_ro("tokens", &Batch::tokens);
+  nb::class_<OwningBatch>(module, "Batch")
+      .def("__init__", make_batch)
+      .def_prop_ro("num_tokens", [](const OwningBatch& batch) { return batch.num_tokens(); });
   nb::class_<Linear>(module, "Linear")
       .def("__init__",
            [](Linear* self, Engine& engine, const std::vector<std::variant<QuantizedSource, Weights>>& slices,
@@ -205,7 +223,7 @@ void bind_programs(nb::module_& module) {
            })
       .def(
           "run",
-          [](const Program& self, Engine& engine, const Batch& batch) {
+          [](const Program& self, Engine& engine, const OwningBatch& batch) {
             for (const Op& op : self.ops) op(engine, batch);
           },
           Released());

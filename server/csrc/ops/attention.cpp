@@ -14,7 +14,8 @@ void require_blocks(const Batch& batch, const KvCache& cache) {
   for (const Row& row : batch.rows) {
     const int needed = ceil_div(row.start + row.length, kBlockSize);
     const auto exists = [&](int block) { return block >= 0 && block < cache.blocks; };
-    require(cache.block_count(row) >= needed && std::all_of(row.blocks.begin(), row.blocks.end(), exists),
+    const auto table = cache.block_table(row);
+    require(int(table.size()) >= needed && std::all_of(table.begin(), table.end(), exists),
             "a row's blocks are missing or outside the cache");
   }
 }
@@ -139,7 +140,7 @@ class QueryTile {
   template <int Blocks>
   __attribute__((noinline)) void score(int first_block) {
     const T* keys[Blocks];
-    for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(cache_.block(blocks_, first_block + b), head_);
+    for (int b = 0; b < Blocks; ++b) keys[b] = cache_.keys<T>(blocks_[first_block + b], head_);
     const int size = cache_.head_size, to_values = kBlockSize * cache_.padded_size;
     Vec sums[Rows][Blocks * kStripVecs];
     for_each_sum(sums, [](Vec& sum, int, int) { sum = Vec{}; });
@@ -201,8 +202,7 @@ class QueryTile {
     for_each_sum(sums,
                  [&](Vec& sum, int r, int v) { sum = load(weighted_[r] + column + v * kLanes) * decay_[r]; });
     const auto values_of = [&](int key) {
-      return cache_.values<T>(cache_.block(blocks_, key / kBlockSize), head_) + key % kBlockSize * stride +
-             column * kStep;
+      return cache_.values<T>(blocks_[key / kBlockSize], head_) + key % kBlockSize * stride + column * kStep;
     };
     const int whole_end = end / kStep * kStep;
     for (int key = begin / kStep * kStep; key < whole_end;) {
@@ -251,7 +251,7 @@ Op rope_cos_sin(View inv_freq, float attention_scaling, View out) {
   require(inv_freq.rows > 0 && out.columns == 2 * half, "the buffer does not fit the inv_freq");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, out);
-    engine.pool.run_rows(batch.tokens(), 16 * half, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), 16 * half, [&](int token) {
       const int position = batch.positions[token];
       const int length = std::max(batch.rows[batch.row_indices[token]].prompt_length, position + 1);
       const float* own = inv_freq[std::min(length, inv_freq.rows) - 1];
@@ -271,14 +271,13 @@ Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache
     require_room(batch, qkv);
     require_blocks(batch, *cache);
     if (cos_sin) require_room(batch, *cos_sin);
-    engine.pool.run_rows(batch.tokens(), qkv.columns / 2, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), qkv.columns / 2, [&](int token) {
       const int position = batch.positions[token];
       for (int head = 0; cos_sin && head < query_heads + cache->heads; ++head) {
         (interleaved ? apply_rope_interleaved : apply_rope)(qkv[token] + head * size, (*cos_sin)[token],
                                                             cos_sin->columns / 2);
       }
-      const int block =
-          cache->block(batch.rows[batch.row_indices[token]].blocks.data(), position / kBlockSize);
+      const int block = cache->block_table(batch.rows[batch.row_indices[token]])[position / kBlockSize];
       with_cache_type(*cache, [&]<class T>() {
         for (int head = 0; head < cache->heads; ++head) {
           const float* key = qkv[token] + (query_heads + head) * size;
@@ -321,7 +320,7 @@ Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bou
                               causal ? through : row->start + row->length};
       }
       const int count = end - begin, kv_head = head;
-      const int* blocks = row->blocks.data();
+      const int* blocks = cache->block_table(*row).data();
       with_cache_type(*cache, [&]<class T>() {
         for (int first = 0; first < count; first += kTileRows) {
           with_constant<kTileRows>(count - first, [&]<int Rows>() {

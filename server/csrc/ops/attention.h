@@ -1,6 +1,8 @@
 // Paged attention.
 #pragma once
 
+#include <span>
+
 #include "ops/batch.h"
 
 namespace graft::GRAFT_VARIANT {
@@ -25,15 +27,18 @@ class KvCache {
                                        /*huge=*/false)),
         data_(pages_->data()) {}
 
-  // For a layer of one cache group, whose entries in a row's blocks are `groups` apart.
-  KvCache view(int group, int groups) const {
-    require(group >= 0 && group < groups, "no such cache group");
+  // For a layer of one cache group.
+  KvCache view(int group) const {
+    require(group >= 0, "no such cache group");
     KvCache view = *this;
-    view.group_ = group, view.groups_ = groups;
+    view.group_ = group;
     return view;
   }
-  int block_count(const Row& row) const { return row.blocks.size() / groups_; }
-  int block(const int* row_blocks, int index) const { return row_blocks[index * groups_ + group_]; }
+  // Empty if the row has none for this group.
+  std::span<const int> block_table(const Row& row) const {
+    if (group_ >= int(row.block_tables.size())) return {};
+    return row.block_tables[group_];
+  }
 
   template <class T>
   T* keys(int block, int head) const {
@@ -58,7 +63,7 @@ class KvCache {
  private:
   std::shared_ptr<Pages> pages_;
   void* data_;
-  int group_ = 0, groups_ = 1;
+  int group_ = 0;
 };
 
 // Writes each token's cosines and then its sines, times the attention_scaling. A token takes the row of

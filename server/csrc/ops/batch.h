@@ -29,22 +29,24 @@ struct AdapterSpan {
   const Adapter* adapter;
 };
 
-// One request's new tokens.
+// Consecutive tokens of one sequence, of which the first is at `start`.
 struct Row {
   int first_token, length, start;
-  std::vector<int> blocks;
+  // For each cache group.
+  std::vector<std::vector<int>> block_tables;
   const Adapter* adapter;
   int prompt_length;
 };
 
+// Python's ForwardBatch, as the kernels read it.
 struct Batch {
   std::vector<Row> rows;
   // Sorted, and without the tokens that use no adapter.
   std::vector<AdapterSpan> spans;
   // For each token.
-  std::vector<int> ids, positions, row_indices;
+  std::vector<int> token_ids, positions, row_indices;
 
-  int tokens() const { return ids.size(); }
+  int num_tokens() const { return token_ids.size(); }
   const Adapter* adapter_of(int token) const { return rows[row_indices[token]].adapter; }
 };
 
@@ -76,7 +78,7 @@ struct Engine {
 using Op = std::function<void(Engine&, const Batch&)>;
 
 inline void require_room(const Batch& batch, View view) {
-  require(batch.tokens() <= view.rows, "the step has more tokens than its buffers");
+  require(batch.num_tokens() <= view.rows, "the step has more tokens than its buffers");
 }
 
 }  // namespace graft::GRAFT_VARIANT

@@ -43,9 +43,9 @@ Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id,
     for (const AdapterSpan& span : batch.spans) {
       if (module_id) require_fit(*span.adapter, *module_id, entries);
     }
-    engine.pool.run_rows(batch.tokens(), out.columns, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), out.columns, [&](int token) {
       const Adapter* adapter = module_id ? batch.adapter_of(token) : nullptr;
-      const int id = (module_id ? batch.ids : batch.positions)[token], entry = id - first;
+      const int id = (module_id ? batch.token_ids : batch.positions)[token], entry = id - first;
       if (!read_own_row(adapter, id, out[token])) {
         std::fill_n(out[token], out.columns, 0.0f);
         if (entry < 0 || entry >= entries.outputs) return;

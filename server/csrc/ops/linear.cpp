@@ -233,8 +233,8 @@ Op linear(View x, std::shared_ptr<Linear> weight, View out) {
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, x);
     require_room(batch, out);
-    const Group all{weight.get(), 0, batch.tokens(), batch.spans};
-    matmul(engine, {&all, 1}, batch.tokens(), x, out);
+    const Group all{weight.get(), 0, batch.num_tokens(), batch.spans};
+    matmul(engine, {&all, 1}, batch.num_tokens(), x, out);
   };
 }
 

@@ -42,8 +42,8 @@ struct Routing {
   std::vector<std::vector<AdapterSpan>> spans;
 
   Routing(ThreadPool& pool, const Batch& batch, View scores, int top_k, bool renormalize)
-      : choices(batch.tokens() * top_k), bounds(scores.columns + 1), spans(scores.columns) {
-    pool.run_rows(batch.tokens(), scores.columns * top_k, [&](int token) {
+      : choices(batch.num_tokens() * top_k), bounds(scores.columns + 1), spans(scores.columns) {
+    pool.run_rows(batch.num_tokens(), scores.columns * top_k, [&](int token) {
       choose(scores[token], scores.columns, renormalize, std::span(choices).subspan(token * top_k, top_k));
     });
     for (const Choice& choice : choices) ++bounds[choice.expert + 1];
@@ -102,7 +102,7 @@ Op fused_moe(View x, View scores, int top_k, Linears gate_up, Linears down, Acti
     matmul(engine, routing.groups(gate_up), rows, sorted, projected);
     activate_rows(engine.pool, activation, rows, projected, activated);
     matmul(engine, routing.groups(down), rows, activated, sorted);
-    engine.pool.run_rows(batch.tokens(), hidden * top_k / 4, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), hidden * top_k / 4, [&](int token) {
       for (int i = 0; i < hidden; i += kLanes) {
         Vec total{};
         for (const Choice& choice : std::span(routing.choices).subspan(token * top_k, top_k)) {

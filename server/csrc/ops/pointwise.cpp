@@ -104,7 +104,7 @@ Op activate(View x, Activation activation, View out) {
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, x);
     require_room(batch, out);
-    activate_rows(engine.pool, activation, batch.tokens(), x, out);
+    activate_rows(engine.pool, activation, batch.num_tokens(), x, out);
   };
 }
 
@@ -113,7 +113,7 @@ Op add(View x, std::optional<View> gate, View out) {
   require(x.columns == width && (!gate || gate->columns > 0), "the sum's buffers do not fit");
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {x, out, gate.value_or(out)}) require_room(batch, view);
-    engine.pool.run_rows(batch.tokens(), width / 4, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), width / 4, [&](int token) {
       add_scaled(out[token], x[token], gate ? 1 / (1 + std::exp(-(*gate)[token][0])) : 1, width);
     });
   };
@@ -128,7 +128,7 @@ Op norm(View residual, std::optional<View> delta, float delta_scale, std::vector
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {residual, out, delta.value_or(out)}) require_room(batch, view);
     norm.require_fit(batch);
-    engine.pool.run_rows(batch.tokens(), width, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), width, [&](int token) {
       if (delta) add_scaled(residual[token], (*delta)[token], delta_scale, width);
       norm.apply(batch.adapter_of(token), residual[token], 0, width, out[token]);
     });
@@ -145,7 +145,7 @@ Op qk_norm(View x, int first, int width, int head_size, std::vector<float> weigh
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, x);
     norm.require_fit(batch);
-    engine.pool.run_rows(batch.tokens(), width, [&](int token) {
+    engine.pool.run_rows(batch.num_tokens(), width, [&](int token) {
       for (int column = 0; column < width; column += head_size) {
         float* head = x[token] + first + column;
         norm.apply(batch.adapter_of(token), head, column % weights, head_size, head);

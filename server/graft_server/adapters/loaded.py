@@ -27,4 +27,4 @@ class LoadedAdapter:
 
     @property
     def nbytes(self) -> int:
-        return int(self.packed.nbytes) + (self.pooler.nbytes if self.pooler else 0)
+        return self.packed.nbytes + (self.pooler.nbytes if self.pooler else 0)

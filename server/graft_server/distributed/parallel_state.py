@@ -96,7 +96,7 @@ class ParallelState:
             return []
 
         def run(batch: Batch) -> None:
-            own = buffer[: batch.tokens]
+            own = buffer[: batch.num_tokens]
             if own.is_cuda:
                 distributed.all_reduce(own, group=self._group)
                 return
@@ -114,9 +114,9 @@ class ParallelState:
         padded = part.new_zeros(len(part), max(map(len, partitions)))
 
         def run(batch: Batch) -> None:
-            padded[: batch.tokens, : part.shape[1]] = part[: batch.tokens]
-            for partition, columns in zip(partitions, self._gather(padded[: batch.tokens]), strict=True):
-                whole[: batch.tokens, partition.start : partition.stop] = columns[:, : len(partition)]
+            padded[: batch.num_tokens, : part.shape[1]] = part[: batch.num_tokens]
+            for partition, columns in zip(partitions, self._gather(padded[: batch.num_tokens]), strict=True):
+                whole[: batch.num_tokens, partition.start : partition.stop] = columns[:, : len(partition)]
 
         return run
 

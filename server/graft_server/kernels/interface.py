@@ -7,39 +7,37 @@ with a row for each token; a step uses their first rows.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
-# Each back end has its own types for these. The first three have `nbytes`; a batch has `tokens`.
-Weight: TypeAlias = Any
-Cache: TypeAlias = Any
-Adapter: TypeAlias = Any
-Batch: TypeAlias = Any
 
-Op: TypeAlias = Callable[[Batch], None]
+class Packed(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+class PreparedBatch(Protocol):
+    @property
+    def num_tokens(self) -> int: ...
+
+
+WeightT = TypeVar("WeightT", bound=Packed)
+CacheT = TypeVar("CacheT", bound=Packed)
+AdapterT = TypeVar("AdapterT", bound=Packed)
+BatchT = TypeVar("BatchT", bound=PreparedBatch)
+
+BackendOp: TypeAlias = Callable[[BatchT], None]
 # Waits for each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
 PendingSamples: TypeAlias = Callable[[], list[tuple[int, float, float]]]
-
-
-class Row(NamedTuple):
-    """One request's new tokens."""
-
-    # An async back end also takes ~n for the token that `sample` last kept at n.
-    tokens: list[int]
-    start: int
-    # One id for each cache group, block after block.
-    blocks: list[int]
-    adapter: Adapter | None
-    # Some kinds of RoPE depend on it.
-    prompt_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,9 @@ class LogitsFilter(NamedTuple):
     typical_p: float = 0
 
 
-class Kernels(Protocol):
+class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
+    """Each has its own types for a weight, a cache, an adapter and a batch."""
+
     name: str
     device: torch.device
     # Whether kernels return before they have run, so that a step can start behind another.
@@ -119,39 +119,45 @@ class Kernels(Protocol):
 
     def pack_weight(
         self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
-    ) -> Weight:
+    ) -> WeightT:
         """A fused projection, from its slices' [outputs, inputs] matrices.
 
         Quantized ones stay packed, and may differ in kind, group and order. A table is never quantized.
         """
 
-    def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
+    def pack_adapter(self, tensors: AdapterTensors) -> AdapterT:
         """In host memory. Safe to call from any thread while steps run."""
 
-    def upload_adapter(self, adapter: Adapter) -> Adapter:
+    def upload_adapter(self, adapter: AdapterT) -> AdapterT:
         """The copy that steps use. On a CPU it takes no further memory."""
 
-    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
+    def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> CacheT:
         """Memory for one layer's keys and values, or for one layer of each cache group.
 
         FP8 is e4m3fn, and saturates.
         """
 
-    def view_cache(self, cache: Cache, group: int, groups: int, scales: Tensor | None = None) -> Cache:
-        """The same memory, for a layer whose blocks are `row.blocks[group::groups]`.
+    def view_cache(self, cache: CacheT, group: int, scales: Tensor | None = None) -> CacheT:
+        """The same memory, for a layer whose blocks are in this cache group's table.
 
         FP8 may hold keys and values divided by `scales`: float32 [2, KV heads], keys first.
         """
 
-    def new_batch(self, rows: Sequence[Row]) -> Batch: ...
+    def resize_cache(self, cache: CacheT, blocks: int) -> None:
+        """Forgets what it held. Only for GPUs, whose caches are sized by a profile run."""
 
-    def sequence(self, ops: Sequence[Op]) -> Op:
+    def prepare_batch(self, batch: ForwardBatch[AdapterT]) -> BatchT:
+        """Once a step, for all of its ops."""
+
+    def sequence(self, ops: Sequence[BackendOp[BatchT]]) -> BackendOp[BatchT]:
         """One op that runs these in order. They may include ops from elsewhere: collectives."""
 
-    def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
+    def capture_graph(self, op: BackendOp[BatchT], max_rows: int, max_rank: int) -> BackendOp[BatchT]:
         """The same op, which a GPU replays as a graph for steps of single tokens within these bounds."""
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
+    def embed(
+        self, table: WeightT, out: Tensor, *, first: int, scale: float, module_id: int | None
+    ) -> BackendOp[BatchT]:
         """Looks up each token's id, with its adapter; or without a module id, its position.
 
         The table holds the entries from `first` on, and any other gives zeros.
@@ -159,22 +165,22 @@ class Kernels(Protocol):
 
     def norm(
         self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
-    ) -> Op:
+    ) -> BackendOp[BatchT]:
         """Adds the scaled delta to the residual, and writes its norm. `out` may be `residual`."""
 
-    def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> Op:
+    def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> BackendOp[BatchT]:
         """In place, each head among the columns alone. The weight is one head's, or all of theirs."""
 
-    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> BackendOp[BatchT]:
         """out += x, times the sigmoid of the gate's first column if there is one."""
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
+    def linear(self, x: Tensor, weight: WeightT, out: Tensor) -> BackendOp[BatchT]:
         """With the LoRA that each token's adapter has for the weight's module."""
 
-    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
+    def activate(self, x: Tensor, activation: Activation, out: Tensor) -> BackendOp[BatchT]:
         """If x is twice as wide as out, its first half is activated and gates the second."""
 
-    def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
+    def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> BackendOp[BatchT]:
         """Writes each token's cosines and then its sines, times `attention_scaling`.
 
         `inv_freq` is float32, with a row for each length from 1 up; the last serves all longer ones.
@@ -182,14 +188,16 @@ class Kernels(Protocol):
         """
 
     def rope_and_cache(
-        self, qkv: Tensor, cos_sin: Tensor | None, cache: Cache, interleaved: bool = False
-    ) -> Op:
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: CacheT, interleaved: bool = False
+    ) -> BackendOp[BatchT]:
         """`cos_sin` is what `rope_cos_sin` wrote. Its width is the number of features that rotate.
 
         Among those, feature i pairs with i + half; or if interleaved, 2i with 2i + 1.
         """
 
-    def attention(self, qkv: Tensor, cache: Cache, config: AttentionConfig, out: Tensor) -> Op:
+    def attention(
+        self, qkv: Tensor, cache: CacheT, config: AttentionConfig, out: Tensor
+    ) -> BackendOp[BatchT]:
         """Takes the queries from `qkv`, and every key and value from the cache."""
 
     def fused_moe(
@@ -197,15 +205,15 @@ class Kernels(Protocol):
         x: Tensor,
         scores: Tensor,
         top_k: int,
-        gate_up: Sequence[Weight],
-        down: Sequence[Weight],
+        gate_up: Sequence[WeightT],
+        down: Sequence[WeightT],
         activation: Activation,
         out: Tensor,
         renormalize: bool = True,
-    ) -> Op:
+    ) -> BackendOp[BatchT]:
         """Each token takes its best experts, with a softmax over those if `renormalize`, else over all."""
 
-    def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
+    def overwrite_logits(self, x: Tensor, adapter: AdapterT, logits: Tensor) -> None:
         """Computes the columns for which the adapter has head rows of its own."""
 
     def apply_token_bitmask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
@@ -221,3 +229,31 @@ class Kernels(Protocol):
 
         An async back end keeps the tokens for the next step, from place `keep_at` on.
         """
+
+
+# Above the kernels, these four stand for the chosen back end's types. Nothing is an instance of them.
+
+
+class Weight:
+    nbytes: int
+
+
+class Cache:
+    nbytes: int
+
+
+class Adapter:
+    nbytes: int
+
+
+class Batch:
+    num_tokens: int
+
+
+Kernels: TypeAlias = Backend[Weight, Cache, Adapter, Batch]
+Op: TypeAlias = BackendOp[Batch]
+
+
+def opaque(backend: Backend[WeightT, CacheT, AdapterT, BatchT]) -> Kernels:
+    """Hides a back end's types. That is sound while all that it is given is of its own making."""
+    return cast(Kernels, backend)

@@ -37,7 +37,6 @@ class CachePlacement(NamedTuple):
     # Layers of different groups have the same, since no block serves two groups at once.
     memory: int = 0
     group: int = 0
-    groups: int = 1
 
 
 class Binder:
@@ -81,6 +80,4 @@ class Binder:
         if placement.memory not in self.caches:
             fp8 = self.checkpoint.quantization.fp8_cache
             self.caches[placement.memory] = self.kernels.new_cache(placement.blocks, kv_heads, head_size, fp8)
-        return self.kernels.view_cache(
-            self.caches[placement.memory], placement.group, placement.groups, scales
-        )
+        return self.kernels.view_cache(self.caches[placement.memory], placement.group, scales)

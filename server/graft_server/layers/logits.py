@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from graft_server.kernels.interface import Adapter, Row, Weight
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.interface import Adapter, Weight
 from graft_server.kernels.transfer import upload
 from graft_server.layers.binder import Binder
 from graft_server.layers.vocabulary import ParallelLmHead
@@ -50,7 +51,8 @@ class LogitsHead:
     def _tile_logits(self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]) -> Iterator[Tensor]:
         index = upload(torch.tensor(tokens), self._states.device)
         torch.index_select(self._states, 0, index, out=self._chosen[: len(tokens)])
-        self._project(self._kernels.new_batch([Row([0], 0, [], each and each.packed) for each in adapters]))
+        batch = ForwardBatch.one_token_each([each.packed if each else None for each in adapters])
+        self._project(self._kernels.prepare_batch(batch))
         rows = slice(0, 0)
         for adapter, run in groupby(adapters, key=lambda each: each if each and each.changes_head else None):
             rows = slice(rows.stop, rows.stop + len(list(run)))

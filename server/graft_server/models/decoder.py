@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from graft_server.distributed.parallel_state import ParallelState
-from graft_server.kernels.interface import BLOCK_SIZE, Op, Row
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Op
 from graft_server.layers.binder import Binder, CachePlacement
 from graft_server.layers.logits import LOGIT_TILE, LogitsHead
 from graft_server.layers.rope import Rope
@@ -66,9 +67,7 @@ class Decoder:
         head_weight = self._head.load(binder, self._embedding) if self.has_head else None
         ops, pending = [], None
         if self._parallel.is_first_stage:
-            table = (
-                head_weight if spec.tie_word_embeddings and self.has_head else self._embedding.load(binder)
-            )
+            table = head_weight if spec.tie_word_embeddings and head_weight else self._embedding.load(binder)
             ops += self._embedding.bind(binder, table, residual)
             if spec.names.position_embedding:
                 ops.append(bind_positions(binder, spec, pending := delta))
@@ -104,7 +103,7 @@ class Decoder:
     def _cache_placements(self, kv_blocks: int) -> dict[int, CachePlacement]:
         count = len(self._cache_groups)
         return {
-            layer: CachePlacement(kv_blocks * count, memory, index, count)
+            layer: CachePlacement(kv_blocks * count, memory, index)
             for index, group in enumerate(self._cache_groups)
             for memory, layer in enumerate(each for each in group.layers if each in self._layers)
         }
@@ -113,23 +112,26 @@ class Decoder:
         """Once the caches have their last size."""
         self._body = self._kernels.capture_graph(self._body, max_rows, max_rank)
 
-    def forward(self, rows: Sequence[Row]) -> None:
-        self._run(self._body, rows)
+    def forward(self, batch: ForwardBatch[Adapter]) -> None:
+        self._run(self._body, batch)
 
-    def _run(self, layers: Op, rows: Sequence[Row]) -> None:
+    def _run(self, layers: Op, batch: ForwardBatch[Adapter]) -> None:
         """Sends and receives stay outside a graph, so that each stage may pad its batch as it likes."""
-        batch, tokens = self._kernels.new_batch(rows), sum(len(row.tokens) for row in rows)
+        prepared, tokens = self._kernels.prepare_batch(batch), len(batch.token_ids)
         if not self._parallel.is_first_stage:
             self._parallel.recv_hidden_states(self._residual[:tokens])
-        layers(batch)
+        layers(prepared)
         if not self.has_head:
             self._parallel.send_hidden_states(self._residual[:tokens])
 
     def profile_run(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so the first do."""
-        blocks = [0] * -(-context // BLOCK_SIZE) * len(self._cache_groups)
-        lengths = [min(context, tokens - first) for first in range(0, tokens, context)]
-        self._run(self._first_layers, [Row([0] * each, context - each, blocks, None) for each in lengths])
+        block_tables = [[0] * -(-context // BLOCK_SIZE)] * len(self._cache_groups)
+        batch: ForwardBatch[Adapter] = ForwardBatch()
+        for first in range(0, tokens, context):
+            length = min(context, tokens - first)
+            batch.add_row([0] * length, context - length, block_tables)
+        self._run(self._first_layers, batch)
         if self.logits_head:
             positions = min(tokens, LOGIT_TILE)
             list(self.logits_head.compute_logits([0] * positions, [None] * positions))

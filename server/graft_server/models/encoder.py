@@ -1,12 +1,14 @@
 """BERT and its kin, over the decoder's layers: norms come after, and every token sees all others."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from graft_server.distributed.parallel_state import ParallelState
-from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Row
+from graft_server.kernels.batch import BlockTables, ForwardBatch
+from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Batch
 from graft_server.layers.binder import Binder, CachePlacement
 from graft_server.layers.transformer_layer import TransformerLayer
 from graft_server.layers.vocabulary import VocabParallelEmbedding, bind_positions
@@ -47,22 +49,19 @@ class Encoder:
 
     def profile_run(self, tokens: int, context: int) -> None:
         """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
-        inputs = [([0] * min(context, tokens - first), None) for first in range(0, tokens, context)]
-        self._first_layer(self._kernels.new_batch(_with_blocks(inputs)))
+        batch: ForwardBatch[Adapter] = ForwardBatch()
+        for first in range(0, tokens, context):
+            batch.add_row([0] * min(context, tokens - first), 0)
+        self._first_layer(self._prepare(batch))
 
-    def encode(self, inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Tensor]:
-        """For each input, its tokens' class probabilities, or their states until the next call."""
-        rows = _with_blocks(inputs)
-        self._body(self._kernels.new_batch(rows))
-        lengths = [len(row.tokens) for row in rows]
-        outputs = torch.split(self._outputs[: sum(lengths)], lengths)
+    def encode(self, batch: ForwardBatch[Adapter]) -> list[Tensor]:
+        """For each row, its tokens' class probabilities, or their states until the next call."""
+        self._body(self._prepare(batch))
+        outputs = torch.split(self._outputs[: len(batch.token_ids)], batch.query_lens)
         return [each.softmax(dim=-1) if self._classifier else each for each in outputs]
 
-
-def _with_blocks(inputs: Sequence[tuple[list[int], Adapter | None]]) -> list[Row]:
-    rows, free = [], 0
-    for tokens, adapter in inputs:
-        blocks = range(free, free + -(-len(tokens) // BLOCK_SIZE))
-        rows.append(Row(tokens, 0, list(blocks), adapter))
-        free = blocks.stop
-    return rows
+    def _prepare(self, batch: ForwardBatch[Adapter]) -> Batch:
+        """Rows come without blocks, and borrow them for the step."""
+        bounds = accumulate((-(-seq_len // BLOCK_SIZE) for seq_len in batch.seq_lens), initial=0)
+        tables: list[BlockTables] = [[list(range(*each))] for each in pairwise(bounds)]
+        return self._kernels.prepare_batch(replace(batch, block_tables=tables))

@@ -3,19 +3,21 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from graft_server.adapters.loaded import LoadedAdapter
-from graft_server.kernels.interface import Kernels, Row
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.interface import Adapter, Kernels
 from graft_server.kernels.transfer import download
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.pooling.pooler import Pooler
 from graft_server.sampling.params import SamplingParams, Watermark
 from graft_server.sampling.sampler import Sampler, SamplingPosition, TokenOutput
+from graft_server.spec.cache_groups import cache_groups
 from graft_server.worker.step import LAST_SAMPLED, NO_ADAPTER, RowResult, Step, StepRow
 
 NOT_FINITE = (
@@ -33,20 +35,26 @@ class RequestState:
     params: SamplingParams
     prompt_length: int
     tokens: list[int]
-    blocks: list[int] = field(default_factory=list)
-    # Negative while it is still on the device: see `Row.tokens`.
+    # One for each cache group.
+    block_tables: list[list[int]]
+    # Negative while it is still on the device: see `ForwardBatch.token_ids`.
     last_sampled: int = 0
 
-    def advance(self, row: StepRow) -> list[Row]:
+    def advance(self, row: StepRow, batch: ForwardBatch[Adapter]) -> None:
         """Takes the row's tokens and blocks. They make two rows where the adapter starts among them."""
+        start, tables = row.start, self.block_tables
         tokens = [self.last_sampled if token == LAST_SAMPLED else token for token in row.tokens]
-        self.tokens[row.start :] = tokens
-        self.blocks += row.new_blocks
-        plain = max(0, self.adapter_start - row.start)
-        before = Row(tokens[:plain], row.start, self.blocks, None, self.prompt_length)
-        adapter = self.adapter and self.adapter.packed
-        after = Row(tokens[plain:], row.start + plain, self.blocks, adapter, self.prompt_length)
-        return [each for each in (before, after) if each.tokens]
+        self.tokens[start:] = tokens
+        if row.new_blocks:
+            for group, table in enumerate(tables):
+                table += row.new_blocks[group :: len(tables)]
+        if (plain := self.adapter_start - start) > 0:
+            batch.add_row(tokens[:plain], start, tables, None, self.prompt_length)
+            tokens, start = tokens[plain:], start + plain
+        if tokens:
+            batch.add_row(
+                tokens, start, tables, self.adapter.packed if self.adapter else None, self.prompt_length
+            )
 
     def learn_sampled(self, token: int) -> None:
         self.last_sampled = token
@@ -99,6 +107,7 @@ class ModelRunner:
     ) -> None:
         """The last two are the base model's. An adapter may have its own."""
         self._model = model
+        self._num_cache_groups = len(cache_groups(model.spec))
         self._pooler = pooler
         self._suppressed_tokens = suppressed_tokens
         self._kernels = kernels
@@ -148,7 +157,12 @@ class ModelRunner:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
             params = self._with_suppression(new.sampling, adapter)
             self._requests[new.id] = RequestState(
-                adapter, new.adapter_start, params, new.prompt_length, list(new.cached_tokens)
+                adapter,
+                new.adapter_start,
+                params,
+                new.prompt_length,
+                list(new.cached_tokens),
+                [[] for _ in range(self._num_cache_groups)],
             )
 
     def _with_suppression(self, params: SamplingParams, adapter: LoadedAdapter | None) -> SamplingParams:
@@ -159,9 +173,10 @@ class ModelRunner:
 
     def _encode(self, model: Encoder, rows: Sequence[StepRow]) -> list[RowResult]:
         adapters = [self._requests[row.request].adapter for row in rows]
-        outputs = model.encode(
-            [(row.tokens, each and each.packed) for row, each in zip(rows, adapters, strict=True)]
-        )
+        batch: ForwardBatch[Adapter] = ForwardBatch()
+        for row in rows:
+            self._requests[row.request].advance(row, batch)
+        outputs = model.encode(batch)
         if self._pooler:
             poolers = [(each and each.pooler) or self._pooler for each in adapters]
             outputs = [pool(states) for pool, states in zip(poolers, outputs, strict=True)]
@@ -172,12 +187,12 @@ class ModelRunner:
 
     def _decode(self, model: Decoder, rows: Sequence[StepRow]) -> AsyncStepOutput:
         results = [RowResult() for _ in rows]
-        batch: list[Row] = []
+        batch: ForwardBatch[Adapter] = ForwardBatch()
         logits_requests: list[LogitsRequest] = []
         batch_end = 0
         for row, result in zip(rows, results, strict=True):
             request = self._requests[row.request]
-            batch += request.advance(row)
+            request.advance(row, batch)
             batch_end += len(row.tokens)
             targets = [*row.prompt_logprob_targets, *[None] * (row.samples + row.num_draft_tokens)]
             for from_end, target in enumerate(targets, -len(targets)):

@@ -127,7 +127,7 @@ class Shard:
     def resize_kv_cache(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""
         for cache in self._caches:
-            cache.resize(kv_blocks * len(self.cache_groups))
+            self._kernels.resize_cache(cache, kv_blocks * len(self.cache_groups))
         self.plan = replace(self.plan, kv_blocks=kv_blocks)
 
     def capture_graphs(self) -> None:

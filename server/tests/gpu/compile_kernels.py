@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
     Activation,
     AdapterTensors,
@@ -24,7 +25,6 @@ from graft_server.kernels.interface import (
     LogitsFilter,
     LoraWeights,
     NormWeights,
-    Row,
 )
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.triton.backend import TritonKernels
@@ -64,7 +64,6 @@ def weight(kernels, kind="dense", ordered=False, module_id=1, slices=1):
 def run_every_job(kernels, kinds):
     lora = LoraWeights(torch.zeros(1, WIDTH), torch.zeros(WIDTH, 1), 1)
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [lora]})))
-    batches = [kernels.new_batch([Row([0] * n, 0, [0] * 32, adapter)]) for n in (1, 64, 512)]
     x, out = buffer(WIDTH), buffer(WIDTH)
     ops = [kernels.embed(weight(kernels), out, first=0, scale=1, module_id=1)]
     ops += [kernels.activate(x, activation, out) for activation in get_args(Activation)]
@@ -82,8 +81,10 @@ def run_every_job(kernels, kinds):
         experts = [weight(kernels, kind, slices=2)], [weight(kernels, kind)]
         ops.append(kernels.fused_moe(x, buffer(1), 1, *experts, "silu", out))
     ops.append(kernels.linear(x, weight(kernels, "int4", ordered=True), out))
-    for batch in batches:
-        kernels.sequence(ops)(batch)
+    for length in (1, 64, 512):
+        batch = ForwardBatch()
+        batch.add_row([0] * length, 0, [[0] * 32], adapter)
+        kernels.sequence(ops)(kernels.prepare_batch(batch))
     kernels.apply_token_bitmask(x, {0: b"1"})
     kernels.filter_logits(x, [LogitsFilter(0, 1, 1, 1, 0)])
     kernels.sample(x, [0])

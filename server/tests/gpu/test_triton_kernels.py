@@ -11,11 +11,11 @@ from graft_server.kernels.interface import (
     LogitsFilter,
     LoraWeights,
     NormWeights,
-    Row,
     TokenRows,
 )
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.reference import ReferenceKernels
+from harness.batches import Row, prepare
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
@@ -74,7 +74,7 @@ def install(kernels, *tensors):
 
 def mixed_batch(kernels, lengths, adapters):
     choices = cycle([*(install(kernels, each) for each in adapters), None])
-    return kernels.new_batch([Row([0] * n, 0, [], each) for n, each in zip(lengths, choices, strict=False)])
+    return prepare(kernels, [Row([0] * n, 0, [], each) for n, each in zip(lengths, choices, strict=False)])
 
 
 @in_turn(
@@ -181,7 +181,7 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
         kv_heads, blocks = len(bounds) - 1, iter(torch.randperm(60).tolist())
         # Powers of two, so that no division can round another way.
         scales = torch.tensor([[0.25, 2], [4, 0.5]])[:, :kv_heads] if fp8 else None
-        cache = kernels.view_cache(kernels.new_cache(60, kv_heads, size, fp8), 0, 1, scales)
+        cache = kernels.view_cache(kernels.new_cache(60, kv_heads, size, fp8), 0, scales)
         width = (bounds[-1] + 2 * kv_heads) * size
         # Whatever an earlier request left in a block must not show.
         for part in (cache.keys, cache.values):
@@ -193,8 +193,11 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
                 slots = torch.tensor([rows[-1].blocks[at // 16] * 16 + at % 16 for at in range(start)]).long()
                 earlier = (8 * exact(start, kv_heads, size)).to(part.dtype)
                 part.view(torch.uint8)[slots] = put(earlier.view(torch.uint8))
-        batch = kernels.new_batch(rows)
-        qkv, out = put(8 * exact(batch.tokens, width)), put(torch.zeros(batch.tokens + 1, bounds[-1] * size))
+        batch = prepare(kernels, rows)
+        qkv, out = (
+            put(8 * exact(batch.num_tokens, width)),
+            put(torch.zeros(batch.num_tokens + 1, bounds[-1] * size)),
+        )
         kernels.rope_and_cache(qkv, None, cache)(batch)
         kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, **settings), out)(batch)
         return out
@@ -208,7 +211,7 @@ def test_rotation(dtype, size, pairs, interleaved):
         cache, cos_sin = kernels.new_cache(3, 2, size), put(torch.empty(5, 2 * pairs))
         cache.keys.zero_(), cache.values.zero_()
         qkv = put(torch.randn(5, 7 * size))
-        batch = kernels.new_batch([Row([0] * 3, 14, [2, 0], None, 4), Row([0], 2, [1], None, 9)])
+        batch = prepare(kernels, [Row([0] * 3, 14, [2, 0], None, 4), Row([0], 2, [1], None, 9)])
         kernels.rope_cos_sin(put(torch.rand(16, pairs)), 1.2, cos_sin)(batch)
         kernels.rope_and_cache(qkv, cos_sin, cache, interleaved)(batch)
         return qkv[:, : 3 * size], cache.keys.float(), cache.values.float()
@@ -226,7 +229,7 @@ def test_the_fp8_cache_rounds_as_torch_does():
     kernels = triton_kernels(torch.float16)
     cache = kernels.new_cache(1, 1, 256, fp8=True)
     write = kernels.rope_and_cache(values.repeat(1, 3).to(DEVICE), None, cache)
-    write(kernels.new_batch([Row([0] * 4, 0, [0], None)]))
+    write(prepare(kernels, [Row([0] * 4, 0, [0], None)]))
     assert torch.equal(
         cache.values[:4, 0].cpu().float(), values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
     )
@@ -245,7 +248,7 @@ def test_pointwise(dtype, width, flag, activation):
         own_norm = LoraWeights(exact(0, width), exact(width, 0), 1, exact(width), exact(width))
         rows = TokenRows(list(range(0, 90, 3)), exact(30, width))
         adapter = install(kernels, {1: [lookup], 2: [own_norm]}, rows, rows)
-        batch = kernels.new_batch([Row([9, 79], 8, [], None), Row([3, 8, 10, 12, 78, 98], 0, [], adapter)])
+        batch = prepare(kernels, [Row([9, 79], 8, [], None), Row([3, 8, 10, 12, 78, 98], 0, [], adapter)])
         residual, embedded, normed, activated = put(torch.randn(4, 8, width))
         table = kernels.pack_weight([exact(70, width)], None, 0)
         norm = NormWeights(
@@ -303,7 +306,7 @@ def test_offsets_past_two_to_the_31():
         x, out = put(exact(3, 40)), put(torch.zeros(3, size))
         adapter = install(kernels, {1: [LoraWeights(exact(2, 40), exact(3 * size, 2), 2)]})
         table = [blocks - 1, blocks - 2] if is_far else [1, 0]
-        batch = kernels.new_batch([Row([0, 0], 0, table[:1], None), Row([0], 0, table[1:], adapter)])
+        batch = prepare(kernels, [Row([0, 0], 0, table[:1], None), Row([0], 0, table[1:], adapter)])
         ops = [
             kernels.linear(x, kernels.pack_weight([exact(3 * size, 40)], None, 1), qkv),
             kernels.qk_norm(qkv, range(size), size, NormWeights(exact(size), None, 1e-3, False, module_id=0)),

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from graft_server.distributed.parallel_state import ParallelState
-from graft_server.kernels.interface import Row
 from graft_server.kernels.selection import selector
 from graft_server.sampling.params import SamplingParams
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
+from harness.batches import Row, prepare
 from harness.checkpoints import DECODERS, every_projection, write_adapter
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import reference_model
@@ -107,8 +107,10 @@ def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny,
     assert min(ranks) < max(ranks)
     for shard, share in zip(shards, shares, strict=True):
         sizes, kernels = [], shard._kernels
-        graphs = kernels.capture_graph(lambda batch, sizes=sizes: sizes.append(batch.tokens), 4, min(ranks))
-        graphs(kernels.new_batch([Row([0], 0, [0], share)] * 3))
+        graphs = kernels.capture_graph(
+            lambda batch, sizes=sizes: sizes.append(batch.num_tokens), 4, min(ranks)
+        )
+        graphs(prepare(kernels, [Row([0], 0, [0], share)] * 3))
         assert sizes[-1] == 3
 
 

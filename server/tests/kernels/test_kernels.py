@@ -11,10 +11,10 @@ from graft_server.kernels.interface import (
     AttentionConfig,
     LoraWeights,
     NormWeights,
-    Row,
     TokenRows,
 )
 from graft_server.kernels.reference import ReferenceKernels
+from harness.batches import Row, prepare
 from harness.driver import CPU_KERNELS
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def exact(*shape):
 
 def mixed_batch(kernels, lengths, adapters):
     choices = [*(kernels.pack_adapter(AdapterTensors(each)) for each in adapters), None]
-    return kernels.new_batch([Row([0] * n, 0, [], choices[i % len(choices)]) for i, n in enumerate(lengths)])
+    return prepare(kernels, [Row([0] * n, 0, [], choices[i % len(choices)]) for i, n in enumerate(lengths)])
 
 
 @seeded
@@ -118,12 +118,10 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
         # Whatever an earlier request left in a block must not show.
         qkv.fill_(torch.nan)
         for table in tables:
-            write(kernels.new_batch([Row([0] * 600, 0, table, None)]))
+            write(prepare(kernels, [Row([0] * 600, 0, table, None)]))
         for step in ([(0, start + 1, table) for start, _, table in rows], rows):
             qkv.copy_(8 * exact(*qkv.shape))
-            batch = kernels.new_batch(
-                [Row([0] * length, start, table, None) for start, length, table in step]
-            )
+            batch = prepare(kernels, [Row([0] * length, start, table, None) for start, length, table in step])
             write(batch)
         kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, window), out)(batch)
         return out
@@ -142,8 +140,8 @@ def test_pointwise(name, dtype, width, tokens, flag, activation):
         rows = TokenRows(list(range(0, 99, 3)), exact(33, width).to(dtype))
         adapter = kernels.pack_adapter(AdapterTensors({1: [lookup], 2: [own_norm]}, rows, rows))
         ids = torch.randint(0, 99, (tokens + 1,)).tolist()
-        batch = kernels.new_batch(
-            [Row(ids[: tokens // 2], 5, [], None), Row(ids[tokens // 2 : -1], 0, [], adapter)]
+        batch = prepare(
+            kernels, [Row(ids[: tokens // 2], 5, [], None), Row(ids[tokens // 2 : -1], 0, [], adapter)]
         )
         residual, embedded, normed, activated = torch.randn(4, tokens, width)
         table = kernels.pack_weight([exact(70, width)], None, 0)
@@ -176,4 +174,4 @@ def test_a_step_out_of_bounds_is_an_error_and_no_stray_write(name, row, message)
     kernels = CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=1)
     op = kernels.rope_and_cache(torch.zeros(20, 24), torch.zeros(30, 8), kernels.new_cache(2, 1, 8))
     with pytest.raises(ValueError, match=message):
-        op(kernels.new_batch([row]))
+        op(prepare(kernels, [row]))

@@ -6,10 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
-from graft_server.kernels.interface import AttentionConfig, Row
+from graft_server.kernels.interface import AttentionConfig
 from graft_server.kernels.quantized import BITS, CODE_VALUES, ZERO_TYPES
 from graft_server.kernels.reference import ReferenceKernels
 from graft_server.weights.quantization.unpacked import UnpackedMatrix
+from harness.batches import Row, prepare
 from harness.driver import CPU_KERNELS
 
 pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
@@ -50,7 +51,7 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     kernels = CpuKernels(name.removeprefix("cpu-"), dtype, threads=2)
     x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
     weight = kernels.pack_weight([torch.zeros(outputs, share.inputs), share], bias, 0)
-    kernels.linear(x, weight, out)(kernels.new_batch([Row([0] * rows, 0, [], None)]))
+    kernels.linear(x, weight, out)(prepare(kernels, [Row([0] * rows, 0, [], None)]))
     # NF4's values are held in 16 bits.
     tolerance = 3e-3 if kind == "nf4" else 1e-4
     torch.testing.assert_close(
@@ -73,7 +74,7 @@ def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):
             kernels.rope_and_cache(qkv, None, cache),
             kernels.attention(qkv, cache, AttentionConfig((0, 1), 1, sliding_window=1), out),
         ]
-        kernels.sequence(ops)(kernels.new_batch([Row([0] * len(values), 0, [3, 1, 0, 2], None)]))
+        kernels.sequence(ops)(prepare(kernels, [Row([0] * len(values), 0, [3, 1, 0, 2], None)]))
         assert torch.equal(out, values.clamp(-448, 448).to(torch.float8_e4m3fn).float())
 
 
@@ -96,13 +97,13 @@ def test_an_fp8_cache_with_scales_holds_what_would_saturate_or_vanish_without(na
         ReferenceKernels(qkv.device, torch.float32),
     ):
         cache, out = (
-            kernels.view_cache(kernels.new_cache(3, 2, 20, fp8=True), 0, 1, scales),
+            kernels.view_cache(kernels.new_cache(3, 2, 20, fp8=True), 0, scales),
             torch.empty(40, 40),
         )
         ops = [
             kernels.rope_and_cache(qkv, None, cache),
             kernels.attention(qkv, cache, AttentionConfig((0, 1, 2), 0.2), out),
         ]
-        kernels.sequence(ops)(kernels.new_batch([Row([0] * 40, 0, [2, 0, 1], None)]))
+        kernels.sequence(ops)(prepare(kernels, [Row([0] * 40, 0, [2, 0, 1], None)]))
         errors = (out.view(40, 2, 20).transpose(0, 1) - expected) / scales[1, :, None, None]
         assert errors.abs().max() < 1e-3

@@ -4,36 +4,35 @@ import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.cpu.native import Adapter, Batch, Cache, Engine, Linear, Program
 from graft_server.kernels.interface import (
     Activation,
-    Adapter,
     AdapterTensors,
     AttentionConfig,
-    Batch,
-    Cache,
+    BackendOp,
     LogitsFilter,
     LoraWeights,
     NormWeights,
-    Op,
     PendingSamples,
-    Row,
-    Weight,
 )
 from graft_server.kernels.quantized import CODE_VALUES, Quantized
 from graft_server.kernels.reference import in_order, sampling
+
+Op: TypeAlias = BackendOp[Batch]
 
 
 @dataclass(frozen=True)
 class NativeOp:
     """Runs without the GIL, so an adapter can load meanwhile and neither waits for the other."""
 
-    engine: Any
-    program: Any
+    engine: Engine
+    program: Program
 
     def __call__(self, batch: Batch) -> None:
         self.program.run(self.engine, batch)
@@ -47,34 +46,42 @@ class CpuKernels:
         self.name = f"cpu-{variant}"
         self._dtype = dtype
         self._native = importlib.import_module(f"{__package__}._{variant}")
-        self._engine = self._native.Engine(threads, dtype == torch.bfloat16)
+        self._engine: Engine = self._native.Engine(threads, dtype == torch.bfloat16)
 
     def pack_weight(
         self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
-    ) -> Weight:
-        return self._native.Linear(self._engine, list(map(self._source, slices)), _numbers(bias), module_id)
+    ) -> Linear:
+        packed: Linear = self._native.Linear(
+            self._engine, list(map(self._source, slices)), _numbers(bias), module_id
+        )
+        return packed
 
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
         loras = [(module_id, *_stack(slices)) for module_id, slices in tensors.loras.items()]
         tables = [each and (each.ids, each.rows.contiguous()) for each in (tensors.embedding, tensors.head)]
-        return self._native.Adapter(loras, *tables)
+        packed: Adapter = self._native.Adapter(loras, *tables)
+        return packed
 
     def upload_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> Cache:
         element = self._native.Type["float8" if fp8 else str(self._dtype).removeprefix("torch.")]
-        return self._native.Cache(element, blocks, kv_heads, head_size)
+        cache: Cache = self._native.Cache(element, blocks, kv_heads, head_size)
+        return cache
 
-    def view_cache(self, cache: Cache, group: int, groups: int, scales: Tensor | None = None) -> Cache:
-        view = cache.view(group, groups)
+    def view_cache(self, cache: Cache, group: int, scales: Tensor | None = None) -> Cache:
+        view = cache.view(group)
         if scales is not None:
             view.set_scales(*scales.tolist())
         return view
 
-    def new_batch(self, rows: Sequence[Row]) -> Batch:
-        # A list of its own: the batch keeps it, and through it the adapters, alive.
-        return self._native.Batch(list(rows))
+    def resize_cache(self, cache: Cache, blocks: int) -> None:
+        raise NotImplementedError("The native kernels' caches keep the size that they were loaded with.")
+
+    def prepare_batch(self, batch: ForwardBatch[Adapter]) -> Batch:
+        prepared: Batch = self._native.Batch(batch)
+        return prepared
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         joined: list[Op] = []
@@ -92,7 +99,7 @@ class CpuKernels:
     def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
         return op
 
-    def embed(self, table: Weight, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
+    def embed(self, table: Linear, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
         return self._bind("embed", table, first, module_id, scale, out)
 
     def norm(
@@ -119,7 +126,7 @@ class CpuKernels:
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
         return self._bind("add", x, gate, out)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor) -> Op:
+    def linear(self, x: Tensor, weight: Linear, out: Tensor) -> Op:
         return self._bind("linear", x, weight, out)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
@@ -151,8 +158,8 @@ class CpuKernels:
         x: Tensor,
         scores: Tensor,
         top_k: int,
-        gate_up: Sequence[Weight],
-        down: Sequence[Weight],
+        gate_up: Sequence[Linear],
+        down: Sequence[Linear],
         activation: Activation,
         out: Tensor,
         renormalize: bool = True,

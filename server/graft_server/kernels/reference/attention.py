@@ -22,7 +22,6 @@ class PagedCache:
     # float32 [2, KV heads]: what the keys and the values are held divided by. Ones, unless they are FP8.
     scales: Tensor
     group: int = 0
-    groups: int = 1
 
     def __post_init__(self) -> None:
         self.scales = self.scales.contiguous().to(self.keys.device)
@@ -39,8 +38,8 @@ class PagedCache:
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
-    def view(self, group: int, groups: int, scales: Tensor | None) -> "PagedCache":
-        return PagedCache(self.memory, self.scales if scales is None else scales, group, groups)
+    def view(self, group: int, scales: Tensor | None) -> "PagedCache":
+        return PagedCache(self.memory, self.scales if scales is None else scales, group)
 
     def resize(self, blocks: int) -> None:
         """Forgets what it held. Its views and the ops that are bound to them follow; graphs do not."""

@@ -2,21 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
     BLOCK_SIZE,
     Activation,
     AdapterTensors,
     AttentionConfig,
-    Batch,
+    BackendOp,
+    BatchT,
     LogitsFilter,
     NormWeights,
-    Op,
     PendingSamples,
-    Row,
 )
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import sampling
@@ -28,6 +29,7 @@ from graft_server.kernels.reference.attention import (
     attend,
     saturating_cast,
 )
+from graft_server.kernels.reference.batch import ReferenceBatch
 from graft_server.kernels.reference.linear import (
     DenseWeight,
     QuantizedWeight,
@@ -39,44 +41,15 @@ from graft_server.kernels.reference.linear import (
 )
 from graft_server.kernels.reference.norm import normalize
 
+Op: TypeAlias = BackendOp[ReferenceBatch]
 
-def in_order(ops: Sequence[Op]) -> Op:
-    def run(batch: Batch) -> None:
+
+def in_order(ops: Sequence[BackendOp[BatchT]]) -> BackendOp[BatchT]:
+    def run(batch: BatchT) -> None:
         for op in ops:
             op(batch)
 
     return run
-
-
-class ReferenceBatch:
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
-        self.rows = rows
-        self.lengths = [len(row.tokens) for row in rows]
-        self.tokens = sum(self.lengths)
-        self.ids = torch.tensor([token for row in rows for token in row.tokens], device=device)
-        self.positions = torch.cat([torch.arange(len(row.tokens)) + row.start for row in rows]).to(device)
-        self.prompt_lengths = torch.tensor(
-            [row.prompt_length for row in rows for _ in row.tokens], device=device
-        )
-        self._slots: dict[int, list[Tensor]] = {}
-        owners = [row.adapter for row in rows for _ in row.tokens]
-        self.adapter_masks = [
-            (adapter, torch.tensor([owner is adapter for owner in owners], device=device))
-            for adapter in dict.fromkeys(owners)
-            if adapter is not None
-        ]
-
-    def slots(self, cache: PagedCache) -> list[Tensor]:
-        """For each row, where all of its tokens so far are in the cache."""
-        if cache.group not in self._slots:
-            self._slots[cache.group] = [_slots(row, cache).to(self.ids.device) for row in self.rows]
-        return self._slots[cache.group]
-
-
-def _slots(row: Row, cache: PagedCache) -> Tensor:
-    blocks = torch.tensor(row.blocks[cache.group :: cache.groups], dtype=torch.long)
-    slots = blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)
-    return slots.flatten()[: row.start + len(row.tokens)]
 
 
 class ReferenceKernels:
@@ -112,13 +85,14 @@ class ReferenceKernels:
         both = torch.empty(2, blocks * BLOCK_SIZE, kv_heads, head_size, dtype=dtype, device=self.device)
         return PagedCache(CacheMemory(both.unbind()), torch.ones(2, kv_heads))
 
-    def view_cache(
-        self, cache: PagedCache, group: int, groups: int, scales: Tensor | None = None
-    ) -> PagedCache:
-        return cache.view(group, groups, scales)
+    def view_cache(self, cache: PagedCache, group: int, scales: Tensor | None = None) -> PagedCache:
+        return cache.view(group, scales)
 
-    def new_batch(self, rows: Sequence[Row]) -> ReferenceBatch:
-        return ReferenceBatch(rows, self.device)
+    def resize_cache(self, cache: PagedCache, blocks: int) -> None:
+        cache.resize(blocks)
+
+    def prepare_batch(self, batch: ForwardBatch[ReferenceAdapter]) -> ReferenceBatch:
+        return ReferenceBatch(batch, self.device)
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         return in_order(ops)
@@ -127,11 +101,13 @@ class ReferenceKernels:
         return op
 
     def embed(
-        self, table: DenseWeight, out: Tensor, *, first: int, scale: float, module_id: int | None
+        self, table: ReferenceWeight, out: Tensor, *, first: int, scale: float, module_id: int | None
     ) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            ids = batch.positions if module_id is None else batch.ids
-            out[: batch.tokens] = embed_with_lora(ids, table, first, module_id, batch.adapter_masks) * scale
+            ids = batch.positions if module_id is None else batch.token_ids
+            out[: batch.num_tokens] = (
+                embed_with_lora(ids, table, first, module_id, batch.adapter_masks) * scale
+            )
 
         return run
 
@@ -141,10 +117,10 @@ class ReferenceKernels:
         norm = self._on_device(norm)
 
         def run(batch: ReferenceBatch) -> None:
-            x = residual[: batch.tokens]
+            x = residual[: batch.num_tokens]
             if delta is not None:
-                x += delta_scale * delta[: batch.tokens]
-            out[: batch.tokens] = normalize(x, x.shape[1], norm, batch.adapter_masks)
+                x += delta_scale * delta[: batch.num_tokens]
+            out[: batch.num_tokens] = normalize(x, x.shape[1], norm, batch.adapter_masks)
 
         return run
 
@@ -152,35 +128,35 @@ class ReferenceKernels:
         norm = self._on_device(norm)
 
         def run(batch: ReferenceBatch) -> None:
-            own = x[: batch.tokens, columns.start : columns.stop]
+            own = x[: batch.num_tokens, columns.start : columns.stop]
             own.copy_(normalize(own, head_size, norm, batch.adapter_masks))
 
         return run
 
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            used = slice(batch.tokens)
+            used = slice(batch.num_tokens)
             out[used] += x[used] if gate is None else x[used] * gate[used, :1].sigmoid()
 
         return run
 
     def linear(self, x: Tensor, weight: ReferenceWeight, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            out[: batch.tokens] = linear_with_lora(x[: batch.tokens], weight, batch.adapter_masks)
+            out[: batch.num_tokens] = linear_with_lora(x[: batch.num_tokens], weight, batch.adapter_masks)
 
         return run
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            out[: batch.tokens] = activate(x[: batch.tokens], activation, gated=x.shape != out.shape)
+            out[: batch.num_tokens] = activate(x[: batch.num_tokens], activation, gated=x.shape != out.shape)
 
         return run
 
     def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            lengths = torch.maximum(batch.prompt_lengths, batch.positions + 1).clamp(max=len(inv_freq))
+            lengths = torch.maximum(batch.prompt_lens, batch.positions + 1).clamp(max=len(inv_freq))
             theta = batch.positions[:, None].float() * inv_freq[lengths - 1]
-            out[: batch.tokens] = torch.cat([theta.cos(), theta.sin()], dim=1) * attention_scaling
+            out[: batch.num_tokens] = torch.cat([theta.cos(), theta.sin()], dim=1) * attention_scaling
 
         return run
 
@@ -190,11 +166,11 @@ class ReferenceKernels:
         _, kv_heads, head_size = cache.keys.shape
 
         def run(batch: ReferenceBatch) -> None:
-            heads = qkv[: batch.tokens].view(batch.tokens, -1, head_size)
+            heads = qkv[: batch.num_tokens].view(batch.num_tokens, -1, head_size)
             if cos_sin is not None:
-                apply_rope(heads[:, :-kv_heads], cos_sin[: batch.tokens], interleaved)
-            rows = zip(batch.slots(cache), batch.rows, strict=True)
-            slots = torch.cat([own[row.start :] for own, row in rows])
+                apply_rope(heads[:, :-kv_heads], cos_sin[: batch.num_tokens], interleaved)
+            rows = zip(batch.slots(cache.group), batch.query_lens, strict=True)
+            slots = torch.cat([own[len(own) - new :] for own, new in rows])
             keys, values = (heads[:, -2 * kv_heads :] / cache.scales.view(-1, 1)).chunk(2, dim=1)
             cache.keys[slots] = saturating_cast(keys, cache.keys.dtype)
             cache.values[slots] = saturating_cast(values, cache.values.dtype)
@@ -203,9 +179,11 @@ class ReferenceKernels:
 
     def attention(self, qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            queries = qkv[: batch.tokens, : out.shape[1]].view(batch.tokens, config.head_bounds[-1], -1)
-            rows = zip(torch.split(queries, batch.lengths), batch.slots(cache), strict=True)
-            out[: batch.tokens] = torch.cat(
+            queries = qkv[: batch.num_tokens, : out.shape[1]].view(
+                batch.num_tokens, config.head_bounds[-1], -1
+            )
+            rows = zip(torch.split(queries, batch.query_lens), batch.slots(cache.group), strict=True)
+            out[: batch.num_tokens] = torch.cat(
                 [attend(own, slots, cache, config) for own, slots in rows]
             ).flatten(1)
 
@@ -225,7 +203,7 @@ class ReferenceKernels:
         experts = list(zip(gate_up, down, strict=True))
 
         def run(batch: ReferenceBatch) -> None:
-            used = slice(batch.tokens)
+            used = slice(batch.num_tokens)
             out[used] = fused_moe(
                 x[used], scores[used], top_k, experts, activation, batch.adapter_masks, renormalize
             )

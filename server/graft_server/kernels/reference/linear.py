@@ -62,7 +62,7 @@ def linear_with_lora(x: Tensor, weight: ReferenceWeight, adapter_masks: AdapterM
 
 
 def embed_with_lora(
-    ids: Tensor, table: DenseWeight, first: int, module_id: int | None, adapter_masks: AdapterMasks
+    ids: Tensor, table: ReferenceWeight, first: int, module_id: int | None, adapter_masks: AdapterMasks
 ) -> Tensor:
     entries = (ids - first).clamp(0, len(table.matrix) - 1)
     y = table.matrix[entries].float()

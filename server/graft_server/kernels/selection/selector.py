@@ -8,7 +8,7 @@ import torch
 from graft_common.errors import RefusalError, first_line
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.cpu.variants import runnable_variants
-from graft_server.kernels.interface import Kernels
+from graft_server.kernels.interface import Kernels, opaque
 from graft_server.kernels.reference import ReferenceKernels
 from graft_server.kernels.selection.candidates import DeviceTraits, candidates
 from graft_server.kernels.selection.self_test import self_test
@@ -40,16 +40,18 @@ def choose_kernels(
 
     def build(name: str) -> Kernels:
         if name.startswith("cpu-"):
-            return CpuKernels(name.removeprefix("cpu-"), dtype, threads)
+            return opaque(CpuKernels(name.removeprefix("cpu-"), dtype, threads))
         from graft_server.kernels.triton.backend import TritonKernels
         from graft_server.kernels.triton.tiles import Tiles
 
-        return TritonKernels(device, Tiles(dtype, traits.shared_memory, traits.interpreted), moe_kernel)
+        return opaque(
+            TritonKernels(device, Tiles(dtype, traits.shared_memory, traits.interpreted), moe_kernel)
+        )
 
     for name in suited.names:
         if name == "reference":
             faults += ["The slower reference back end is used."] * bool(faults)
-            return BackendChoice(ReferenceKernels(device, dtype), dtype, faults + suited.notices)
+            return BackendChoice(opaque(ReferenceKernels(device, dtype)), dtype, faults + suited.notices)
         try:
             kernels = build(name)
             fault = self_test(kernels, dtype)

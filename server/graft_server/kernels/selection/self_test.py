@@ -3,15 +3,17 @@
 import torch
 from torch import Tensor
 
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
+    Adapter,
     AdapterTensors,
     AttentionConfig,
     Kernels,
     LogitsFilter,
     LoraWeights,
     NormWeights,
-    Row,
     Weight,
+    opaque,
 )
 from graft_server.kernels.quantized import BITS, GROUP_UNIT, Quantized, QuantType
 from graft_server.kernels.reference import ReferenceKernels
@@ -22,7 +24,7 @@ WIDTH, HEAD_SIZE, TOKENS, EXPERTS = 80, 20, 28, 3
 def self_test(kernels: Kernels, dtype: torch.dtype) -> str | None:
     """Says which kernel first gives a wrong result, if any does."""
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
-    expected = _results(ReferenceKernels(kernels.device, dtype))
+    expected = _results(opaque(ReferenceKernels(kernels.device, dtype)))
     for name, result in _results(kernels).items():
         error = float((result - expected[name]).norm() / expected[name].norm())
         if not error < tolerance:
@@ -56,12 +58,11 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
 
     lora = LoraWeights(matrix(5, WIDTH), matrix(WIDTH, 5), scale=2)
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [lora, None]})))
+    batch: ForwardBatch[Adapter] = ForwardBatch()
+    batch.add_row(range(20), 0, [[2, 0]], adapter)
+    batch.add_row(range(7), 0, [[1]])
     # A row of one token takes the decoding kernels.
-    rows = [
-        Row(list(range(20)), 0, [2, 0], adapter),
-        Row(list(range(7)), 0, [1], None),
-        Row([7], 7, [1], None),
-    ]
+    batch.add_row([7], 7, [[1]])
     wide, square = experts(2, first_module_id=1), experts(1, first_module_id=1 + EXPERTS)
     x, qkv, norm = (
         buffer(WIDTH),
@@ -90,9 +91,9 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
             kernels.rope_and_cache(qkv, cos_sin, cache),
             kernels.attention(qkv, cache, config, result(name)),
         ]
-    kernels.sequence(ops)(kernels.new_batch(rows))
+    kernels.sequence(ops)(kernels.prepare_batch(batch))
     kernels.linear(x, wide[0], result("decoding linear", 2 * WIDTH))(
-        kernels.new_batch([Row([0], 0, [], adapter)])
+        kernels.prepare_batch(ForwardBatch.one_token_each([adapter]))
     )
 
     logits = buffer(WIDTH)

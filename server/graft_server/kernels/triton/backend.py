@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from graft_common.errors import RefusalError
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
     Activation,
     AdapterTensors,
     AttentionConfig,
+    BackendOp,
     LogitsFilter,
     NormWeights,
-    Op,
     PendingSamples,
-    Row,
 )
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order
@@ -34,6 +35,8 @@ from graft_server.kernels.triton.ops.rope import rope_and_cache
 from graft_server.kernels.triton.ops.routing import route
 from graft_server.kernels.triton.tiles import Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
+
+Op: TypeAlias = BackendOp[TritonBatch]
 
 
 class TritonKernels:
@@ -68,14 +71,15 @@ class TritonKernels:
             )
         return ReferenceKernels(self.device, self._tiles.dtype).new_cache(blocks, kv_heads, head_size, fp8)
 
-    def view_cache(
-        self, cache: PagedCache, group: int, groups: int, scales: Tensor | None = None
-    ) -> PagedCache:
-        self._shared.cache_groups = groups
-        return cache.view(group, groups, scales)
+    def view_cache(self, cache: PagedCache, group: int, scales: Tensor | None = None) -> PagedCache:
+        self._shared.cache_groups = max(self._shared.cache_groups, group + 1)
+        return cache.view(group, scales)
 
-    def new_batch(self, rows: Sequence[Row]) -> TritonBatch:
-        return TritonBatch(rows, self._shared)
+    def resize_cache(self, cache: PagedCache, blocks: int) -> None:
+        cache.resize(blocks)
+
+    def prepare_batch(self, batch: ForwardBatch[FlatAdapter]) -> TritonBatch:
+        return TritonBatch(batch, self._shared)
 
     def sequence(self, ops: Sequence[Op]) -> Op:
         return in_order(ops)
@@ -209,6 +213,6 @@ class TritonKernels:
 
 
 def _used(buffer: Tensor, batch: TritonBatch) -> Tensor:
-    if batch.tokens > len(buffer):
+    if batch.num_tokens > len(buffer):
         raise ValueError("the step has more tokens than its buffers")
-    return buffer[: batch.tokens]
+    return buffer[: batch.num_tokens]

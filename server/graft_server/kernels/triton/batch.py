@@ -1,9 +1,9 @@
 """What kernels need to know about a step's rows, as int64 tables on the device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import BLOCK_SIZE, Row
+from graft_server.kernels.batch import BASE_MODEL, ForwardBatch
+from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.transfer import pinned, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
 from graft_server.kernels.triton.tiles import MIN_ROWS, Tiles
@@ -44,25 +45,26 @@ class SharedState:
     tiles: Tiles
     # The tokens that the last step sampled.
     sampled_tokens: Tensor
+    # Up to the last that some layer on this device belongs to.
     cache_groups: int = 1
 
 
 class TritonBatch:
-    def __init__(self, rows: Sequence[Row], shared: SharedState) -> None:
-        self.rows = rows
+    def __init__(self, batch: ForwardBatch[FlatAdapter], shared: SharedState) -> None:
+        self._batch = batch
         self.shared = shared
-        *self._firsts, self.tokens = accumulate((len(row.tokens) for row in rows), initial=0)
+        self.num_tokens = len(batch.token_ids)
+        self.is_decode = self.num_tokens == len(batch.seq_lens)
         # These two let a step skip the modules that no adapter changes, and size its scratch memory.
         self.module_mask = self.rank = 0
-        self._adapters: dict[FlatAdapter, list[int]] = {}
-        for first, row in zip(self._firsts, rows, strict=True):
-            if row.adapter:
-                self._adapters.setdefault(row.adapter, []).extend(range(first, first + len(row.tokens)))
-                self.module_mask, self.rank = (
-                    self.module_mask | row.adapter.module_mask,
-                    max(self.rank, row.adapter.rank),
-                )
-        self.has_its_blocks = all(_has_its_blocks(row, shared.cache_groups) for row in rows)
+        for adapter in batch.adapters:
+            self.module_mask |= adapter.module_mask
+            self.rank = max(self.rank, adapter.rank)
+        self.uneven = any(adapter.uneven for adapter in batch.adapters)
+        self.has_its_blocks = all(
+            len(tables) >= shared.cache_groups and seq_len <= len(tables[0]) * BLOCK_SIZE
+            for tables, seq_len in zip(batch.block_tables, batch.seq_lens, strict=True)
+        )
         self._prefills: dict[int, Tensor | None] = {}
 
     @cached_property
@@ -72,7 +74,7 @@ class TritonBatch:
     def write_tables(self, padded_to: int = 0, into: Tensor | None = None) -> Tables:
         """One copy to the device. With padding, every table has that many entries, whatever the rows."""
         tokens, decodes = self._token_entries(), list(self._spans(1, decode=True))
-        group_tokens = self.shared.tiles.rows(MIN_ROWS, padded_to or self.tokens)
+        group_tokens = self.shared.tiles.rows(MIN_ROWS, padded_to or self.num_tokens)
         groups = self._group_entries(group_tokens)
         sections = [
             _table(tokens, PADDING, padded_to),
@@ -104,31 +106,50 @@ class TritonBatch:
 
     @cached_property
     def _blocks(self) -> Tensor:
-        blocks = np.fromiter(chain.from_iterable(row.blocks for row in self.rows), np.int32)
+        """[the rows' blocks end to end, cache groups], so that one address serves all groups of a row."""
+        rows = self._batch.block_tables if self.has_its_blocks else []
+        blocks = np.empty((sum(len(tables[0]) for tables in rows), self.shared.cache_groups), np.int32)
+        for group in range(self.shared.cache_groups):
+            blocks[:, group] = np.fromiter(chain.from_iterable(tables[group] for tables in rows), np.int32)
         return upload(torch.from_numpy(blocks), self.shared.device)
 
+    @cached_property
+    def _rows(self) -> list[tuple[int, int, int]]:
+        """The first token of each, the end of its tokens, and the address of its blocks."""
+        rows, address = [], self._blocks.data_ptr()
+        entry_bytes = self._blocks.itemsize * self.shared.cache_groups
+        for (first, end), tables in zip(
+            pairwise(self._batch.query_start_loc), self._batch.block_tables, strict=True
+        ):
+            rows.append((first, end, address))
+            if self.has_its_blocks:
+                address += entry_bytes * len(tables[0])
+        return rows
+
     def _spans(self, max_tokens: int, decode: bool) -> Iterator[tuple[int, ...]]:
-        address = self._blocks.data_ptr()
-        for first, row in zip(self._firsts, self.rows, strict=True):
-            length = len(row.tokens)
-            for done in range(0, length, max_tokens) if (length == 1) == decode else ():
-                count = min(max_tokens, length - done)
-                yield first + done, count, row.start + done, row.start + length, address
-            address += self._blocks.itemsize * len(row.blocks)
+        for (first, end, address), seq_len in zip(self._rows, self._batch.seq_lens, strict=True):
+            for token in range(first, end, max_tokens) if (end - first == 1) == decode else ():
+                yield token, min(max_tokens, end - token), seq_len - (end - token), seq_len, address
 
     def _token_entries(self) -> list[tuple[int, ...]]:
-        entries, address = [], self._blocks.data_ptr()
-        for row in self.rows:
-            adapter = (row.adapter.address(), row.adapter.num_modules) if row.adapter else (0, 0)
-            for position, token in enumerate(row.tokens, row.start):
-                entries.append((token, position, address, row.prompt_length, *adapter))
-            address += self._blocks.itemsize * len(row.blocks)
-        return entries
+        batch = self._batch
+        adapters = {index: (each.address(), each.num_modules) for each, index in batch.adapters.items()}
+        adapters[BASE_MODEL] = (0, 0)
+        rows = zip(self._rows, batch.prompt_lens, batch.adapter_indices, strict=True)
+        return [
+            (batch.token_ids[token], batch.positions[token], address, prompt_len, *adapters[index])
+            for (first, end, address), prompt_len, index in rows
+            for token in range(first, end)
+        ]
 
     def _group_entries(self, size: int) -> list[tuple[int, ...]]:
+        members: list[list[int]] = [[] for _ in self._batch.adapters]
+        for (first, end, _), index in zip(self._rows, self._batch.adapter_indices, strict=True):
+            if index != BASE_MODEL:
+                members[index] += range(first, end)
         return [
             (adapter.address(), adapter.num_modules, *(tokens[first : first + size] + [-1] * size)[:size])
-            for adapter, tokens in self._adapters.items()
+            for adapter, tokens in zip(self._batch.adapters, members, strict=True)
             for first in range(0, len(tokens), size)
         ]
 
@@ -137,10 +158,6 @@ class TritonBatch:
         if len(places):
             pairs = upload(torch.from_numpy(np.stack([places, ~host_ids[places]])), ids.device)
             ids.index_copy_(0, pairs[0], self.shared.sampled_tokens.index_select(0, pairs[1]))
-
-
-def _has_its_blocks(row: Row, groups: int) -> bool:
-    return row.start + len(row.tokens) <= len(row.blocks) // groups * BLOCK_SIZE
 
 
 def _table(entries: list[tuple[int, ...]], padding: tuple[int, ...], padded_to: int) -> np.ndarray:

@@ -11,7 +11,8 @@ from functools import partial
 import torch
 
 from graft_common.errors import RefusalError, first_line
-from graft_server.kernels.interface import Op
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.interface import BackendOp
 from graft_server.kernels.triton.batch import SharedState, TritonBatch
 
 ALL_MODULES = -1
@@ -24,33 +25,39 @@ def graph_sizes(max_rows: int) -> list[int]:
 
 class CudaGraphRunner:
     def __init__(
-        self, op: Op, shared: SharedState, max_rows: int, max_rank: int, expert_modules: int
+        self,
+        op: BackendOp[TritonBatch],
+        shared: SharedState,
+        max_rows: int,
+        max_rank: int,
+        expert_modules: int,
     ) -> None:
         self._op = op
         self._max_rank = max_rank
         self._sizes = graph_sizes(max_rows)
         # Each launch costs time even with nothing to do, so steps without adapters have graphs without them.
         self._module_masks = list(dict.fromkeys([0, ~expert_modules, ALL_MODULES]))
-        self._tables = {size: TritonBatch([], shared).write_tables(padded_to=size) for size in self._sizes}
+        self._tables = {
+            size: TritonBatch(ForwardBatch(), shared).write_tables(padded_to=size) for size in self._sizes
+        }
         self._replays: dict[tuple[int, int], Callable[[], None]] = {}
         capturer = _GraphCapturer() if shared.device.type == "cuda" else None
         # The largest goes first, so that the others fit in its scratch memory.
         for size in reversed(self._sizes):
             for mask in reversed(self._module_masks):
-                blank = TritonBatch([], shared)
-                blank.tokens, blank.module_mask, blank.rank = size, mask, max_rank
+                blank = TritonBatch(ForwardBatch(), shared)
+                blank.num_tokens, blank.module_mask, blank.rank = size, mask, max_rank
                 blank.tables = self._tables[size]
                 run = partial(op, blank)
                 self._replays[size, mask] = capturer.capture(run) if capturer else run
 
     def __call__(self, batch: TritonBatch) -> None:
-        decodes = batch.has_its_blocks and all(len(row.tokens) == 1 for row in batch.rows)
+        fits = batch.num_tokens <= self._sizes[-1] and batch.rank <= self._max_rank
         # All ranks must choose alike, or their collectives would differ in size.
-        uneven = any(row.adapter and row.adapter.uneven for row in batch.rows)
-        if not decodes or uneven or batch.tokens > self._sizes[-1] or batch.rank > self._max_rank:
+        if not (fits and batch.is_decode and batch.has_its_blocks) or batch.uneven:
             self._op(batch)
             return
-        size = next(size for size in self._sizes if size >= batch.tokens)
+        size = next(size for size in self._sizes if size >= batch.num_tokens)
         mask = next(mask for mask in self._module_masks if not batch.module_mask & ~mask)
         batch.write_tables(padded_to=size, into=self._tables[size].whole)
         self._replays[size, mask]()

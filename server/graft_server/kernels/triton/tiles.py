@@ -1,7 +1,7 @@
 """How much work each program of a kernel takes. Fixed tables: tuning at run time would stall steps."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     stages: int
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 

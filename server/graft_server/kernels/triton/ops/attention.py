@@ -59,7 +59,7 @@ class Attention:
 
     def __call__(self, batch: TritonBatch) -> None:
         tiles, size = batch.shared.tiles, self.cache.keys.shape[2]
-        tile = tiles.attention(size, max(MIN_ROWS + 1, batch.tokens * self.max_run))
+        tile = tiles.attention(size, max(MIN_ROWS + 1, batch.num_tokens * self.max_run))
         if (prefills := batch.prefills(tile.rows // self.max_run)) is not None:
             self._launch(batch, prefills, tile, self.out, None, splits=1)
         decodes = batch.tables.decodes
@@ -83,7 +83,7 @@ class Attention:
         config = self.config
         _paged_attention[(len(spans), len(self.runs), splits)](
             *(self.qkv, self.qkv.stride(0), *cache_tensors(self.cache), *self.cache.keys.shape),
-            *(self.cache.group, self.cache.groups),
+            *(self.cache.group, batch.shared.cache_groups),
             *(spans, self.runs, self.max_run, config.head_bounds[-1], splits, out, out.stride(0), weights),
             *(
                 float(config.scale),

@@ -19,7 +19,7 @@ def rope_and_cache(
     rotary = (qkv, 0) if cos_sin is None else (cos_sin, cos_sin.shape[1] // 2)
     _rope_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
         *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *rotary, int(interleaved)),
-        *(*cache_tensors(cache), *cache.keys.shape, cache.group, cache.groups, rows, pairs),
+        *(*cache_tensors(cache), *cache.keys.shape, cache.group, batch.shared.cache_groups, rows, pairs),
     )
 
 

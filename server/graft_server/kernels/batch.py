@@ -1,0 +1,69 @@
+"""The one description of a step, which the runner builds and every back end reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Generic, TypeAlias, TypeVar
+
+AdapterT = TypeVar("AdapterT")
+
+# A sequence's block ids, for each cache group. All groups have the same number.
+BlockTables: TypeAlias = Sequence[Sequence[int]]
+
+BASE_MODEL = -1
+
+
+@dataclass(slots=True)
+class ForwardBatch(Generic[AdapterT]):
+    """A step's tokens end to end, in rows. A row is consecutive tokens of one sequence and one adapter.
+
+    Back ends read the fields by name, so a new one touches only the kernels that need it.
+    """
+
+    # For each token. An async back end also takes ~n for the token that `sample` last kept at n.
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+
+    # Row r has tokens [query_start_loc[r], query_start_loc[r + 1]).
+    query_start_loc: list[int] = field(default_factory=lambda: [0])
+    # For each row. Its sequence's length counts the row's own tokens.
+    seq_lens: list[int] = field(default_factory=list)
+    # Some kinds of RoPE depend on these.
+    prompt_lens: list[int] = field(default_factory=list)
+    block_tables: list[BlockTables] = field(default_factory=list)
+    # Into `adapters`, or BASE_MODEL.
+    adapter_indices: list[int] = field(default_factory=list)
+
+    # Each of the step's adapters with its index, in that order.
+    adapters: dict[AdapterT, int] = field(default_factory=dict)
+
+    @staticmethod
+    def one_token_each(adapters: Sequence[AdapterT | None]) -> "ForwardBatch[AdapterT]":
+        """For ops that read nothing of a token but its adapter."""
+        rows, known = len(adapters), dict[AdapterT, int]()
+        indices = [BASE_MODEL if each is None else known.setdefault(each, len(known)) for each in adapters]
+        zeros = [0] * rows
+        return ForwardBatch(
+            zeros, zeros[:], list(range(rows + 1)), [1] * rows, zeros[:], [()] * rows, indices, known
+        )
+
+    def add_row(
+        self,
+        token_ids: Sequence[int],
+        start: int,
+        block_tables: BlockTables = (),
+        adapter: AdapterT | None = None,
+        prompt_len: int = 0,
+    ) -> None:
+        seq_len, known = start + len(token_ids), self.adapters
+        self.token_ids += token_ids
+        self.positions += range(start, seq_len)
+        self.query_start_loc.append(len(self.token_ids))
+        self.seq_lens.append(seq_len)
+        self.prompt_lens.append(prompt_len)
+        self.block_tables.append(block_tables)
+        self.adapter_indices.append(BASE_MODEL if adapter is None else known.setdefault(adapter, len(known)))
+
+    @property
+    def query_lens(self) -> list[int]:
+        return [end - first for first, end in pairwise(self.query_start_loc)]
