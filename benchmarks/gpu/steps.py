@@ -21,6 +21,7 @@ from graft_server.spec.cache_groups import cache_groups
 from graft_server.weights.layout import WeightSlice
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
+from graft_server.worker.tasks import TaskDefaults
 
 RANK = 16
 
@@ -53,13 +54,13 @@ class Steps:
         self._context, self._steps = context, steps
         blocks_per_group = -(-(context + steps) // BLOCK_SIZE)
         self._blocks_each = blocks_per_group * len(cache_groups(config.spec))
-        self._model = Decoder(config.spec, ParallelState(0, (0, config.spec.num_heads)))
+        self._model = Decoder(config.spec, config.ropes, ParallelState(0, (0, config.spec.num_heads)))
         binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(max_rows, context))
-        self._model.load(binder, config.ropes, context + steps, max_rows * blocks_per_group)
+        self._model.load(binder, context + steps, max_rows * blocks_per_group)
         for cache in binder.caches.values():
             fill_at_random(cache)
         self._model.capture_graph(max_rows, RANK)
-        self._runner = ModelRunner(self._model, kernels, Watermark())
+        self._runner = ModelRunner(self._model, kernels, Watermark(), TaskDefaults())
         self._adapter = self._random_adapter()
         self._handles = count(1)
 

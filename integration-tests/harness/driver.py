@@ -1,7 +1,7 @@
 """Steps a shard in this process, as the router would."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -41,6 +41,14 @@ class Generation:
         )
 
 
+@dataclass
+class Embedding:
+    prompt: list
+    adapter: int = NO_ADAPTER
+    # One for each row that had a result.
+    vectors: list = field(default_factory=list)
+
+
 class Driver:
     def __init__(
         self,
@@ -77,24 +85,36 @@ class Driver:
         self.shard.runner.run(Step(installed_adapters=[handle]))
         return handle
 
-    def generate(self, generations, new_tokens=6, chunk=1000):
-        """Runs them all in the same steps, with blocks in no particular order."""
+    def generate(self, requests, new_tokens=6, chunk=1000):
+        """Runs generations and embeddings in the same steps, with blocks in no particular order."""
         groups = len(self.shard.cache_groups)
         free = iter(torch.randperm(self.shard.plan.kv_blocks * groups).view(-1, groups).tolist())
-        added = [
-            NewRequest(i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start)
-            for i, each in enumerate(generations)
-        ]
-        schedules = [_rows(i, each.prompt, new_tokens, chunk, free) for i, each in enumerate(generations)]
+        added, schedules = [], []
+        for i, each in enumerate(requests):
+            if isinstance(each, Embedding):
+                added.append(NewRequest(i, each.adapter, prompt_length=len(each.prompt), task="embed"))
+                rows = _rows(i, each.prompt, 1, chunk, free)
+                schedules.append(replace(row, samples=False, prompt_logprob_targets=()) for row in rows)
+            else:
+                added.append(
+                    NewRequest(i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start)
+                )
+                schedules.append(_rows(i, each.prompt, new_tokens, chunk, free))
         for rows in itertools.zip_longest(*schedules):
             rows = [row for row in rows if row]
             for row, result in zip(rows, self.shard.runner.run(Step(rows, added)), strict=True):
-                generations[row.request].outputs += result.outputs
+                if result.outputs:
+                    requests[row.request].outputs += result.outputs
+                if result.values is not None:
+                    requests[row.request].vectors.append(result.values)
             added = []
-        return generations
+        return requests
 
     def encode(self, inputs):
-        added = [NewRequest(index, adapter) for index, (_, adapter) in enumerate(inputs)]
+        added = [
+            NewRequest(index, adapter, prompt_length=len(tokens), task=self.shard.spec.task)
+            for index, (tokens, adapter) in enumerate(inputs)
+        ]
         rows = [StepRow(index, 0, tokens) for index, (tokens, _) in enumerate(inputs)]
         return [torch.tensor(result.values) for result in self.shard.runner.run(Step(rows, added))]
 

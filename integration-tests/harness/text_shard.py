@@ -46,5 +46,8 @@ class TextShard:
             tokenizer.enable_truncation(stated["max_tokens"], direction=direction)
             texts = [stated["prefix"] + text for text in texts]
         rows = [StepRow(index, 0, tokenizer.encode(text).ids) for index, text in enumerate(texts)]
-        results = self._shard.runner.run(Step(rows, [NewRequest(row.request, adapter) for row in rows]))
+        added = [
+            NewRequest(row.request, adapter, prompt_length=len(row.tokens), task="embed") for row in rows
+        ]
+        results = self._shard.runner.run(Step(rows, added))
         return torch.tensor([result.values for result in results])

@@ -23,7 +23,7 @@ from graft_server.weights.quantization.config import QuantizationConfig, read_qu
 ARCHITECTURE_ENDINGS = {
     "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
     "embed": ("Model", "ForMaskedLM", "ForPreTraining"),
-    "classify": ("ForTokenClassification",),
+    "token_classify": ("ForTokenClassification",),
 }
 
 

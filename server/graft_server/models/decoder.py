@@ -21,16 +21,15 @@ from graft_server.weights.layout import ModelLayout
 class Decoder:
     """Every stage of a pipeline lays out the whole model, by which adapters are read, and loads its part."""
 
-    def __init__(self, spec: ModelSpec, parallel: ParallelState) -> None:
-        self.spec = spec
+    def __init__(self, spec: ModelSpec, ropes: Sequence[Rope], parallel: ParallelState) -> None:
+        """`ropes` has one for each layer, or is empty if positions are learned."""
+        self.spec, self._ropes = spec, ropes
         self._embedding = VocabParallelEmbedding(spec, parallel)
         self.layout = layout = ModelLayout(self._embedding.table)
         self._layers: dict[int, TransformerLayer] = {}
         for layer in range(spec.num_layers):
-            first_module_id, transformer_layer = (
-                layout.num_modules,
-                TransformerLayer(spec, layer, parallel, layout),
-            )
+            first_module_id = layout.num_modules
+            transformer_layer = TransformerLayer(spec, layer, parallel, layout)
             if layer in parallel.layers(spec.num_layers):
                 self._layers[layer] = transformer_layer
             else:
@@ -41,30 +40,30 @@ class Decoder:
         )
         self._head = ParallelLmHead(spec, parallel, layout)
         self._parallel = parallel
-        self._cache_groups = cache_groups(spec)
-        self.has_head = parallel.is_last_stage
-        for table, is_own in ((layout.embedding, parallel.is_first_stage), (layout.head, self.has_head)):
+        self.cache_groups = cache_groups(spec)
+        self.is_last_stage = parallel.is_last_stage
+        self.logits_head: LogitsHead | None = None
+        self.class_logits: Tensor | None = None
+        for table, is_own in ((layout.embedding, parallel.is_first_stage), (layout.head, self.is_last_stage)):
             if table and not is_own:
                 layout.other_stage_modules.add(table.module_id)
 
     def other_stage_tensors(self) -> list[str]:
-        """Patterns for the names of the tensors that only other stages read."""
         names, others = self.spec.names, set(range(self.spec.num_layers)) - set(self._layers)
         prefixes = [prefix for layer in others for prefix in names.in_layer(layer, "")]
         if not self._parallel.is_first_stage:
             tables = filter(None, (names.embedding, names.position_embedding))
             prefixes += [f"{module}." for table in tables for module in names.in_body(table)]
-        if not self.has_head:
+        if not self.is_last_stage:
             prefixes.append(f"{names.head}.")
         return [f"^{re.escape(prefix)}" for prefix in prefixes]
 
-    def load(self, binder: Binder, ropes: Sequence[Rope], max_seq_len: int, kv_blocks: int) -> None:
-        """`ropes` has one for each layer, or is empty if positions are learned."""
-        spec, kernels = self.spec, binder.kernels
+    def load(self, binder: Binder, max_seq_len: int, kv_blocks: int) -> None:
+        spec, ropes, kernels = self.spec, self._ropes, binder.kernels
         residual, normed, delta = (
             binder.buffer(name, spec.hidden_size) for name in ("residual", "normed", "delta")
         )
-        head_weight = self._head.load(binder, self._embedding) if self.has_head else None
+        head_weight = self._head.load(binder, self._embedding) if self.is_last_stage else None
         ops, pending = [], None
         if self._parallel.is_first_stage:
             table = head_weight if spec.tie_word_embeddings and head_weight else self._embedding.load(binder)
@@ -98,22 +97,26 @@ class Decoder:
         self._kernels = kernels
         self._body = kernels.sequence(ops)
         self._residual, self._states = residual, normed
-        self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed) if head_weight else None
+        if head_weight:
+            self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed)
 
     def _cache_placements(self, kv_blocks: int) -> dict[int, CachePlacement]:
-        count = len(self._cache_groups)
+        count = len(self.cache_groups)
         return {
             layer: CachePlacement(kv_blocks * count, memory, index)
-            for index, group in enumerate(self._cache_groups)
+            for index, group in enumerate(self.cache_groups)
             for memory, layer in enumerate(each for each in group.layers if each in self._layers)
         }
 
     def capture_graph(self, max_rows: int, max_rank: int) -> None:
-        """Once the caches have their last size."""
         self._body = self._kernels.capture_graph(self._body, max_rows, max_rank)
 
     def forward(self, batch: ForwardBatch[Adapter]) -> None:
         self._run(self._body, batch)
+
+    def hidden_states(self, start: int, end: int) -> Tensor:
+        # The last norm carries the logits' scale.
+        return self._states[start:end] / self.spec.logit_scale
 
     def _run(self, layers: Op, batch: ForwardBatch[Adapter]) -> None:
         """Sends and receives stay outside a graph, so that each stage may pad its batch as it likes."""
@@ -121,12 +124,12 @@ class Decoder:
         if not self._parallel.is_first_stage:
             self._parallel.recv_hidden_states(self._residual[:tokens])
         layers(prepared)
-        if not self.has_head:
+        if not self.is_last_stage:
             self._parallel.send_hidden_states(self._residual[:tokens])
 
     def profile_run(self, tokens: int, context: int) -> None:
-        """Takes as much memory as the largest step can. Layers share their buffers, so the first do."""
-        block_tables = [[0] * -(-context // BLOCK_SIZE)] * len(self._cache_groups)
+        """Layers share their buffers, so the first take as much memory as all."""
+        block_tables = [[0] * -(-context // BLOCK_SIZE)] * len(self.cache_groups)
         batch: ForwardBatch[Adapter] = ForwardBatch()
         for first in range(0, tokens, context):
             length = min(context, tokens - first)

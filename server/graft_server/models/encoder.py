@@ -3,15 +3,16 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-import torch
 from torch import Tensor
 
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.batch import BlockTables, ForwardBatch
 from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Batch
 from graft_server.layers.binder import Binder, CachePlacement
+from graft_server.layers.logits import LogitsHead
 from graft_server.layers.transformer_layer import TransformerLayer
 from graft_server.layers.vocabulary import VocabParallelEmbedding, bind_positions
+from graft_server.spec.cache_groups import CacheGroup
 from graft_server.spec.model import ModelSpec
 from graft_server.weights.layout import ModelLayout, matrix
 
@@ -25,8 +26,15 @@ class Encoder:
         self._layers = [TransformerLayer(spec, layer, parallel, layout) for layer in range(spec.num_layers)]
         classifier = matrix([spec.names.head], len(spec.labels), spec.hidden_size)
         self._classifier = layout.add(classifier, biased=True) if spec.labels else None
+        self.cache_groups: list[CacheGroup] = []
+        self.is_last_stage = True
+        self.logits_head: LogitsHead | None = None
+        self.class_logits: Tensor | None = None
 
-    def load(self, binder: Binder) -> None:
+    def other_stage_tensors(self) -> list[str]:
+        return []
+
+    def load(self, binder: Binder, max_seq_len: int, kv_blocks: int) -> None:
         spec, kernels = self.spec, binder.kernels
         states, delta = binder.buffer("states", spec.hidden_size), binder.buffer("delta", spec.hidden_size)
         ops = [
@@ -40,25 +48,28 @@ class Encoder:
             ops += layer.bind_post_norm(binder, states, cache, delta)
             if layer is self._layers[0]:
                 self._first_layer = kernels.sequence(list(ops))
-        self._outputs = states
+        self._states = states
         if self._classifier:
-            self._outputs = binder.buffer("classes", len(spec.labels))
-            ops.append(binder.linear(states, self._classifier, self._outputs))
+            self.class_logits = binder.buffer("classes", len(spec.labels))
+            ops.append(binder.linear(states, self._classifier, self.class_logits))
         self._kernels = kernels
         self._body = kernels.sequence(ops)
 
     def profile_run(self, tokens: int, context: int) -> None:
-        """Takes as much memory as the largest step can. Layers share their buffers, so one is enough."""
+        """Layers share their buffers, so one takes as much memory as all."""
         batch: ForwardBatch[Adapter] = ForwardBatch()
         for first in range(0, tokens, context):
             batch.add_row([0] * min(context, tokens - first), 0)
         self._first_layer(self._prepare(batch))
 
-    def encode(self, batch: ForwardBatch[Adapter]) -> list[Tensor]:
-        """For each row, its tokens' class probabilities, or their states until the next call."""
+    def capture_graph(self, max_rows: int, max_rank: int) -> None:
+        """Graphs are for decoding."""
+
+    def forward(self, batch: ForwardBatch[Adapter]) -> None:
         self._body(self._prepare(batch))
-        outputs = torch.split(self._outputs[: len(batch.token_ids)], batch.query_lens)
-        return [each.softmax(dim=-1) if self._classifier else each for each in outputs]
+
+    def hidden_states(self, start: int, end: int) -> Tensor:
+        return self._states[start:end]
 
     def _prepare(self, batch: ForwardBatch[Adapter]) -> Batch:
         """Rows come without blocks, and borrow them for the step."""

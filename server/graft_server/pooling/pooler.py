@@ -1,4 +1,4 @@
-"""Pools an input's token states, and takes the vector through the modules that follow."""
+"""How an input's hidden states are pooled, and the modules that the pooled vector then goes through."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,25 +28,12 @@ class Pooler:
     # Of the layers' weights.
     nbytes: int = 0
 
-    def __call__(self, states: Tensor) -> Tensor:
-        vector = torch.cat([self._pool(mode, states) for mode in self.modes]).cpu()
+    def finish(self, pooled: Sequence[Tensor]) -> Tensor:
+        """From a vector for each mode to the embedding."""
+        vector = torch.cat(list(pooled)).cpu()
         for layer in self.layers:
             vector = layer(vector)
         return vector[: self.truncate_dim]
-
-    def _pool(self, mode: str, states: Tensor) -> Tensor:
-        # Token ids may come without the prompt, and be shorter than it.
-        first = min(self.skipped_tokens, len(states) - 1)
-        kept = states[first:]
-        if mode in ("cls", "lasttoken"):
-            return kept[0 if mode == "cls" else -1]
-        if mode == "max":
-            return kept.amax(0)
-        if mode == "weightedmean":
-            weights = torch.arange(first + 1, len(states) + 1).to(states)[:, None]
-            return (kept * weights).sum(0) / weights.sum()
-        total: Tensor = kept.sum(0) / len(kept) ** (1 if mode == "mean" else 0.5)
-        return total
 
 
 def load_pooler(config: EmbeddingConfig, folder: Path, hidden_size: int, prompt_tokens: int) -> Pooler:

@@ -12,8 +12,16 @@ from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge
 from graft_server.sampling.params import SamplingParams
 from graft_server.spec.cache_groups import CacheGroup
+from graft_server.spec.model import TaskName
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, RowResult, Step, StepRow
+
+TASKS: dict[TaskName, pb.Task.ValueType] = {
+    "generate": pb.TASK_GENERATE,
+    "embed": pb.TASK_EMBED,
+    "token_classify": pb.TASK_CLASSIFY_TOKENS,
+}
+TASK_NAMES = {number: name for name, number in TASKS.items()}
 
 
 def read_plan(message: pb.Plan) -> Plan:
@@ -86,6 +94,7 @@ def read_step(message: pb.Step) -> Step:
             new.prompt_length,
             new.cached_tokens,
             new.adapter_start,
+            TASK_NAMES[new.task],
         )
         for new in message.added_requests
     ]

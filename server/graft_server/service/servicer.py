@@ -27,6 +27,7 @@ from graft_server.models.config import read_config
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.platforms.device import device_name, free_memory, select_device, use_device
 from graft_server.service.messages import (
+    TASKS,
     read_adapter_files,
     read_plan,
     read_step,
@@ -38,12 +39,10 @@ from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import prefetched
 from graft_server.spec.cache_groups import cache_groups
 from graft_server.text.export import export_tokenizer
-from graft_server.worker.model_runner import AsyncStepOutput
+from graft_server.worker.async_output import AsyncStepOutput
 from graft_server.worker.shard import Shard, dtype_name
 
 logger = logging.getLogger(__name__)
-
-TASKS = {"generate": pb.TASK_GENERATE, "embed": pb.TASK_EMBED, "classify": pb.TASK_CLASSIFY_TOKENS}
 
 
 class ShardServicer(shard_pb2_grpc.ShardServicer):

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from graft_server.kernels.interface import Activation
 from graft_server.spec.names import ExpertNames, ModuleNames
 
-Task: TypeAlias = Literal["generate", "embed", "classify"]
+TaskName: TypeAlias = Literal["generate", "embed", "token_classify"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class ModelSpec:
     max_positions: int
     activation: Activation
     norm_epsilon: float
-    task: Task = "generate"
+    # What the checkpoint was made for.
+    task: TaskName = "generate"
     layer_norm: bool = False
     norm_bias: bool = False
     # Added to every norm's weight.

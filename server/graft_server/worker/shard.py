@@ -18,29 +18,21 @@ from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.binder import Binder
 from graft_server.layers.rope import length_regimes
 from graft_server.layers.vocabulary import resolve_weight_tying
-from graft_server.models.config import ModelConfig, read_config
-from graft_server.models.decoder import Decoder
-from graft_server.models.encoder import Encoder
+from graft_server.models.config import read_config
+from graft_server.models.factory import new_model
 from graft_server.platforms.device import thread_count, use_device
 from graft_server.pooling.pooler import Pooler, load_pooler
 from graft_server.sampling.params import Watermark
-from graft_server.spec.cache_groups import cache_groups
 from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, Step, StepRow
+from graft_server.worker.tasks import TaskDefaults
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def new_model(config: ModelConfig, parallel: ParallelState) -> Decoder | Encoder:
-    """Its layout only: it has no weights until it is loaded."""
-    if config.spec.task == "generate":
-        return Decoder(config.spec, parallel)
-    return Encoder(config.spec, parallel)
 
 
 class Shard:
@@ -60,10 +52,7 @@ class Shard:
             TokenizerCache(folder, tokenizer_folder, config.export_options) if tokenizer_folder else None
         )
         pp_rank, tp_rank = divmod(rank, len(plan.head_bounds) - 1)
-        parallel, rendezvous = (
-            ParallelState(tp_rank, plan.head_bounds, pp_rank, plan.layer_bounds),
-            rendezvous or Rendezvous(),
-        )
+        parallel = ParallelState(tp_rank, plan.head_bounds, pp_rank, plan.layer_bounds)
         self.has_results = parallel.is_last_stage and tp_rank == 0
         self.threads = thread_count(ranks_on_node)
         use_device(device)
@@ -77,30 +66,24 @@ class Shard:
         config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
-        self.cache_groups = cache_groups(self.spec)
         self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
         self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
         self.notices = [*choice.notices, *config.quantization.notices]
         self.is_async = choice.kernels.is_async
         self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
 
-        self._kernels = choice.kernels
+        self.kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
-        self._model = model = new_model(config, parallel)
+        self.model = model = new_model(config, parallel)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
-        unread = [self.spec.names.unused]
-        if isinstance(model, Decoder):
-            unread += model.other_stage_tensors()
-            model.load(binder, config.ropes, plan.max_total_tokens, plan.kv_blocks)
-        else:
-            model.load(binder)
-        checkpoint.require_all_read(harmless="|".join(unread))
+        model.load(binder, plan.max_total_tokens, plan.kv_blocks)
+        checkpoint.require_all_read(harmless="|".join([self.spec.names.unused, *model.other_stage_tensors()]))
+        self.cache_groups = model.cache_groups
         self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
-        self.runner = ModelRunner(
-            model, choice.kernels, watermark, self._pooler(folder), config.suppressed_tokens
-        )
-        parallel.connect(rendezvous, device)
+        defaults = TaskDefaults(self._pooler(folder), config.suppressed_tokens)
+        self.runner = ModelRunner(model, choice.kernels, watermark, defaults)
+        parallel.connect(rendezvous or Rendezvous(), device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()
 
@@ -122,17 +105,17 @@ class Shard:
 
     def profile_run(self) -> None:
         """Takes as much memory as the limits let a step take. One KV block is enough for it."""
-        self._model.profile_run(self.plan.max_step_tokens, self.plan.max_total_tokens)
+        self.model.profile_run(self.plan.max_step_tokens, self.plan.max_total_tokens)
 
     def resize_kv_cache(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""
         for cache in self._caches:
-            self._kernels.resize_cache(cache, kv_blocks * len(self.cache_groups))
+            self.kernels.resize_cache(cache, kv_blocks * len(self.cache_groups))
         self.plan = replace(self.plan, kv_blocks=kv_blocks)
 
     def capture_graphs(self) -> None:
-        if isinstance(self._model, Decoder) and self.plan.graph_rows:
-            self._model.capture_graph(
+        if self.plan.graph_rows:
+            self.model.capture_graph(
                 min(self.plan.graph_rows, self.plan.max_step_tokens), self.plan.graph_rank
             )
 
@@ -142,10 +125,12 @@ class Shard:
         self.capture_graphs()
         longest = min(BLOCK_SIZE, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size)
         blocks = range(len(self.cache_groups))
-        rows = [
-            StepRow(0, 0, list(range(length)), new_blocks=blocks, samples=True) for length in (longest, 1)
-        ]
-        results = [self.runner.run(Step([row], [NewRequest(0)]))[0] for row in rows]
+        results = []
+        for length in (longest, 1):
+            row = StepRow(0, 0, list(range(length)), blocks, samples=self.spec.task == "generate")
+            results += self.runner.run(
+                Step([row], [NewRequest(0, prompt_length=length, task=self.spec.task)])
+            )
         self.runner.reset()
         if any(result.failure for result in results):
             raise RefusalError(
@@ -154,7 +139,7 @@ class Shard:
             )
 
     def prepare_adapter(self, handle: int, files: Path | Merge) -> LoadedAdapter:
-        adapter = load_adapter(files, self.base, self._kernels)
+        adapter = load_adapter(files, self.base, self.kernels)
         folder = files.folders[0] if isinstance(files, Merge) else files
         adapter = with_adapter_settings(adapter, folder, self.spec, self._tokenizers)
         self.runner.add_adapter(handle, adapter)

@@ -5,9 +5,14 @@ from dataclasses import dataclass, field
 
 from graft_server.sampling.params import SamplingParams
 from graft_server.sampling.sampler import TokenOutput
+from graft_server.spec.model import TaskName
 
 LAST_SAMPLED = -1
 NO_ADAPTER = 0
+NOT_FINITE = (
+    "The model's output for this request is not finite. Check the adapter's weights and alpha; "
+    "if the server runs in float16, use --dtype bfloat16."
+)
 
 
 @dataclass(slots=True)
@@ -18,6 +23,7 @@ class NewRequest:
     prompt_length: int = 0
     cached_tokens: Sequence[int] = ()
     adapter_start: int = 0
+    task: TaskName = "generate"
 
 
 @dataclass(slots=True)
@@ -48,6 +54,6 @@ class Step:
 class RowResult:
     # The scored positions, then the sampled ones.
     outputs: list[TokenOutput] = field(default_factory=list)
-    # An encoder's output.
+    # Of a task other than generation, in the row that ends its prompt.
     values: list[float] | None = None
     failure: str | None = None

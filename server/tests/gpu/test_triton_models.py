@@ -84,7 +84,7 @@ def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch
     model, context = tiny("mistral"), 32767
     driver = triton_driver(model, blocks=2048, max_total_tokens=context + 1)
     plain = Driver(model, "reference", device=DEVICE, blocks=2048, max_total_tokens=context + 1)
-    monkeypatch.setattr(driver.shard._model._body, "_op", None)
+    monkeypatch.setattr(driver.shard.model._body, "_op", None)
     for seed in (1, 2):
         adapter, outputs = write_adapter(tmp_path / str(seed), model, seed=seed, r=7 * seed), []
         for each in (driver, plain):
@@ -106,7 +106,7 @@ def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny,
     ranks = [share.rank for share in shares]
     assert min(ranks) < max(ranks)
     for shard, share in zip(shards, shares, strict=True):
-        sizes, kernels = [], shard._kernels
+        sizes, kernels = [], shard.kernels
         graphs = kernels.capture_graph(
             lambda batch, sizes=sizes: sizes.append(batch.num_tokens), 4, min(ranks)
         )

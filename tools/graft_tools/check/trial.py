@@ -17,11 +17,11 @@ from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
+from graft_server.models.factory import new_model
 from graft_server.spec.model import ModelSpec
 from graft_server.text.export import export_tokenizer
 from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.worker.shard import new_model
 from graft_store.cache.adapters import CachedAdapter
 from graft_store.models.sources import ModelFiles
 from graft_tools.check.description import describe_changes

@@ -83,7 +83,7 @@ def _encoder(
         max_positions=config.max_position_embeddings,
         activation=activation_named(activation),
         norm_epsilon=norm_epsilon,
-        task="classify" if classifies else "embed",
+        task="token_classify" if classifies else "embed",
         layer_norm=True,
         norm_bias=True,
         qkv_bias=True,

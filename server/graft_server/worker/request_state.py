@@ -1,0 +1,41 @@
+"""What a shard knows of a request, whatever its task."""
+
+from dataclasses import dataclass
+
+from graft_server.adapters.loaded import LoadedAdapter
+from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.interface import Adapter
+from graft_server.worker.step import LAST_SAMPLED, StepRow
+
+
+@dataclass(slots=True)
+class RequestState:
+    adapter: LoadedAdapter | None
+    adapter_start: int
+    prompt_length: int
+    tokens: list[int]
+    # One for each cache group.
+    block_tables: list[list[int]]
+    # Negative while it is still on the device: see `ForwardBatch.token_ids`.
+    last_sampled: int = 0
+
+    def advance(self, row: StepRow, batch: ForwardBatch[Adapter]) -> None:
+        """Takes the row's tokens and blocks. They make two rows where the adapter starts among them."""
+        start, tables = row.start, self.block_tables
+        tokens = [self.last_sampled if token == LAST_SAMPLED else token for token in row.tokens]
+        self.tokens[start:] = tokens
+        if row.new_blocks:
+            for group, table in enumerate(tables):
+                table += row.new_blocks[group :: len(tables)]
+        if (plain := self.adapter_start - start) > 0:
+            batch.add_row(tokens[:plain], start, tables, None, self.prompt_length)
+            tokens, start = tokens[plain:], start + plain
+        if tokens:
+            batch.add_row(
+                tokens, start, tables, self.adapter.packed if self.adapter else None, self.prompt_length
+            )
+
+    def learn_sampled(self, token: int) -> None:
+        self.last_sampled = token
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token
