@@ -20,6 +20,7 @@ PROMPT = "A prompt that takes several steps, and outgrows the window. " * 2
 SHORT = {"max_new_tokens": 24, "ignore_eos_token": True, "decoder_input_details": True}
 LONG = {"max_new_tokens": 300, "ignore_eos_token": True, "do_sample": True, "seed": 5}
 FLAGS = ("--default-adapter-source", "local", "--max-step-tokens", 48)
+GRPC_LOG_LINE = re.compile(r"^[IWE]\d{4} .*", re.MULTILINE)
 
 slow = pytest.mark.skipif(not os.environ.get("ALL_NODE_SHAPES"), reason="make test-nodes runs it")
 
@@ -117,6 +118,7 @@ def cluster(count, files, folder, *flags):
         started.nodes[0].wait_until_ready()
         yield started
         assert not any(SECRET in node.log() for node in started.nodes)
+        assert not any(GRPC_LOG_LINE.search(node.log()) for node in started.nodes)
 
 
 def assert_same(got, expected, tolerance):
@@ -162,11 +164,14 @@ def test_a_lost_node_returns_in_any_shape(files, tmp_path, alone, count, shards,
     with cluster(count, files, tmp_path, "--num-shard", shards, "--pipeline-stages", stages) as nodes:
         assert_same(answers(nodes.nodes[0], nodes.adapters), alone[0], tolerance)
 
-        def replace_with_an_empty_disk():
+        def return_elsewhere_with_an_empty_disk():
             shutil.rmtree(nodes.hosts.disk_from_outside(1) / "cache")
+            nodes.hosts.change_address(1)
             nodes.start(1)
 
-        nodes.assert_resumes(nodes.nodes[1].process.kill, replace_with_an_empty_disk, alone[1], tolerance)
+        nodes.assert_resumes(
+            nodes.nodes[1].process.kill, return_elsewhere_with_an_empty_disk, alone[1], tolerance
+        )
 
 
 @slow
@@ -199,7 +204,8 @@ def test_split_layers_outlive_a_cut_link_a_dead_shard_and_a_new_node_0(files, tm
 @slow
 def test_a_wrong_secret_and_a_taken_rank_are_refused_while_the_server_goes_on(files, tmp_path, alone):
     with cluster(2, files, tmp_path) as two:
-        assert "has another --node-secret" in two.refusal(1, secret=SECRET.upper())
+        refused = two.refusal(1, secret=SECRET.upper())
+        assert "has another --node-secret" in refused and not GRPC_LOG_LINE.search(refused)
         assert "has that --node-rank" in two.refusal(1)
         assert_same(answers(two.nodes[0], two.adapters), alone[0], tolerance=0)
         assert metric(two.nodes[0], "graft_shard_restarts") == 0

@@ -65,6 +65,10 @@ class Namespaces:
     def mend(self, rank, server=None):
         self._run(self._switch, f"ip link set port{rank} master switch")
 
+    def change_address(self, rank):
+        self._run(self._holders[rank], "ip -4 address flush dev lan")
+        self._run(self._holders[rank], f"ip address add 10.77.0.{rank + 101}/24 dev lan")
+
     def _hold(self, stack):
         """The namespaces last as long as this process, which ends with its pipe."""
         command = ["unshare", "-nm", "sh", "-c", "echo; read -r _"]
@@ -90,6 +94,9 @@ class Processes:
         return self._folder / str(rank)
 
     disk_from_outside = disk
+
+    def change_address(self, rank):
+        """All share one address here."""
 
     def cut(self, rank, server):
         for process in (psutil.Process(server.process.pid), *server.children()):

@@ -31,6 +31,8 @@ USAGE_ERROR_STATUS = 2
 def main() -> None:
     if sys.argv[1:2] in (["bench"], ["check"]):  # The tools may import torch, which the launcher never does.
         os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_tools", *sys.argv[1:]])
+    # gRPC writes a line of its own to stderr for every closed connection and failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     command = build_command()
     try:
         flags = command.main(prog_name="graft", standalone_mode=False)

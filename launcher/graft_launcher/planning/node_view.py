@@ -47,7 +47,8 @@ def own_view(
 
 
 def disagreement(first: Mapping[str, str], other: Mapping[str, str], rank: int) -> str | None:
-    keys = [key for key in other if first.get(key) != other[key]]
+    # In node 0's order, since a protobuf map has none.
+    keys = [key for key in {**first, **other} if key in other and first.get(key) != other[key]]
     if not keys:
         return None
     theirs, ours = (", ".join(f"{key} {view.get(key)}" for key in keys) for view in (other, first))

@@ -70,6 +70,7 @@ class Supervisor:
             await first_of(self._stop_at_signal(), work, self._store.supervise())
         finally:
             await self._children.stop()
+            await self._shards.close()
 
     def _on_signal(self) -> None:
         if self._stop_requested.is_set():

@@ -94,6 +94,10 @@ class ShardSupervisor:
             self._leader.end_sessions()
         await self._local.kill()
 
+    async def close(self) -> None:
+        if self._leader:
+            await self._leader.close()
+
     async def restart(self) -> None:
         """Returns once every node has new shards. A lost node may take any time over that."""
         self.epoch += 1
