@@ -70,6 +70,6 @@ def test_a_folder_outside_the_root_is_refused(server, files):
 def test_merging_serves_one_adapter_to_all_and_refuses_others(server, s3, files):
     flags = ["--merge-adapter-weights", "--adapter-source", "s3", "--adapter-id", "bucket/second"]
     with serve(files / "model", *flags, env=s3.environment()) as merged:
-        assert "not folded" in merged.log()
+        assert "stays separate" in merged.log()
         assert answer(merged) == answer(server, "local", "second")
         assert "dynamic" in failure(merged, files / "root/first").lower()

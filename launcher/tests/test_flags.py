@@ -181,7 +181,7 @@ def test_merging_needs_an_adapter_and_says_what_it_does():
     with pytest.raises(LaunchError, match="--adapter-id"):
         check_flags(parse("--merge-adapter-weights"))
     [notice] = flag_notices(parse("--merge-adapter-weights --adapter-id a"))
-    assert "not folded" in notice
+    assert "stays separate" in notice
 
 
 def test_sharded_needs_two_shards():

@@ -202,7 +202,7 @@ def test_a_trainers_folder_lists_its_checkpoints_as_ids_that_work(store, hub, tm
 def test_passing_faults_are_retried_and_a_cut_file_is_never_kept(store, hub):
     repository = hub.publish("org/flaky", adapter_files(b"flaky"))
     hub.failures, repository.cut_downloads = 2, 3
-    assert "did not arrive whole" in store.outage("hub", "org/flaky")
+    assert "arrived incomplete" in store.outage("hub", "org/flaky")
     repository.cut_downloads = 2
     assert contents(store.fetch("hub", "org/flaky")) == adapter_files(b"flaky")
 

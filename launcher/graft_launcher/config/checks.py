@@ -119,14 +119,14 @@ def _refuse_contradictions(flags: Flags) -> None:
         and limits.max_input_length >= limits.max_total_tokens
     ):
         raise LaunchError(
-            f"--max-input-length {limits.max_input_length} leaves no room for an answer: "
+            f"--max-input-length {limits.max_input_length} leaves no room for output: "
             f"it must be less than --max-total-tokens {limits.max_total_tokens}."
         )
-    pool = batching.max_batch_total_tokens
+    kv_tokens = batching.max_batch_total_tokens
     for field in ("max_total_tokens", "max_input_length"):
-        if pool and pool < (getattr(limits, field) or 0):
+        if kv_tokens and kv_tokens < (getattr(limits, field) or 0):
             raise LaunchError(
-                f"--max-batch-total-tokens {pool} cannot hold one request: "
+                f"--max-batch-total-tokens {kv_tokens} cannot hold one request: "
                 f"it must be at least {flag_name(field)} {getattr(limits, field)}."
             )
     preloaded = len(set(adapters.preloaded_adapter_ids or ()))

@@ -35,7 +35,8 @@ def flag_notices(flags: Flags) -> list[str]:
         notices.append("--preloaded-adapter-source has no effect without --preloaded-adapter-ids.")
     if adapters.merge_adapter_weights:
         notices.append(
-            "--merge-adapter-weights gives the merged model's answers, though the weights are not folded."
+            "--merge-adapter-weights gives the merged model's outputs, but the adapter stays separate "
+            "from the base weights."
         )
     if "speculation_max_batch_size" in changed_flags(batching) and not batching.speculative_tokens:
         notices.append("--speculation-max-batch-size has no effect. It needs --speculative-tokens.")

@@ -184,8 +184,9 @@ def _encoder_limits(flags: PlanFlags, max_positions: int, defaults: DeviceDefaul
     step = _step_tokens(flags.batching, max(defaults.step_tokens, longest_input))
     if step < longest_input:
         raise LaunchError(
-            f"An encoder reads a whole input in one step, and {step} tokens are too few for {longest_input}: "
-            "raise --max-step-tokens and --max-batch-prefill-tokens, or lower --max-input-length."
+            f"An encoder processes a whole input in one step, and {step} tokens are too few for "
+            f"{longest_input}: raise --max-step-tokens and --max-batch-prefill-tokens, or lower "
+            "--max-input-length."
         )
     return TokenLimits(longest_input, longest_input, step)
 
@@ -276,9 +277,9 @@ def _check_fit(
     raise LaunchError(
         f"The model needs {format_bytes(needed)} {where} and "
         f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} "
-        f"in {weight_types(model, dtype)}, "
-        f"KV for {kv_tokens} tokens {format_bytes(kv_bytes)}, adapters {format_bytes(budget.adapter_bytes)}, "
-        f"working space {format_bytes(budget.working_bytes)}.\nTry "
+        f"in {weight_types(model, dtype)}, KV cache for {kv_tokens} tokens {format_bytes(kv_bytes)}, "
+        f"adapters {format_bytes(budget.adapter_bytes)}, "
+        f"activations {format_bytes(budget.working_bytes)}.\nTry "
         f"{', or '.join([*remedies, 'a smaller model'])}."
     )
 
@@ -295,16 +296,16 @@ def _notices(flags: PlanFlags, model: Description, limits: TokenLimits) -> list[
         notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
     if model.task != TASK_GENERATE and (batching.speculative_tokens or batching.max_token_gap_s):
         notices.append(
-            "--speculative-tokens and --max-token-gap-s have no effect: an encoder writes no text."
+            "--speculative-tokens and --max-token-gap-s have no effect: an encoder does not decode."
         )
     if model.task != TASK_GENERATE and (
         batching.max_batch_total_tokens or batching.memory_wiggle_room is not None
     ):
         notices.append(
-            "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV pool."
+            "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV cache."
         )
     elif batching.max_batch_total_tokens and batching.memory_wiggle_room is not None:
-        notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV pool.")
+        notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV cache.")
     return notices
 
 
@@ -316,7 +317,7 @@ def _triton_notices(flags: PlanFlags, model: Description) -> list[str]:
         notices.append("--moe-kernel has no effect: it is for the triton back end.")
     for field in changed_flags(flags.batching.graphs):
         if not triton or model.task != TASK_GENERATE:
-            notices.append(f"{flag_name(field)} has no effect: graphs are for decoding on a GPU.")
+            notices.append(f"{flag_name(field)} has no effect: CUDA graphs are for decoding on a GPU.")
         elif flags.batching.graphs.eager and field != "eager":
             notices.append(f"{flag_name(field)} has no effect with --eager.")
     return notices

@@ -21,7 +21,7 @@ def summary_lines(
     memory = [f"weights {format_bytes(sum(state.weight_bytes for state in states))}"]
     if plan.kv_blocks:
         kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
-        memory.append(f"KV pool {kv_bytes} ({plan.kv_blocks * loaded.block_size:,} tokens)")
+        memory.append(f"KV cache {kv_bytes} ({plan.kv_blocks * loaded.block_size:,} tokens)")
     memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
     if plan.host_adapter_bytes_per_rank:
         memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")
@@ -33,7 +33,7 @@ def summary_lines(
         "Model": f"{model.id}{commit} ({description.model_type}, {size}, {types})",
         "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
         "Memory": ", ".join(memory),
-        "Tokens": f"{limits.input:,} a prompt, {limits.total:,} a request, {limits.step:,} a step",
+        "Tokens": f"{limits.input:,} per prompt, {limits.total:,} per request, {limits.step:,} per step",
     }
     if len(plan.layer_bounds) > 2:
         spans = (f"{first}-{end - 1}" for first, end in pairwise(plan.layer_bounds))

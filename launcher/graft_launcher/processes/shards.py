@@ -64,7 +64,7 @@ class ShardGroup:
 
     async def measure(self) -> list[shard_pb2.Measurement]:
         calls = [stub.ProfileRun(shard_pb2.ProfileRunRequest()) for stub in self._stubs]
-        return await _replies("run the largest step", calls)
+        return await _replies("finish the profile run", calls)
 
     async def warm_up(self, kv_blocks: int = 0) -> list[shard_pb2.ShardState]:
         request = shard_pb2.WarmupRequest(kv_blocks=kv_blocks)

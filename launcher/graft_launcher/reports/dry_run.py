@@ -38,7 +38,7 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
         "Free": f"{format_bytes(budget.free_bytes)} {where}",
         "Weights": f"{format_bytes(budget.weight_bytes)} in {weight_types(description, plan.dtype)}",
         "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
-        "KV pool": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
+        "KV cache": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
         f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}",
         "Adapters": f"{format_bytes(budget.adapter_bytes)}: {adapters:,} of rank {TYPICAL_RANK} on every "
         f"projection in 16 bits, at {format_bytes(adapter_bytes)} each",

@@ -123,7 +123,7 @@ class ShardSupervisor:
     async def _load_and_profile(
         self, descriptions: list[shard_pb2.Description]
     ) -> tuple[ServingPlan, list[shard_pb2.ShardState]]:
-        """Loads with one KV block, and gives the pool what the largest step leaves."""
+        """Loads with one KV block, and gives the KV cache what the largest step leaves."""
         self._plan.kv_blocks = 1
         async with ShardGroup(self.sockets) as shards:
             await shards.load(await self._load_requests())
@@ -136,7 +136,7 @@ class ShardSupervisor:
     async def _load_and_warm_up(self) -> list[shard_pb2.ShardState]:
         async with ShardGroup(self.sockets) as shards:
             await shards.load(await self._load_requests())
-            # As at the first start, the pool comes last, since loading needs room to work in.
+            # As at the first start, the KV cache comes last, since loading needs room to work in.
             return await shards.warm_up(self._profiled_blocks)
 
     async def _load_requests(self) -> list[shard_pb2.LoadRequest]:

@@ -71,7 +71,7 @@ class DiskTier:
                     self.evict_to_fit()
             except OSError as error:
                 if error.errno != last_fault:
-                    logger.error("The adapter cache takes no new adapters until this is mended: %s", error)
+                    logger.error("The adapter cache takes no new adapters until this is fixed: %s", error)
                 last_fault = error.errno
             self._overfull.wait(next_scan - time.monotonic())
 

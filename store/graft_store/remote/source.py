@@ -106,7 +106,7 @@ class RemoteSource:
                     raise TimeoutError
                 yield chunk
             if version.sizes[name] not in (None, total - before):
-                raise SourceDownError(adapter_id, f"its {name} did not arrive whole")
+                raise SourceDownError(adapter_id, f"its {name} arrived incomplete")
 
         def verify() -> None:
             if not version.is_current():

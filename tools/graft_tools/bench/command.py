@@ -43,7 +43,7 @@ def bench(
     ] = None,
     adapter_source: Annotated[str | None, typer.Option(help="Default: the server's.")] = None,
     spread: Annotated[
-        Spread, typer.Option(help="How requests choose among the adapters: in turn, or by Zipf's law.")
+        Spread, typer.Option(help="How requests choose among the adapters: round robin, or by Zipf's law.")
     ] = "uniform",
     rate: Annotated[
         float,
@@ -58,7 +58,7 @@ def bench(
     ] = True,
     json_output: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Load a server, and report its throughput and its times to the first token and for each later one.
+    """Benchmark a server, and report its throughput, time to first token and time per output token.
 
     A bearer token is taken from API_KEY. The exit status is 1 if any request failed.
     """
@@ -142,9 +142,9 @@ def _print_table(summary: dict[str, Any]) -> None:
     )
     table = Table("ms", *(f"p{share}" for share in PERCENTILES), box=None)
     labels = {
-        "first_token_ms": "To the first token",
-        "per_token_ms": "For each later token, on average",
-        "longest_gap_ms": "A request's longest gap",
+        "first_token_ms": "Time to first token",
+        "per_token_ms": "Time per output token",
+        "longest_gap_ms": "Longest inter-token latency",
     }
     for key, label in labels.items():
         if summary[key]:

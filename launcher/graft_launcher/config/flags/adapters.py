@@ -17,13 +17,13 @@ class AdapterMemoryFlags:
         float | None, adapters("The share of free memory that adapters may fill. Default: 0.1.", min=0, max=1)
     ] = None
     adapter_memory: Annotated[
-        int | None, adapters("Device memory for adapters, over all shards, in place of a share.", **SIZE)
+        int | None, adapters("Device memory for adapters, over all shards, instead of a fraction.", **SIZE)
     ] = None
     adapter_host_memory: Annotated[
         int | None,
         adapters(
-            "Host memory for adapters that have left the device, over all shards. Default: none on a CPU, "
-            "a fifth of the host's on a GPU.",
+            "Host memory for adapters that are offloaded from the device, over all shards. Default: none on "
+            "a CPU, a fifth of the host's on a GPU.",
             **SIZE,
         ),
     ] = None
@@ -36,7 +36,7 @@ class StoreFlags:
     adapter_disk: Annotated[int, adapters("Disk space for copies of adapters.", **SIZE)] = (
         settings.DEFAULT_DISK_BYTES
     )
-    adapter_max_size: Annotated[int, adapters("The most that one adapter's files may hold.", **SIZE)] = (
+    adapter_max_size: Annotated[int, adapters("The largest total size of one adapter's files.", **SIZE)] = (
         settings.DEFAULT_MAX_ADAPTER_BYTES
     )
     adapter_cache: Annotated[
@@ -63,7 +63,7 @@ class StoreFlags:
     adapter_recheck_s: Annotated[
         float,
         adapters(
-            "Seconds for which a caller's access to a remote adapter, and its version, are remembered.", min=0
+            "Seconds for which a caller's access to a remote adapter, and its version, are cached.", min=0
         ),
     ] = settings.DEFAULT_RECHECK_SECONDS
     adapter_grace_s: Annotated[
@@ -82,7 +82,7 @@ class AdapterFlags:
     merge_adapter_weights: Annotated[
         bool,
         adapters(
-            "Answer every request with --adapter-id, and refuse other adapters.", "--merge-adapter-weights"
+            "Serve every request with --adapter-id, and refuse other adapters.", "--merge-adapter-weights"
         ),
     ] = False
     default_adapter_source: Annotated[
@@ -100,7 +100,10 @@ class AdapterFlags:
     ] = None
     max_active_adapters: Annotated[int, adapters("The most adapters in memory at once.", min=1)] = 1024
     adapter_cycle_time_s: Annotated[
-        float, adapters("Seconds that an adapter waits for room before busy ones must give way.", min=0)
+        float,
+        adapters(
+            "Seconds that an adapter waits for memory before busy ones are drained to make room.", min=0
+        ),
     ] = 2
     memory: AdapterMemoryFlags = field(default_factory=AdapterMemoryFlags)
     store: StoreFlags = field(default_factory=StoreFlags)

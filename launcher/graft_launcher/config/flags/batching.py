@@ -11,14 +11,14 @@ memory = Section.MEMORY.flag
 @dataclass(frozen=True, repr=False)
 class CudaGraphFlags:
     compile: Annotated[
-        bool, memory("Replay decoding steps as CUDA graphs, which is the default on a GPU.", "--compile")
+        bool, memory("Replay decode steps as CUDA graphs, which is the default on a GPU.", "--compile")
     ] = False
-    eager: Annotated[bool, memory("Launch every kernel anew, with no CUDA graphs.", "--eager")] = False
+    eager: Annotated[bool, memory("Run in eager mode, without CUDA graphs.", "--eager")] = False
     compile_max_batch_size: Annotated[
-        int, memory("Decoding steps with more requests run without a graph.", min=1)
+        int, memory("Decode steps with a larger batch run without a CUDA graph.", min=1)
     ] = 128
     compile_max_rank: Annotated[
-        int, memory("Decoding steps with an adapter of a higher rank run without a graph.", min=1)
+        int, memory("Decode steps with a higher LoRA rank run without a CUDA graph.", min=1)
     ] = 256
 
 
@@ -27,40 +27,46 @@ class BatchingFlags:
     max_step_tokens: Annotated[
         int | None,
         memory(
-            "The most tokens in one step; longer prompts run in chunks. Default: 512 on a CPU, "
+            "The token budget of one step. Longer prompts use chunked prefill. Default: 512 on a CPU, "
             "4096 on a GPU.",
             min=1,
         ),
     ] = None
-    max_batch_prefill_tokens: Annotated[int | None, memory("A ceiling on --max-step-tokens.", min=1)] = None
+    max_batch_prefill_tokens: Annotated[int | None, memory("An upper limit on --max-step-tokens.", min=1)] = (
+        None
+    )
     max_token_gap_s: Annotated[
         float | None,
         memory(
-            "While answers are being written, a step takes only the prompt tokens that fit into this time.",
+            "The target for inter-token latency, in seconds. While requests are decoding, a step takes "
+            "only the prefill tokens that fit into this time.",
             min=0.001,
         ),
     ] = None
     speculative_tokens: Annotated[
-        int, memory("Guess up to this many tokens a step from earlier text. Answers do not change.", min=0)
+        int,
+        memory(
+            "The most draft tokens per step for prompt lookup speculative decoding. Outputs do not change.",
+            min=0,
+        ),
     ] = 0
     speculation_max_batch_size: Annotated[
-        int, memory("With more requests running, nothing is guessed.", min=0)
+        int, memory("Speculative decoding pauses while more requests than this are running.", min=0)
     ] = 32
     max_batch_total_tokens: Annotated[
         int | None,
         memory(
-            "The size of the KV pool in tokens, lowered if it does not fit. Default: set by "
+            "The size of the KV cache in tokens, lowered if it does not fit. Default: set by "
             "--memory-wiggle-room, and at most 4 GiB on a CPU unless one sequence needs more.",
             min=1,
         ),
     ] = None
-    prefix_caching: Annotated[Switch, memory("Reuse the KV of prompts that begin alike.")] = "true"
+    prefix_caching: Annotated[Switch, memory("Reuse the KV cache of prompts that share a prefix.")] = "true"
     memory_wiggle_room: Annotated[
         float | None,
         memory(
-            "The KV pool's share of the memory that weights and adapters leave. Default: 0.5 on a CPU, "
-            "0.9 on "
-            "a GPU.",
+            "The KV cache's share of the memory that remains after weights and adapters. Default: 0.5 on "
+            "a CPU, 0.9 on a GPU.",
             min=0,
             max=1,
         ),

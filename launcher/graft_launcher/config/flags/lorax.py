@@ -8,8 +8,8 @@ from graft_launcher.config.flags.declaration import Section, Switch
 no_effect = Section.NO_EFFECT.flag
 refused = Section.REFUSED.flag
 
-NO_ADMISSION_DELAY = "Waiting prompts join every step that has room, after the decoding rows."
-PRIVATE_LINKS = "The processes meet in a private temporary folder, so two servers never collide."
+NO_ADMISSION_DELAY = "With continuous batching, prefills join every step that has room after the decodes."
+PRIVATE_LINKS = "The sockets are in a private temporary folder, so two servers never collide."
 NO_TUNNEL = "Graft opens no tunnel; run ngrok beside it."
 
 
@@ -25,9 +25,11 @@ class IgnoredFlags:
     disable_sgmv: Annotated[
         bool, no_effect("Adapters run on Graft's own kernels; see --kernels.", "--disable-sgmv")
     ] = False
-    compile_batch_size: Annotated[int | None, no_effect("Graphs of all sizes are captured at start.")] = None
+    compile_batch_size: Annotated[
+        int | None, no_effect("CUDA graphs of all sizes are captured at startup.")
+    ] = None
     chunked_prefill: Annotated[
-        Switch | None, no_effect("Long prompts always run in chunks; see --max-step-tokens.")
+        Switch | None, no_effect("Chunked prefill is always on; see --max-step-tokens.")
     ] = None
     eager_prefill: Annotated[Switch | None, no_effect(NO_ADMISSION_DELAY)] = None
     waiting_served_ratio: Annotated[float | None, no_effect(NO_ADMISSION_DELAY, min=0)] = None

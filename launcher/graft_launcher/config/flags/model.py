@@ -17,7 +17,7 @@ class ExecutionFlags:
 
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        model("The weights' type. Default: the checkpoint's, but float16 for float32 on a GPU."),
+        model("The weights' dtype. Default: the checkpoint's, but float16 for float32 on a GPU."),
     ] = None
     quantize: Annotated[
         Literal[
@@ -41,21 +41,23 @@ class ExecutionFlags:
         model("Where the model runs. With auto, a GPU that is visible but unusable stops the start."),
     ] = "auto"
     kernels: Annotated[
-        str, model("The back end: auto, triton, cpu, a variant such as cpu-avx2, or reference.")
+        str, model("The kernel back end: auto, triton, cpu, a variant such as cpu-avx2, or reference.")
     ] = "auto"
     moe_kernel: Annotated[
         Literal["grouped", "stk"],
-        model("Experts on the triton back end: grouped products, or MegaBlocks' block-sparse ones."),
+        model("The MoE kernel on the triton back end: grouped matmuls, or MegaBlocks' block-sparse ones."),
     ] = "grouped"
     num_shard: Annotated[
         int | None,
         model(
-            "Processes on this node. Default: the entries in CUDA_VISIBLE_DEVICES, else in "
-            "NVIDIA_VISIBLE_DEVICES, else 1.",
+            "The number of shard processes on this node. Default: one for each entry in "
+            "CUDA_VISIBLE_DEVICES, else in NVIDIA_VISIBLE_DEVICES, else 1.",
             min=1,
         ),
     ] = None
-    sharded: Annotated[Switch | None, model("Insist on two or more shards, or on one.")] = None
+    sharded: Annotated[
+        Switch | None, model("With true, require two or more shards. With false, require one.")
+    ] = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,7 +89,10 @@ class ModelFlags:
     ] = False
     dry_run: Annotated[
         bool,
-        model("Print how the model, the KV pool and adapters would fit, from its config alone.", "--dry-run"),
+        model(
+            "Print the memory plan for the weights, KV cache and adapters, without loading the model.",
+            "--dry-run",
+        ),
     ] = False
     device_memory: Annotated[
         int | None,

@@ -36,10 +36,10 @@ class ServerFlags:
     ] = 600
     validation_workers: Annotated[int, server("Threads that tokenize requests.", min=1)] = 2
     watermark_gamma: Annotated[
-        float, server("The share of the vocabulary that a watermark favours.", min=0, max=1)
+        float, server("The fraction of the vocabulary on a watermark's green list.", min=0, max=1)
     ] = 0.5
     watermark_delta: Annotated[
-        float, server("What a watermark adds to the logits that it favours.", min=0)
+        float, server("The bias that a watermark adds to the green list's logits.", min=0)
     ] = 2.0
     env: Annotated[
         bool, server("Print what a bug report needs. Exits unless a model is named too.", "--env", "-e")
@@ -53,14 +53,15 @@ class LimitFlags:
         int | None,
         limits(
             "The longest prompt, in tokens. Default: one less than --max-total-tokens; for an encoder, "
-            "its context.",
+            "its context length.",
             min=1,
         ),
     ] = None
     max_total_tokens: Annotated[
         int | None,
         limits(
-            "The longest prompt and answer together. Default: the lesser of 4096 and the model's context.",
+            "The longest prompt plus output, in tokens. Default: the lesser of 4096 and the model's "
+            "context length.",
             min=2,
         ),
     ] = None

@@ -13,14 +13,16 @@ class TelemetryFlags:
     json_output: Annotated[bool, telemetry("Write logs as JSON lines.", "--json-output")] = False
     log_prompts: Annotated[
         bool,
-        telemetry("Add the prompt, the output and a refusal's message to a request's line.", "--log-prompts"),
+        telemetry(
+            "Add the prompt, the output and any error message to a request's log line.", "--log-prompts"
+        ),
     ] = False
     otlp_endpoint: Annotated[
         str | None,
         telemetry("Send traces to this collector, by OTLP over gRPC: HOST:4317, or https://HOST:4317."),
     ] = None
     adapter_metrics: Annotated[
-        int, telemetry("Give this many adapters series of their own in /metrics, under their ids.", min=0)
+        int, telemetry("How many adapters get their own series in /metrics, labelled by id.", min=0)
     ] = 0
     gateway_adapters: Annotated[
         Literal["public", "all"],
