@@ -138,6 +138,7 @@ def test_three_stages_give_the_same_bits_and_outlive_a_cut_link(files, tmp_path,
 
         three.assert_resumes(lambda: hosts.cut(2, last), lambda: hosts.mend(2, last), alone[1], tolerance=0)
         assert metric(server, "graft_shard_restarts") == 1
+        assert "Node 2 is lost. The link has closed, or been silent for 8 s." in server.log()
         assert "Only node 0's values count for: --hostname, --port" in last.log()
 
 

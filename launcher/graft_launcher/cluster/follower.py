@@ -11,7 +11,7 @@ from graft_common.errors import LaunchError
 from graft_launcher.cluster.addresses import interface_of, own_host_toward
 from graft_launcher.cluster.certificates import Identity, derive_identity
 from graft_launcher.cluster.session import Session, SessionEndedError
-from graft_launcher.cluster.transport import WrongSecretError, new_channel, new_server, ping
+from graft_launcher.cluster.transport import KEEPALIVE, WrongSecretError, new_channel, new_server, ping
 from graft_launcher.cluster.tunnel import Peer, TunnelService, open_entrance
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.planning.node_view import View
@@ -94,7 +94,7 @@ class Follower:
         self, master_host: str, own_host: str, identity: Identity
     ) -> AsyncIterator[tuple[Session, int]]:
         """A session with node 0, and the port at which node 0 reaches this node's shards."""
-        async with new_channel(master_host, self._flags.master_port, identity) as channel:
+        async with new_channel(master_host, self._flags.master_port, identity, KEEPALIVE) as channel:
             session = Session(ClusterStub(channel).Join())
             self._leader = Peer(session, channel)
             exits = {f"shard-{n}": (socket, session) for n, socket in enumerate(self._shards.sockets)}

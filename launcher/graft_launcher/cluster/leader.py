@@ -21,7 +21,7 @@ from graft_launcher.cluster.addresses import (
 )
 from graft_launcher.cluster.certificates import derive_identity
 from graft_launcher.cluster.session import Session, SessionEndedError
-from graft_launcher.cluster.transport import SILENCE_SECONDS, new_channel, new_server
+from graft_launcher.cluster.transport import KEEPALIVE, SILENCE_SECONDS, new_channel, new_server
 from graft_launcher.cluster.tunnel import Peer, TunnelService, open_entrance
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.config.network import is_ip_address
@@ -69,7 +69,7 @@ class Leader(ClusterServicer):
         # A name may stand for the loopback interface here, or for a service in front of this node.
         host = flags.master_addr if is_ip_address(flags.master_addr) else ""
         try:
-            self._server, _ = new_server(host, flags.master_port, self._identity)
+            self._server, _ = new_server(host, flags.master_port, self._identity, KEEPALIVE)
         except OSError as error:
             raise LaunchError(
                 f"Cannot listen for nodes on {flags.master_addr} port {flags.master_port}: {error.strerror}. "
