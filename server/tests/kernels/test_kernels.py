@@ -1,10 +1,13 @@
 """Every variant that this CPU can run, against the reference, on ragged and boundary shapes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.interface import (
     AdapterTensors,
@@ -175,3 +178,16 @@ def test_a_step_out_of_bounds_is_an_error_and_no_stray_write(name, row, message)
     op = kernels.rope_and_cache(torch.zeros(20, 24), torch.zeros(30, 8), kernels.new_cache(2, 1, 8))
     with pytest.raises(ValueError, match=message):
         op(prepare(kernels, [row]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"positions": [0, 99]}, {"query_start_loc": [0, 3]}, {"prompt_lens": []}, {"adapter_indices": [0]}],
+)
+def test_a_batch_whose_fields_disagree_is_an_error(name, change):
+    batch = ForwardBatch()
+    batch.add_row([5, 6], 0, [[0]])
+    with pytest.raises((ValueError, IndexError)):
+        CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=1).prepare_batch(
+            replace(batch, **change)
+        )
