@@ -40,11 +40,11 @@ class ForwardBatch(Generic[AdapterT]):
     @staticmethod
     def one_token_each(adapters: Sequence[AdapterT | None]) -> "ForwardBatch[AdapterT]":
         """For ops that read nothing of a token but its adapter."""
-        rows, known = len(adapters), dict[AdapterT, int]()
+        known: dict[AdapterT, int] = {}
         indices = [BASE_MODEL if each is None else known.setdefault(each, len(known)) for each in adapters]
-        zeros = [0] * rows
+        rows = len(indices)
         return ForwardBatch(
-            zeros, zeros[:], list(range(rows + 1)), [1] * rows, zeros[:], [()] * rows, indices, known
+            [0] * rows, [0] * rows, [*range(rows + 1)], [1] * rows, [0] * rows, [()] * rows, indices, known
         )
 
     def add_row(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,9 @@ class LogitsHead:
         self._chosen = binder.buffer("chosen states", spec.hidden_size, rows=LOGIT_TILE)
         self._logits = binder.buffer("logits", spec.vocab_size, rows=LOGIT_TILE)
         self._project = binder.kernels.sequence(head.bind(binder, weight, self._chosen, self._logits))
+        # The first n rows of each. Slicing anew would cost every step several microseconds.
+        self._first_chosen = [self._chosen[:n] for n in range(LOGIT_TILE + 1)]
+        self._first_logits = [self._logits[:n] for n in range(LOGIT_TILE + 1)]
 
     def compute_logits(
         self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]
@@ -49,14 +53,15 @@ class LogitsHead:
             yield from self._tile_logits(tokens[tile], adapters[tile])
 
     def _tile_logits(self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]) -> Iterator[Tensor]:
-        index = upload(torch.tensor(tokens), self._states.device)
-        torch.index_select(self._states, 0, index, out=self._chosen[: len(tokens)])
+        # Through numpy, which is quicker for short lists.
+        index = upload(torch.from_numpy(np.array(tokens, np.int64)), self._kernels.device)
+        torch.index_select(self._states, 0, index, out=self._first_chosen[len(tokens)])
         batch = ForwardBatch.one_token_each([each.packed if each else None for each in adapters])
         self._project(self._kernels.prepare_batch(batch))
         rows = slice(0, 0)
         for adapter, run in groupby(adapters, key=lambda each: each if each and each.changes_head else None):
             rows = slice(rows.stop, rows.stop + len(list(run)))
-            logits = self._logits[rows]
+            logits = self._logits[rows] if rows.start else self._first_logits[rows.stop]
             if adapter:
                 logits = torch.nn.functional.pad(logits, (0, adapter.vocab_size - self._spec.vocab_size))
                 self._kernels.overwrite_logits(self._chosen[rows], adapter.packed, logits)

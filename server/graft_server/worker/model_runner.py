@@ -98,7 +98,7 @@ class ModelRunner:
         assert head
         tokens = [each.token_index for each in logits_requests]
         for logits in head.compute_logits(tokens, [each.adapter for each in logits_requests]):
-            run = logits_requests[first : first + len(logits)]
+            run = logits_requests[first : first + logits.shape[0]]
             outputs = self._sampler.start(logits, [each.position for each in run], first)
             started.expect([each.result for each in run], outputs)
             first += len(run)
