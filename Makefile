@@ -21,7 +21,12 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
 
-.PHONY: install run test test-docker test-install test-nodes test-targets test-gpu soak
+# Lints and tests share one unoptimised build of the router, on the libraries that `install` compiled.
+cargo_checked = cd router && RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/strict-clippy.sh" cargo $(1) --release --locked \
+	--config profile.release.package.graft-router.opt-level=0
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+
+.PHONY: install run test test-fast test-docker test-install test-nodes test-targets test-gpu soak
 .PHONY: bench bench-gpu lint format proto docs lock tools
 
 install: $(VENV)/graft.stamp
@@ -31,8 +36,8 @@ run: install
 		> >($(BIN)/python examples/print_requests.py)
 
 test: install $(VENV)/published-client.stamp
-	cd router && cargo test --release --locked
-	$(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+	$(call cargo_checked,test)
+	$(PYTEST)
 
 soak: install
 	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/test_soak.py
@@ -66,7 +71,6 @@ test-gpu:
 bench-gpu:
 	$(FROM_CHECKOUT) -m benchmarks.gpu
 
-# Clippy uses the release profile to reuse the macros and build scripts that `install` compiled.
 lint: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -78,7 +82,8 @@ lint: $(VENV)/dependencies.stamp
 			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
 		done
 	$(BIN)/python scripts/check_router_layers.py
-	cd router && cargo fmt --check && cargo clippy --release --locked --all-targets -- -D warnings
+	cd router && cargo fmt --check
+	$(call cargo_checked,build --all-targets)
 
 format: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check --fix-only

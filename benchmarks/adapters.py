@@ -73,7 +73,7 @@ def main(count: int = 2000, requests: int = 128, rounds: int = 3) -> None:
         ]
         adapters = write_adapters(MODEL, folder / "many", count)
         os.sync()
-        # A small KV pool is soon all in use, so that any growth after that is the adapters'.
+        # A small KV cache is soon all in use, so that any growth after that is the adapters'.
         flags = (
             "--max-active-adapters",
             100,

@@ -100,7 +100,7 @@ class ShardServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ProfileRun(self, request, context):
-        """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves.
+        """Runs the largest step. On GPUs the launcher sizes the KV cache by what that leaves.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class ShardStub:
     Load: _grpc.UnaryUnaryMultiCallable[_shard_pb2.LoadRequest, _shard_pb2.ShardState]
     """Load, ProfileRun and Warmup use the process group: call them on all ranks at once."""
     ProfileRun: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ProfileRunRequest, _shard_pb2.Measurement]
-    """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+    """Runs the largest step. On GPUs the launcher sizes the KV cache by what that leaves."""
     Warmup: _grpc.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]
     Health: _grpc.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]
     """FAILED_PRECONDITION until the model has warmed up."""
@@ -62,7 +62,7 @@ class ShardAsyncStub(ShardStub):
     Load: _aio.UnaryUnaryMultiCallable[_shard_pb2.LoadRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     """Load, ProfileRun and Warmup use the process group: call them on all ranks at once."""
     ProfileRun: _aio.UnaryUnaryMultiCallable[_shard_pb2.ProfileRunRequest, _shard_pb2.Measurement]  # type: ignore[assignment]
-    """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+    """Runs the largest step. On GPUs the launcher sizes the KV cache by what that leaves."""
     Warmup: _aio.UnaryUnaryMultiCallable[_shard_pb2.WarmupRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     Health: _aio.UnaryUnaryMultiCallable[_shard_pb2.HealthRequest, _shard_pb2.ShardState]  # type: ignore[assignment]
     """FAILED_PRECONDITION until the model has warmed up."""
@@ -104,7 +104,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _shard_pb2.ProfileRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.Measurement, _abc.Awaitable[_shard_pb2.Measurement]]:
-        """Runs the largest step. On GPUs the launcher sizes the KV pool by what that leaves."""
+        """Runs the largest step. On GPUs the launcher sizes the KV cache by what that leaves."""
 
     @_abc_1.abstractmethod
     def Warmup(

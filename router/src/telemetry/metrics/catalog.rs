@@ -41,10 +41,10 @@ const COUNTERS: &[(&str, &str)] = &[
 const GAUGES: &[(&str, &str)] = &[
     ("lorax_queue_length", "Sequences that wait for a step, and requests that wait for their adapter"),
     ("lorax_batch_current_size", "Running sequences"),
-    ("lorax_batch_current_max_tokens", "Tokens of the KV pool that running sequences hold"),
+    ("lorax_batch_current_max_tokens", "Tokens of the KV cache that running sequences hold"),
     ("graft_info", "The version, the model and the kernels"),
     ("graft_ready", "1 if any request can run now"),
-    ("graft_kv_capacity_tokens", "The size of the KV pool"),
+    ("graft_kv_capacity_tokens", "The size of the KV cache"),
     ("graft_requests_waiting_for_adapter", "Requests that wait for a download, a load or room"),
     ("graft_adapters", "Adapters in a tier"),
     ("graft_adapter_bytes", "What adapters fill of a tier. Memory is for one shard"),

@@ -27,9 +27,9 @@ impl Gateway {
         let gauges = [
             ("num_requests_waiting", "As lorax_queue_length", "", now.queue_length() as f64),
             ("num_requests_running", "As lorax_batch_current_size", "", now.load.running as f64),
-            ("kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1", "", kv_share),
+            ("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1", "", kv_share),
             ("gpu_cache_usage_perc", "Older gateways' name for vllm:kv_cache_usage_perc", "", kv_share),
-            ("cache_config_info", "The KV pool's blocks", &pool, 1.0),
+            ("cache_config_info", "The KV cache's blocks", &pool, 1.0),
             ("lora_requests_info", "Adapters on the device and awaited, at this Unix time", &adapters, time),
         ];
         let write = |(name, meaning, labels, value)| {
