@@ -25,9 +25,13 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 cargo_checked = cd router && RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/strict-clippy.sh" cargo $(1) --release --locked \
 	--config profile.release.package.graft-router.opt-level=0
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+# Every part has some, and none waits for a time-out, starts several shards of a real model or needs Triton.
+FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,released_cache}.py \
+	server/tests/{kernels,text,worker} server/tests/models/test_{families,encoder}.py \
+	integration-tests/test_{native_api,openai_api,tool_calls,access,long_context,doc_links}.py
 
 .PHONY: install run test test-fast test-docker test-install test-nodes test-targets test-gpu soak
-.PHONY: bench bench-gpu lint format proto docs lock tools
+.PHONY: bench bench-gpu lint lint-python lint-rust format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -38,6 +42,10 @@ run: install
 test: install $(VENV)/published-client.stamp
 	$(call cargo_checked,test)
 	$(PYTEST)
+
+test-fast: install
+	$(call cargo_checked,test)
+	$(PYTEST) $(FAST_TESTS)
 
 soak: install
 	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/test_soak.py
@@ -71,7 +79,9 @@ test-gpu:
 bench-gpu:
 	$(FROM_CHECKOUT) -m benchmarks.gpu
 
-lint: $(VENV)/dependencies.stamp
+lint: lint-python lint-rust
+
+lint-python: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(CPP_SOURCES)
@@ -81,6 +91,8 @@ lint: $(VENV)/dependencies.stamp
 		for file in "$$fresh"/graft_proto/*; do \
 			cmp "$$file" "proto/graft_proto/$${file##*/}" || { echo "Run 'make proto'."; exit 1; }; \
 		done
+
+lint-rust: $(VENV)/dependencies.stamp
 	$(BIN)/python scripts/check_router_layers.py
 	cd router && cargo fmt --check
 	$(call cargo_checked,build --all-targets)
