@@ -2,6 +2,9 @@ SHELL := /bin/bash
 export PATH := $(PATH):$(HOME)/.cargo/bin
 # The wheel's build sets these if they are unset. Cargo would see the change, and build all that depends on C again.
 export CC CXX
+# A checkout's router compiles sooner, and takes about half as much CPU time again. Wheels and images have level 3.
+export CARGO_PROFILE_RELEASE_OPT_LEVEL ?= s
+export CARGO_PROFILE_RELEASE_LTO ?= off
 
 VENV ?= .venv
 PORT ?= 3000

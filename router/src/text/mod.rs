@@ -39,7 +39,9 @@ struct Lexicon {
 impl Lexicon {
     fn load(file: &Path) -> anyhow::Result<Self> {
         let context = "its tokenizer.json cannot be loaded. Save the tokenizer again";
-        let mut tokenizer: Tokenizer = parse_json(&std::fs::read(file).context(context)?).context(context)?;
+        // A shard wrote the file. `parse` spares this crate the compiling of the library's large deserialisers.
+        let text = std::fs::read_to_string(file).context(context)?;
+        let mut tokenizer = text.parse::<Tokenizer>().map_err(|error| anyhow!(error)).context(context)?;
         // Trainers leave these set.
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         // The vocabulary is a table by id, which a stray id would make huge.
