@@ -63,6 +63,7 @@ DECODERS = {
     "llama": DECODER | {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3_ROPE},
     "mistral": DECODER | {"sliding_window": 21, "head_dim": 20, "num_key_value_heads": 3},
     "mixtral": DECODER | EXPERTS,
+    "smollm3": DECODER | WINDOW | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
     "granite": DECODER | GRANITE | {"num_key_value_heads": 1},
     "granitemoe": DECODER | GRANITE | EXPERTS | {"num_experts_per_tok": 3},
     "qwen2": QWEN | {"tie_word_embeddings": True},

@@ -65,6 +65,7 @@ class Attention:
     def bind(self, binder: Binder, x: Tensor, cos_sin: Tensor | None, cache: Cache, out: Tensor) -> list[Op]:
         """`out` gets this rank's part of a sum over the ranks."""
         spec, kernels = self._spec, binder.kernels
+        cos_sin = None if self._layer in spec.nope_layers else cos_sin
         qkv = binder.buffer("qkv", self._qkv.outputs)
         attended = binder.buffer("attended", self._config.head_bounds[-1] * spec.head_size)
         return [

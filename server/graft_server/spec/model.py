@@ -43,6 +43,8 @@ class ModelSpec:
     # The share of a head's features that RoPE rotates, and whether it pairs neighbours rather than halves.
     partial_rotary_factor: float = 1
     rope_interleaved: bool = False
+    # Layers with no positional encoding, although others have RoPE.
+    nope_layers: tuple[int, ...] = ()
     # Whether torchtune is known to pair neighbours instead. For Qwen it does not.
     torchtune_interleaves: bool = False
     attention_soft_cap: float | None = None

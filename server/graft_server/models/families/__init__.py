@@ -11,6 +11,7 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
     "mistral": llama.mistral,
     "ministral": llama.ministral,
     "mixtral": llama.mixtral,
+    "smollm3": llama.smollm3,
     "granite": llama.granite,
     "granitemoe": llama.granite_moe,
     "qwen2": qwen.qwen2,

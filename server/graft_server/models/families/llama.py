@@ -1,4 +1,4 @@
-"""Llama, and the families that differ little from it: Mistral and Granite."""
+"""Llama, and the families that differ little from it: Mistral, SmolLM3 and Granite."""
 
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,17 @@ def mixtral(config: Any) -> ModelSpec:
         down=("block_sparse_moe.experts.{expert}.w2",),
     )
     return with_experts(mistral(config), names, config, config.num_local_experts, config.intermediate_size)
+
+
+def smollm3(config: Any) -> ModelSpec:
+    # Despite its name, the list has 1 for a layer with RoPE.
+    nope_layers = tuple(layer for layer, has_rope in enumerate(config.no_rope_layers) if not has_rope)
+    return replace(
+        llama(config),
+        sliding_windows=windows_by_layer_type(config),
+        nope_layers=nope_layers,
+        torchtune_interleaves=False,
+    )
 
 
 def granite(config: Any) -> ModelSpec:
