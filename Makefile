@@ -31,7 +31,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist
 # Every part has some, and none waits for a time-out, starts several shards of a real model or needs Triton.
 FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,released_cache}.py \
 	server/tests/{kernels,text,worker} server/tests/models/test_{families,encoder}.py \
-	integration-tests/test_{native_api,openai_api,tool_calls,access,long_context,doc_links}.py
+	integration-tests/api/test_{native_api,openai_api,tool_calls,access}.py \
+	integration-tests/models/test_long_context.py integration-tests/project/test_doc_links.py
 
 .PHONY: install run test test-fast test-docker test-install test-nodes test-targets test-gpu soak
 .PHONY: bench bench-gpu lint lint-python lint-rust format proto docs lock tools
@@ -51,10 +52,10 @@ test-fast: install
 	$(PYTEST) $(FAST_TESTS)
 
 soak: install
-	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/test_soak.py
+	SOAK_FAULTS=20 SOAK_SECONDS_BETWEEN_FAULTS=20 $(BIN)/python -m pytest -s integration-tests/operations/test_soak.py
 
 test-nodes: install
-	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/test_nodes.py
+	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/operations/test_nodes.py
 
 # The base images are made here, so this needs no image registry.
 test-docker: install

@@ -923,7 +923,7 @@ class Step(_message.Message):
 
     @_builtins.property
     def draft_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """How many of the row's last tokens are guesses. A token is sampled after the one before them,
+        """How many of the row's last tokens are draft tokens. A token is sampled after the one before them,
         and after each of them. The request's next row starts at the first that was wrong.
         """
 

@@ -1,4 +1,4 @@
-"""Both clients against a scripted HTTP server. integration-tests/test_clients.py uses the real one."""
+"""Both clients against a scripted HTTP server. integration-tests/api/test_clients.py uses the real one."""
 
 import asyncio
 import inspect

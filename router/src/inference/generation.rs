@@ -37,8 +37,7 @@ impl Generation {
                 Event::PromptLogprobs(scores) => Arc::make_mut(&mut output.prompt_logprobs).extend(scores),
                 // Steps do not wait for text, so tokens may still arrive after a stop sequence.
                 Event::Token { token, is_end_token, at_limit } if output.ending.is_none() => {
-                    let ending =
-                        is_end_token.then_some(Ending::EndToken).or(at_limit.then_some(Ending::Length));
+                    let ending = is_end_token.then_some(Ending::Eos).or(at_limit.then_some(Ending::Length));
                     let piece = output.push(sequence, token, ending, &self.vocabulary);
                     metrics::count_generated_token();
                     if piece.ending.is_some() {
@@ -132,7 +131,7 @@ impl Drop for Generation {
     fn drop(&mut self) {
         let Some(first) = self.outputs.first() else { return };
         let finish = first.ending.map(|ending| match ending {
-            Ending::EndToken => "eos_token",
+            Ending::Eos => "eos_token",
             Ending::StopSequence => "stop_sequence",
             Ending::Length => "length",
         });

@@ -9,7 +9,7 @@ use crate::types::proto::Sampling;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    EndToken,
+    Eos,
     StopSequence,
     Length,
 }
@@ -92,6 +92,10 @@ impl Output {
             && self.parser.as_ref().is_some_and(StoppingParser::has_whole_calls)
     }
 
+    fn is_stop(&self, special_token: &str) -> bool {
+        self.stops.is_stop(special_token) || self.parser.as_ref().is_some_and(|it| it.is_stop(special_token))
+    }
+
     /// `ending` is the scheduler's, which knows nothing of stop sequences.
     pub(super) fn push(
         &mut self,
@@ -105,12 +109,10 @@ impl Output {
         self.logprob_sum += f64::from(scored.logprob);
         self.ending = ending;
         let keeps_text = self.include_stop_sequence && self.prompt.stop_token_ids.contains(&scored.id);
-        let special = vocabulary.is_special(scored.id) || (ending == Some(Ending::EndToken) && !keeps_text);
+        let special = vocabulary.is_special(scored.id) || (ending == Some(Ending::Eos) && !keeps_text);
         let may_stop = self.token_count > self.min_tokens;
         let own_text = special.then(|| vocabulary.text(scored.id).into_owned());
-        if may_stop
-            && ending != Some(Ending::EndToken)
-            && own_text.as_ref().is_some_and(|text| self.stops.is_stop(text))
+        if may_stop && ending != Some(Ending::Eos) && own_text.as_ref().is_some_and(|text| self.is_stop(text))
         {
             self.ending = Some(Ending::StopSequence);
         }

@@ -115,7 +115,7 @@ impl BlockTable {
     pub fn settle(&mut self, pool: &mut BlockPool, hashes: &[BlockHash], computed_tokens: usize) {
         let full = computed_tokens / self.block_size;
         for (ids, &hash) in self.ids.chunks(self.groups.len()).zip(hashes).take(full).skip(self.published) {
-            ids.iter().enumerate().for_each(|(group, &id)| pool.publish(id, (group, hash)));
+            ids.iter().enumerate().for_each(|(group, &id)| pool.cache_full_block(id, (group, hash)));
         }
         self.published = full;
         for (index, (group, freed)) in self.groups.iter().zip(&mut self.freed).enumerate() {

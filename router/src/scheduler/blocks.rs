@@ -73,7 +73,7 @@ impl BlockPool {
     }
 
     /// Offers a full block to later requests. Of two blocks with the same contents, the first stays.
-    pub fn publish(&mut self, id: BlockId, hash: GroupHash) {
+    pub fn cache_full_block(&mut self, id: BlockId, hash: GroupHash) {
         if *self.by_hash.entry(hash).or_insert(id) == id {
             self.blocks[id as usize].hash = Some(hash);
         }

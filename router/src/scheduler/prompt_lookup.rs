@@ -36,13 +36,13 @@ impl PromptLookup {
         self.seen = tokens.len();
     }
 
-    /// How many tokens are worth guessing. Wrong ones cost time, so a match earns them one by one.
+    /// How many tokens are worth drafting. Wrong ones cost time, so a match earns them one by one.
     pub fn confidence(&self) -> usize {
         self.matched.saturating_sub(KEY_TOKENS)
     }
 
     /// A match that runs into the sequence's end is a repetition, and goes round again.
-    pub fn guess(&self, tokens: &[u32], count: usize) -> Vec<u32> {
+    pub fn propose(&self, tokens: &[u32], count: usize) -> Vec<u32> {
         tokens[self.source..].iter().copied().cycle().take(count).collect()
     }
 }
@@ -51,32 +51,32 @@ impl PromptLookup {
 mod tests {
     use super::*;
 
-    fn guess(text: &str) -> String {
+    fn draft(text: &str) -> String {
         let tokens: Vec<u32> = text.bytes().map(u32::from).collect();
         let mut prompt_lookup = PromptLookup::default();
         prompt_lookup.follow(&tokens[..2]);
         prompt_lookup.follow(&tokens);
         prompt_lookup
-            .guess(&tokens, prompt_lookup.confidence())
+            .propose(&tokens, prompt_lookup.confidence())
             .iter()
             .map(|&token| token as u8 as char)
             .collect()
     }
 
     #[test]
-    fn a_longer_match_earns_a_longer_guess() {
-        let guesses = ["abc", "abcd", "abcdef"].map(|end| guess(&format!("abcdefghijk {end}")));
-        assert_eq!(guesses, ["", "e", "ghi"]);
+    fn a_longer_match_earns_a_longer_draft() {
+        let drafts = ["abc", "abcd", "abcdef"].map(|end| draft(&format!("abcdefghijk {end}")));
+        assert_eq!(drafts, ["", "e", "ghi"]);
     }
 
     #[test]
     fn a_copy_is_followed_past_a_later_occurrence_and_picked_up_after_an_edit() {
-        assert_eq!(guess("abcdefgh cdeX abcde"), "fg");
-        assert_eq!(guess("abcdefghijkl abcdXfghij"), "kl");
+        assert_eq!(draft("abcdefgh cdeX abcde"), "fg");
+        assert_eq!(draft("abcdefghijkl abcdXfghij"), "kl");
     }
 
     #[test]
     fn a_repetition_goes_on() {
-        assert_eq!(guess("abababababa"), "bababa");
+        assert_eq!(draft("abababababa"), "bababa");
     }
 }

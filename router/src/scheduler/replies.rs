@@ -43,7 +43,7 @@ impl Scheduler {
                 events.push((id, Event::Pooled(output.values)));
             } else {
                 if !scores.is_empty() {
-                    events.push((id, sequence.accept_scores(scores)));
+                    events.push((id, sequence.accept_prompt_logprobs(scores)));
                 }
                 let tokens = sequence.accept_tokens(sampled, &row.drafts);
                 let accepted = tokens.len().saturating_sub(1);

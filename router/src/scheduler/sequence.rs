@@ -248,7 +248,7 @@ impl Sequence {
     }
 
     pub fn write_decode_row(&mut self, step: &mut Step, drafts: usize) -> Row {
-        self.write(step, 1, true, self.prompt_lookup.guess(&self.tokens, drafts))
+        self.write(step, 1, true, self.prompt_lookup.propose(&self.tokens, drafts))
     }
 
     fn write(&mut self, step: &mut Step, length: usize, samples: bool, drafts: Vec<u32>) -> Row {
@@ -280,16 +280,16 @@ impl Sequence {
         Row { request: self.id, end, scores: scored_positions.len(), samples, pools, drafts }
     }
 
-    pub fn accept_scores(&mut self, scores: Vec<TokenLogprobs>) -> Event {
+    pub fn accept_prompt_logprobs(&mut self, scores: Vec<TokenLogprobs>) -> Event {
         self.scored += scores.len();
         Event::PromptLogprobs(scores)
     }
 
-    /// Takes a row's samples for as long as its drafts had guessed the ones before.
+    /// Takes a row's samples for as long as its drafts had matched the ones before.
     pub fn accept_tokens(&mut self, sampled: Vec<TokenLogprobs>, drafts: &[u32]) -> Vec<Event> {
         let mut events = Vec::new();
         for (index, token) in sampled.into_iter().enumerate() {
-            let was_guessed = drafts.get(index) == Some(&token.id);
+            let matches_draft = drafts.get(index) == Some(&token.id);
             self.tokens.push(token.id);
             let is_end_token = self.request.end_tokens.contains(&token.id);
             let at_limit = self.generated() >= self.request.max_new_tokens;
@@ -298,7 +298,7 @@ impl Sequence {
                 is_end_token,
                 at_limit,
             });
-            if is_end_token || !was_guessed {
+            if is_end_token || !matches_draft {
                 break;
             }
         }

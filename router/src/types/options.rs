@@ -142,10 +142,10 @@ pub struct Timeouts {
 
 #[derive(Args, Clone, Copy, Debug)]
 pub struct Speculation {
-    /// The most tokens that are guessed for a request in one step.
+    /// The most tokens that are drafted for a request in one step.
     #[arg(long = "speculative-tokens", default_value_t = 0)]
     pub tokens: usize,
-    /// With more requests running, nothing is guessed.
+    /// With more requests running, nothing is drafted.
     #[arg(long = "speculation-max-batch-size", default_value_t = 0)]
     pub max_batch_size: usize,
 }

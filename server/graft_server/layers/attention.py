@@ -50,7 +50,7 @@ class Attention:
             scale=spec.attention_scales[layer] if spec.attention_scales else size**-0.5,
             sliding_window=spec.sliding_windows[layer] if spec.sliding_windows else None,
             causal=spec.task == "generate",
-            soft_cap=spec.attention_soft_cap,
+            soft_cap=spec.attn_logit_softcapping,
         )
         self._spec, self._layer, self._own_kv = spec, layer, own_kv
 

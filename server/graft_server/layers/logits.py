@@ -67,5 +67,5 @@ class LogitsHead:
                 self._kernels.overwrite_logits(self._chosen[rows], adapter.packed, logits)
                 if adapter.row_biases is not None:
                     logits += upload(adapter.row_biases, logits.device)
-            cap = self._spec.logit_soft_cap
+            cap = self._spec.final_logit_softcapping
             yield logits.div_(cap).tanh_().mul_(cap) if cap else logits

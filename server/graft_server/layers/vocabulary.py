@@ -58,7 +58,7 @@ def bind_positions(binder: Binder, spec: ModelSpec, out: Tensor) -> Op:
     table = read(names.position_embedding, spec.first_position + spec.max_positions)
     if names.token_type_embedding:
         # An input is one segment, so every token has the first type.
-        table = table + read(names.token_type_embedding, spec.token_types)[0]
+        table = table + read(names.token_type_embedding, spec.type_vocab_size)[0]
     positions = binder.pack([table], None, EMBEDDING_MODULE_ID)
     return binder.kernels.embed(positions, out, first=-spec.first_position, scale=1, module_id=None)
 

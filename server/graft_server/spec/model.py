@@ -47,8 +47,8 @@ class ModelSpec:
     nope_layers: tuple[int, ...] = ()
     # Whether torchtune is known to pair neighbours instead. For Qwen it does not.
     torchtune_interleaves: bool = False
-    attention_soft_cap: float | None = None
-    logit_soft_cap: float | None = None
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
     tie_word_embeddings: bool = False
     embedding_scale: float = 1
     residual_scale: float = 1
@@ -63,7 +63,7 @@ class ModelSpec:
     mlp_only_layers: tuple[int, ...] = ()
     # The row of the position embedding that the first token takes.
     first_position: int = 0
-    token_types: int = 0
+    type_vocab_size: int = 0
     labels: tuple[str, ...] = ()
 
     def expert_names(self, layer: int) -> ExpertNames | None:

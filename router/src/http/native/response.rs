@@ -172,7 +172,7 @@ impl ReplyOptions {
 /// In this API the limit comes first, even if the last token allowed is also an ending of its own.
 fn finish_reason(output: &Output) -> FinishReason {
     match output.ending.filter(|_| output.token_count < output.prompt.max_new_tokens) {
-        Some(Ending::EndToken) => FinishReason::EosToken,
+        Some(Ending::Eos) => FinishReason::EosToken,
         Some(Ending::StopSequence) => FinishReason::StopSequence,
         Some(Ending::Length) | None => FinishReason::Length,
     }

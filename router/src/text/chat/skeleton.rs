@@ -19,14 +19,17 @@ struct Skeleton {
 }
 
 impl Skeleton {
-    fn of(messages: &[Value]) -> Self {
+    fn of(messages: &[Value], has_channels: bool) -> Self {
         let mut owners = Vec::new();
         let marked = messages.iter().enumerate().map(|(index, message)| {
             let mut mark = || {
                 owners.push(index);
                 format!("{MARK}{}x", owners.len() - 1)
             };
-            let content = if text(message).trim().is_empty() { String::new() } else { mark() };
+            // With channels, text beside a call is reasoning, which templates drop once its turn is over.
+            let is_reasoning = has_channels && !calls(message).is_empty();
+            let content =
+                if is_reasoning || text(message).trim().is_empty() { String::new() } else { mark() };
             let mut marked = json!({"role": message["role"], "content": content});
             for key in ["name", "tool_call_id", "tool_calls"] {
                 if let Some(value) = message.get(key) {
@@ -63,8 +66,15 @@ pub fn adaptation_for(messages: &[Value], probe: &Probe, traits: &Traits) -> Res
     if is_plain(messages) {
         return Ok(usual);
     }
-    let skeleton = Skeleton::of(messages);
+    let skeleton = Skeleton::of(messages, traits.reasoning.is_some_and(|it| !it.answer.is_empty()));
     let render = |adaptation: &Adaptation| probe.render(adaptation, &skeleton.messages, json!({}));
+    // Some templates take a later system message in one place, though not where the probe has it.
+    let lighter = Adaptation { later_system_as_user: false, ..usual.clone() };
+    let has_later_system =
+        messages.iter().skip(1).any(|it| it["role"] == "system" || it["role"] == "developer");
+    if usual.later_system_as_user && has_later_system && skeleton.missing_from(&render(&lighter)).is_none() {
+        return Ok(lighter);
+    }
     let rendered = render(&usual);
     let Some(missing) = skeleton.missing_from(&rendered) else { return Ok(usual) };
 

@@ -8,6 +8,7 @@ use llguidance::{GrammarBuilder, JsonCompileOptions};
 use serde_json::{Number, Value, json};
 
 use super::lark::Lark;
+use super::numbers::has_bounded_number;
 use super::values::ValueRules;
 
 pub const MAX_SOURCE_BYTES: usize = 256 << 10;
@@ -32,7 +33,10 @@ pub fn check_schema(mut schema: Value) -> Result<Value> {
 pub fn answer_rule(lark: &mut Lark, schema: &Value) -> Result<String> {
     let schema = check_schema(schema.clone())?;
     if !has_rounded_constant(&schema, false) {
-        return library_rule(lark, schema);
+        let needs_exponents = has_bounded_number(&schema) && schema["x-guidance"].is_null();
+        let rule = library_rule(lark, schema.clone())?;
+        let own = needs_exponents.then(|| ValueRules::answer(lark, &schema));
+        return Ok(own.filter(|(_, unenforced)| unenforced.is_none()).map_or(rule, |(own, _)| own));
     }
     match ValueRules::answer(lark, &schema) {
         (rule, None) => Ok(rule),

@@ -104,11 +104,15 @@ fn tagged(key: &'static str, padding: &'static str, close: &'static str) -> Argu
 
 /// JSON objects with no marker, as Llama 3 writes them. Models with no format of their own are taught this one.
 pub static BARE_CALLS: LazyLock<CallFormat> = LazyLock::new(|| {
-    let around = ["[[ ```json OR ``` ]] [[ [ ]]", "[[ ; OR , ]]", "[[ ] ]] [[ ``` ]]"];
+    let around = [
+        "[[ ```json ]] [[ [ ]]",
+        "[[ ```json OR ``` ]] [[ ; OR , ]] [[ ```json OR <|python_tag|> ]]",
+        "[[ ] ]] [[ ``` ]]",
+    ];
     format(around, JSON_CALLS, Arguments::Object(Notation::Json))
 });
 /// The texts with which those can begin.
-pub const BARE_BEGINNINGS: &[&str] = &["{", "[", "```"];
+pub const BARE_BEGINNINGS: &[&str] = &["{", "[", "```json"];
 
 pub static MARKED_CALLS: LazyLock<Vec<CallFormat>> = LazyLock::new(|| {
     use Arguments::Object;

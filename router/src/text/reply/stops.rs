@@ -19,6 +19,10 @@ impl StoppingParser {
         Self { parser, stops, includes_stop, has_stopped: false }
     }
 
+    pub fn is_stop(&self, special_token: &str) -> bool {
+        self.stops.is_stop(special_token)
+    }
+
     pub fn has_whole_calls(&self) -> bool {
         !self.has_stopped && self.parser.has_whole_calls()
     }

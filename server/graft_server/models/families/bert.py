@@ -27,7 +27,7 @@ def bert(config: Any) -> ModelSpec:
         mlp_norm="output.LayerNorm",
     )
     spec = _encoder(config, names, config.intermediate_size, config.hidden_act, config.layer_norm_eps)
-    return replace(spec, token_types=config.type_vocab_size)
+    return replace(spec, type_vocab_size=config.type_vocab_size)
 
 
 def roberta(config: Any) -> ModelSpec:

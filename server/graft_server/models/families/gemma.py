@@ -32,14 +32,14 @@ def gemma2(config: Any) -> ModelSpec:
         _gemma(config, SANDWICHED, config.hidden_activation),
         attention_scales=(config.query_pre_attn_scalar**-0.5,) * config.num_hidden_layers,
         sliding_windows=windows_by_layer_type(config),
-        attention_soft_cap=config.attn_logit_softcapping,
-        logit_soft_cap=config.final_logit_softcapping,
+        attn_logit_softcapping=config.attn_logit_softcapping,
+        final_logit_softcapping=config.final_logit_softcapping,
     )
 
 
 def gemma3_text(config: Any) -> ModelSpec:
     # Its config has a cap for attention, which transformers never applies.
-    return replace(gemma2(config), names=THIRD, attention_soft_cap=None)
+    return replace(gemma2(config), names=THIRD, attn_logit_softcapping=None)
 
 
 def gemma3(config: Any) -> ModelSpec:
@@ -47,7 +47,7 @@ def gemma3(config: Any) -> ModelSpec:
     return replace(
         gemma3_text(config.text_config),
         tie_word_embeddings=bool(config.tie_word_embeddings),
-        logit_soft_cap=None,
+        final_logit_softcapping=None,
     )
 
 

@@ -11,7 +11,7 @@ from harness.expected import TOLERANCE, distributions, reference_model
 from harness.replies import events
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ADAPTER = str(Path(__file__).parents[1] / "examples/adapters/pirate")
+ADAPTER = str(Path(__file__).parents[2] / "examples/adapters/pirate")
 PROMPT = "The capital of France is"
 MESSAGES = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # Environments, builds and servers' data hold other projects' Markdown.
 FOREIGN_FOLDERS = {"build", "data", "dist", "node_modules", "site-packages", "target"}
 

@@ -9,8 +9,8 @@ import pytest
 
 from lorax import Client
 
-PROGRAM = Path(__file__).parent / "harness/lorax_user.py"
-ADAPTER = Path(__file__).parents[1] / "examples/adapters/pirate"
+PROGRAM = Path(__file__).parents[1] / "harness/lorax_user.py"
+ADAPTER = Path(__file__).parents[2] / "examples/adapters/pirate"
 PUBLISHED_PYTHON = Path(sys.prefix) / "published-client/bin/python"
 
 

@@ -16,7 +16,7 @@ from graft_tools.bench.results import Failure, Results, Timing
 from graft_tools.bench.workloads import Request, Workload, plan_requests
 from harness.server import GRAFT, REQUEST_SECONDS
 
-ADAPTERS = Path(__file__).parents[1] / "examples" / "adapters"
+ADAPTERS = Path(__file__).parents[2] / "examples" / "adapters"
 SMALL = ["--requests", "3", "--prompt-tokens", "20", "--new-tokens", "4"]
 
 

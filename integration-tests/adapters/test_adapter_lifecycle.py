@@ -307,7 +307,7 @@ def test_an_adapters_own_tokenizer_template_and_stop_token_apply(server, model, 
 def test_a_copy_of_the_bases_tokenizer_splits_text_as_transformers_does(smollm, tmp_path):
     """transformers rebuilds this tokenizer, so the file alone would split numbered lists otherwise."""
     model_id, text = smollm.get("/info").json()["model_id"], "Steps:\n\n1. Mix\n  2. Bake\n\n3.<new>"
-    shutil.copytree(Path(__file__).parents[1] / "examples/adapters/pirate", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[2] / "examples/adapters/pirate", tmp_path, dirs_exist_ok=True)
     shutil.copy(hf_hub_download(model_id, "tokenizer.json"), tmp_path)
     config = json.loads(Path(hf_hub_download(model_id, "tokenizer_config.json")).read_text())
     for changes in ({}, {"pad_token": "<new>"}):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.programs import require_program
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CHECK_VERSIONS = ROOT / "scripts" / "check_versions.py"
 
 

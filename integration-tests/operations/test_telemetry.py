@@ -24,7 +24,7 @@ from harness.prometheus import prometheus
 from harness.replies import events, metric
 from harness.server import serve, wait_until
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LONG_CONTEXT = ["--max-total-tokens", 2**18, "--max-batch-total-tokens", 2**18]
 # Far more than can be made while a test runs.
 ENDLESS = 200_000

@@ -122,7 +122,9 @@ def test_no_message_is_lost_from_an_unusual_history(scripted, name):
         messages = []
         for index, role in enumerate(roles.split()):
             if role.endswith("call"):
-                content = "" if role == "call" else f"text{index}"
+                # Templates with channels take such text for reasoning, which they drop later.
+                has_channels = re.search(r"<\|(message|content_text)\|>", TEMPLATES[name])
+                content = "" if role == "call" or has_channels else f"text{index}"
                 messages.append(
                     calling([("read", {"path": f"text{index}.txt"})], json.dumps, content=content)
                 )
@@ -133,6 +135,12 @@ def test_no_message_is_lost_from_an_unusual_history(scripted, name):
         given = re.findall(r"text\d", json.dumps(messages))
         assert isinstance(prompt, str), (roles, prompt)
         assert [text for text in given if prompt.count(text) < given.count(text)] == [], (roles, prompt)
+
+
+def test_a_later_system_message_stays_one_where_the_template_takes_it(scripted):
+    messages = [{"role": role, "content": role} for role in ["system", "user"] * 2]
+    expected = rendered(scripted, "mistral_large_4", messages, add_generation_prompt=True)
+    assert scripted.prompt(TEMPLATES["mistral_large_4"], messages, tools=TOOLS) == expected
 
 
 def as_the_model_would_write(scripted, name, message):

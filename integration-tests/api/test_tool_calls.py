@@ -57,6 +57,7 @@ def one(schema, **more):
             'So {"a": 1}: ',
         ),
         (BARE, '```json\n{"name": "read", "parameters": {"limit": 5, "offset": 7}}\n```', None),
+        (BARE, '```\na\n```\n{"name": "read", "parameters": {"limit": 5, "offset": 7}}', "```\na\n```"),
         (BARE, '[a]\n[{"name": "read", "parameters": {"limit": 5, "offset": 7}}]', "[a]"),
         (
             PUBLISHED["mistral_large_4"],
@@ -69,7 +70,7 @@ def one(schema, **more):
             None,
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_valid_call_is_taken_however_it_is_laid_out(scripted, template, text, content):
     scripted.will_write(text)
@@ -78,7 +79,7 @@ def test_a_valid_call_is_taken_however_it_is_laid_out(scripted, template, text, 
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
-@pytest.mark.parametrize("between", ["\n", "; ", ", "])
+@pytest.mark.parametrize("between", ["\n", "; ", ", ", "<|python_tag|>", "\n```\n```json\n"])
 def test_several_calls_with_no_marker_all_come_back(scripted, between, choice):
     calls = [("read", {"limit": 1}), ("read", {"limit": 2})]
     scripted.will_write(between.join(json.dumps({"name": name, "parameters": it}) for name, it in calls))
@@ -92,18 +93,45 @@ def test_a_stop_sequence_ends_only_the_answer_unless_it_names_a_marker(scripted)
     assert scripted.reply(THINKING, QUESTION, stop=";") == ("One; two.", "Three", [])
     assert scripted.reply(THINKING, QUESTION, stop=";", include_stop_str_in_output=True)[1] == "Three;"
     assert scripted.reply(THINKING, QUESTION, stop="</think>") == ("One; two.", "", [])
+    scripted.will_write("</think>One<|eom|>Two")
+    assert scripted.reply(THINKING, QUESTION, stop="<|eom|>")[1] == "One"
     scripted.will_write("So e" + tagged('{"a": "the end"}'), spelled=True)
     for stop in ["end", "</tool_call>"]:
         reply = scripted.reply(TAGGED, QUESTION, tools=tools(one({"type": "string"})), stop=stop)
         assert reply == (None, "So e", [("read", {"a": "the end"})])
 
 
-@pytest.mark.parametrize("wanted", ["2e-3", "1.6e-3", "-1e-5", "1e-9", "5E+2"])
-def test_an_exponent_does_not_take_a_number_out_of_its_bounds(scripted, wanted):
-    scripted.will_write(tagged(f'{{"a": {wanted}}}'))
-    schema = one({"type": "number", "exclusiveMinimum": 1e-9, "maximum": 0.0015})
-    ((_, written),) = scripted.reply(TAGGED, QUESTION, tools=tools(schema), max_tokens=1500)[2]
-    jsonschema.validate(written, schema)
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"exclusiveMinimum": 1e-9, "maximum": 0.00225},
+        {"minimum": 1.25e-5, "exclusiveMaximum": 500},
+        {"minimum": -2e-3, "maximum": 0},
+    ],
+    ids=range(3),
+)
+def test_a_number_with_an_exponent_is_written_just_if_it_is_within_its_bounds(scripted, bounds):
+    schema = one({"type": "number"} | bounds, additionalProperties=False)
+    for wanted in [
+        "2.25e-3",
+        "2.251e-3",
+        "1.250e-05",
+        "1.24e-5",
+        "1e-9",
+        "1.01e-9",
+        "5E+2",
+        "4.9e2",
+        "-2.0e-3",
+        "-2.1e-3",
+        "-1e-35",
+    ]:
+        text = f'{{"a": {wanted}}}'
+        scripted.will_write(text)
+        written = json.loads(scripted.reply(BARE, QUESTION, guided_json=schema)[1])
+        jsonschema.validate(written, schema)
+        assert (written == json.loads(text)) == jsonschema.Draft202012Validator(schema).is_valid(
+            json.loads(text)
+        )
 
 
 def test_a_template_that_only_describes_its_format_gets_it_and_sees_past_calls_in_it(scripted):

@@ -16,7 +16,7 @@ import requests
 from harness.programs import require_program
 from harness.server import wait_until
 
-CONFIG = Path(__file__).parent.parent / "deploy" / "haproxy.cfg"
+CONFIG = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"
 SPILL_AFTER = 4
 ADAPTERS = [f"org/adapter-{number}" for number in range(40)]
 BOTH = {"replica-1", "replica-2"}
