@@ -24,9 +24,8 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --plugin=protoc-gen-mypy_grpc=$(BIN)/protoc-gen-mypy_grpc \
 	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
 
-# Lints and tests share one unoptimised build of the router, on the libraries that `install` compiled.
-cargo_checked = cd router && RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/strict-clippy.sh" cargo $(1) --release --locked \
-	--config profile.release.package.graft-router.opt-level=0
+# Lints and tests take an unoptimised build of the router, on the libraries that `install` compiled.
+QUICK_BUILD := --release --locked --config profile.release.package.graft-router.opt-level=0
 PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 # Every part has some, and none waits for a time-out, starts several shards of a real model or needs Triton.
 FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,released_cache}.py \
@@ -44,11 +43,11 @@ run: install
 		> >($(BIN)/python examples/print_requests.py)
 
 test: install $(VENV)/published-client.stamp
-	$(call cargo_checked,test)
+	cd router && cargo test $(QUICK_BUILD)
 	$(PYTEST)
 
 test-fast: install
-	$(call cargo_checked,test)
+	cd router && cargo test $(QUICK_BUILD)
 	$(PYTEST) $(FAST_TESTS)
 
 soak: install
@@ -99,7 +98,7 @@ lint-python: $(VENV)/dependencies.stamp
 lint-rust: $(VENV)/dependencies.stamp
 	$(BIN)/python scripts/check_router_layers.py
 	cd router && cargo fmt --check
-	$(call cargo_checked,build --all-targets)
+	cd router && RUSTC_WORKSPACE_WRAPPER="$(CURDIR)/scripts/strict-clippy.sh" cargo build --all-targets $(QUICK_BUILD)
 
 format: $(VENV)/dependencies.stamp
 	$(BIN)/ruff check --fix-only

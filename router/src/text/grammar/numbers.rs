@@ -60,7 +60,7 @@ fn above(bound: f64, or_equal: bool) -> String {
 
     let mut mantissas = vec![format!("{same}{point}0*[1-9][0-9]*")];
     mantissas.extend(or_equal.then(|| format!("{same}({point}0+)?")));
-    for (at, digit) in mantissa.bytes().enumerate().filter(|(_, digit)| (b'0'..b'9').contains(digit)) {
+    for (at, digit) in mantissa.bytes().enumerate().filter(|(_, digit)| (b'0'..=b'8').contains(digit)) {
         let rest = if at == 0 { r"(\.[0-9]+)?" } else { "[0-9]*" };
         mantissas.push(format!("{}[{}-9]{rest}", escaped(&mantissa[..at]), char::from(digit + 1)));
     }
