@@ -64,7 +64,7 @@ class Driver:
     ):
         heads = read_config(model).spec.num_heads
         bounds = tuple(heads * each // shards for each in range(shards + 1))
-        limits = {"max_step_tokens": 2048, "max_total_tokens": 2048}
+        limits = {"max_step_tokens": 2048, "max_total_tokens": 2048, "state_slots": 32}
         plan = Plan(str(model), "", dtype, kernels, bounds, blocks, **limits | options)
         self.shard = Shard(
             plan,
@@ -92,12 +92,16 @@ class Driver:
         added, schedules = [], []
         for i, each in enumerate(requests):
             if isinstance(each, Embedding):
-                added.append(NewRequest(i, each.adapter, prompt_length=len(each.prompt), task="embed"))
+                added.append(
+                    NewRequest(i, each.adapter, prompt_length=len(each.prompt), task="embed", state_slot=i)
+                )
                 rows = _rows(i, each.prompt, 1, chunk, free)
                 schedules.append(replace(row, samples=False, prompt_logprob_targets=()) for row in rows)
             else:
                 added.append(
-                    NewRequest(i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start)
+                    NewRequest(
+                        i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start, state_slot=i
+                    )
                 )
                 schedules.append(_rows(i, each.prompt, new_tokens, chunk, free))
         for rows in itertools.zip_longest(*schedules):

@@ -20,8 +20,7 @@ SMALL = {
     "parameters": 135_000_000,
     "layers": 30,
     "heads": 9,
-    "kv_heads": 3,
-    "head_size": 64,
+    "kv_shapes": [{"heads": 3, "head_size": 64}],
     "max_positions": 8192,
     "block_size": 16,
 }
@@ -31,8 +30,7 @@ EIGHT_BILLION = {
     "parameters": 8_000_000_000,
     "layers": 32,
     "heads": 32,
-    "kv_heads": 8,
-    "head_size": 128,
+    "kv_shapes": [{"heads": 8, "head_size": 128}],
 }
 ENCODER = {"task": TASK_EMBED, "max_positions": 1024}
 SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16

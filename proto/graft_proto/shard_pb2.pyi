@@ -53,18 +53,24 @@ class DescribeRequest(_message.Message):
 
     MODEL_FOLDER_FIELD_NUMBER: _builtins.int
     QUANTIZE_FIELD_NUMBER: _builtins.int
+    MODEL_IMPL_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
     quantize: _builtins.str
-    """As in the plan."""
+    """These are as in the plan."""
+    model_impl: _builtins.str
+    trust_remote_code: _builtins.bool
     def __init__(
         self,
         *,
         model_folder: _builtins.str = ...,
         quantize: _builtins.str = ...,
+        model_impl: _builtins.str = ...,
+        trust_remote_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_folder", b"model_folder", "quantize", b"quantize"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model_folder", b"model_folder", "model_impl", b"model_impl", "quantize", b"quantize", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -84,8 +90,7 @@ class Description(_message.Message):
     PARAMETERS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
-    KV_HEADS_FIELD_NUMBER: _builtins.int
-    HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    KV_SHAPES_FIELD_NUMBER: _builtins.int
     MAX_POSITIONS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     STEP_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
@@ -99,6 +104,9 @@ class Description(_message.Message):
     LAYER_PARAMETERS_FIELD_NUMBER: _builtins.int
     TABLE_PARAMETERS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
+    STATE_LAYERS_FIELD_NUMBER: _builtins.int
+    MODEL_IMPL_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -112,8 +120,6 @@ class Description(_message.Message):
     parameters: _builtins.int
     layers: _builtins.int
     heads: _builtins.int
-    kv_heads: _builtins.int
-    head_size: _builtins.int
     max_positions: _builtins.int
     """The longest sequence that the model can take."""
     block_size: _builtins.int
@@ -134,10 +140,20 @@ class Description(_message.Message):
     layer_parameters: _builtins.int
     """Of one layer, and of the embedding or the head."""
     table_parameters: _builtins.int
+    state_bytes: _builtins.int
+    """What recurrent layers keep for one request, on all ranks together, and which layers those are."""
+    model_impl: _builtins.str
+    """"native" or "transformers"."""
+    @_builtins.property
+    def kv_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvShape]:
+        """Each that some layer caches. A block has room for the widest."""
+
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """None for an encoder."""
 
+    @_builtins.property
+    def state_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -151,8 +167,7 @@ class Description(_message.Message):
         parameters: _builtins.int = ...,
         layers: _builtins.int = ...,
         heads: _builtins.int = ...,
-        kv_heads: _builtins.int = ...,
-        head_size: _builtins.int = ...,
+        kv_shapes: _abc.Iterable[Global___KvShape] | None = ...,
         max_positions: _builtins.int = ...,
         block_size: _builtins.int = ...,
         step_bytes_per_token: _builtins.int = ...,
@@ -166,19 +181,45 @@ class Description(_message.Message):
         layer_parameters: _builtins.int = ...,
         table_parameters: _builtins.int = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        state_bytes: _builtins.int = ...,
+        state_layers: _abc.Iterable[_builtins.int] | None = ...,
+        model_impl: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "head_size", b"head_size", "heads", b"heads", "kv_heads", b"kv_heads", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Description: _TypeAlias = Description  # noqa: Y015
 
 @_typing.final
+class KvShape(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    HEAD_SIZE_FIELD_NUMBER: _builtins.int
+    heads: _builtins.int
+    head_size: _builtins.int
+    def __init__(
+        self,
+        *,
+        heads: _builtins.int = ...,
+        head_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_size", b"head_size", "heads", b"heads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvShape: _TypeAlias = KvShape  # noqa: Y015
+
+@_typing.final
 class CacheGroup(_message.Message):
     """Layers that keep the same tokens, and so share a block table. A block holds one group's layers, and
     any block can serve any group: a stage's nth layers of all groups share their memory.
+    A decoder without attention has one group of no layers, whose blocks only count its tokens.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -279,6 +320,9 @@ class Plan(_message.Message):
     GRAPH_RANK_FIELD_NUMBER: _builtins.int
     QUANTIZE_FIELD_NUMBER: _builtins.int
     LAYER_BOUNDS_FIELD_NUMBER: _builtins.int
+    STATE_SLOTS_FIELD_NUMBER: _builtins.int
+    MODEL_IMPL_FIELD_NUMBER: _builtins.int
+    TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     revision: _builtins.str
     dtype: _builtins.str
@@ -298,6 +342,11 @@ class Plan(_message.Message):
     graph_rank: _builtins.int
     quantize: _builtins.str
     """The value of --quantize, or empty."""
+    state_slots: _builtins.int
+    """Each holds one request's recurrent state, or a snapshot of it. Zero if the model keeps none."""
+    model_impl: _builtins.str
+    """"auto", "native" or "transformers"."""
+    trust_remote_code: _builtins.bool
     @_builtins.property
     def head_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A stage's rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a
@@ -328,10 +377,13 @@ class Plan(_message.Message):
         graph_rank: _builtins.int = ...,
         quantize: _builtins.str = ...,
         layer_bounds: _abc.Iterable[_builtins.int] | None = ...,
+        state_slots: _builtins.int = ...,
+        model_impl: _builtins.str = ...,
+        trust_remote_code: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "moe_kernel", b"moe_kernel", "quantize", b"quantize", "revision", b"revision", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "model_impl", b"model_impl", "moe_kernel", b"moe_kernel", "quantize", b"quantize", "revision", b"revision", "state_slots", b"state_slots", "trust_remote_code", b"trust_remote_code", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,6 +529,7 @@ class ShardState(_message.Message):
     ROPE_FIXED_UNTIL_FIELD_NUMBER: _builtins.int
     ROPE_HAS_TWO_REGIMES_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    COPIES_STATES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
@@ -494,9 +547,11 @@ class ShardState(_message.Message):
     longer ones act alike (LongRoPE), or each length in its own way (dynamic RoPE).
     """
     rope_has_two_regimes: _builtins.bool
+    copies_states: _builtins.bool
+    """Whether a step may copy one state slot to another. If not, a model with slots has no prefix cache."""
     @_builtins.property
     def plan(self) -> Global___Plan:
-        """As loaded: `dtype` is the one in use, and `kernels` names the variant."""
+        """As loaded: `dtype`, `model_impl` and `state_slots` are those in use, and `kernels` names the variant."""
 
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[Global___Task.ValueType]:
@@ -534,10 +589,11 @@ class ShardState(_message.Message):
         rope_fixed_until: _builtins.int = ...,
         rope_has_two_regimes: _builtins.bool = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        copies_states: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "tasks", b"tasks", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "copies_states", b"copies_states", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "tasks", b"tasks", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -799,6 +855,7 @@ class NewRequest(_message.Message):
     ADAPTER_START_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
+    STATE_SLOT_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
@@ -809,6 +866,10 @@ class NewRequest(_message.Message):
     """W3C's header, if the request is traced. Each rank then adds a span for the steps that it is in."""
     task: Global___Task.ValueType
     """Any but TASK_GENERATE starts at position zero, and has nothing scored or sampled."""
+    state_slot: _builtins.int
+    """Its own until it is dropped, if the model keeps a state. A row at position zero starts it anew, and
+    any other goes on from what it holds, so such a model takes no draft tokens.
+    """
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -826,14 +887,37 @@ class NewRequest(_message.Message):
         adapter_start: _builtins.int = ...,
         traceparent: _builtins.str = ...,
         task: Global___Task.ValueType = ...,
+        state_slot: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "state_slot", b"state_slot", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
+
+@_typing.final
+class StateCopy(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    source: _builtins.int
+    target: _builtins.int
+    def __init__(
+        self,
+        *,
+        source: _builtins.int = ...,
+        target: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateCopy: _TypeAlias = StateCopy  # noqa: Y015
 
 @_typing.final
 class TokenMask(_message.Message):
@@ -872,6 +956,7 @@ class Step(_message.Message):
     OFFLOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
     INSTALLED_ADAPTERS_FIELD_NUMBER: _builtins.int
     ADDED_REQUESTS_FIELD_NUMBER: _builtins.int
+    RESTORED_STATES_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
@@ -883,6 +968,7 @@ class Step(_message.Message):
     NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROB_TARGETS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    SAVED_STATES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -901,6 +987,10 @@ class Step(_message.Message):
     def installed_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def added_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]: ...
+    @_builtins.property
+    def restored_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCopy]:
+        """From snapshots to the slots of added requests."""
+
     @_builtins.property
     def requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One entry for each row. A request has at most one row in a step. A model with no cache groups
@@ -946,6 +1036,10 @@ class Step(_message.Message):
 
     @_builtins.property
     def masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenMask]: ...
+    @_builtins.property
+    def saved_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCopy]:
+        """From requests' slots to snapshots, once the rows have run."""
+
     def __init__(
         self,
         *,
@@ -956,6 +1050,7 @@ class Step(_message.Message):
         offloaded_adapters: _abc.Iterable[_builtins.int] | None = ...,
         installed_adapters: _abc.Iterable[_builtins.int] | None = ...,
         added_requests: _abc.Iterable[Global___NewRequest] | None = ...,
+        restored_states: _abc.Iterable[Global___StateCopy] | None = ...,
         requests: _abc.Iterable[_builtins.int] | None = ...,
         starts: _abc.Iterable[_builtins.int] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
@@ -967,10 +1062,11 @@ class Step(_message.Message):
         new_blocks: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprob_targets: _abc.Iterable[_builtins.int] | None = ...,
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
+        saved_states: _abc.Iterable[Global___StateCopy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "requests", b"requests", "samples", b"samples", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "requests", b"requests", "restored_states", b"restored_states", "samples", b"samples", "saved_states", b"saved_states", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

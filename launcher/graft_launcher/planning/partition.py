@@ -19,9 +19,11 @@ class RankPartition:
         sizes = [sum(layer in self.layers for layer in group.layers) for group in model.cache_groups]
         return len(sizes) * max(sizes) if sizes else len(self.layers)
 
-    def kv_heads(self, model: Description) -> int:
-        group = model.heads // model.kv_heads
-        return self.heads[-1] // group - self.heads[0] // group + 1
+    def kv_width(self, model: Description) -> int:
+        """The features of one token's keys in a layer."""
+        by_group = ((model.heads // shape.heads, shape.head_size) for shape in model.kv_shapes)
+        first, last = self.heads[0], self.heads[-1]
+        return max(((last // group - first // group + 1) * size for group, size in by_group), default=0)
 
     def of_layers(self, model: Description) -> float:
         return len(self.heads) / model.heads * len(self.layers) / model.layers

@@ -148,7 +148,8 @@ def _partition(
     memories = [
         min(free[first : first + tensor_parallel_size]) for first in range(0, len(free), tensor_parallel_size)
     ]
-    heads = head_bounds(model.heads, model.kv_heads, tensor_parallel_size)
+    kv_heads = max((shape.heads for shape in model.kv_shapes), default=model.heads)
+    heads = head_bounds(model.heads, kv_heads, tensor_parallel_size)
     return heads, layer_bounds(model.layers, memories)
 
 
@@ -207,7 +208,7 @@ def _budget(
         adapter_bytes = int(free * (DEFAULT_ADAPTER_SHARE if fraction is None else fraction))
     else:
         adapter_bytes = flags.adapter_memory.adapter_memory * len(partitions) // all_ranks
-    kv_heads = sum(partition.cached_layers(model) * partition.kv_heads(model) for partition in partitions)
+    kv_width = sum(partition.cached_layers(model) * partition.kv_width(model) for partition in partitions)
     element = ELEMENT_BYTES[dtype]
     saved = model.packed_parameters * element - model.packed_bytes
     return DeviceBudget(
@@ -218,7 +219,7 @@ def _budget(
                 for it in partitions
             )
         ),
-        kv_bytes_per_token=2 * kv_heads * model.head_size * (1 if model.fp8_cache else element),
+        kv_bytes_per_token=2 * kv_width * (1 if model.fp8_cache else element),
         adapter_bytes=adapter_bytes,
     )
 

@@ -230,6 +230,7 @@ impl Sequence {
     pub fn introduce(&mut self, step: &mut Step) {
         self.placement.first_step = step.number;
         step.added_requests.push(NewRequest {
+            state_slot: 0,
             id: self.id,
             task: self.request.task.into(),
             adapter: self.adapter().unwrap_or(0),

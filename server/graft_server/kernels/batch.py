@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 AdapterT = TypeVar("AdapterT")
 
@@ -11,6 +11,16 @@ AdapterT = TypeVar("AdapterT")
 BlockTables: TypeAlias = Sequence[Sequence[int]]
 
 BASE_MODEL = -1
+
+
+class SequenceSpan(NamedTuple):
+    """A sequence's tokens in a step."""
+
+    first_token: int
+    length: int
+    # The position of the first.
+    start: int
+    state_slot: int
 
 
 @dataclass(slots=True)
@@ -33,6 +43,7 @@ class ForwardBatch(Generic[AdapterT]):
     block_tables: list[BlockTables] = field(default_factory=list)
     # Into `adapters`, or BASE_MODEL.
     adapter_indices: list[int] = field(default_factory=list)
+    state_slots: list[int] = field(default_factory=list)
 
     # Each of the step's adapters with its index, in that order.
     adapters: dict[AdapterT, int] = field(default_factory=dict)
@@ -43,8 +54,9 @@ class ForwardBatch(Generic[AdapterT]):
         known: dict[AdapterT, int] = {}
         indices = [BASE_MODEL if each is None else known.setdefault(each, len(known)) for each in adapters]
         rows = len(indices)
+        zeros = [0] * rows
         return ForwardBatch(
-            [0] * rows, [0] * rows, [*range(rows + 1)], [1] * rows, [0] * rows, [()] * rows, indices, known
+            zeros, zeros, [*range(rows + 1)], [1] * rows, zeros, [()] * rows, indices, zeros, known
         )
 
     def add_row(
@@ -54,6 +66,7 @@ class ForwardBatch(Generic[AdapterT]):
         block_tables: BlockTables = (),
         adapter: AdapterT | None = None,
         prompt_len: int = 0,
+        state_slot: int = 0,
     ) -> None:
         seq_len, known = start + len(token_ids), self.adapters
         self.token_ids += token_ids
@@ -62,8 +75,20 @@ class ForwardBatch(Generic[AdapterT]):
         self.seq_lens.append(seq_len)
         self.prompt_lens.append(prompt_len)
         self.block_tables.append(block_tables)
+        self.state_slots.append(state_slot)
         self.adapter_indices.append(BASE_MODEL if adapter is None else known.setdefault(adapter, len(known)))
 
     @property
     def query_lens(self) -> list[int]:
         return [end - first for first, end in pairwise(self.query_start_loc)]
+
+    @property
+    def sequences(self) -> list[SequenceSpan]:
+        """For recurrent layers. A sequence has two rows where its adapter starts, and one state."""
+        spans: list[SequenceSpan] = []
+        for (first, end), slot in zip(pairwise(self.query_start_loc), self.state_slots, strict=True):
+            if spans and spans[-1].state_slot == slot:
+                spans[-1] = spans[-1]._replace(length=end - spans[-1].first_token)
+            else:
+                spans.append(SequenceSpan(first, end - first, self.positions[first], slot))
+        return spans

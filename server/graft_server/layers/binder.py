@@ -40,11 +40,15 @@ class CachePlacement(NamedTuple):
 
 
 class Binder:
-    def __init__(self, kernels: Kernels, checkpoint: Checkpoint, step_tokens: int) -> None:
+    def __init__(
+        self, kernels: Kernels, checkpoint: Checkpoint, step_tokens: int, state_slots: int = 0
+    ) -> None:
         self.kernels = kernels
         self.checkpoint = checkpoint
         self.step_tokens = step_tokens
+        self.state_slots = state_slots
         self.weight_bytes = 0
+        self.states: list[Tensor] = []
         self.caches: dict[int, Cache] = {}
         self._buffers: dict[tuple[str, int], Tensor] = {}
 
@@ -55,6 +59,11 @@ class Binder:
                 rows or self.step_tokens, width, device=self.kernels.device
             )
         return self._buffers[name, width]
+
+    def state(self, size: int) -> Tensor:
+        """A row of floats for each state slot, in whatever order its kernel likes."""
+        self.states.append(torch.empty(self.state_slots, size, device=self.kernels.device))
+        return self.states[-1]
 
     def pack(self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int) -> Weight:
         weight = self.kernels.pack_weight(slices, bias, module_id)

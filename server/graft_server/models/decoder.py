@@ -96,7 +96,7 @@ class Decoder:
 
         self._kernels = kernels
         self._body = kernels.sequence(ops)
-        self._residual, self._states = residual, normed
+        self._residual, self._states, self._recurrent_states = residual, normed, binder.states
         if head_weight:
             self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed)
 
@@ -113,6 +113,10 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch[Adapter]) -> None:
         self._run(self._body, batch)
+
+    def copy_state(self, source: int, target: int) -> None:
+        for state in self._recurrent_states:
+            state[target] = state[source]
 
     def hidden_states(self, start: int, end: int) -> Tensor:
         # The last norm carries the logits' scale.

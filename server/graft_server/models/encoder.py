@@ -68,6 +68,9 @@ class Encoder:
     def forward(self, batch: ForwardBatch[Adapter]) -> None:
         self._body(self._prepare(batch))
 
+    def copy_state(self, source: int, target: int) -> None:
+        raise ValueError("an encoder keeps no state")
+
     def hidden_states(self, start: int, end: int) -> Tensor:
         return self._states[start:end]
 

@@ -35,5 +35,8 @@ class Model(Protocol):
 
     def forward(self, batch: ForwardBatch[Adapter]) -> None: ...
 
+    def copy_state(self, source: int, target: int) -> None:
+        """From one state slot to another, in every recurrent layer."""
+
     def hidden_states(self, start: int, end: int) -> Tensor:
         """As transformers' `last_hidden_state`, for tokens of the last pass. The next may overwrite them."""

@@ -95,6 +95,7 @@ def read_step(message: pb.Step) -> Step:
             new.cached_tokens,
             new.adapter_start,
             TASK_NAMES[new.task],
+            new.state_slot,
         )
         for new in message.added_requests
     ]
@@ -105,6 +106,8 @@ def read_step(message: pb.Step) -> Step:
         message.installed_adapters,
         message.evicted_adapters,
         message.offloaded_adapters,
+        [(copy.source, copy.target) for copy in message.restored_states],
+        [(copy.source, copy.target) for copy in message.saved_states],
     )
 
 

@@ -85,8 +85,12 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             fp8_cache=quantization.fp8_cache,
             layers=spec.num_layers,
             heads=spec.num_heads,
-            kv_heads=spec.num_kv_heads,
-            head_size=spec.head_size,
+            kv_shapes=[
+                pb.KvShape(heads=heads, head_size=size)
+                for heads, size in sorted(set(spec.kv_shapes.values()))
+            ],
+            state_bytes=torch.float32.itemsize * sum(spec.state_sizes.values()),
+            state_layers=list(spec.state_sizes),
             max_positions=spec.max_positions,
             block_size=BLOCK_SIZE,
             step_bytes_per_token=step_bytes_per_token(spec),
@@ -184,6 +188,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             labels=shard.spec.labels,
             epoch=self._epoch,
             cache_groups=write_cache_groups(shard.cache_groups),
+            copies_states=True,
         )
 
 

@@ -22,8 +22,10 @@ def cache_groups(spec: ModelSpec) -> list[CacheGroup]:
     if spec.task != "generate":
         return []
     by_window: dict[int | None, list[int]] = defaultdict(list)
-    for layer, window in enumerate(spec.sliding_windows or [None] * spec.num_layers):
-        by_window[window].append(layer)
+    for layer in spec.kv_shapes:
+        by_window[spec.sliding_windows[layer] if spec.sliding_windows else None].append(layer)
+    if not by_window:
+        return [CacheGroup(None, ())]
 
     def group_count(size: int) -> int:
         return sum(math.ceil(len(layers) / size) for layers in by_window.values())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graft_server.kernels.interface import Activation
+from graft_server.spec.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec, ScanSpec, ShortConvSpec
 from graft_server.spec.names import ExpertNames, ModuleNames
 
 TaskName: TypeAlias = Literal["generate", "embed", "token_classify"]
@@ -26,6 +27,8 @@ class ModelSpec:
     norm_epsilon: float
     # What the checkpoint was made for.
     task: TaskName = "generate"
+    # For each layer, where None is no mixer; empty if all have attention with the heads above.
+    mixers: tuple[MixerSpec | None, ...] = ()
     layer_norm: bool = False
     norm_bias: bool = False
     # Added to every norm's weight.
@@ -66,6 +69,30 @@ class ModelSpec:
     type_vocab_size: int = 0
     labels: tuple[str, ...] = ()
 
+    def mixer(self, layer: int) -> MixerSpec | None:
+        if self.mixers:
+            return self.mixers[layer]
+        return AttentionSpec(self.num_heads, self.num_kv_heads, self.head_size)
+
+    @property
+    def kv_shapes(self) -> dict[int, tuple[int, int]]:
+        """The KV heads and the head size of each layer that has a cache of its own."""
+        return {
+            layer: mixer.kv_shape
+            for layer, mixer in enumerate(map(self.mixer, range(self.num_layers)))
+            if isinstance(mixer, LatentAttentionSpec)
+            or (isinstance(mixer, AttentionSpec) and mixer.kv_layer is None)
+        }
+
+    @property
+    def state_sizes(self) -> dict[int, int]:
+        """How many floats each recurrent layer keeps for a request."""
+        return {
+            layer: mixer.state_size
+            for layer, mixer in enumerate(self.mixers)
+            if isinstance(mixer, ScanSpec | ShortConvSpec)
+        }
+
     def expert_names(self, layer: int) -> ExpertNames | None:
         return None if layer in self.mlp_only_layers else self.names.experts
 
@@ -80,15 +107,10 @@ class ModelSpec:
     @property
     def projections(self) -> Counter[tuple[int, int]]:
         """How many matrices of each [outputs, inputs] the layers have, apart from the experts' routers."""
-        hidden, queries, keys = (
-            self.hidden_size,
-            self.num_heads * self.head_size,
-            self.num_kv_heads * self.head_size,
-        )
-        shapes = Counter(
-            [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)] * self.num_layers
-        )
+        hidden, shapes = self.hidden_size, Counter[tuple[int, int]]()
         for layer in range(self.num_layers):
+            if mixer := self.mixer(layer):
+                shapes.update(mixer.projections(hidden))
             for inner in self.mlp_sizes(layer):
                 shapes.update([(inner, hidden)] * (2 if self.names.gate else 1) + [(hidden, inner)])
         return shapes

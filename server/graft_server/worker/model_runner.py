@@ -48,7 +48,12 @@ class ModelRunner:
     def start(self, step: Step) -> AsyncStepOutput:
         """An async back end allows this while the step before is still running."""
         self._apply_changes(step)
-        return self._execute(step.rows) if step.rows else AsyncStepOutput([])
+        for source, target in step.restored_states:
+            self._model.copy_state(source, target)
+        started = self._execute(step.rows) if step.rows else AsyncStepOutput([])
+        for source, target in step.saved_states:
+            self._model.copy_state(source, target)
+        return started
 
     def _apply_changes(self, step: Step) -> None:
         for dropped in step.dropped_requests:

@@ -24,3 +24,6 @@ class Plan:
     graph_rank: int = 0
     quantize: str = ""
     layer_bounds: tuple[int, ...] = ()
+    state_slots: int = 0
+    model_impl: str = "auto"
+    trust_remote_code: bool = False

@@ -16,6 +16,7 @@ class RequestState:
     tokens: list[int]
     # One for each cache group.
     block_tables: list[list[int]]
+    state_slot: int
     # Negative while it is still on the device: see `ForwardBatch.token_ids`.
     last_sampled: int = 0
 
@@ -28,12 +29,11 @@ class RequestState:
             for group, table in enumerate(tables):
                 table += row.new_blocks[group :: len(tables)]
         if (plain := self.adapter_start - start) > 0:
-            batch.add_row(tokens[:plain], start, tables, None, self.prompt_length)
+            batch.add_row(tokens[:plain], start, tables, None, self.prompt_length, self.state_slot)
             tokens, start = tokens[plain:], start + plain
         if tokens:
-            batch.add_row(
-                tokens, start, tables, self.adapter.packed if self.adapter else None, self.prompt_length
-            )
+            adapter = self.adapter.packed if self.adapter else None
+            batch.add_row(tokens, start, tables, adapter, self.prompt_length, self.state_slot)
 
     def learn_sampled(self, token: int) -> None:
         self.last_sampled = token

@@ -73,7 +73,7 @@ class Shard:
         self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
 
         self.kernels = choice.kernels
-        binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens)
+        binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens, plan.state_slots)
         self.model = model = new_model(config, parallel)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         model.load(binder, plan.max_total_tokens, plan.kv_blocks)

@@ -24,6 +24,7 @@ class NewRequest:
     cached_tokens: Sequence[int] = ()
     adapter_start: int = 0
     task: TaskName = "generate"
+    state_slot: int = 0
 
 
 @dataclass(slots=True)
@@ -48,6 +49,9 @@ class Step:
     installed_adapters: Sequence[int] = ()
     evicted_adapters: Sequence[int] = ()
     offloaded_adapters: Sequence[int] = ()
+    # Each is from one state slot to another.
+    restored_states: Sequence[tuple[int, int]] = ()
+    saved_states: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)

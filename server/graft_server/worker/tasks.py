@@ -131,7 +131,8 @@ class TaskDefaults:
 
 def new_task(new: NewRequest, adapter: LoadedAdapter | None, model: Model, defaults: TaskDefaults) -> Task:
     tables: list[list[int]] = [[] for _ in model.cache_groups]
-    request = RequestState(adapter, new.adapter_start, new.prompt_length, list(new.cached_tokens), tables)
+    tokens = list(new.cached_tokens)
+    request = RequestState(adapter, new.adapter_start, new.prompt_length, tokens, tables, new.state_slot)
     # An earlier stage of a pipeline has no heads, and never collects.
     if new.task == "generate" and (model.logits_head or not model.is_last_stage):
         own = adapter.suppressed_tokens if adapter else None
