@@ -89,7 +89,11 @@ def _prepare(flags: Flags, name: ModelName, shards: int) -> None:
     if flags.model.download_only:
         hub_cache = hub_cache_folder(flags.model.huggingface_hub_cache)
         download_ahead(
-            name, flags.adapters.loaded_at_start(), hub_cache, server_token(), flags.model.trust_remote_code
+            name,
+            flags.adapters.loaded_at_start(),
+            hub_cache,
+            server_token(),
+            flags.model.execution.trust_remote_code,
         )
     else:
         print("\n".join(dry_run(flags, name, shards)))

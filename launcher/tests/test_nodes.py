@@ -160,6 +160,20 @@ def test_both_views_are_named_and_a_flag_may_be_left_to_node_0():
     )
 
 
+def test_a_node_runs_a_models_own_code_only_if_it_trusts_it_itself(tmp_path):
+    def refusal(model_impl):
+        first, other = (
+            own_view(ExecutionFlags(trust_remote_code=trusts), NodeFlags(), 1, model, tmp_path, "commit")
+            for trusts in (True, False)
+            for model in [Description(model_impl=model_impl)]
+        )
+        return disagreement(first, other, 1)
+
+    (tmp_path / "config.json").write_text("{}")
+    assert refusal("native") is None
+    assert refusal("transformers").startswith("it has --trust-remote-code false, but node 0 has")
+
+
 def test_a_folders_revision_is_that_of_the_files_that_are_loaded(tmp_path):
     def revision():
         return own_view(ExecutionFlags(), NodeFlags(), 1, Description(), tmp_path, None)["revision"]

@@ -261,11 +261,14 @@ class ExportTokenizerRequest(_message.Message):
     OUTPUT_FOLDER_FIELD_NUMBER: _builtins.int
     TOKENIZER_CONFIG_PATH_FIELD_NUMBER: _builtins.int
     TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
+    MODEL_IMPL_FIELD_NUMBER: _builtins.int
     model_folder: _builtins.str
     output_folder: _builtins.str
     tokenizer_config_path: _builtins.str
     """A tokenizer_config.json whose chat templates and special tokens replace the model's."""
     trust_remote_code: _builtins.bool
+    model_impl: _builtins.str
+    """As in the plan."""
     def __init__(
         self,
         *,
@@ -273,10 +276,11 @@ class ExportTokenizerRequest(_message.Message):
         output_folder: _builtins.str = ...,
         tokenizer_config_path: _builtins.str | None = ...,
         trust_remote_code: _builtins.bool = ...,
+        model_impl: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_tokenizer_config_path", b"_tokenizer_config_path", "tokenizer_config_path", b"tokenizer_config_path"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokenizer_config_path", b"_tokenizer_config_path", "model_folder", b"model_folder", "output_folder", b"output_folder", "tokenizer_config_path", b"tokenizer_config_path", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tokenizer_config_path", b"_tokenizer_config_path", "model_folder", b"model_folder", "model_impl", b"model_impl", "output_folder", b"output_folder", "tokenizer_config_path", b"tokenizer_config_path", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tokenizer_config_path: _TypeAlias = _typing.Literal["tokenizer_config_path"]  # noqa: Y015
     _WhichOneofArgType__tokenizer_config_path: _TypeAlias = _typing.Literal["_tokenizer_config_path", b"_tokenizer_config_path"]  # noqa: Y015

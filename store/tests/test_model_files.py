@@ -79,6 +79,14 @@ def test_small_files_come_first_and_then_one_copy_of_the_weights(hub, tmp_path):
     assert sorted(repository.downloads) == sorted({**SMALL_FILES, **WEIGHTS})
 
 
+def test_trusted_code_comes_with_the_small_files_even_for_a_model_that_is_cached(hub, tmp_path):
+    code = {"modeling_own.py": b"m", "own.tiktoken": b"t"}
+    hub.publish("org/model", {**SMALL_FILES, **WEIGHTS, **code})
+    open_named("org/model", tmp_path).fetch_weights()
+    model = open_model(ModelName.parse("org/model", None, "hub"), tmp_path, None, with_code=True)
+    assert {name: (model.folder / name).read_bytes() for name in code} == code
+
+
 def test_a_cached_model_opens_while_the_hub_is_down_if_it_is_whole(hub, tmp_path):
     hub.publish("org/model", {**SMALL_FILES, **WEIGHTS})
     online = open_named("org/model", tmp_path)

@@ -19,8 +19,8 @@ def s3():
         yield s3
 
 
-def opened(model_id, cache):
-    return open_model(ModelName.parse(model_id, None, "s3"), cache, None, with_code=False)
+def opened(model_id, cache, with_code=False):
+    return open_model(ModelName.parse(model_id, None, "s3"), cache, None, with_code)
 
 
 def contents(model):
@@ -43,6 +43,13 @@ def test_weights_come_last_and_once_for_each_version(s3, tmp_path, monkeypatch):
     changed = opened("a", tmp_path)
     changed.fetch_weights()
     assert contents(changed)["model.safetensors"] == b"two" and changed.commit != model.commit
+
+
+def test_code_is_fetched_only_if_it_is_trusted(s3, tmp_path):
+    code = {"modeling_own.py": b"m"}
+    s3.upload("models/own", SMALL | code)
+    assert contents(opened("models/own", tmp_path)) == SMALL
+    assert contents(opened("models/own", tmp_path, with_code=True)) == SMALL | code
 
 
 @pytest.mark.parametrize("route", ["/models", "/models/busy/model.safetensors"])

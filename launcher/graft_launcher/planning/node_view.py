@@ -35,7 +35,11 @@ def own_view(
         "device": description.device_type,
         "--nnodes": str(nodes.nnodes),
         "--num-shard": str(shards),
+        "--model-impl": description.model_impl,
     }
+    if description.model_impl == "transformers":
+        # Node 0's plan must not make another node run code that its own flags forbid.
+        view["--trust-remote-code"] = str(execution.trust_remote_code).lower()
     # Another node may leave these to the plan.
     if nodes.node_rank == 0 or execution.dtype:
         view["--dtype"] = served_dtype(execution, description)

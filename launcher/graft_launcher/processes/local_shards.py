@@ -15,7 +15,7 @@ from graft_launcher.processes.children import Child, Children
 from graft_launcher.processes.private_folder import PrivateFolder
 from graft_launcher.processes.shards import ShardGroup, shard_command
 from graft_launcher.processes.waiting import first_of, in_background, unless
-from graft_proto.shard_pb2 import Description
+from graft_proto.shard_pb2 import DescribeRequest, Description
 from graft_store.models.sources import ModelFiles
 
 Result = TypeVar("Result")
@@ -61,8 +61,14 @@ class LocalShards:
             await shard.kill()
 
     async def describe(self, model: ModelFiles) -> list[Description]:
+        request = DescribeRequest(
+            model_folder=str(self._described(model)),
+            quantize=self._execution.quantize or "",
+            model_impl=self._execution.model_impl,
+            trust_remote_code=self._execution.trust_remote_code,
+        )
         async with ShardGroup(self.sockets) as shards:
-            return await shards.describe(self._described(model), self._execution.quantize or "")
+            return await shards.describe(request)
 
     async def fetch_weights(self, model: ModelFiles) -> Path:
         """Returns the folder to load. A download goes on for the next caller if this one gives up."""

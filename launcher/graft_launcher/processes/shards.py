@@ -43,8 +43,7 @@ class ShardGroup:
         for channel in self._channels:
             await channel.close()
 
-    async def describe(self, model_folder: Path, quantize: str) -> list[shard_pb2.Description]:
-        request = shard_pb2.DescribeRequest(model_folder=str(model_folder), quantize=quantize)
+    async def describe(self, request: shard_pb2.DescribeRequest) -> list[shard_pb2.Description]:
         calls = [stub.Describe(request, wait_for_ready=True) for stub in self._stubs]
         descriptions = await _replies("read the model's config", calls)
         for rank, description in enumerate(descriptions):

@@ -17,9 +17,8 @@ TYPICAL_RANK = 16
 
 def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
     """Raises LaunchError where a real start would be refused."""
-    model = open_model(
-        name, hub_cache_folder(flags.model.huggingface_hub_cache), server_token(), with_code=False
-    )
+    hub_cache = hub_cache_folder(flags.model.huggingface_hub_cache)
+    model = open_model(name, hub_cache, server_token(), flags.model.execution.trust_remote_code)
     with private_folder() as folder:
         description = asyncio.run(_describe(flags, model, folder))
     if flags.model.device_memory:

@@ -137,7 +137,7 @@ class Supervisor:
 
     async def _open_model(self) -> ModelFiles:
         logger.info("Starting %s", self._name.id)
-        with_code = self._flags.model.trust_remote_code
+        with_code = self._flags.model.execution.trust_remote_code
         return await in_background(lambda: open_model(self._name, self._hub_cache, server_token(), with_code))
 
     async def _start(self) -> None:

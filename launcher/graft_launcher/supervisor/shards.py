@@ -73,6 +73,8 @@ class ShardSupervisor:
             graph_rows=0 if flags.batching.graphs.eager else flags.batching.graphs.compile_max_batch_size,
             quantize=flags.model.execution.quantize or "",
             graph_rank=flags.batching.graphs.compile_max_rank,
+            model_impl=flags.model.execution.model_impl,
+            trust_remote_code=flags.model.execution.trust_remote_code,
         )
         if plan.kv_blocks and (
             descriptions[0].device_type == "cuda" or flags.model.execution.kernels == "triton"
@@ -109,12 +111,13 @@ class ShardSupervisor:
         await self.unless_one_exits(self._load_and_warm_up())
 
     async def _export_tokenizer(self, model: ModelFiles) -> None:
-        override = self._flags.model.tokenizer_config_path
+        override, execution = self._flags.model.tokenizer_config_path, self._flags.model.execution
         request = shard_pb2.ExportTokenizerRequest(
             model_folder=str(model.folder),
             output_folder=str(self.tokenizer_folder),
             tokenizer_config_path=str(override) if override else None,
-            trust_remote_code=self._flags.model.trust_remote_code,
+            trust_remote_code=execution.trust_remote_code,
+            model_impl=execution.model_impl,
         )
         async with ShardGroup(self.sockets[:1]) as shards:
             await shards.export_tokenizer(request)

@@ -25,6 +25,9 @@ pub struct Info {
     model_dtype: String,
     model_device_type: String,
     model_pipeline_tag: Option<String>,
+    /// Whose code runs the model: `native` or `transformers`.
+    #[schema(example = "native")]
+    model_impl: String,
     /// The back end, with its variant.
     #[schema(example = "cpu-avx2")]
     kernels: String,
@@ -57,6 +60,7 @@ impl Info {
             model_dtype: format!("torch.{}", shards.plan.dtype),
             model_device_type: shards.state.device_type.clone(),
             model_pipeline_tag: options.model_pipeline_tag.clone(),
+            model_impl: shards.plan.model_impl.clone(),
             kernels: shards.plan.kernels.clone(),
             notices: shards.state.notices.clone(),
             max_concurrent_requests: options.limits.max_concurrent_requests,

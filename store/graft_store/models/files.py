@@ -25,6 +25,8 @@ SETTINGS_FILES = (
     *(f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")),
     "config_sentence_transformers.json",
 )
+# Only a model's own code reads a tiktoken vocabulary, such as Qwen 1's.
+CODE_SUFFIXES = (".py", ".tiktoken")
 
 
 class RemoteModel(ABC):
@@ -46,7 +48,7 @@ class RemoteModel(ABC):
 
     def fetch_small_files(self, with_code: bool) -> None:
         for file in self._files:
-            is_code = with_code and file.endswith(".py") and "/" not in file
+            is_code = with_code and file.endswith(CODE_SUFFIXES) and "/" not in file
             if file in SETTINGS_FILES or adapter_files.is_tokenizer_file(file) or is_code:
                 self._fetch(file)
         for file in self._module_files():

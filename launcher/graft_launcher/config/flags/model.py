@@ -36,6 +36,16 @@ class ExecutionFlags:
         | None,
         model("Quantize the layers' weights at load. A quantized checkpoint needs no flag."),
     ] = None
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        model(
+            "Whose code runs the model: Graft's own layers, or transformers' with Graft's adapters. With "
+            "auto, Graft's own wherever they cover the model."
+        ),
+    ] = "auto"
+    trust_remote_code: Annotated[
+        bool, model("Let the model's repository run its own model and tokenizer code.", "--trust-remote-code")
+    ] = False
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         model("Where the model runs. With auto, a GPU that is visible but unusable stops the start."),
@@ -81,9 +91,6 @@ class ModelFlags:
         Path | None,
         model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
     ] = None
-    trust_remote_code: Annotated[
-        bool, model("Let the model's repository run its own tokenizer code.", "--trust-remote-code")
-    ] = False
     download_only: Annotated[
         bool, model("Download the model and the start-up Hub adapters, then exit.", "--download-only")
     ] = False
