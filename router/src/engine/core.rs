@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{Command, Engine, EngineOutput, Listener, Start};
+use super::{Command, Engine, EngineOutput, Listener};
 use crate::launcher;
 use crate::scheduler::{Event, Scheduler};
 use crate::shards::{Access, Link, LinkEvent, Permit, Phase, Shards};
@@ -114,6 +114,8 @@ impl EngineCore {
             waiting: self.scheduler.waiting_count(),
             running: self.scheduler.running_count(),
             kv_cache_tokens: self.scheduler.kv_cache_tokens(),
+            state_slots_in_use: self.scheduler.state_slots_in_use(),
+            snapshots: self.scheduler.snapshot_count(),
             totals: self.scheduler.totals,
         });
         Ok(())
@@ -184,7 +186,8 @@ impl EngineCore {
         let now = Instant::now();
         for added in &mut step.added_requests {
             if let Some(listener) = self.listeners.get(&added.id) {
-                listener.start.get_or_init(|| Start { at: now, cached_tokens: added.cached_tokens.len() });
+                listener.start.at.get_or_init(|| now);
+                listener.start.cached_tokens[listener.index].get_or_init(|| added.cached_tokens.len());
                 added.traceparent = listener.traceparent.clone().unwrap_or_default();
             }
         }

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 
 use self::core::EngineCore;
-use crate::scheduler::{CacheGroup, Config, Event, Request, RopeRegimes, Scheduler};
+use crate::scheduler::{CacheGroup, Config, Event, Request, RopeRegimes, Scheduler, StateConfig};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::text::Grammar;
@@ -22,6 +22,8 @@ use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 /// A request may have thousands of sequences, and each of these has a span on every rank.
 const MAX_TRACED_SEQUENCES: usize = 8;
+/// In tokens. On a CPU, their prefill takes several times as long as a snapshot's extra step.
+const MIN_SNAPSHOT_SAVING: usize = 64;
 
 #[derive(Clone)]
 pub struct Engine {
@@ -31,11 +33,12 @@ pub struct Engine {
     load: watch::Sender<Load>,
 }
 
-/// When the first row of a submission was sent, and what the prefix cache spared that sequence.
-#[derive(Clone, Copy)]
-pub struct Start {
-    pub at: Instant,
-    pub cached_tokens: usize,
+/// Set by first rows only, since a request that resumes finds its own tokens in the cache.
+struct Start {
+    /// When the first row of a submission was sent.
+    at: OnceLock<Instant>,
+    /// What the prefix cache spared each of its requests.
+    cached_tokens: Vec<OnceLock<usize>>,
 }
 
 /// Requests that were submitted together. Dropping it cancels those that have not ended.
@@ -43,7 +46,7 @@ pub struct Submission {
     engine: Engine,
     ids: Range<RequestId>,
     outputs: mpsc::UnboundedReceiver<EngineOutput>,
-    start: Arc<OnceLock<Start>>,
+    start: Arc<Start>,
 }
 
 pub struct EngineOutput {
@@ -67,7 +70,7 @@ struct Listener {
     pub index: usize,
     pub adapter: Option<AdapterHandle>,
     pub outputs: mpsc::UnboundedSender<EngineOutput>,
-    pub start: Arc<OnceLock<Start>>,
+    pub start: Arc<Start>,
     pub last_token_at: Option<Instant>,
     pub traceparent: Option<String>,
     /// Away while a mask is being computed.
@@ -88,6 +91,11 @@ impl Engine {
             stages: shards.stages(),
             // Made once for the life of the process.
             cache_groups: shards.state.cache_groups.iter().map(cache_group).collect::<Vec<_>>().leak(),
+            state: StateConfig {
+                slots: shards.plan.state_slots,
+                can_copy: shards.state.copies_states,
+                min_snapshot_saving: MIN_SNAPSHOT_SAVING,
+            },
             rope: RopeRegimes {
                 fixed_until: shards.state.rope_fixed_until as usize,
                 only_two: shards.state.rope_has_two_regimes,
@@ -121,7 +129,9 @@ impl Engine {
         let ids = first..first + requests.len() as u64;
         let (sender, outputs) = mpsc::unbounded_channel();
         let group = (requests.len() > 1).then_some(ids.end);
-        let (start, traceparent) = (Arc::<OnceLock<Start>>::default(), span.traceparent());
+        let start =
+            Arc::new(Start { at: OnceLock::new(), cached_tokens: vec![OnceLock::new(); requests.len()] });
+        let traceparent = span.traceparent();
         for (index, (mut request, grammar)) in requests.into_iter().enumerate() {
             request.group = group;
             let listener = Listener {
@@ -169,8 +179,14 @@ impl Submission {
         self.outputs.recv().await
     }
 
-    pub fn start(&self) -> Option<Start> {
-        self.start.get().copied()
+    pub fn started_at(&self) -> Option<Instant> {
+        self.start.at.get().copied()
+    }
+
+    /// Of prompts that each came as `copies` requests. What one copy computes for the others is no hit.
+    pub fn cached_tokens(&self, copies: usize) -> usize {
+        let prompts = self.start.cached_tokens.chunks(copies);
+        prompts.filter_map(|hits| hits.iter().filter_map(OnceLock::get).min()).sum()
     }
 
     pub fn cancel(&self, index: usize) {

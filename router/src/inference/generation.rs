@@ -98,6 +98,11 @@ impl Generation {
         self.in_flight.admission.lease.as_ref().map(Lease::digest)
     }
 
+    /// How many of the prompts' tokens came from the prefix cache.
+    pub fn cached_tokens(&self) -> usize {
+        self.in_flight.cached_tokens()
+    }
+
     pub fn timings(&self) -> Timings {
         self.in_flight.timings
     }

@@ -47,6 +47,8 @@ pub(super) struct InFlightRequest {
     pub submission: Submission,
     pub admission: Admission,
     pub timings: Timings,
+    /// How many of the requests, one after another, have the same prompt.
+    copies: usize,
     launched: Instant,
     first_token_at: Option<Instant>,
     landed: Option<Instant>,
@@ -60,6 +62,7 @@ impl InFlightRequest {
         engine: &Engine,
         mut admission: Admission,
         mut requests: Vec<(Request, Option<Grammar>)>,
+        copies: usize,
     ) -> Result<Self> {
         for (request, _) in &mut requests {
             request.adapter = admission.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
@@ -73,6 +76,7 @@ impl InFlightRequest {
             submission: engine.submit(requests, admission.report.span()),
             admission,
             timings,
+            copies,
             first_token_at: None,
             landed: None,
             first_event: None,
@@ -109,7 +113,7 @@ impl InFlightRequest {
 
     fn note_times(&mut self, event: &Event) {
         let (arrived, now) = (self.admission.deadline.arrived, Instant::now());
-        let started = self.submission.start().map_or(now, |start| start.at);
+        let started = self.submission.started_at().unwrap_or(now);
         self.timings.queue = (started - arrived).saturating_sub(self.timings.validation);
         self.timings.inference = now - started;
         if self.timings.first_result.is_zero() && !matches!(event, Event::PromptLogprobs(_)) {
@@ -121,6 +125,10 @@ impl InFlightRequest {
         }
     }
 
+    pub fn cached_tokens(&self) -> usize {
+        self.submission.cached_tokens(self.copies)
+    }
+
     pub fn succeed(&mut self) {
         self.landed = Some(Instant::now());
         self.admission.report.note_result();
@@ -130,12 +138,12 @@ impl InFlightRequest {
 
 impl Drop for InFlightRequest {
     fn drop(&mut self) {
-        let (report, start) = (&self.admission.report, self.submission.start());
+        let (report, start) = (&self.admission.report, self.submission.started_at());
         let end = self.landed.unwrap_or_else(Instant::now);
-        report.note_stage(Stage::Queue, self.launched, start.map_or(end, |start| start.at));
+        report.note_stage(Stage::Queue, self.launched, start.unwrap_or(end));
         if let Some(start) = start {
-            report.note_cached_tokens(start.cached_tokens);
-            report.note_stage(Stage::Prefill, start.at, self.first_token_at.unwrap_or(end));
+            report.note_cached_tokens(self.cached_tokens());
+            report.note_stage(Stage::Prefill, start, self.first_token_at.unwrap_or(end));
         }
         if let Some(first_token_at) = self.first_token_at {
             report.note_stage(Stage::Decode, first_token_at, end);

@@ -173,7 +173,7 @@ impl Inference {
             unfinished: sequence_count,
             unscored,
             released: VecDeque::new(),
-            in_flight: InFlightRequest::launch(&self.engine, admission, requests).await?,
+            in_flight: InFlightRequest::launch(&self.engine, admission, requests, copies).await?,
             request_log: self.request_log.clone(),
         })
     }
@@ -239,7 +239,7 @@ impl Inference {
         let mut results = vec![Vec::new(); prompts.len()];
         let requests =
             prompts.into_iter().map(|prompt| (Request { task, prompt, ..Request::default() }, None));
-        let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect()).await?;
+        let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect(), 1).await?;
         for _ in 0..results.len() {
             if let (index, Event::Pooled(values)) = in_flight.next().await? {
                 results[index] = values;

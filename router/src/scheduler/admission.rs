@@ -6,10 +6,10 @@ use super::{RequestId, Scheduler, Sequence};
 
 impl Scheduler {
     /// Short prompts may take half of a step ahead of long ones, so that a flood of those cannot
-    /// starve them. Not while the next in line waits for blocks, which they would keep taking.
+    /// starve them. Not while the next in line waits for memory, which they would keep taking.
     pub(super) fn admit_short_prompts(&mut self) {
         let kept = self.budget.div_ceil(2);
-        while !self.short_of_blocks
+        while !self.short_of_memory
             && let Some(id) = self.next_in_line(self.budget_left().saturating_sub(kept))
             && self.admit(id, self.running.len())
         {}
@@ -17,10 +17,10 @@ impl Scheduler {
 
     pub(super) fn admit_in_turn(&mut self) {
         while self.budget_left() > 0 {
-            let Some(id) = self.next_in_line(usize::MAX) else { return self.short_of_blocks = false };
+            let Some(id) = self.next_in_line(usize::MAX) else { return self.short_of_memory = false };
             // A spare block for each running request, or the newcomer would soon be preempted.
-            self.short_of_blocks = !self.admit(id, self.running.len());
-            if self.short_of_blocks {
+            self.short_of_memory = !self.admit(id, self.running.len());
+            if self.short_of_memory {
                 return;
             }
         }
@@ -81,7 +81,8 @@ impl Scheduler {
         }
         // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
         let coming = self.running.values().filter_map(Sequence::next_prompt_block);
-        let coming: Vec<_> = coming.filter(|(_, hash)| !self.pool.has(&(0, *hash))).collect();
+        let coming = coming.filter(|(_, hash)| !self.pool.has(&(0, *hash)));
+        let coming: Vec<_> = coming.chain(self.coming_snapshots()).collect();
         let (mut next, mut fewest) = (None, usize::MAX);
         for (&id, sequence) in &self.waiting {
             let running = running_by_adapter.get(&sequence.adapter()).copied().unwrap_or(0);
@@ -105,11 +106,9 @@ impl Scheduler {
 
     /// Gives a waiting request its first row, if there is room for it and `spare` more blocks.
     fn admit(&mut self, id: RequestId, spare: usize) -> bool {
-        let budget = self.budget_left();
-        let Some(sequence) = self.waiting.get_mut(&id) else { return false };
         let fits = match self.config.has_kv_cache() {
-            true => sequence.take_blocks(&mut self.pool, spare),
-            false => sequence.num_unscheduled_tokens() <= budget,
+            true => self.take_cache(id, spare),
+            false => self.waiting[&id].num_unscheduled_tokens() <= self.budget_left(),
         };
         let Some(mut sequence) = fits.then(|| self.waiting.remove(&id)).flatten() else { return false };
         self.totals.cache_lookup_tokens +=

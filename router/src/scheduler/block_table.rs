@@ -46,7 +46,7 @@ impl BlockTable {
         self.published
     }
 
-    /// Takes the longest cached prefix of `hashes`, and fresh blocks up to `tokens`, if that leaves `spare`
+    /// Takes the cached blocks of the hit `hashes`, and fresh blocks up to `tokens`, if that leaves `spare`
     /// blocks for each group. Returns how many tokens came from the cache.
     pub fn allocate(
         &mut self,
@@ -55,7 +55,7 @@ impl BlockTable {
         tokens: usize,
         spare: usize,
     ) -> Option<usize> {
-        let (group_count, hit) = (self.groups.len(), self.longest_hit(pool, hashes));
+        let (group_count, hit) = (self.groups.len(), hashes.len());
         let cached_tokens = hit * self.block_size;
         let firsts = self.groups.iter().map(|group| group.first_needed_block(cached_tokens, self.block_size));
         let firsts: Vec<usize> = firsts.collect();
@@ -76,10 +76,15 @@ impl BlockTable {
     }
 
     /// In blocks. Each group must have all that the tokens after the prefix read.
-    fn longest_hit(&self, pool: &BlockPool, hashes: &[BlockHash]) -> usize {
+    pub fn longest_hit(
+        &self,
+        pool: &BlockPool,
+        hashes: &[BlockHash],
+        may_end_at: impl Fn(&BlockHash) -> bool,
+    ) -> usize {
         let (mut hit, mut run_starts) = (0, vec![0; self.groups.len()]);
         for (end, &hash) in (1_usize..).zip(hashes) {
-            let mut is_usable = true;
+            let mut is_usable = may_end_at(&hash);
             for (index, (group, run_start)) in self.groups.iter().zip(&mut run_starts).enumerate() {
                 if !pool.has(&(index, hash)) {
                     *run_start = end;

@@ -72,8 +72,16 @@ impl BlockPool {
         Some(ids)
     }
 
-    /// Offers a full block to later requests. Of two blocks with the same contents, the first stays.
+    /// Offers a full block to later requests. Of two blocks with the same contents, the first stays
+    /// only if it is held: otherwise it might be evicted just after this use.
     pub fn cache_full_block(&mut self, id: BlockId, hash: GroupHash) {
+        if let Some(&first) = self.by_hash.get(&hash)
+            && self.cached.pop(&first).is_some()
+        {
+            self.by_hash.remove(&hash);
+            self.blocks[first as usize].hash = None;
+            self.blank.push(first);
+        }
         if *self.by_hash.entry(hash).or_insert(id) == id {
             self.blocks[id as usize].hash = Some(hash);
         }

@@ -9,7 +9,8 @@ impl Scheduler {
         let running = self.running.len();
         // Each of a pipeline's steps takes its share of the rows, so that all stages have work at once.
         let most_rows = running.div_ceil(self.config.stages);
-        let speculates = running <= self.config.speculation.max_batch_size;
+        // A recurrent state cannot take back a wrong draft.
+        let speculates = running <= self.config.speculation.max_batch_size && !self.config.is_recurrent();
         let most_drafts = if speculates { self.config.speculation.tokens } else { 0 };
         let mut spare_tokens = self.budget_left().saturating_sub(most_rows);
         while self.budget_left() > 0

@@ -1,11 +1,11 @@
-//! A shard for tests. A KV slot holds a hash of all that came before it, so a row that reads a
-//! stale, foreign or unwritten slot is caught.
+//! A shard for tests. A KV slot or a state slot holds a hash of all that came before it, so a row
+//! that reads a stale, foreign or unwritten slot is caught.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{CacheGroup, Config, Request};
-use crate::types::proto::{NewRequest, PoolingOutput, RowFailure, Step, StepReply, Task};
+use crate::types::proto::{NewRequest, PoolingOutput, RowFailure, StateCopy, Step, StepReply, Task};
 
 pub const VOCABULARY: u32 = 4;
 
@@ -77,27 +77,37 @@ struct Held {
     last_sampled: Option<u32>,
     /// How many of the last positions were drafts, which the next row may take back.
     drafts: usize,
+    has_failed: bool,
 }
 
 pub struct FakeShard {
     config: Config,
     slots: HashMap<(u32, usize), u64>,
+    state_slots: Vec<Option<u64>>,
     requests: HashMap<u64, Held>,
     pub adapters: HashSet<u64>,
 }
 
 impl FakeShard {
     pub fn new(config: Config) -> Self {
-        Self { config, slots: HashMap::new(), requests: HashMap::new(), adapters: HashSet::new() }
+        let state_slots = vec![None; config.state.slots as usize];
+        Self {
+            config,
+            state_slots,
+            slots: HashMap::new(),
+            requests: HashMap::new(),
+            adapters: HashSet::new(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty()
     }
 
-    /// A request with `watermark` set fails in its first row, and leaves rubbish in its slots.
+    /// A request with `watermark` set fails in its first row, and all its rows leave rubbish in its slots.
     pub fn run(&mut self, step: &Step) -> StepReply {
         self.apply_changes(step);
+        self.copy_states(&step.restored_states);
         assert!(step.tokens.len() <= self.config.max_step_tokens, "the step is over its budget");
         assert_eq!(step.requests.iter().collect::<HashSet<_>>().len(), step.requests.len());
         let mut reply = StepReply { epoch: step.epoch, number: step.number, ..StepReply::default() };
@@ -115,6 +125,14 @@ impl FakeShard {
                 assert!(token >= 0 || self.config.stages == 1, "the first stage never samples");
                 let token = u32::try_from(token).unwrap_or_else(|_| held.last_sampled.unwrap());
                 advance(&mut held.states, token, &held.request);
+            }
+            if self.config.is_recurrent() {
+                assert_eq!(held.drafts, 0, "a state cannot take back a draft");
+                let slot = &mut self.state_slots[held.request.state_slot as usize];
+                if start > 0 && !held.has_failed {
+                    assert_eq!(*slot, Some(held.states[start - 1]), "request {id} reads a wrong state");
+                }
+                *slot = held.states.last().copied().filter(|_| !sampling.watermark);
             }
             held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
             if held.request.task() != Task::Generate {
@@ -153,12 +171,20 @@ impl FakeShard {
                 reply.tokens.extend(held.last_sampled);
                 reply.logprobs.push(0.0);
             }
-            if sampling.watermark {
+            if sampling.watermark && !std::mem::replace(&mut held.has_failed, true) {
                 reply.failures.push(RowFailure { row: row as u32, message: "NaN".into() });
             }
         }
         assert!(tokens.next().is_none() && blocks.next().is_none() && targets.next().is_none());
+        self.copy_states(&step.saved_states);
         reply
+    }
+
+    fn copy_states(&mut self, copies: &[StateCopy]) {
+        for &StateCopy { source, target } in copies {
+            assert!(self.config.state.can_copy && source != target);
+            self.state_slots[target as usize] = self.state_slots[source as usize];
+        }
     }
 
     fn apply_changes(&mut self, step: &Step) {
@@ -171,7 +197,10 @@ impl FakeShard {
             assert!(request.adapter == 0 || self.adapters.contains(&request.adapter));
             let mut states = Vec::new();
             request.cached_tokens.iter().for_each(|&token| advance(&mut states, token, &request));
-            let held = Held { request, states, table: Vec::new(), last_sampled: None, drafts: 0 };
+            let held =
+                Held { request, states, table: Vec::new(), last_sampled: None, drafts: 0, has_failed: false };
+            let has_its_slot = |other: &Held| other.request.state_slot == held.request.state_slot;
+            assert!(!self.config.is_recurrent() || !self.requests.values().any(has_its_slot));
             assert!(self.requests.insert(held.request.id, held).is_none(), "a request was added twice");
         }
     }

@@ -11,6 +11,8 @@ mod prompt_lookup;
 mod replies;
 mod request;
 mod sequence;
+mod snapshots;
+mod state_slots;
 #[cfg(test)]
 mod tests;
 
@@ -22,10 +24,14 @@ use self::blocks::BlockPool;
 use self::prefill_budget::PrefillBudget;
 pub use self::request::{Event, InstalledAdapter, Request, TokenLogprobs};
 use self::sequence::{Row, Sequence};
+use self::state_slots::StatePool;
 use crate::types::options::Speculation;
 use crate::types::proto::Step;
 use crate::types::stats::Totals;
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
+
+/// One state slot in this many is for snapshots alone, or a full server would lose its prefix cache.
+const SLOTS_PER_RESERVED: u32 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -37,6 +43,7 @@ pub struct Config {
     /// Of the pipeline. With several, the first never learns a token but from the router.
     pub stages: usize,
     pub cache_groups: &'static [CacheGroup],
+    pub state: StateConfig,
     pub rope: RopeRegimes,
     pub prefix_caching: bool,
     pub speculation: Speculation,
@@ -53,6 +60,32 @@ impl Config {
     fn new_pool(&self) -> BlockPool {
         BlockPool::new(self.kv_blocks * self.cache_groups.len() as u32)
     }
+
+    fn is_recurrent(&self) -> bool {
+        self.state.slots > 0
+    }
+
+    /// Whether one request can go on from tokens that another has computed.
+    fn can_share_prefixes(&self) -> bool {
+        self.has_kv_cache() && (self.state.can_copy || !self.is_recurrent())
+    }
+
+    fn new_state_pool(&self) -> Option<StatePool> {
+        let keeps_snapshots = self.prefix_caching && self.state.can_copy;
+        let reserved = if keeps_snapshots { self.state.slots / SLOTS_PER_RESERVED } else { 0 };
+        self.is_recurrent().then(|| StatePool::new(self.state.slots, reserved))
+    }
+}
+
+/// What recurrent layers keep in place of blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct StateConfig {
+    /// Zero if the model has no such layers.
+    pub slots: u32,
+    /// Whether the shards can copy one slot to another, as snapshots need.
+    pub can_copy: bool,
+    /// A snapshot costs a copy, and often a step. It is taken only if it would spare this many tokens.
+    pub min_snapshot_saving: usize,
 }
 
 /// How a prompt's length changes the keys of all its tokens, as it does under dynamic RoPE and LongRoPE.
@@ -87,12 +120,13 @@ pub struct Scheduler {
     pub totals: Totals,
     config: Config,
     pool: BlockPool,
+    states: Option<StatePool>,
     waiting: BTreeMap<RequestId, Sequence>,
     running: BTreeMap<RequestId, Sequence>,
     installed: HashSet<AdapterHandle>,
     suspects: BTreeSet<RequestId>,
     /// Whether the request that was next in line last found no room.
-    short_of_blocks: bool,
+    short_of_memory: bool,
     /// Where the round of whole prompts goes on.
     next_in_round: RequestId,
     /// The next step, which gathers changes until it is sent.
@@ -110,11 +144,12 @@ impl Scheduler {
             totals: Totals::default(),
             config,
             pool: config.new_pool(),
+            states: config.new_state_pool(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             installed: HashSet::new(),
             suspects: BTreeSet::new(),
-            short_of_blocks: false,
+            short_of_memory: false,
             next_in_round: 0,
             pending_step: Step::default(),
             pending_rows: Vec::new(),
@@ -135,6 +170,14 @@ impl Scheduler {
     /// The part of the pool that is in use, as tokens that every layer holds.
     pub fn kv_cache_tokens(&self) -> usize {
         self.pool.in_use() * self.config.block_size / self.config.cache_groups.len().max(1)
+    }
+
+    pub fn state_slots_in_use(&self) -> usize {
+        self.states.as_ref().map_or(0, StatePool::in_use)
+    }
+
+    pub fn snapshot_count(&self) -> usize {
+        self.states.as_ref().map_or(0, StatePool::snapshot_count)
     }
 
     /// It waits until its adapter is installed, which must then stay until the request ends.
@@ -180,10 +223,10 @@ impl Scheduler {
         let present: BTreeSet<_> =
             self.in_flight.drain(..).flat_map(|step| step.rows).map(|row| row.request).collect();
         for (id, mut sequence) in std::mem::take(&mut self.running) {
-            sequence.release_blocks(&mut self.pool);
+            sequence.release_cache(&mut self.pool, self.states.as_mut());
             self.waiting.insert(id, sequence);
         }
-        self.pool = self.config.new_pool();
+        (self.pool, self.states) = (self.config.new_pool(), self.config.new_state_pool());
         self.pending_step = Step { number: self.pending_step.number, ..Step::default() };
         self.installed.clear();
         let mut culprits = Vec::new();
@@ -224,6 +267,7 @@ impl Scheduler {
             partial_prefills.into_iter().for_each(|id| self.add_prefill_chunk(id));
             self.admit_in_turn();
         }
+        self.save_snapshots();
         let Step {
             requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..
         } = &self.pending_step;
@@ -251,11 +295,15 @@ impl Scheduler {
 
     fn add_prefill_chunk(&mut self, id: RequestId) {
         let budget = self.budget_left();
-        let Some(sequence) = self.running.get_mut(&id) else { return };
+        let Some(sequence) = self.running.get(&id) else { return };
         let unsent = sequence.num_unscheduled_tokens();
         let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_run_last_token())));
-        if length > 0 {
-            self.pending_rows.push(sequence.write_row(&mut self.pending_step, length));
+        if length == 0 {
+            return;
+        }
+        let (length, snapshot) = self.cut_at_snapshot(id, length);
+        if let Some(sequence) = self.running.get_mut(&id) {
+            self.pending_rows.push(Row { snapshot, ..sequence.write_row(&mut self.pending_step, length) });
         }
     }
 
@@ -270,7 +318,7 @@ impl Scheduler {
 
     fn take_off_shards(&mut self, id: RequestId) -> Option<Sequence> {
         let mut sequence = self.running.remove(&id)?;
-        sequence.release_blocks(&mut self.pool);
+        sequence.release_cache(&mut self.pool, self.states.as_mut());
         self.pending_step.dropped_requests.push(id);
         Some(sequence)
     }

@@ -34,10 +34,14 @@ impl Scheduler {
             let sampled: Vec<_> = scored_tokens.by_ref().take(row.sampled_positions()).collect();
             let output = row.pools.then(|| outputs.next()).flatten();
             let id = row.request;
-            let Some(sequence) = self.running.get_mut(&id).filter(|found| found.was_placed_by(number)) else {
-                continue;
-            };
-            if let Some(failure) = reply.failures.iter().find(|failure| failure.row as usize == index) {
+            let sequence = self.running.get_mut(&id).filter(|found| found.was_placed_by(number));
+            let failure = reply.failures.iter().find(|failure| failure.row as usize == index);
+            if let (Some(states), Some(point)) = (&mut self.states, row.snapshot) {
+                // A request that is gone may have failed in an earlier row, and so spoilt this one.
+                states.finish_save(&point.hash, number, sequence.is_some() && failure.is_none());
+            }
+            let Some(sequence) = sequence else { continue };
+            if let Some(failure) = failure {
                 events.push((id, Event::Failed(failure.message.clone())));
             } else if let Some(output) = output {
                 events.push((id, Event::Pooled(output.values)));
@@ -57,6 +61,7 @@ impl Scheduler {
             }
         }
         ensure!(!self.running.is_empty() || self.pool.in_use() == 0, "KV blocks have leaked");
+        ensure!(self.state_slots_in_use() <= self.running.len(), "state slots have leaked");
         Ok(events)
     }
 }

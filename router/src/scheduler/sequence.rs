@@ -5,6 +5,8 @@ use super::block_table::BlockTable;
 use super::blocks::{BlockHash, BlockPool};
 use super::prompt_lookup::PromptLookup;
 use super::request::{Event, Request, TokenLogprobs};
+use super::snapshots::{HeldState, SnapshotPoint};
+use super::state_slots::StatePool;
 use crate::types::proto::{NewRequest, Step, TokenMask};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
@@ -23,6 +25,8 @@ pub struct Row {
     /// Whether it yields the output of a task other than generation.
     pub pools: bool,
     pub drafts: Vec<u32>,
+    /// If its request's state is saved after it.
+    pub snapshot: Option<SnapshotPoint>,
 }
 
 impl Row {
@@ -48,12 +52,15 @@ pub struct Sequence {
     samples_since_crash: u32,
     root_hash: Option<BlockHash>,
     block_hashes: Vec<BlockHash>,
+    /// A recurrent model's output is never cached, since only prompts have snapshots.
+    most_hashed_blocks: usize,
     prompt_lookup: PromptLookup,
     placement: Placement,
     blocks: BlockTable,
+    pub state: Option<HeldState>,
 }
 
-/// With its blocks, all that a sequence has on the shards. It can be rebuilt from the tokens.
+/// With its blocks and its state, all that a sequence has on the shards. It can be rebuilt from the tokens.
 #[derive(Default)]
 struct Placement {
     first_step: u64,
@@ -79,11 +86,16 @@ impl Sequence {
             in_pipeline: config.stages > 1,
             mask: request.first_mask.take(),
             root_hash: root_hash
-                .filter(|_| config.has_kv_cache())
+                .filter(|_| config.can_share_prefixes())
                 .map(|hash| blake3::keyed_hash(&hash, &regime)),
             crashes: 0,
             samples_since_crash: 0,
             block_hashes: Vec::new(),
+            most_hashed_blocks: match config.is_recurrent() {
+                true => request.prompt.len() / config.block_size,
+                false => usize::MAX,
+            },
+            state: None,
             prompt_lookup: PromptLookup::default(),
             placement: Placement::default(),
             blocks: BlockTable::new(config.cache_groups, config.block_size.max(1)),
@@ -100,6 +112,16 @@ impl Sequence {
     /// The first id that did not come with this one.
     pub fn end_of_group(&self) -> RequestId {
         self.request.group.unwrap_or(self.id + 1)
+    }
+
+    pub fn prompt_length(&self) -> usize {
+        self.request.prompt.len()
+    }
+
+    /// Whether a later prompt is likely to go on from this one. Those that are scored or pooled come
+    /// with others of their kind, which cannot use the cache.
+    pub fn may_be_continued(&self) -> bool {
+        self.request.may_use_prefix_cache() && !self.request.prompt_logprobs
     }
 
     pub fn note_crash(&mut self) {
@@ -182,12 +204,34 @@ impl Sequence {
         *index < self.reusable_blocks() && self.block_hashes.get(*index) == Some(hash)
     }
 
-    /// Takes blocks for the known tokens, from the prefix cache where it has them.
-    pub fn take_blocks(&mut self, pool: &mut BlockPool, spare: usize) -> bool {
+    pub fn block_hashes(&self) -> &[BlockHash] {
+        &self.block_hashes
+    }
+
+    /// How many of another sequence's blocks it could reuse.
+    pub fn blocks_shared_with(&self, hashes: &[BlockHash]) -> usize {
+        // Each hash covers all blocks before it, so bisection finds the first that differs.
+        let (mut shared, mut end) = (0, hashes.len());
+        while shared < end {
+            let middle = shared.midpoint(end);
+            match self.could_reuse(&(middle, hashes[middle])) {
+                true => shared = middle + 1,
+                false => end = middle,
+            }
+        }
+        shared
+    }
+
+    /// How many blocks the prefix cache has for it, up to one whose hash passes `may_end_at`.
+    pub fn longest_hit(&mut self, pool: &BlockPool, may_end_at: impl Fn(&BlockHash) -> bool) -> usize {
         let reusable = self.reusable_blocks();
         self.extend_block_hashes(reusable);
-        let hashes = &self.block_hashes[..reusable.min(self.block_hashes.len())];
-        let cached_tokens = self.blocks.allocate(pool, hashes, self.tokens.len(), spare);
+        self.blocks.longest_hit(pool, &self.block_hashes[..reusable.min(self.block_hashes.len())], may_end_at)
+    }
+
+    /// Takes blocks for the known tokens, the first `hit` of them from the prefix cache.
+    pub fn take_blocks(&mut self, pool: &mut BlockPool, hit: usize, spare: usize) -> bool {
+        let cached_tokens = self.blocks.allocate(pool, &self.block_hashes[..hit], self.tokens.len(), spare);
         self.placement.num_scheduled_tokens = cached_tokens.unwrap_or(0);
         cached_tokens.is_some()
     }
@@ -203,15 +247,19 @@ impl Sequence {
         self.blocks.settle(pool, &self.block_hashes, computed_tokens);
     }
 
-    /// Rows in flight may still write to these blocks, but steps run in order, so they are done
-    /// before the next holder's rows begin.
-    pub fn release_blocks(&mut self, pool: &mut BlockPool) {
+    /// Rows in flight may still write to its blocks and its slot, but steps run in order, so they are
+    /// done before the next holder's rows begin.
+    pub fn release_cache(&mut self, pool: &mut BlockPool, states: Option<&mut StatePool>) {
+        if let (Some(states), Some(state)) = (states, self.state.take()) {
+            states.release(state.slot);
+        }
         self.placement = Placement::default();
         self.blocks.release(pool);
     }
 
     fn extend_block_hashes(&mut self, blocks: usize) {
         let Some(root_hash) = self.root_hash else { return };
+        let blocks = blocks.min(self.most_hashed_blocks);
         for tokens in self.tokens.chunks_exact(self.block_size).take(blocks).skip(self.block_hashes.len()) {
             let mut hasher = blake3::Hasher::new();
             hasher.update(self.block_hashes.last().unwrap_or(&root_hash).as_bytes());
@@ -230,7 +278,7 @@ impl Sequence {
     pub fn introduce(&mut self, step: &mut Step) {
         self.placement.first_step = step.number;
         step.added_requests.push(NewRequest {
-            state_slot: 0,
+            state_slot: self.state.map_or(0, |state| state.slot),
             id: self.id,
             task: self.request.task.into(),
             adapter: self.adapter().unwrap_or(0),
@@ -278,7 +326,7 @@ impl Sequence {
         placement.samples_in_flight += usize::from(samples);
         placement.has_drafts_in_flight = !drafts.is_empty();
         let pools = !self.request.generates() && end == self.request.prompt.len();
-        Row { request: self.id, end, scores: scored_positions.len(), samples, pools, drafts }
+        Row { request: self.id, end, scores: scored_positions.len(), samples, pools, drafts, snapshot: None }
     }
 
     pub fn accept_prompt_logprobs(&mut self, scores: Vec<TokenLogprobs>) -> Event {

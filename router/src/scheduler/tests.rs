@@ -1,3 +1,4 @@
+mod recurrent;
 mod savings;
 
 use proptest::collection::vec;
@@ -19,6 +20,7 @@ const CONFIG: Config = Config {
     steps_in_flight: 1,
     stages: 1,
     cache_groups: &[FullAttention],
+    state: StateConfig { slots: 0, can_copy: true, min_snapshot_saving: 1 },
     rope: RopeRegimes { fixed_until: 0, only_two: false },
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
@@ -116,6 +118,7 @@ impl World {
             assert!(self.steps.len() < 10_000, "the scheduler makes no progress");
         }
         assert!(self.scheduler.pool.in_use() == 0 && self.shard.is_empty());
+        assert_eq!(self.scheduler.state_slots_in_use(), 0);
         assert!(self.requests.iter().all(|(_, outcome)| outcome.ended || outcome.cancelled));
     }
 
@@ -126,6 +129,10 @@ impl World {
         self.run_until_idle();
         self.steps.iter().map(|step| step.tokens.len()).sum()
     }
+}
+
+fn rows_per_step(world: &World) -> Vec<usize> {
+    world.steps.iter().map(|step| step.requests.len()).filter(|&rows| rows > 0).collect()
 }
 
 fn embedding(prompt: impl IntoIterator<Item = u32>) -> Request {
@@ -186,6 +193,17 @@ fn any_move() -> impl Strategy<Value = Move> {
 }
 
 prop_compose! {
+    /// Slots are often so few that snapshots are evicted while they are being saved.
+    fn any_state()(
+        slots in prop_oneof![Just(0), 1..5_u32, 1..20_u32],
+        can_copy in prop::bool::weighted(0.9),
+        min_snapshot_saving in prop_oneof![Just(1), 1..8_usize],
+    ) -> StateConfig {
+        StateConfig { slots, can_copy, min_snapshot_saving }
+    }
+}
+
+prop_compose! {
     /// The pool may be only just large enough for the longest request.
     fn any_config()(
         block_size in 1..6_usize,
@@ -193,7 +211,7 @@ prop_compose! {
         max_step_tokens in 1..24_usize,
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
-        is_pipeline in any::<bool>(),
+        (is_pipeline, state) in (any::<bool>(), any_state()),
         windows in vec(prop::option::of(1..12_usize), 1..4),
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
         max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
@@ -207,6 +225,7 @@ prop_compose! {
             steps_in_flight,
             stages: if is_pipeline { steps_in_flight } else { 1 },
             cache_groups: Vec::from_iter(windows.into_iter().map(|it| it.map_or(FullAttention, SlidingWindow))).leak(),
+            state,
             prefix_caching,
             speculation: Speculation { tokens, max_batch_size },
             max_token_gap,
@@ -274,8 +293,9 @@ proptest! {
     fn tasks_share_steps_through_chunks_and_preemption(
         jobs in vec((1..=LONGEST_PROMPT, any::<bool>()), 0..12),
         steps_in_flight in 1..3_usize,
+        state in any_state(),
     ) {
-        let mut world = World::new(Config { kv_blocks: 9, steps_in_flight, ..CONFIG });
+        let mut world = World::new(Config { kv_blocks: 9, steps_in_flight, state, ..CONFIG });
         for &(length, embeds) in &jobs {
             let prompt = vec![1; length];
             world.submit(if embeds { embedding(prompt) } else { request(prompt, MOST_NEW_TOKENS) });

@@ -29,6 +29,8 @@ pub struct Load {
     pub waiting: usize,
     pub running: usize,
     pub kv_cache_tokens: usize,
+    pub state_slots_in_use: usize,
+    pub snapshots: usize,
     pub totals: Totals,
 }
 
@@ -38,6 +40,8 @@ pub struct Totals {
     pub preemptions: u64,
     pub cache_lookup_tokens: u64,
     pub cache_hit_tokens: u64,
+    pub saved_snapshots: u64,
+    pub restored_snapshots: u64,
     pub draft_tokens: u64,
     pub accepted_draft_tokens: u64,
 }

@@ -48,6 +48,13 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptTokensDetails,
+}
+
+#[derive(Clone, Copy, Serialize, ToSchema)]
+struct PromptTokensDetails {
+    /// Those that came from the prefix cache.
+    cached_tokens: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
@@ -165,7 +172,12 @@ impl<Writer: ChoiceWriter> Envelope<Writer> {
             outputs.iter().step_by(self.copies).map(|output| output.prompt.tokens.len()).sum();
         let completion_tokens =
             self.writers.iter().zip(outputs).map(|(it, output)| it.completion_tokens(output)).sum();
-        Usage { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens }
+        Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptTokensDetails { cached_tokens: generation.cached_tokens() },
+        }
     }
 
     fn reply<Choice>(

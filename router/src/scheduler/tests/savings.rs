@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn rows_per_step(world: &World) -> Vec<usize> {
-    world.steps.iter().map(|step| step.requests.len()).filter(|&rows| rows > 0).collect()
-}
-
 #[test]
 fn blocks_that_leave_the_window_are_freed() {
     let mut world = World::new(Config { cache_groups: &[SlidingWindow(6)], ..CONFIG });
@@ -36,6 +32,16 @@ fn a_prefix_is_reused_as_long_as_its_last_window_is_cached() {
     assert_eq!(world.cost_of(request([2; 24], 1)), 24, "which takes the first prompt's first blocks");
     assert_eq!(world.cost_of(request([1; 41], 1)), 1);
     assert_eq!(world.cost_of(request([1; 9], 1)), 9);
+}
+
+#[test]
+fn blocks_that_are_computed_again_count_as_just_used() {
+    let mut world = World::new(Config { kv_blocks: 7, ..CONFIG });
+    world.cost_of(request([1; 9], 1));
+    world.cost_of(request([2; 9], 1));
+    world.cost_of(Request { prompt_logprobs: true, ..request([1; 9], 1) });
+    world.cost_of(request([3; 17], 1));
+    assert_eq!(world.cost_of(request([1; 9], 1)), 1);
 }
 
 #[test]

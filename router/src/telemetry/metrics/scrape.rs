@@ -73,6 +73,7 @@ impl Metrics {
             max_adapters: options.adapters.max_active_adapters,
         };
         gauge!("graft_kv_capacity_tokens").set((gateway.kv_blocks * gateway.block_size) as f64);
+        gauge!("graft_state_capacity_slots").set(plan.state_slots);
         let (model, kernels) = (label_value(&options.model_id), plan.kernels.clone());
         gauge!("graft_info", "version" => env!("CARGO_PKG_VERSION"), "model" => model, "kernels" => kernels)
             .set(1);
@@ -94,15 +95,19 @@ impl Snapshot {
     }
 
     fn set_gauges(&self) {
-        let Load { running, kv_cache_tokens, totals, .. } = self.load;
+        let Load { running, kv_cache_tokens, state_slots_in_use, snapshots, totals, .. } = self.load;
         gauge!("graft_ready").set(u8::from(self.is_ready));
         gauge!("lorax_queue_length").set(self.queue_length() as f64);
         gauge!("lorax_batch_current_size").set(running as f64);
         gauge!("lorax_batch_current_max_tokens").set(kv_cache_tokens as f64);
+        gauge!("graft_state_slots", "holder" => "sequence").set(state_slots_in_use as f64);
+        gauge!("graft_state_slots", "holder" => "snapshot").set(snapshots as f64);
         gauge!("graft_requests_waiting_for_adapter").set(self.waiting_for_adapter as f64);
         counter!("graft_preemptions").absolute(totals.preemptions);
         counter!("graft_prefix_cache_lookup_tokens_total").absolute(totals.cache_lookup_tokens);
         counter!("graft_prefix_cache_hit_tokens").absolute(totals.cache_hit_tokens);
+        counter!("graft_state_snapshots_saved_total").absolute(totals.saved_snapshots);
+        counter!("graft_state_snapshots_restored_total").absolute(totals.restored_snapshots);
         counter!("graft_draft_tokens").absolute(totals.draft_tokens);
         counter!("graft_accepted_draft_tokens").absolute(totals.accepted_draft_tokens);
         for (name, tier) in std::iter::zip(["device", "host"], self.tiers) {
