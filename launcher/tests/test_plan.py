@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graft_common.errors import LaunchError
-from graft_common.sizes import GIB
+from graft_common.sizes import GIB, MIB
 from graft_launcher.config.all_flags import Flags
 from graft_launcher.planning.partition import head_bounds, layer_bounds
-from graft_launcher.planning.plan import TokenLimits, make_plan
+from graft_launcher.planning.plan import Profile, TokenLimits, make_plan, state_notices
 from graft_launcher.processes.shards import check_agreement
 from graft_proto.shard_pb2 import TASK_EMBED, Description, Plan, ShardState
 
@@ -33,6 +33,16 @@ EIGHT_BILLION = {
     "kv_shapes": [{"heads": 8, "head_size": 128}],
 }
 ENCODER = {"task": TASK_EMBED, "max_positions": 1024}
+HYBRID = {
+    "layers": 24,
+    "heads": 8,
+    "kv_shapes": [{"heads": 2, "head_size": 256}],
+    "cache_groups": [{"layers": range(3, 24, 4)}],
+    "state_layers": [layer for layer in range(24) if layer % 4 < 3],
+    "state_bytes": 18 * MIB,
+}
+NO_ATTENTION = HYBRID | {"kv_shapes": [], "cache_groups": [{}], "state_layers": range(24)}
+HYBRID_BLOCK_BYTES = 2 * 6 * 2 * 256 * 2 * 16
 SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16
 
 
@@ -121,6 +131,8 @@ def test_token_limits(model, flags, limits):
         ({"step_bytes_per_token": 10**5}, {"max_step_tokens": 10**6}, "a lower --max-step-tokens"),
         ({}, {"adapter_memory": 20 * GIB}, "a lower --adapter-memory,"),
         ({}, {"adapter_host_memory": 101 * GIB}, "--adapter-host-memory .* 100.0 GiB"),
+        (HYBRID, {"state_slots": 2000}, r"2,000 state slots 35.2 GiB, .*\nTry --state-slots 9\d\d or fewer"),
+        (NO_ATTENTION | {"state_bytes": 20 * GIB}, {}, "in bfloat16, 1 state slot 20.0 GiB, adapters"),
         (ENCODER, {"max_step_tokens": 64}, "whole input"),
         (EIGHT_BILLION, {}, r"(?s)needs 17.6 GiB on each GPU and 12.0 GiB is free.*14.9 GiB.*--num-shard"),
     ],
@@ -154,6 +166,67 @@ def test_a_pool_that_does_not_fit_is_lowered_with_a_notice():
     lowered = plan(max_batch_total_tokens=10**7)
     assert lowered.budget.spare_bytes // SMALL_BLOCK_BYTES == lowered.kv_blocks
     assert f"lowered to the {16 * lowered.kv_blocks} tokens" in lowered.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "slots"),
+    [
+        ({}, {"state_slots": 5}, 0),
+        (HYBRID, {}, 2 * GIB // (18 * MIB)),
+        (HYBRID, {"shards": 2}, 2 * GIB // (18 * MIB)),
+        (HYBRID, {"state_slots": 5}, 5),
+        (HYBRID | {"state_bytes": 1000}, {}, 2048),
+        (HYBRID | {"state_bytes": 3 * GIB}, {}, 1),
+    ],
+)
+def test_slots_and_blocks_share_the_caches_memory(model, settings, slots):
+    made = plan(model, **settings)
+    assert made.state_slots == slots
+    assert 4 * GIB - MIB < made.budget.cache_bytes(16 * made.kv_blocks, slots) <= 4 * GIB
+
+
+def test_slots_take_what_a_small_kv_cache_leaves_and_keep_their_half_beside_a_large_one():
+    small, large = (plan(HYBRID, max_batch_total_tokens=tokens) for tokens in (4096, 10**8))
+    assert (small.kv_blocks, small.state_slots) == (256, (4 * GIB - 256 * HYBRID_BLOCK_BYTES) // (18 * MIB))
+    assert large.state_slots == plan(HYBRID).state_slots
+    assert large.kv_blocks == (large.budget.spare_bytes - large.state_slots * 18 * MIB) // HYBRID_BLOCK_BYTES
+
+
+def test_slots_leave_room_for_one_long_sequence():
+    made = plan(HYBRID | {"max_positions": 2**21}, max_total_tokens=1_400_000)
+    assert made.kv_blocks == 1_400_000 // 16 and 1 < made.state_slots < plan(HYBRID).state_slots
+
+
+def test_a_model_without_attention_gives_all_to_slots():
+    made = plan(NO_ATTENTION | {"max_positions": 2**20}, max_total_tokens=2**20)
+    assert (made.state_slots, made.kv_blocks) == (4 * GIB // (18 * MIB), 2**20)
+
+
+def test_each_stage_pays_for_its_own_kinds_of_layer():
+    layers = {"layers": 3, "state_layers": [0], "cache_groups": [{"layers": [2]}], "device_type": "cuda"}
+    made = plan(HYBRID | layers, shards=3, pipeline_stages=3)
+    room = 0.9 * made.budget.spare_bytes
+    assert (made.state_slots, made.kv_blocks) == (room // (18 * MIB), 256 * 1024)
+
+
+def test_a_profile_resizes_the_kv_cache_and_not_the_slots():
+    flags, ranks = (
+        Flags.from_values().for_planning(),
+        [Description(**SMALL | HYBRID | {"device_type": "cuda"})],
+    )
+    first = make_plan(flags, ranks, 100 * GIB)
+    loaded = first.budget.weight_bytes + first.state_slots * 18 * MIB
+    second = make_plan(flags, ranks, 100 * GIB, Profile([loaded + GIB], first.state_slots))
+    assert (second.state_slots, second.budget.working_bytes) == (first.state_slots, 2 * GIB)
+    assert first.kv_blocks - second.kv_blocks == pytest.approx(0.9 * GIB / HYBRID_BLOCK_BYTES, abs=1)
+
+
+def test_flags_that_need_a_state_or_its_absence_get_a_notice():
+    batching = Flags.from_values(speculative_tokens=4, state_slots=3).batching
+    assert [state_notices(batching, slots)[0].split()[0] for slots in (3, 0)] == [
+        "--speculative-tokens",
+        "--state-slots",
+    ]
 
 
 def test_an_encoder_has_no_pool():

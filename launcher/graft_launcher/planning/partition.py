@@ -28,6 +28,10 @@ class RankPartition:
     def of_layers(self, model: Description) -> float:
         return len(self.heads) / model.heads * len(self.layers) / model.layers
 
+    def of_state(self, model: Description) -> float:
+        layers = model.state_layers or range(model.layers)
+        return len(self.heads) / model.heads * sum(layer in self.layers for layer in layers) / len(layers)
+
     def of_weights(self, model: Description) -> float:
         """The first stage has the embedding and the last the head, even where those are tied."""
         of_stage = len(self.heads) / model.heads

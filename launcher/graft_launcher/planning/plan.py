@@ -1,18 +1,18 @@
 """From the flags and the shards' descriptions to one plan for all ranks. No I/O."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from graft_common.errors import LaunchError
-from graft_common.sizes import GIB, MIB, format_bytes
+from graft_common.sizes import format_bytes
 from graft_launcher.config.flags.batching import BatchingFlags
 from graft_launcher.config.flags.declaration import changed_flags, flag_name
 from graft_launcher.config.flags.model import ExecutionFlags
 from graft_launcher.config.flags.nodes import NodeFlags
-from graft_launcher.config.flags.server import LimitFlags
 from graft_launcher.config.plan_flags import PlanFlags
+from graft_launcher.planning.budget import CPU_DEFAULTS, GPU_DEFAULTS, DeviceBudget, DeviceDefaults
+from graft_launcher.planning.cache_sizes import CacheSizer
 from graft_launcher.planning.partition import RankPartition, head_bounds, layer_bounds
 from graft_proto.shard_pb2 import TASK_GENERATE, Description
 
@@ -23,40 +23,10 @@ DEFAULT_HOST_ADAPTER_SHARE = 0.2
 
 
 @dataclass(frozen=True)
-class DeviceDefaults:
-    step_tokens: int
-    # For a rank's allocator, libraries and requests, beside a step's buffers.
-    margin_bytes: int
-    kv_share: float
-    max_kv_bytes: float
-
-
-# A CPU's memory belongs to other programs too, and its steps are slow enough for a long one to be felt.
-CPU_DEFAULTS = DeviceDefaults(step_tokens=512, margin_bytes=256 * MIB, kv_share=0.5, max_kv_bytes=4 * GIB)
-GPU_DEFAULTS = DeviceDefaults(step_tokens=4096, margin_bytes=GIB, kv_share=0.9, max_kv_bytes=math.inf)
-
-
-@dataclass(frozen=True)
 class TokenLimits:
     input: int
     total: int
     step: int
-
-
-@dataclass(frozen=True)
-class DeviceBudget:
-    """One memory: a GPU's, or a host's, which all of its ranks share."""
-
-    free_bytes: int
-    weight_bytes: int
-    kv_bytes_per_token: int
-    adapter_bytes: int
-    working_bytes: int = 0
-    node: int = 0
-
-    @property
-    def spare_bytes(self) -> int:
-        return self.free_bytes - self.weight_bytes - self.adapter_bytes - self.working_bytes
 
 
 @dataclass(frozen=True)
@@ -66,11 +36,22 @@ class ServingPlan:
     layer_bounds: list[int]
     limits: TokenLimits
     kv_blocks: int
+    state_slots: int
     adapter_bytes_per_rank: int
     host_adapter_bytes_per_rank: int
     notices: list[str]
     # Of the memory that runs out first.
     budget: DeviceBudget
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A measurement of the largest step."""
+
+    # Rank by rank: what it took, with the weights and the state slots.
+    peak_bytes: Sequence[int]
+    # These were allocated with the weights, so their number stands.
+    state_slots: int
 
 
 def served_dtype(flags: ExecutionFlags, model: Description) -> str:
@@ -80,12 +61,9 @@ def served_dtype(flags: ExecutionFlags, model: Description) -> str:
 
 
 def make_plan(
-    flags: PlanFlags, descriptions: Sequence[Description], host_bytes: int, peak_bytes: Sequence[int] = ()
+    flags: PlanFlags, descriptions: Sequence[Description], host_bytes: int, profile: Profile | None = None
 ) -> ServingPlan:
-    """Both lists go rank by rank, over all nodes.
-
-    `peak_bytes` is what the weights and the largest step were measured to take, once that is known.
-    """
+    """The descriptions go rank by rank, over all nodes."""
     model = descriptions[0]
     on_cpu = model.device_type == "cpu"
     defaults = CPU_DEFAULTS if on_cpu else GPU_DEFAULTS
@@ -108,16 +86,22 @@ def make_plan(
         free = min(description.free_memory_bytes for description in descriptions[own])
         budget = _budget(flags, model, free, partitions[own], held_dtype, len(descriptions))
         working_bytes = ranks_per_device * (defaults.margin_bytes + step_bytes)
-        if peak_bytes:
-            working_bytes = max(peak_bytes[own]) - budget.weight_bytes + defaults.margin_bytes
+        if profile:
+            loaded_bytes = budget.weight_bytes + profile.state_slots * budget.state_bytes_per_slot
+            working_bytes = max(profile.peak_bytes[own]) - loaded_bytes + defaults.margin_bytes
         budgets.append(replace(budget, working_bytes=working_bytes, node=first // ranks_per_node))
-    budget = min(budgets, key=lambda each: each.spare_bytes / each.kv_bytes_per_token)
-    kv_blocks = 0
+    kv_blocks = state_slots = 0
     if is_decoder:
-        kv_blocks = min(_kv_blocks(flags, each, limits, model.block_size, defaults) for each in budgets)
-    _check_fit(flags, model, budget, kv_blocks * model.block_size, held_dtype)
+        sizer = CacheSizer(flags, budgets, defaults, limits.total, model.block_size)
+        state_slots = profile.state_slots if profile else sizer.state_slots()
+        kv_blocks = sizer.kv_blocks(state_slots)
+    kv_tokens = kv_blocks * model.block_size
+    budget = min(
+        budgets, key=lambda each: each.spare_bytes / max(each.cache_bytes(kv_tokens, state_slots), 1)
+    )
+    _check_fit(flags, model, budget, kv_tokens, state_slots, held_dtype)
     notices = _notices(flags, model, limits)
-    if 0 < (kv_tokens := kv_blocks * model.block_size) < (flags.batching.max_batch_total_tokens or 0):
+    if 0 < kv_tokens < (flags.batching.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
     host_adapter_bytes = flags.adapter_memory.adapter_host_memory
     if host_adapter_bytes is None:
@@ -128,7 +112,9 @@ def make_plan(
         min(each.adapter_bytes for each in budgets) // ranks_per_device,
         host_adapter_bytes // ranks_per_node,
     )
-    return ServingPlan(dtype, heads_by_rank, layers_by_stage, limits, kv_blocks, *per_rank, notices, budget)
+    return ServingPlan(
+        dtype, heads_by_rank, layers_by_stage, limits, kv_blocks, state_slots, *per_rank, notices, budget
+    )
 
 
 def _partition(
@@ -155,6 +141,10 @@ def _partition(
 
 def weight_types(model: Description, dtype: str) -> str:
     return f"{model.quantization} and {dtype}" if model.quantization else dtype
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _step_tokens(batching: BatchingFlags, default: int) -> int:
@@ -220,41 +210,21 @@ def _budget(
             )
         ),
         kv_bytes_per_token=2 * kv_width * (1 if model.fp8_cache else element),
+        state_bytes_per_slot=round(model.state_bytes * sum(it.of_state(model) for it in partitions)),
         adapter_bytes=adapter_bytes,
     )
 
 
-def _kv_blocks(
-    flags: PlanFlags, budget: DeviceBudget, limits: TokenLimits, block_size: int, defaults: DeviceDefaults
-) -> int:
-    batching = flags.batching
-    one_sequence = math.ceil(limits.total / block_size)
-    if batching.max_batch_total_tokens:
-        if batching.max_batch_total_tokens < limits.total:
-            raise LaunchError(
-                f"--max-batch-total-tokens {batching.max_batch_total_tokens} cannot hold one request of "
-                f"{limits.total} tokens: raise it, or lower --max-total-tokens."
-            )
-        fitting = max(budget.spare_bytes // (budget.kv_bytes_per_token * block_size), one_sequence)
-        return min(math.ceil(batching.max_batch_total_tokens / block_size), fitting)
-    if batching.memory_wiggle_room is None:
-        pool_bytes = min(budget.spare_bytes * defaults.kv_share, defaults.max_kv_bytes)
-    else:
-        pool_bytes = budget.spare_bytes * batching.memory_wiggle_room
-    affordable = int(pool_bytes / (budget.kv_bytes_per_token * block_size))
-    # A very small model could afford millions of blocks, which would only cost the router bookkeeping.
-    useful = one_sequence * max(flags.limits.max_concurrent_requests, LimitFlags.max_concurrent_requests)
-    return max(one_sequence, min(affordable, useful))
-
-
 def _check_fit(
-    flags: PlanFlags, model: Description, budget: DeviceBudget, kv_tokens: int, dtype: str
+    flags: PlanFlags, model: Description, budget: DeviceBudget, kv_tokens: int, state_slots: int, dtype: str
 ) -> None:
     on_cpu = model.device_type == "cpu"
-    kv_bytes = kv_tokens * budget.kv_bytes_per_token
-    if kv_bytes <= budget.spare_bytes:
+    kv_bytes, state_bytes = kv_tokens * budget.kv_bytes_per_token, state_slots * budget.state_bytes_per_slot
+    if kv_bytes + state_bytes <= budget.spare_bytes:
         return
     remedies = []
+    if state_bytes and (fitting := (budget.spare_bytes - kv_bytes) // budget.state_bytes_per_slot) > 0:
+        remedies.append(f"--state-slots {fitting} or fewer")
     if dtype == "float32":
         remedies.append("--dtype bfloat16" if on_cpu else "--dtype float16")
     if not model.quantization:
@@ -263,22 +233,25 @@ def _check_fit(
         remedies.append("more GPUs with --num-shard")
     if not on_cpu and flags.batching.cuda_memory_fraction is not None:
         remedies.append("a higher --cuda-memory-fraction")
-    if budget.spare_bytes > 0:
-        fitting = budget.spare_bytes // budget.kv_bytes_per_token
+    if budget.spare_bytes > state_bytes:
+        fitting = (budget.spare_bytes - state_bytes) // budget.kv_bytes_per_token
         remedies.append(f"a lower --max-total-tokens (about {fitting} tokens fit)")
     if budget.working_bytes > budget.free_bytes // 4:
         remedies.append("a lower --max-step-tokens")
-    if budget.spare_bytes + budget.adapter_bytes > kv_bytes:
+    if budget.spare_bytes + budget.adapter_bytes > kv_bytes + state_bytes:
         flag = (
             "--adapter-memory-fraction" if flags.adapter_memory.adapter_memory is None else "--adapter-memory"
         )
         remedies.append(f"a lower {flag}")
     where = ("of memory" if on_cpu else "on each GPU") + f" on node {budget.node}" * (flags.nodes.nnodes > 1)
-    needed = budget.free_bytes - budget.spare_bytes + kv_bytes
+    needed = budget.free_bytes - budget.spare_bytes + kv_bytes + state_bytes
+    caches = f"KV cache for {kv_tokens} tokens {format_bytes(kv_bytes)}, " * (kv_bytes > 0)
+    if state_bytes:
+        caches += f"{counted(state_slots, 'state slot')} {format_bytes(state_bytes)}, "
     raise LaunchError(
         f"The model needs {format_bytes(needed)} {where} and "
         f"{format_bytes(budget.free_bytes)} is free: weights {format_bytes(budget.weight_bytes)} "
-        f"in {weight_types(model, dtype)}, KV cache for {kv_tokens} tokens {format_bytes(kv_bytes)}, "
+        f"in {weight_types(model, dtype)}, {caches}"
         f"adapters {format_bytes(budget.adapter_bytes)}, "
         f"activations {format_bytes(budget.working_bytes)}.\nTry "
         f"{', or '.join([*remedies, 'a smaller model'])}."
@@ -308,6 +281,18 @@ def _notices(flags: PlanFlags, model: Description, limits: TokenLimits) -> list[
     elif batching.max_batch_total_tokens and batching.memory_wiggle_room is not None:
         notices.append("--memory-wiggle-room has no effect: --max-batch-total-tokens sets the KV cache.")
     return notices
+
+
+def state_notices(batching: BatchingFlags, state_slots: int) -> list[str]:
+    """Apart from the plan's, since shards may turn out to need slots that were not planned."""
+    if state_slots and batching.speculative_tokens:
+        return [
+            "--speculative-tokens has no effect: this model keeps a state for each request, which cannot "
+            "take back a wrong draft token."
+        ]
+    if batching.state_slots and not state_slots:
+        return ["--state-slots has no effect: this model has no recurrent layers."]
+    return []
 
 
 def _triton_notices(flags: PlanFlags, model: Description) -> list[str]:

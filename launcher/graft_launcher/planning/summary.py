@@ -7,7 +7,7 @@ from graft_common.sizes import format_bytes
 from graft_launcher.config.flags.server import ServerFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.network import collector_url
-from graft_launcher.planning.plan import ServingPlan, weight_types
+from graft_launcher.planning.plan import ServingPlan, counted, weight_types
 from graft_proto.shard_pb2 import Description, ShardState
 from graft_store.models.sources import ModelFiles
 
@@ -17,27 +17,31 @@ def summary_lines(
 ) -> list[str]:
     loaded = states[0]
     commit = f" at {model.commit[:8]}" if model.commit else ""
-    threads = f", {_count(loaded.threads, 'thread')} each" if description.device_type == "cpu" else ""
+    threads = f", {counted(loaded.threads, 'thread')} each" if description.device_type == "cpu" else ""
     memory = [f"weights {format_bytes(sum(state.weight_bytes for state in states))}"]
-    if plan.kv_blocks:
-        kv_bytes = format_bytes(sum(state.kv_bytes for state in states))
-        memory.append(f"KV cache {kv_bytes} ({plan.kv_blocks * loaded.block_size:,} tokens)")
+    if kv_bytes := sum(state.kv_bytes for state in states):
+        memory.append(f"KV cache {format_bytes(kv_bytes)} ({plan.kv_blocks * loaded.block_size:,} tokens)")
+    if slots := loaded.plan.state_slots:
+        # Slots that cannot be copied hold transformers' own caches, which grow with their requests.
+        state_bytes = format_bytes(slots * description.state_bytes) if loaded.copies_states else "as needed"
+        memory.append(f"state {state_bytes} ({counted(slots, 'slot')})")
     memory.append(f"adapters up to {format_bytes(plan.adapter_bytes_per_rank * len(states))}")
     if plan.host_adapter_bytes_per_rank:
         memory.append(f"and {format_bytes(plan.host_adapter_bytes_per_rank * len(states))} more on the host")
     size = f"{description.parameters / 1e6:,.1f}M parameters"
+    family = description.model_type + " on transformers" * (loaded.plan.model_impl == "transformers")
     types = weight_types(description, loaded.plan.dtype)
-    shards = _count(len(states), "shard")
+    shards = counted(len(states), "shard")
     limits = plan.limits
     rows = {
-        "Model": f"{model.id}{commit} ({description.model_type}, {size}, {types})",
+        "Model": f"{model.id}{commit} ({family}, {size}, {types})",
         "Kernels": f"{loaded.plan.kernels} on {description.device_name}, {shards}{threads}",
         "Memory": ", ".join(memory),
         "Tokens": f"{limits.input:,} per prompt, {limits.total:,} per request, {limits.step:,} per step",
     }
     if len(plan.layer_bounds) > 2:
         spans = (f"{first}-{end - 1}" for first, end in pairwise(plan.layer_bounds))
-        rows["Stages"] = f"layers {', '.join(spans)}, on {_count(len(plan.head_bounds) - 1, 'shard')} each"
+        rows["Stages"] = f"layers {', '.join(spans)}, on {counted(len(plan.head_bounds) - 1, 'shard')} each"
     return _aligned(rows)
 
 
@@ -61,7 +65,3 @@ def _one_of(keys: Sequence[str]) -> str:
 
 def _aligned(rows: dict[str, str]) -> list[str]:
     return [f"{label:<9}{text}" for label, text in rows.items()]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

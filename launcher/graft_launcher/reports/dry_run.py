@@ -4,7 +4,7 @@ import asyncio
 
 from graft_common.sizes import format_bytes, host_memory_bytes
 from graft_launcher.config.all_flags import Flags
-from graft_launcher.planning.plan import make_plan, weight_types
+from graft_launcher.planning.plan import counted, make_plan, state_notices, weight_types
 from graft_launcher.processes.children import Children
 from graft_launcher.processes.local_shards import LocalShards
 from graft_launcher.processes.private_folder import PrivateFolder, private_folder
@@ -37,12 +37,23 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
         "Free": f"{format_bytes(budget.free_bytes)} {where}",
         "Weights": f"{format_bytes(budget.weight_bytes)} in {weight_types(description, plan.dtype)}",
         "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
-        "KV cache": f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
-        f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}",
-        "Adapters": f"{format_bytes(budget.adapter_bytes)}: {adapters:,} of rank {TYPICAL_RANK} on every "
-        f"projection in 16 bits, at {format_bytes(adapter_bytes)} each",
     }
-    return [*(f"{label:<10}{text}" for label, text in rows.items()), *plan.notices]
+    if description.kv_shapes:
+        rows["KV cache"] = (
+            f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "
+            f"or {tokens // plan.limits.total:,} requests of {plan.limits.total:,}"
+        )
+    if plan.state_slots:
+        rows["State"] = (
+            f"{format_bytes(plan.state_slots * budget.state_bytes_per_slot)}: "
+            f"{counted(plan.state_slots, 'slot')}, each for a running request or a snapshot"
+        )
+    rows["Adapters"] = (
+        f"{format_bytes(budget.adapter_bytes)}: {adapters:,} of rank {TYPICAL_RANK} on every "
+        f"projection in 16 bits, at {format_bytes(adapter_bytes)} each"
+    )
+    notices = [*plan.notices, *state_notices(flags.batching, plan.state_slots)]
+    return [*(f"{label:<10}{text}" for label, text in rows.items()), *notices]
 
 
 async def _describe(flags: Flags, model: ModelFiles, folder: PrivateFolder) -> Description:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from graft_common.sizes import host_memory_bytes
 from graft_launcher.cluster.leader import Leader
 from graft_launcher.config.all_flags import Flags
-from graft_launcher.planning.plan import ServingPlan, make_plan
+from graft_launcher.planning.plan import Profile, ServingPlan, make_plan, state_notices
 from graft_launcher.planning.summary import summary_lines
 from graft_launcher.processes.local_shards import LocalShards
 from graft_launcher.processes.private_folder import PrivateFolder
@@ -65,6 +65,7 @@ class ShardSupervisor:
             head_bounds=plan.head_bounds,
             layer_bounds=plan.layer_bounds,
             kv_blocks=plan.kv_blocks,
+            state_slots=plan.state_slots,
             max_step_tokens=plan.limits.step,
             max_total_tokens=plan.limits.total,
             watermark_gamma=flags.server.watermark_gamma,
@@ -84,9 +85,8 @@ class ShardSupervisor:
             states = await self._load_and_warm_up()
         # A restart must not fall back to other kernels, or try again those that failed.
         self._kernels = [state.plan.kernels for state in states]
-        for notice in dict.fromkeys(
-            [*plan.notices, *(notice for state in states for notice in state.notices)]
-        ):
+        notices = plan.notices + state_notices(flags.batching, states[0].plan.state_slots)
+        for notice in dict.fromkeys(notices + [notice for state in states for notice in state.notices]):
             logger.warning("%s", notice)
         return plan, summary_lines(model, descriptions[0], plan, states)
 
@@ -132,7 +132,8 @@ class ShardSupervisor:
             await shards.load(await self._load_requests())
             pairs = zip(descriptions, await shards.measure(), strict=True)
             peaks = [before.free_memory_bytes - after.free_memory_bytes for before, after in pairs]
-            plan = make_plan(self._flags.for_planning(), descriptions, host_memory_bytes(), peaks)
+            profile = Profile(peaks, self._plan.state_slots)
+            plan = make_plan(self._flags.for_planning(), descriptions, host_memory_bytes(), profile)
             self._profiled_blocks = plan.kv_blocks
             return plan, await shards.warm_up(plan.kv_blocks)
 

@@ -61,12 +61,20 @@ class BatchingFlags:
             min=1,
         ),
     ] = None
+    state_slots: Annotated[
+        int | None,
+        memory(
+            "For a model with recurrent layers: how many states are kept, each for a running request or "
+            "a snapshot in the prefix cache. Default: what half of the KV cache's memory holds.",
+            min=1,
+        ),
+    ] = None
     prefix_caching: Annotated[Switch, memory("Reuse the KV cache of prompts that share a prefix.")] = "true"
     memory_wiggle_room: Annotated[
         float | None,
         memory(
-            "The KV cache's share of the memory that remains after weights and adapters. Default: 0.5 on "
-            "a CPU, 0.9 on a GPU.",
+            "The share that the KV cache and any state slots take of the memory that remains after weights "
+            "and adapters. Default: 0.5 on a CPU, 0.9 on a GPU.",
             min=0,
             max=1,
         ),
