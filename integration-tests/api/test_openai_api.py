@@ -1,6 +1,7 @@
 """OpenAI's routes on the real model, through OpenAI's own package."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -87,7 +88,10 @@ def test_a_chat_stream_adds_up_to_the_whole_reply(client):
         streamed = stream.get_final_completion()
     message = streamed.choices[0].message
     assert (message.role, message.content) == ("assistant", whole.choices[0].message.content)
-    assert (streamed.choices[0].finish_reason, streamed.usage) == ("stop", whole.usage)
+    assert (streamed.choices[0].finish_reason, streamed.usage.total_tokens) == (
+        "stop",
+        whole.usage.total_tokens,
+    )
 
 
 @pytest.mark.parametrize("include_usage", [False, True])
@@ -97,8 +101,22 @@ def test_usage_comes_last_and_then_the_stream_is_done(smollm, include_usage):
         smollm.post("/v1/completions", body | {"stream_options": {"include_usage": include_usage}})
     )
     assert {chunk["usage"] for chunk in early} == {None} and {chunk["id"] for chunk in early} == {last["id"]}
-    assert last["usage"] == {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
+    counts = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
+    assert last["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
     assert (len(last["choices"]), done) == (0 if include_usage else 1, "[DONE]")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_cached_tokens_count_each_prompt_once(client, lenient, stream):
+    def cached(ask, **options):
+        reply = ask(max_tokens=1, stream=stream, extra_body={"cache_salt": f"usage {stream}"}, **options)
+        return ([*reply][-1] if stream else reply).usage.prompt_tokens_details.cached_tokens
+
+    # What one copy computes for the others was not in the cache.
+    assert [cached(partial(chat, client), n=3) for _ in range(2)] == [0, 32]
+    prompts = [[7] * 17, [8] * 33, [9] * 17]
+    assert cached(partial(complete, lenient), prompt=prompts[:2], n=2) == 0
+    assert cached(partial(complete, lenient), prompt=prompts, n=2) == 16 + 32
 
 
 @pytest.mark.parametrize(

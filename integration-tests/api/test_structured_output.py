@@ -180,7 +180,7 @@ def test_auto_lets_the_model_answer_or_call(smollm, client):
 def test_none_is_a_chat_without_tools(client):
     without = client.chat.completions.create(**request(max_tokens=4))
     refused = client.chat.completions.create(**request(max_tokens=4, tools=TOOLS, tool_choice="none"))
-    assert (refused.choices, refused.usage) == (without.choices, without.usage)
+    assert (refused.choices, refused.usage.total_tokens) == (without.choices, without.usage.total_tokens)
 
 
 def test_a_call_that_is_cut_short_says_so(client):
