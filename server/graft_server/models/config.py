@@ -21,7 +21,7 @@ from graft_server.text.options import ExportOptions
 from graft_server.weights.quantization.config import QuantizationConfig, read_quantization_config
 
 ARCHITECTURE_ENDINGS = {
-    "generate": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
+    "generate": ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"),
     "embed": ("Model", "ForMaskedLM", "ForPreTraining"),
     "token_classify": ("ForTokenClassification",),
 }
@@ -32,7 +32,7 @@ class ModelConfig:
     model_type: str
     spec: ModelSpec
     dtype: torch.dtype
-    # For each layer; empty if positions are learned.
+    # For each layer; empty if no layer has RoPE.
     ropes: tuple[Rope, ...]
     # None unless sentence-transformers saved it.
     embedding: EmbeddingConfig | None
@@ -48,7 +48,9 @@ class ModelConfig:
 def read_config(folder: Path, quantize: str = "") -> ModelConfig:
     config = _parse(folder)
     text = config.get_text_config()
-    if any(getattr(each, "is_heterogeneous", False) for each in (config, text)):
+    # Gemma 4's family reads each layer's own config.
+    is_heterogeneous = any(getattr(each, "is_heterogeneous", False) for each in (config, text))
+    if is_heterogeneous and not config.model_type.startswith("gemma4"):
         raise RefusalError(
             "A config with per_layer_config is not served. Serve a model whose layers are alike."
         )
@@ -85,7 +87,7 @@ def read_config(folder: Path, quantize: str = "") -> ModelConfig:
 
 def _ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
     if not spec.names.position_embedding:
-        return read_ropes(config, spec)
+        return read_ropes(config, spec) if len(spec.nope_layers) < spec.num_layers else ()
     if getattr(config, "rope_scaling", None):
         raise RefusalError(
             f"{config.model_type} has learned positions, and no RoPE to scale. Unset ROPE_SCALING."
