@@ -21,6 +21,7 @@ from graft_server.kernels.interface import (
     Kernels,
     LoraWeights,
     NormWeights,
+    RoutingConfig,
 )
 from graft_server.kernels.reference.attention import PagedCache
 from graft_server.kernels.selection.selector import choose_kernels
@@ -167,7 +168,7 @@ class KernelJobs:
                 kernels = choose_kernels("triton", card.device, card.dtype, 1, path).kernels
             gate_up = [kernels.pack_weight(ups[e].chunk(2), None, e) for e in range(count)]
             down = [kernels.pack_weight([downs[e]], None, count + e) for e in range(count)]
-            op = kernels.fused_moe(x, scores, top_k, gate_up, down, "silu", out)
+            op = kernels.fused_moe(x, scores, RoutingConfig(top_k), gate_up, down, "silu", out)
             yield Job(f"experts, {path}", partial(op, self._batch), looped, moved, flop)
 
     def _random(self, *shape: int) -> Tensor:

@@ -3,6 +3,8 @@
 Weights are large enough that a wrong layer shows, and sizes are odd so that nothing divides evenly.
 """
 
+import re
+
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -10,9 +12,12 @@ from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForTokenClassification,
     PreTrainedTokenizerFast,
 )
+
+from harness.recent_families import DECODER, MULTIMODAL, RECENT
 
 SPECIAL_TOKENS = ["<s>", "<pad>", "</s>"]
 CHAT_TEMPLATE = (
@@ -29,7 +34,6 @@ COMMON = {
     "eos_token_id": 2,
     "initializer_range": 0.15,
 }
-DECODER = {"intermediate_size": 101, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 ENCODER = {"intermediate_size": 101, "max_position_embeddings": 130}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 45}
 GRANITE = {
@@ -83,6 +87,8 @@ DECODERS = {
     "phi3": DECODER | WINDOW | {"partial_rotary_factor": 0.7, "num_key_value_heads": 3},
     "cohere": DECODER | {"use_qk_norm": True, "logit_scale": 0.7, "num_key_value_heads": 3},
     "gpt2": {"n_inner": 101, "max_position_embeddings": 4096, "scale_attn_by_inverse_layer_idx": True},
+    **RECENT,
+    **{family: rest | {"text_config": COMMON | text} for family, (text, rest) in MULTIMODAL.items()},
 }
 # These go through the real server on every count of shards; the others share one pair of processes.
 SERVED_FAMILIES = ["llama", "mistral", "mixtral", "granite", "granitemoe"]
@@ -140,23 +146,30 @@ def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides)
         if labels
         else AutoModel
         if family in ENCODERS
+        else AutoModelForImageTextToText
+        if family in MULTIMODAL
         else AutoModelForCausalLM
     )
     model = kind.from_config(config)
-    for name, parameter in model.named_parameters():
+    buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "layer_scalar"))]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         # Norms and biases start as ones and zeros, which would hide a mix-up.
-        if parameter.dim() == 1 or "norm" in name:
+        if parameter.dim() == 1 or "norm" in name or name.endswith("_proj_bias"):
             parameter.data += 0.2 * torch.randn_like(parameter)
+        # Some heads must remember for long, or a lost state would not show.
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-5, 1, len(parameter))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
-def load_model(model, vocab_size=None):
+def load_model(model, vocab_size=None, kind=None):
     architecture = AutoConfig.from_pretrained(model).architectures[0]
-    kinds = dict.fromkeys(["ForCausalLM", "LMHeadModel", "ForConditionalGeneration"], AutoModelForCausalLM)
+    kinds = dict.fromkeys(["ForCausalLM", "LMHeadModel"], AutoModelForCausalLM)
+    kinds["ForConditionalGeneration"] = AutoModelForImageTextToText
     kinds["ForTokenClassification"] = AutoModelForTokenClassification
-    kind = next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), AutoModel)
+    kind = kind or next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), AutoModel)
     # Only the eager attention has soft caps.
     attention = "eager" if architecture.startswith("Gemma2") else None
     loaded = kind.from_pretrained(
@@ -169,12 +182,29 @@ def load_model(model, vocab_size=None):
 
 def every_projection(family):
     """The LoraConfig arguments that adapt all that a tiny decoder has."""
-    if family not in ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"):
+    if family in ("mixtral", "granitemoe", "qwen2_moe", "qwen3_moe"):
+        router = "router.weight" if family == "granitemoe" else "mlp.gate.weight"
+        return {
+            "target_modules": ATTENTION + [*MLP, "shared_expert_gate"] * (family == "qwen2_moe"),
+            "target_parameters": [router, "experts.gate_up_proj", "experts.down_proj"],
+        }
+    if family not in RECENT | MULTIMODAL:
         return {"target_modules": "all-linear", "fan_in_fan_out": family == "gpt2"}
-    router = "router.weight" if family == "granitemoe" else "mlp.gate.weight"
+    with torch.device("meta"):
+        config = AutoConfig.for_model(family, **COMMON | DECODERS[family])
+        model = (AutoModelForImageTextToText if family in MULTIMODAL else AutoModelForCausalLM).from_config(
+            config
+        )
+    linear = {
+        name.rpartition(".")[2] for name, module in model.named_modules() if type(module) is torch.nn.Linear
+    }
+    stacked = r"(experts\.(gate_up|up|down)_proj|\w+\.(gate|router)\.weight)$"
     return {
-        "target_modules": ATTENTION + [*MLP, "shared_expert_gate"] * (family == "qwen2_moe"),
-        "target_parameters": [router, "experts.gate_up_proj", "experts.down_proj"],
+        # PEFT refuses Nemotron-H's out_proj.
+        "target_modules": sorted(linear - {"lm_head", "out_proj" * (family == "nemotron_h")}),
+        "target_parameters": sorted(
+            {found[0] for name, _ in model.named_parameters() if (found := re.search(stacked, name))}
+        ),
     }
 
 

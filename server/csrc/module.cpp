@@ -15,6 +15,7 @@
 #include "ops/linear.h"
 #include "ops/moe.h"
 #include "ops/pointwise.h"
+#include "ops/recurrent.h"
 #include "ops/sampling.h"
 
 namespace nb = nanobind;
@@ -24,8 +25,18 @@ namespace {
 
 // A tensor as it is: a converted copy would be read or written in vain.
 struct Buffer {
-  nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> array;
-  operator View() const { return {array.data(), int(array.shape(0)), int(array.shape(1))}; }
+  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
+
+  operator Columns() const {
+    require(array.shape(1) <= 1 || array.stride(1) == 1, "a buffer's columns must be adjacent");
+    return {array.data(), int(array.shape(0)), int(array.shape(1)), size_t(array.stride(0))};
+  }
+  operator View() const {
+    const Columns all = *this;
+    require(all.rows <= 1 || !all.columns || all.stride == size_t(all.columns),
+            "this kernel takes whole buffers");
+    return {all.data, all.rows, all.columns};
+  }
 };
 
 using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -137,14 +148,14 @@ void make_batch(OwningBatch* self, nb::handle from) {
   batch.adapters.extend(from.attr("adapters"));
   batch.token_ids = ints("token_ids"), batch.positions = ints("positions");
   const auto bounds = ints("query_start_loc"), seq_lens = ints("seq_lens"), prompt_lens = ints("prompt_lens"),
-             adapter_indices = ints("adapter_indices");
+             adapter_indices = ints("adapter_indices"), state_slots = ints("state_slots");
   auto block_tables = nb::cast<std::vector<decltype(Row::block_tables)>>(from.attr("block_tables"));
   const auto adapters = nb::cast<std::vector<const Adapter*>>(batch.adapters);
   const size_t rows = seq_lens.size();
   require(bounds.size() == rows + 1 && prompt_lens.size() == rows && adapter_indices.size() == rows &&
-              block_tables.size() == rows && batch.positions.size() == batch.token_ids.size() &&
-              bounds[0] == 0 && bounds[rows] == batch.num_tokens() &&
-              std::is_sorted(bounds.begin(), bounds.end()),
+              block_tables.size() == rows && state_slots.size() == rows &&
+              batch.positions.size() == batch.token_ids.size() && bounds[0] == 0 &&
+              bounds[rows] == batch.num_tokens() && std::is_sorted(bounds.begin(), bounds.end()),
           "the batch's fields do not fit each other");
 
   batch.rows.reserve(rows);
@@ -157,6 +168,9 @@ void make_batch(OwningBatch* self, nb::handle from) {
     const Adapter* adapter = adapter_indices[row] < 0 ? nullptr : adapters.at(adapter_indices[row]);
     batch.rows.push_back(
         {first, end - first, start, std::move(block_tables[row]), adapter, prompt_lens[row]});
+    if (row == 0 || state_slots[row] != state_slots[row - 1])
+      batch.sequences.push_back({first, 0, start, state_slots[row]});
+    batch.sequences.back().length += end - first;
     if (!adapter) continue;
     if (batch.spans.empty() || batch.spans.back().adapter != adapter || batch.spans.back().end != first) {
       batch.spans.push_back({first, first, adapter});
@@ -188,12 +202,19 @@ void bind_data(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid)
+      .value("identity", Activation::identity);
+  nb::class_<RoutingConfig>(module, "RoutingConfig")
+      .def(nb::init<int, bool, bool, Numbers, int, int, Numbers>());
+  nb::class_<ScanConfig>(module, "ScanConfig")
+      .def(nb::init<std::vector<int>, int, int, Numbers, Numbers, std::pair<float, float>>());
   nb::class_<Engine>(module, "Engine").def(nb::init<int, bool>());
   nb::class_<Buffer>(module, "Buffer").def(nb::init<decltype(Buffer::array)>(), nb::arg().noconvert());
   nb::class_<KvCache>(module, "Cache")
       .def(nb::init<Type, int, int, int>())
-      .def("view", &KvCache::view)
+      .def("view", &KvCache::view, nb::arg(), nb::arg().none())
       .def("set_scales", &KvCache::set_scales)
       .def_prop_ro("nbytes", &KvCache::bytes);
   nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter).def_prop_ro("nbytes", &Adapter::bytes);
@@ -228,9 +249,10 @@ void bind_programs(nb::module_& module) {
           },
           Released());
 
-  module.def("embed",
-             [](std::shared_ptr<Linear> table, int first, std::optional<int> module_id, float scale,
-                Buffer out) { return Program{{embed(table, first, module_id, scale, out)}, {out}}; });
+  module.def("embed", [](std::shared_ptr<Linear> table, int first, std::optional<int> module_id,
+                         bool by_position, float scale, Buffer out) {
+    return Program{{embed(table, first, module_id, by_position, scale, out)}, {out}};
+  });
   module.def("norm", [](Buffer residual, std::optional<Buffer> delta, float delta_scale, Numbers weight,
                         Numbers bias, float epsilon, bool centered, int module_id, Buffer out) {
     return Program{
@@ -241,8 +263,23 @@ void bind_programs(nb::module_& module) {
                            float epsilon, bool centered, int module_id) {
     return Program{{qk_norm(x, first, width, head_size, weight, bias, epsilon, centered, module_id)}, {x}};
   });
-  module.def("add", [](Buffer x, std::optional<Buffer> gate, Buffer out) {
-    return Program{{add(x, view_of(gate), out)}, {x, gate, out}};
+  module.def("add", [](Buffer x, std::optional<Buffer> gate, Buffer out, float scale) {
+    return Program{{add(x, view_of(gate), out, scale)}, {x, gate, out}};
+  });
+  module.def("gate", [](Buffer gates, Activation activation, Buffer x, Buffer out) {
+    return Program{{gate(gates, activation, x, out)}, {gates, x, out}};
+  });
+  module.def("copy_columns", [](Buffer x, std::vector<ColumnRun> runs, Buffer out) {
+    return Program{{copy_columns(x, runs, out)}, {x, out}};
+  });
+  module.def("scale_by_position", [](Buffer x, float beta, int period) {
+    return Program{{scale_by_position(x, beta, period)}, {x}};
+  });
+  module.def("rope", [](Buffer queries, Buffer cos_sin, int head_size) {
+    return Program{{rope(queries, cos_sin, head_size)}, {queries, cos_sin}};
+  });
+  module.def("linear_per_head", [](Buffer x, Linears weights, Buffer out) {
+    return Program{{linear_per_head(x, weights, out)}, {x, out}};
   });
   module.def("rope_cos_sin", [](Buffer inv_freq, float attention_scaling, Buffer out) {
     return Program{{rope_cos_sin(inv_freq, attention_scaling, out)}, {inv_freq, out}};
@@ -257,15 +294,28 @@ void bind_programs(nb::module_& module) {
              [](Buffer qkv, std::optional<Buffer> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved) {
                return Program{{rope_and_cache(qkv, view_of(cos_sin), cache, interleaved)}, {qkv, cos_sin}};
              });
-  module.def("attention", [](Buffer qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds,
-                             float scale, int window, bool causal, float soft_cap, Buffer out) {
-    return Program{{attention(qkv, cache, head_bounds, scale, window, causal, soft_cap, out)}, {qkv, out}};
+  module.def(
+      "attention", [](Buffer qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds, float scale,
+                      int window, bool causal, float soft_cap, Numbers sinks, Buffer out) {
+        return Program{{attention(qkv, cache, head_bounds, scale, window, causal, soft_cap, sinks, out)},
+                       {qkv, out}};
+      });
+  module.def("fused_moe", [](Buffer x, Buffer scores, RoutingConfig config, Linears gate_up, Linears down,
+                             ExpertActivation activation, Buffer out) {
+    return Program{{fused_moe(x, scores, config, gate_up, down, activation, out)}, {x, scores, out}};
   });
-  module.def("fused_moe", [](Buffer x, Buffer scores, int top_k, Linears gate_up, Linears down,
-                             Activation activation, Buffer out, bool renormalize) {
-    return Program{{fused_moe(x, scores, top_k, gate_up, down, activation, out, renormalize)},
-                   {x, scores, out}};
+  module.def("causal_conv1d",
+             [](Buffer x, Numbers taps, Numbers bias, Activation activation, Buffer states, Buffer out) {
+               return Program{{causal_conv1d(x, taps, bias, activation, states, out)}, {x, states, out}};
+             });
+  module.def("gated_delta_rule", [](Buffer qkv, Buffer dt, Buffer beta, ScanConfig config, Buffer states,
+                                    Buffer out) {
+    return Program{{gated_delta_rule(qkv, dt, beta, config, states, out)}, {qkv, dt, beta, states, out}};
   });
+  module.def("mamba2_scan",
+             [](Buffer qkv, Buffer dt, Numbers skip, ScanConfig config, Buffer states, Buffer out) {
+               return Program{{mamba2_scan(qkv, dt, skip, config, states, out)}, {qkv, dt, states, out}};
+             });
 }
 
 std::span<float> row_of(View logits, int row) { return {logits[row], size_t(logits.columns)}; }

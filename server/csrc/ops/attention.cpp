@@ -5,7 +5,8 @@
 namespace graft::GRAFT_VARIANT {
 namespace {
 
-constexpr int kMaxHeadSize = 512;
+// DeepSeek's latent and the features that rotate.
+constexpr int kMaxHeadSize = 576;
 // Keys come in tiles at absolute positions, so a query's sums do not depend on its prompt's chunks.
 constexpr int kKeyTile = 256;
 constexpr int kTaskQueries = 8 * kTileRows;
@@ -82,6 +83,8 @@ struct Query {
   const float* features;
   float* out;
   int first_key, end_key;
+  // Null if it has none.
+  const float* sink;
 };
 
 // A running softmax for a few queries that read the same KV head, in the order of their tokens.
@@ -113,8 +116,8 @@ class QueryTile {
         store(weighted_[r] + i, Vec{});
       }
       // Finite, so that a tile with no visible key changes nothing.
-      highest_[r] = -3e38f;
-      total_[r] = 0;
+      highest_[r] = queries[r].sink ? *queries[r].sink : -3e38f;
+      total_[r] = queries[r].sink ? 1 : 0;
     }
   }
 
@@ -263,9 +266,22 @@ Op rope_cos_sin(View inv_freq, float attention_scaling, View out) {
   };
 }
 
+Op rope(View queries, View cos_sin, int head_size) {
+  require(head_size > 0 && queries.columns % head_size == 0 && cos_sin.columns <= head_size,
+          "the buffers do not fit the heads");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, queries, cos_sin);
+    engine.pool.run_rows(batch.num_tokens(), queries.columns / 2, [&](int token) {
+      for (int column = 0; column < queries.columns; column += head_size) {
+        apply_rope(queries[token] + column, cos_sin[token], cos_sin.columns / 2);
+      }
+    });
+  };
+}
+
 Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved) {
   const int size = cache->head_size, query_heads = qkv.columns / size - 2 * cache->heads;
-  require(size <= kMaxHeadSize, "the CPU kernels take heads of up to 512 features");
+  require(size <= kMaxHeadSize, "the CPU kernels take heads of up to 576 features");
   require(query_heads > 0 && (!cos_sin || cos_sin->columns <= size), "the buffers do not fit the cache");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, qkv);
@@ -289,11 +305,12 @@ Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache
 }
 
 Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds, float scale, int window,
-             bool causal, float soft_cap, View out) {
+             bool causal, float soft_cap, std::vector<float> sinks, View out) {
   const int size = cache->head_size;
   require(size <= kMaxHeadSize && int(head_bounds.size()) == cache->heads + 1 && head_bounds[0] == 0 &&
               std::is_sorted(head_bounds.begin(), head_bounds.end()) &&
-              out.columns == head_bounds.back() * size && qkv.columns >= out.columns,
+              out.columns == head_bounds.back() * size && qkv.columns >= out.columns &&
+              (sinks.empty() || int(sinks.size()) == head_bounds.back()),
           "the heads do not fit the buffers");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, qkv);
@@ -315,9 +332,9 @@ Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bou
       for (int i = begin; i < end; ++i) {
         const int token = row->first_token + i / group, column = (head_bounds[head] + i % group) * size;
         const int through = batch.positions[token] + 1;
-        queries[i - begin] = {qkv[token] + column, out[token] + column,
-                              window ? std::max(0, through - window) : 0,
-                              causal ? through : row->start + row->length};
+        queries[i - begin] = {
+            qkv[token] + column, out[token] + column, window ? std::max(0, through - window) : 0,
+            causal ? through : row->start + row->length, sinks.empty() ? nullptr : &sinks[column / size]};
       }
       const int count = end - begin, kv_head = head;
       const int* blocks = cache->block_table(*row).data();

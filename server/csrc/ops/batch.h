@@ -23,6 +23,14 @@ struct View {
   View slice(int begin, int end) const { return {(*this)[begin], end - begin, columns}; }
 };
 
+// Some of a view's columns.
+struct Columns {
+  float* data;
+  int rows, columns;
+  size_t stride;
+  float* operator[](int row) const { return data + row * stride; }
+};
+
 // Consecutive tokens that use one adapter.
 struct AdapterSpan {
   int begin, end;
@@ -38,9 +46,15 @@ struct Row {
   int prompt_length;
 };
 
+// All of a sequence's tokens in a step, which may be several rows.
+struct SequenceSpan {
+  int first_token, length, start, state_slot;
+};
+
 // Python's ForwardBatch, as the kernels read it.
 struct Batch {
   std::vector<Row> rows;
+  std::vector<SequenceSpan> sequences;
   // Sorted, and without the tokens that use no adapter.
   std::vector<AdapterSpan> spans;
   // For each token.
@@ -77,8 +91,8 @@ struct Engine {
 // A kernel bound to its weights and buffers.
 using Op = std::function<void(Engine&, const Batch&)>;
 
-inline void require_room(const Batch& batch, View view) {
-  require(batch.num_tokens() <= view.rows, "the step has more tokens than its buffers");
+void require_room(const Batch& batch, const auto&... buffers) {
+  require(((batch.num_tokens() <= buffers.rows) && ...), "the step has more tokens than its buffers");
 }
 
 }  // namespace graft::GRAFT_VARIANT

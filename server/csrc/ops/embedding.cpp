@@ -34,7 +34,8 @@ void add_lora(const LoraWeights<Matrix>& lora, int entry, View out) {
 
 }  // namespace
 
-Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, float scale, View out) {
+Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, bool by_position,
+         float scale, View out) {
   require(table->slices.size() == 1 && table->inputs() == out.columns, "the buffer does not fit the table");
   require(!table->slices[0].quantization, "a table cannot be quantized");
   return [=](Engine& engine, const Batch& batch) {
@@ -45,7 +46,7 @@ Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id,
     }
     engine.pool.run_rows(batch.num_tokens(), out.columns, [&](int token) {
       const Adapter* adapter = module_id ? batch.adapter_of(token) : nullptr;
-      const int id = (module_id ? batch.token_ids : batch.positions)[token], entry = id - first;
+      const int id = (by_position ? batch.positions : batch.token_ids)[token], entry = id - first;
       if (!read_own_row(adapter, id, out[token])) {
         std::fill_n(out[token], out.columns, 0.0f);
         if (entry < 0 || entry >= entries.outputs) return;

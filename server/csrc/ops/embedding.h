@@ -5,9 +5,9 @@
 
 namespace graft::GRAFT_VARIANT {
 
-// The table holds entries from `first` on, and the others give zeros. With a module id, a token's id
-// is looked up and its adapter applies: the A there has a row for each entry. Without one, its
-// position is looked up.
-Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, float scale, View out);
+// The table holds entries from `first` on, and the others give zeros. With a module id, a token's
+// adapter applies: the A there has a row for each entry.
+Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, bool by_position,
+         float scale, View out);
 
 }  // namespace graft::GRAFT_VARIANT

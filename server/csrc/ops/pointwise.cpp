@@ -5,26 +5,6 @@
 namespace graft::GRAFT_VARIANT {
 namespace {
 
-GRAFT_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.0f + exp(-of)); }
-
-// Through Abramowitz and Stegun's formula 7.1.26 for erf, which is good to 1.5e-7.
-GRAFT_INLINE Vec gelu(Vec x) {
-  const Vec z = (x < 0.0f ? -x : x) * 0.707106781f;
-  const Vec t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
-  Vec series = splat(1.061405429f);
-  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
-    series = fma(series, t, splat(term));
-  const Vec tail = 0.5f * series * t * exp(-z * z);
-  return x * (x < 0.0f ? tail : 1.0f - tail);
-}
-
-GRAFT_INLINE Vec apply(Activation activation, Vec x) {
-  if (activation == Activation::silu) return times_sigmoid(x, x);
-  if (activation == Activation::gelu) return gelu(x);
-  if (activation == Activation::gelu_tanh) return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
-  return x < 0.0f ? Vec{} : x;
-}
-
 // The mean of term(x) over a row.
 template <class Term>
 GRAFT_INLINE float mean(const float* x, int width, Term term) {
@@ -93,7 +73,7 @@ void activate_rows(ThreadPool& pool, Activation activation, int rows, View x, Vi
     const float* from = x[row];
     float* to = out[row];
     for (int i = 0; i < width; i += kLanes) {
-      const Vec value = apply(activation, load(from + i, width - i));
+      const Vec value = activated(activation, load(from + i, width - i));
       store(to + i, gated ? value * load(from + width + i, width - i) : value, width - i);
     }
   });
@@ -108,13 +88,56 @@ Op activate(View x, Activation activation, View out) {
   };
 }
 
-Op add(View x, std::optional<View> gate, View out) {
+Op gate(Columns gate, Activation activation, Columns x, Columns out) {
+  const int width = out.columns;
+  require(gate.columns == width && x.columns == width, "the gate's buffers do not fit");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, gate, x, out);
+    engine.pool.run_rows(batch.num_tokens(), width, [&](int token) {
+      for (int i = 0; i < width; i += kLanes) {
+        const Vec factor = activated(activation, load(gate[token] + i, width - i));
+        store(out[token] + i, factor * load(x[token] + i, width - i), width - i);
+      }
+    });
+  };
+}
+
+Op copy_columns(View x, std::vector<ColumnRun> runs, View out) {
+  int columns = 0;
+  for (const auto& [source, target, width] : runs) {
+    require(std::min({source, target, width}) >= 0 && source + width <= x.columns &&
+                target + width <= out.columns,
+            "a run of columns is outside its buffers");
+    columns += width;
+  }
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, x, out);
+    engine.pool.run_rows(batch.num_tokens(), columns / 4, [&](int token) {
+      for (const auto& [source, target, width] : runs)
+        std::copy_n(x[token] + source, width, out[token] + target);
+    });
+  };
+}
+
+Op scale_by_position(Columns x, float beta, int period) {
+  require(period > 0, "the period must be positive");
+  return [=](Engine& engine, const Batch& batch) {
+    require_room(batch, x);
+    engine.pool.run_rows(batch.num_tokens(), x.columns / 4, [&](int token) {
+      const float factor = 1 + beta * std::log(float(1 + batch.positions[token] / period));
+      for (int i = 0; i < x.columns; ++i) x[token][i] *= factor;
+    });
+  };
+}
+
+Op add(View x, std::optional<View> gate, View out, float scale) {
   const int width = out.columns;
   require(x.columns == width && (!gate || gate->columns > 0), "the sum's buffers do not fit");
   return [=](Engine& engine, const Batch& batch) {
     for (View view : {x, out, gate.value_or(out)}) require_room(batch, view);
     engine.pool.run_rows(batch.num_tokens(), width / 4, [&](int token) {
       add_scaled(out[token], x[token], gate ? 1 / (1 + std::exp(-(*gate)[token][0])) : 1, width);
+      for (int i = 0; scale != 1 && i < width; ++i) out[token][i] *= scale;
     });
   };
 }

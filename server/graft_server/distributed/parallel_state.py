@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from urllib.parse import urlsplit
@@ -108,14 +109,14 @@ class ParallelState:
 
         return [run]
 
-    def all_gather(self, part: Tensor, whole: Tensor) -> Op:
-        """Fills `whole` from each rank's partition of its columns."""
-        partitions = self.partitions(whole.shape[1])
-        padded = part.new_zeros(len(part), max(map(len, partitions)))
+    def all_gather(self, part: Tensor, whole: Tensor, partitions: Sequence[range] = ()) -> Op:
+        """Fills `whole` from each rank's partition of its columns, which is the usual one unless given."""
+        partitions = partitions or self.partitions(whole.shape[1])
+        padding = max(map(len, partitions)) - part.shape[1]
 
         def run(batch: Batch) -> None:
-            padded[: batch.num_tokens, : part.shape[1]] = part[: batch.num_tokens]
-            for partition, columns in zip(partitions, self._gather(padded[: batch.num_tokens]), strict=True):
+            padded = torch.nn.functional.pad(part[: batch.num_tokens], (0, padding)).contiguous()
+            for partition, columns in zip(partitions, self._gather(padded), strict=True):
                 whole[: batch.num_tokens, partition.start : partition.stop] = columns[:, : len(partition)]
 
         return run

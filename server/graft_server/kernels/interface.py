@@ -2,9 +2,11 @@
 
 A kernel is bound once to its weights and buffers, which gives an `Op`. A forward pass is a fixed
 sequence of them, so a back end is free to run it with no Python in between. Buffers are float32
-with a row for each token; a step uses their first rows.
+with a row for each token; a step uses their first rows. Where a kernel says so, it also takes a
+slice of a buffer's columns.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast
@@ -16,8 +18,10 @@ from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.quantized import Quantized
 
 BLOCK_SIZE = 16
+# A cache may round its head size up to a multiple of this.
+HEAD_PADDING = 16
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity"]
 
 
 class Packed(Protocol):
@@ -96,6 +100,59 @@ class AttentionConfig:
     causal: bool = True
     # A scaled score s becomes soft_cap * tanh(s / soft_cap).
     soft_cap: float | None = None
+    # For each query head, a score that joins the softmax and has no value. Empty for none.
+    sinks: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class ScanConfig:
+    """Each head has a state S of [key_size, value_size], and each token multiplies it by exp(rate * dt).
+
+    dt is softplus(the token's input + dt_bias), clamped to `dt_limit`.
+    """
+
+    # The query and the key of group g serve heads [head_bounds[g], head_bounds[g + 1]).
+    head_bounds: tuple[int, ...]
+    key_size: int
+    value_size: int
+    # For each head.
+    rates: tuple[float, ...]
+    dt_bias: tuple[float, ...]
+    dt_limit: tuple[float, float] = (0, math.inf)
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    """How a token chooses experts by their scores, and weighs them."""
+
+    top_k: int
+    # Whether the weights of a token's experts add up to one, before `scales`.
+    renormalize: bool = True
+    # Whether a weight is its score's sigmoid, rather than its share of a softmax.
+    sigmoid: bool = False
+    # With sigmoids: added to them for the choice alone, if there are any.
+    biases: tuple[float, ...] = ()
+    # With sigmoids: experts lie in equal groups, and a token chooses within those whose best two are best.
+    num_groups: int = 1
+    top_groups: int = 1
+    # Each expert's weight is multiplied by its own, if there are any.
+    scales: tuple[float, ...] = ()
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation. Gates g and values u alternate, and give g * sigmoid(alpha * g) * (u + 1).
+
+    First g is clamped from above, and u on both sides.
+    """
+
+    alpha: float
+    limit: float
+
+
+class ColumnRun(NamedTuple):
+    source: int
+    target: int
+    width: int
 
 
 class LogitsFilter(NamedTuple):
@@ -137,9 +194,12 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
         FP8 is e4m3fn, and saturates.
         """
 
-    def view_cache(self, cache: CacheT, group: int, scales: Tensor | None = None) -> CacheT:
+    def view_cache(
+        self, cache: CacheT, group: int, scales: Tensor | None = None, shape: tuple[int, int] | None = None
+    ) -> CacheT:
         """The same memory, for a layer whose blocks are in this cache group's table.
 
+        It may have a `shape` of its own (KV heads and head size), if that fits with its padding.
         FP8 may hold keys and values divided by `scales`: float32 [2, KV heads], keys first.
         """
 
@@ -156,9 +216,16 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
         """The same op, which a GPU replays as a graph for steps of single tokens within these bounds."""
 
     def embed(
-        self, table: WeightT, out: Tensor, *, first: int, scale: float, module_id: int | None
+        self,
+        table: WeightT,
+        out: Tensor,
+        *,
+        first: int,
+        scale: float,
+        module_id: int | None,
+        by_position: bool = False,
     ) -> BackendOp[BatchT]:
-        """Looks up each token's id, with its adapter; or without a module id, its position.
+        """Looks up each token's id or position. Its adapter applies if there is a module id.
 
         The table holds the entries from `first` on, and any other gives zeros.
         """
@@ -171,11 +238,23 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
     def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> BackendOp[BatchT]:
         """In place, each head among the columns alone. The weight is one head's, or all of theirs."""
 
-    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> BackendOp[BatchT]:
-        """out += x, times the sigmoid of the gate's first column if there is one."""
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor, scale: float = 1) -> BackendOp[BatchT]:
+        """out += x, times the sigmoid of the gate's first column if there is one. Then out *= scale."""
+
+    def copy_columns(self, x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> BackendOp[BatchT]:
+        """The other columns of `out` stay as they are."""
+
+    def gate(self, gate: Tensor, activation: Activation, x: Tensor, out: Tensor) -> BackendOp[BatchT]:
+        """out = activation(gate) * x. All take slices of columns, and `out` may be either of the others."""
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> BackendOp[BatchT]:
+        """In place, times 1 + beta * log(1 + position // period). It takes a slice of columns."""
 
     def linear(self, x: Tensor, weight: WeightT, out: Tensor) -> BackendOp[BatchT]:
         """With the LoRA that each token's adapter has for the weight's module."""
+
+    def linear_per_head(self, x: Tensor, weights: Sequence[WeightT], out: Tensor) -> BackendOp[BatchT]:
+        """Each of the equal runs of x's columns goes through its own weight. Module ids are consecutive."""
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> BackendOp[BatchT]:
         """If x is twice as wide as out, its first half is activated and gates the second."""
@@ -186,6 +265,9 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
         `inv_freq` is float32, with a row for each length from 1 up; the last serves all longer ones.
         A token's length is its prompt's, or its position + 1 if that is more.
         """
+
+    def rope(self, queries: Tensor, cos_sin: Tensor, head_size: int) -> BackendOp[BatchT]:
+        """For a layer that reads another's cache. In place, as in `rope_and_cache`."""
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: CacheT, interleaved: bool = False
@@ -200,18 +282,40 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
     ) -> BackendOp[BatchT]:
         """Takes the queries from `qkv`, and every key and value from the cache."""
 
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, state: Tensor, out: Tensor
+    ) -> BackendOp[BatchT]:
+        """Each channel alone. `weight` is float32 [taps, channels], and its last tap meets the token itself.
+
+        `state` has a row of (taps - 1) * channels for each state slot, which position zero starts anew.
+        """
+
+    def gated_delta_rule(
+        self, qkv: Tensor, dt: Tensor, beta: Tensor, config: ScanConfig, state: Tensor, out: Tensor
+    ) -> BackendOp[BatchT]:
+        """After the decay, S += outer(k, sigmoid(beta) * (v - k S)), and the result is q S / sqrt(key_size).
+
+        `qkv` has the groups' queries, their keys, and the heads' values; q and k are normalised to length
+        one. `dt` and `beta` take slices, with a column for each head. `state` has a row with all of the
+        heads' S for each state slot.
+        """
+
+    def mamba2_scan(
+        self, qkv: Tensor, dt: Tensor, skip: Sequence[float], config: ScanConfig, state: Tensor, out: Tensor
+    ) -> BackendOp[BatchT]:
+        """After the decay, S += outer(k, dt * v), and the result is q S + skip * v. Buffers are as above."""
+
     def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
-        top_k: int,
+        routing: RoutingConfig,
         gate_up: Sequence[WeightT],
         down: Sequence[WeightT],
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
         out: Tensor,
-        renormalize: bool = True,
     ) -> BackendOp[BatchT]:
-        """Each token takes its best experts, with a softmax over those if `renormalize`, else over all."""
+        """The weighted sum of each token's experts. Those whose `gate_up` is no wider have no gate."""
 
     def overwrite_logits(self, x: Tensor, adapter: AdapterT, logits: Tensor) -> None:
         """Computes the columns for which the adapter has head rows of its own."""

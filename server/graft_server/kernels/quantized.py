@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-QuantType: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "hqq4", "hqq3", "hqq2"]
+QuantType: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "mxfp4", "hqq4", "hqq3", "hqq2"]
 
 HQQ_KINDS: dict[QuantType, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
-BITS: dict[QuantType, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, **HQQ_KINDS}
+BITS: dict[QuantType, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, "mxfp4": 4, **HQQ_KINDS}
 # Of the kinds whose codes are integers. The others have no zeros.
 ZERO_TYPES: dict[QuantType, torch.dtype] = {
     "int4": torch.uint8,
@@ -28,6 +28,9 @@ _NF4 = (
     *(0.7229568362236023, 1.0),
 )
 _FP4 = torch.tensor([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+# E2M1, as shares of its largest value.
+E2M1_LARGEST = 6
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) / E2M1_LARGEST
 
 # What each code stands for, in float32.
 CODE_VALUES: dict[QuantType, Tensor] = {
@@ -35,6 +38,7 @@ CODE_VALUES: dict[QuantType, Tensor] = {
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "nf4": torch.tensor(_NF4),
     "fp4": torch.cat([_FP4, -_FP4]),
+    "mxfp4": torch.cat([_E2M1, -_E2M1]),
 }
 
 

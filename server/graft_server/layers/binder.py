@@ -26,7 +26,8 @@ def norm_parameters(
         )
         return (whole.flatten()[place.own.start : place.own.stop].float() + offset) * place.scale
 
-    return own("weight", spec.norm_offset), own("bias", 0) if spec.norm_bias else None
+    offset = spec.norm_offset if place.offset is None else place.offset
+    return own("weight", offset), own("bias", 0) if spec.norm_bias else None
 
 
 class CachePlacement(NamedTuple):
@@ -37,6 +38,8 @@ class CachePlacement(NamedTuple):
     # Layers of different groups have the same, since no block serves two groups at once.
     memory: int = 0
     group: int = 0
+    # The KV heads and the head size that the memory has room for, if its layers differ in them.
+    shape: tuple[int, int] | None = None
 
 
 class Binder:
@@ -81,12 +84,19 @@ class Binder:
     def linear(self, x: Tensor, projection: Projection, out: Tensor) -> Op:
         return self.kernels.linear(x, self.weight(projection), out)
 
+    def floats(self, names: Sequence[str], *shape: int) -> Tensor:
+        """A small parameter that no adapter changes, whole and in float32."""
+        modules = [name.rpartition(".")[0] for name in names]
+        return self.checkpoint.parameter(modules, names[0].rpartition(".")[2], shape).float()
+
     def norm(self, place: NormLayout, spec: ModelSpec) -> NormWeights:
         weight, bias = norm_parameters(place, spec, self.checkpoint, {})
-        return NormWeights(weight, bias, spec.norm_epsilon, spec.layer_norm, place.module_id)
+        return NormWeights(weight, bias, place.epsilon or spec.norm_epsilon, spec.layer_norm, place.module_id)
 
     def cache(self, placement: CachePlacement, kv_heads: int, head_size: int, scales: Tensor | None) -> Cache:
         if placement.memory not in self.caches:
             fp8 = self.checkpoint.quantization.fp8_cache
-            self.caches[placement.memory] = self.kernels.new_cache(placement.blocks, kv_heads, head_size, fp8)
-        return self.kernels.view_cache(self.caches[placement.memory], placement.group, scales)
+            shape = placement.shape or (kv_heads, head_size)
+            self.caches[placement.memory] = self.kernels.new_cache(placement.blocks, *shape, fp8)
+        memory = self.caches[placement.memory]
+        return self.kernels.view_cache(memory, placement.group, scales, (kv_heads, head_size))

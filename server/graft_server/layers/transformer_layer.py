@@ -1,35 +1,49 @@
-"""One layer of a model."""
+"""One layer of a model: a mixer and a feed-forward part, either of which may be absent."""
 
 from torch import Tensor
 
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import Cache, Op
-from graft_server.layers.attention import Attention
 from graft_server.layers.binder import Binder
-from graft_server.layers.mlp import Mlp, SparseMoe
+from graft_server.layers.mixers.factory import PagedMixer, new_mixer
+from graft_server.layers.mlp import Mlp
+from graft_server.layers.moe import MoeBesideMlp, SparseMoe
+from graft_server.layers.per_layer_inputs import PerLayerInput
 from graft_server.spec.model import ModelSpec
 from graft_server.weights.layout import ModelLayout, NormLayout
 
 
 class TransformerLayer:
     def __init__(self, spec: ModelSpec, layer: int, parallel: ParallelState, layout: ModelLayout) -> None:
-        names, experts = spec.names, spec.expert_names(layer)
+        names, experts, inner = spec.names, spec.expert_names(layer), spec.mlp_size(layer)
+        self._spec, self._layer, self._parallel = spec, layer, parallel
 
-        def norm(module: str | None) -> NormLayout | None:
-            return layout.add_norm(names.in_layer(layer, module), (spec.hidden_size,)) if module else None
+        def norms(part: object, *modules: str | None) -> list[NormLayout | None]:
+            return [
+                layout.add_norm(names.in_layer(layer, module), (spec.hidden_size,))
+                if part and module
+                else None
+                for module in modules
+            ]
 
-        self._attention_norm = norm(names.attention_norm)
-        self.attention = Attention(spec, layer, parallel, layout)
-        self._attention_output_norm = norm(names.attention_output_norm)
-        self._mlp_norm = norm(names.mlp_norm)
-        self._mlp = (
-            SparseMoe(spec, experts, layer, parallel, layout)
-            if experts
-            else Mlp(spec, names, spec.intermediate_size, layer, parallel, layout)
+        self._mixer = new_mixer(spec, layer, parallel, layout)
+        self._mlp: Mlp | SparseMoe | None = None
+        self._beside_mlp = None
+        if inner:
+            self._mlp = Mlp(spec, names.mlp, inner, layer, parallel, layout)
+            self._beside_mlp = MoeBesideMlp(spec, experts, layer, parallel, layout) if experts else None
+        elif experts:
+            self._mlp = SparseMoe(spec, experts, layer, parallel, layout)
+        self._mixer_norm, self._mixer_output_norm = norms(
+            self._mixer, names.attention_norm, names.attention_output_norm
         )
-        self._mlp_output_norm = norm(names.mlp_output_norm)
-        self._spec = spec
-        self._parallel = parallel
+        self._mlp_norm, self._mlp_output_norm = norms(self._mlp, names.mlp_norm, names.mlp_output_norm)
+        self._per_layer_input = PerLayerInput(spec, layer, layout) if spec.per_layer_input_size else None
+
+    @property
+    def attention(self) -> PagedMixer:
+        assert isinstance(self._mixer, PagedMixer)
+        return self._mixer
 
     def bind(
         self,
@@ -37,44 +51,67 @@ class TransformerLayer:
         residual: Tensor,
         pending: Tensor | None,
         cos_sin: Tensor | None,
-        cache: Cache,
+        cache: Cache | None,
         delta: Tensor,
-    ) -> list[Op]:
-        """A decoder's layer. It adds what is pending to the residual, and leaves `delta` pending."""
-        normed = binder.buffer("normed", self._spec.hidden_size)
-        attend = [
-            *self._norm(binder, self._attention_norm, residual, pending, normed),
-            *self.attention.bind(binder, normed, cos_sin, cache, delta),
-        ]
-        if not self._mlp_norm:
-            mlp_output = binder.buffer("parallel mlp", self._spec.hidden_size)
-            mlp = self._mlp.bind(binder, normed, mlp_output)
-            return [
-                *attend,
-                *mlp,
-                binder.kernels.add(mlp_output, None, delta),
-                *self._parallel.all_reduce(delta),
-            ]
-        return [
-            *attend,
-            *self._parallel.all_reduce(delta),
-            *self._norm(binder, self._attention_output_norm, delta, None, delta),
-            *self._norm(binder, self._mlp_norm, residual, delta, normed),
-            *self._mlp.bind(binder, normed, delta),
-            *self._parallel.all_reduce(delta),
-            *self._norm(binder, self._mlp_output_norm, delta, None, delta),
-        ]
+    ) -> tuple[list[Op], Tensor | None]:
+        """A decoder's layer. It adds what is pending to the residual, and says what it leaves pending.
+
+        An addition waits for the next norm, whose kernel does both in one pass.
+        """
+        spec, kernels, ops = self._spec, binder.kernels, list[Op]()
+
+        def input_through(norm: NormLayout | None) -> Tensor:
+            if norm:
+                normed = binder.buffer("normed", spec.hidden_size)
+                ops.extend(self._norm(binder, norm, residual, pending, normed))
+                return normed
+            if pending is not None:
+                ops.append(kernels.add(pending, None, residual))
+            return residual
+
+        if self._mixer:
+            x = input_through(self._mixer_norm)
+            ops += self._mix(binder, x, cos_sin, cache, delta)
+            if self._mlp and spec.parallel_mlp:
+                beside = binder.buffer("parallel mlp", spec.hidden_size)
+                ops += [*self._mlp.bind(binder, x, beside), kernels.add(beside, None, delta)]
+            ops += self._parallel.all_reduce(delta)
+            ops += self._norm(binder, self._mixer_output_norm, delta, None, delta)
+            pending = delta
+        if self._mlp and not spec.parallel_mlp:
+            x = input_through(self._mlp_norm)
+            ops += [*self._mlp.bind(binder, x, delta), *self._parallel.all_reduce(delta)]
+            ops += self._beside_mlp.bind(binder, residual, delta) if self._beside_mlp else []
+            ops += self._norm(binder, self._mlp_output_norm, delta, None, delta)
+            pending = delta
+        if self._per_layer_input:
+            x = input_through(None)
+            ops += self._per_layer_input.bind(binder, x, delta)
+        if not spec.names.layer_scalar:
+            return ops, pending
+        scalar = binder.floats(spec.names.in_layer(self._layer, spec.names.layer_scalar), 1)
+        return [*ops, kernels.add(delta, None, residual, float(scalar))], None
 
     def bind_post_norm(self, binder: Binder, states: Tensor, cache: Cache, delta: Tensor) -> list[Op]:
         """An encoder's layer."""
+        assert self._mlp
         return [
-            *self.attention.bind(binder, states, None, cache, delta),
+            *self._mix(binder, states, None, cache, delta),
             *self._parallel.all_reduce(delta),
-            *self._norm(binder, self._attention_norm, states, delta, states),
+            *self._norm(binder, self._mixer_norm, states, delta, states),
             *self._mlp.bind(binder, states, delta),
             *self._parallel.all_reduce(delta),
             *self._norm(binder, self._mlp_norm, states, delta, states),
         ]
+
+    def _mix(
+        self, binder: Binder, x: Tensor, cos_sin: Tensor | None, cache: Cache | None, out: Tensor
+    ) -> list[Op]:
+        assert self._mixer
+        if not isinstance(self._mixer, PagedMixer):
+            return self._mixer.bind(binder, x, out)
+        assert cache
+        return self._mixer.bind(binder, x, cos_sin, cache, out)
 
     def _norm(
         self, binder: Binder, place: NormLayout | None, x: Tensor, added: Tensor | None, out: Tensor

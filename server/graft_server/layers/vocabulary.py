@@ -60,7 +60,9 @@ def bind_positions(binder: Binder, spec: ModelSpec, out: Tensor) -> Op:
         # An input is one segment, so every token has the first type.
         table = table + read(names.token_type_embedding, spec.type_vocab_size)[0]
     positions = binder.pack([table], None, EMBEDDING_MODULE_ID)
-    return binder.kernels.embed(positions, out, first=-spec.first_position, scale=1, module_id=None)
+    return binder.kernels.embed(
+        positions, out, first=-spec.first_position, scale=1, module_id=None, by_position=True
+    )
 
 
 class ParallelLmHead:

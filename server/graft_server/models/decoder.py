@@ -1,19 +1,23 @@
 """The one decoder."""
 
+import math
 import re
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from graft_common.errors import RefusalError
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.batch import ForwardBatch
-from graft_server.kernels.interface import BLOCK_SIZE, Adapter, Op
+from graft_server.kernels.interface import BLOCK_SIZE, HEAD_PADDING, Adapter, Cache, Op
 from graft_server.layers.binder import Binder, CachePlacement
 from graft_server.layers.logits import LOGIT_TILE, LogitsHead
+from graft_server.layers.per_layer_inputs import PerLayerEmbedding
 from graft_server.layers.rope import Rope
 from graft_server.layers.transformer_layer import TransformerLayer
 from graft_server.layers.vocabulary import ParallelLmHead, VocabParallelEmbedding, bind_positions
 from graft_server.spec.cache_groups import cache_groups
+from graft_server.spec.mixers import AttentionSpec
 from graft_server.spec.model import ModelSpec
 from graft_server.weights.layout import ModelLayout
 
@@ -22,15 +26,31 @@ class Decoder:
     """Every stage of a pipeline lays out the whole model, by which adapters are read, and loads its part."""
 
     def __init__(self, spec: ModelSpec, ropes: Sequence[Rope], parallel: ParallelState) -> None:
-        """`ropes` has one for each layer, or is empty if positions are learned."""
+        """`ropes` has one for each layer, or is empty if no layer has RoPE."""
         self.spec, self._ropes = spec, ropes
         self._embedding = VocabParallelEmbedding(spec, parallel)
         self.layout = layout = ModelLayout(self._embedding.table)
+        self._per_layer_embedding = (
+            PerLayerEmbedding(spec, parallel, layout) if spec.per_layer_input_size else None
+        )
+        # The layer whose cache each attention reads.
+        self._kv_layers = {
+            layer: mixer.kv_layer
+            for layer, mixer in enumerate(spec.mixers)
+            if isinstance(mixer, AttentionSpec) and mixer.kv_layer is not None
+        } | {layer: layer for layer in spec.kv_shapes}
+        own_layers = parallel.layers(spec.num_layers)
+        reads_other_stage = any(self._kv_layers.get(layer, layer) not in own_layers for layer in own_layers)
+        if reads_other_stage or (self._per_layer_embedding and parallel.pp_size > 1):
+            raise RefusalError(
+                "This model's layers share their keys or their embeddings (num_kv_shared_layers, "
+                "hidden_size_per_layer_input), so it is not split into stages: use --pipeline-stages 1."
+            )
         self._layers: dict[int, TransformerLayer] = {}
         for layer in range(spec.num_layers):
             first_module_id = layout.num_modules
             transformer_layer = TransformerLayer(spec, layer, parallel, layout)
-            if layer in parallel.layers(spec.num_layers):
+            if layer in own_layers:
                 self._layers[layer] = transformer_layer
             else:
                 layout.other_stage_modules.update(range(first_module_id, layout.num_modules))
@@ -70,6 +90,8 @@ class Decoder:
             ops += self._embedding.bind(binder, table, residual)
             if spec.names.position_embedding:
                 ops.append(bind_positions(binder, spec, pending := delta))
+            if self._per_layer_embedding:
+                ops += self._per_layer_embedding.bind(binder, residual)
         cos_sin: dict[Rope, Tensor] = {}
         for rope in dict.fromkeys(ropes):
             cos_sin[rope] = binder.buffer(f"cos_sin {len(cos_sin)}", 2 * len(rope.inv_freq))
@@ -78,20 +100,23 @@ class Decoder:
                     rope.table(max_seq_len).to(kernels.device), rope.attention_scaling, cos_sin[rope]
                 )
             )
-        # Experts take scratch memory that a dense layer does not.
-        profiled = min(filter(spec.expert_names, self._layers), default=min(self._layers))
-        placements = self._cache_placements(kv_blocks)
+        # Experts and attention take scratch memory that other layers do not.
+        profiled = max(
+            min(filter(kind, self._layers), default=min(self._layers))
+            for kind in (spec.expert_names, self._kv_layers.__contains__)
+        )
+        caches = self._new_caches(binder, kv_blocks)
         for layer, transformer_layer in self._layers.items():
-            cache = transformer_layer.attention.new_cache(binder, placements[layer])
-            ops += transformer_layer.bind(
+            cache = caches.get(self._kv_layers.get(layer, layer))
+            own, pending = transformer_layer.bind(
                 binder, residual, pending, cos_sin[ropes[layer]] if ropes else None, cache, delta
             )
-            pending = delta
+            ops += own
             if layer == profiled:
                 self._first_layers = kernels.sequence(list(ops))
         # Earlier stages need only its addition, which completes the residual that they send on.
         ops.append(
-            kernels.norm(residual, delta, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
+            kernels.norm(residual, pending, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
         )
 
         self._kernels = kernels
@@ -100,12 +125,17 @@ class Decoder:
         if head_weight:
             self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed)
 
-    def _cache_placements(self, kv_blocks: int) -> dict[int, CachePlacement]:
-        count = len(self.cache_groups)
+    def _new_caches(self, binder: Binder, kv_blocks: int) -> dict[int, Cache]:
+        attentions = {
+            layer: self._layers[layer].attention for layer in self.spec.kv_shapes if layer in self._layers
+        }
+        shapes = {attention.kv_shape for attention in attentions.values()}
+        widths = [heads * math.ceil(size / HEAD_PADDING) * HEAD_PADDING for heads, size in shapes]
+        widest, blocks = (1, max(widths)) if len(shapes) > 1 else None, kv_blocks * len(self.cache_groups)
         return {
-            layer: CachePlacement(kv_blocks * count, memory, index)
+            layer: attentions[layer].new_cache(binder, CachePlacement(blocks, memory, index, widest))
             for index, group in enumerate(self.cache_groups)
-            for memory, layer in enumerate(each for each in group.layers if each in self._layers)
+            for memory, layer in enumerate(each for each in group.layers if each in attentions)
         }
 
     def capture_graph(self, max_rows: int, max_rank: int) -> None:

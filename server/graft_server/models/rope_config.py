@@ -9,14 +9,17 @@ from graft_common.errors import RefusalError
 from graft_server.layers.rope import Rope, default_inv_freq
 from graft_server.spec.model import ModelSpec
 
-KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
+KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 
 
 def read_ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
     """One for each layer."""
     if "rope_type" in config.rope_parameters:
         return (_read_rope(config, spec, None),) * spec.num_layers
-    by_type = {kind: _read_rope(config, spec, kind) for kind in set(config.layer_types)}
+    by_type = {
+        kind: _read_rope(config.per_layer_config[kind] if config.is_heterogeneous else config, spec, kind)
+        for kind in set(config.layer_types)
+    }
     return tuple(by_type[kind] for kind in config.layer_types)
 
 
@@ -26,7 +29,8 @@ def _read_rope(config: Any, spec: ModelSpec, layer_type: str | None) -> Rope:
     if kind not in KINDS:
         raise RefusalError(f"RoPE scaling of type {kind!r} is not served. These are: {', '.join(KINDS)}.")
     if kind == "default":
-        return Rope(tuple(default_inv_freq(base, int(spec.head_size * spec.partial_rotary_factor)).tolist()))
+        head_size = config.head_dim if layer_type and hasattr(config, "head_dim") else spec.head_size
+        return Rope(tuple(default_inv_freq(base, int(head_size * spec.partial_rotary_factor)).tolist()))
 
     def at(length: int | None) -> Rope:
         inv_freq, attention_scaling = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from graft_server.kernels.interface import Activation
+
 # Each matrix's [outputs, inputs].
 Shapes: TypeAlias = list[tuple[int, int]]
 
@@ -66,6 +68,7 @@ class ScanSpec:
     key_size: int
     value_size: int
     conv_kernel: int
+    conv_activation: Activation
 
     @property
     def conv_channels(self) -> int:

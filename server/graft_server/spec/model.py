@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from graft_server.kernels.interface import Activation
+from graft_server.kernels.interface import Activation, ClampedSwiglu
 from graft_server.spec.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec, ScanSpec, ShortConvSpec
 from graft_server.spec.names import ExpertNames, ModuleNames
 
@@ -35,12 +35,22 @@ class ModelSpec:
     norm_offset: float = 0
     # Whether the norms of queries and keys have weights for each head.
     norm_per_head: bool = False
+    # Whether those norms take all heads as one vector.
+    norm_across_heads: bool = False
+    # Whether each head's value is normalised too, with no weight.
+    value_norm: bool = False
+    # Whether the MLP runs beside the attention, on the same input.
+    parallel_mlp: bool = False
+    # For each layer, where zero is no MLP; empty if all have `intermediate_size`.
+    intermediate_sizes: tuple[int, ...] = ()
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_bias: bool = False
     # For each layer; empty if all take the inverse root of the head size.
     attention_scales: tuple[float, ...] = ()
+    # The beta and the period by which queries grow with their position.
+    query_scaling: tuple[float, int] | None = None
     # For each layer; empty if all see the whole sequence.
     sliding_windows: tuple[int | None, ...] = ()
     # The share of a head's features that RoPE rotates, and whether it pairs neighbours rather than halves.
@@ -62,8 +72,24 @@ class ModelSpec:
     shared_expert_intermediate_size: int = 0
     # Whether the weights of a token's experts add up to one.
     norm_topk_prob: bool = True
-    # Layers that have a plain MLP although others have experts.
+    # As in `RoutingConfig`.
+    sigmoid_routing: bool = False
+    n_group: int = 1
+    topk_group: int = 1
+    routed_scaling_factor: float = 1
+    # The experts' own width, if it is not the model's.
+    moe_latent_size: int = 0
+    # Of the router and the experts.
+    expert_bias: bool = False
+    # The experts' activation, if it is not the model's.
+    clamped_swiglu: ClampedSwiglu | None = None
+    # Whether a layer with experts has its plain MLP too, each between norms of its own, as in Gemma 4.
+    mlp_beside_experts: bool = False
+    # Layers that have no experts although others have.
     mlp_only_layers: tuple[int, ...] = ()
+    # The rows of a second embedding that feeds every layer, and its width for each.
+    per_layer_vocab_size: int = 0
+    per_layer_input_size: int = 0
     # The row of the position embedding that the first token takes.
     first_position: int = 0
     type_vocab_size: int = 0
@@ -96,23 +122,29 @@ class ModelSpec:
     def expert_names(self, layer: int) -> ExpertNames | None:
         return None if layer in self.mlp_only_layers else self.names.experts
 
-    def mlp_sizes(self, layer: int) -> list[int]:
-        """The inner size of each MLP in a layer."""
-        if not self.expert_names(layer):
-            return [self.intermediate_size]
-        return [self.moe_intermediate_size] * self.num_experts + [
-            self.shared_expert_intermediate_size
-        ] * bool(self.shared_expert_intermediate_size)
+    def mlp_size(self, layer: int) -> int:
+        """The inner size of a layer's plain MLP, or zero."""
+        if self.expert_names(layer) and not self.mlp_beside_experts:
+            return 0
+        return self.intermediate_sizes[layer] if self.intermediate_sizes else self.intermediate_size
 
     @property
     def projections(self) -> Counter[tuple[int, int]]:
-        """How many matrices of each [outputs, inputs] the layers have, apart from the experts' routers."""
+        """How many matrices of each [outputs, inputs] the layers have, apart from the smallest."""
         hidden, shapes = self.hidden_size, Counter[tuple[int, int]]()
+
+        def add_mlps(inner: int, width: int = hidden, count: int = 1) -> None:
+            if inner:
+                shapes[inner, width] += count * (2 if self.names.gate else 1)
+                shapes[width, inner] += count
+
         for layer in range(self.num_layers):
             if mixer := self.mixer(layer):
                 shapes.update(mixer.projections(hidden))
-            for inner in self.mlp_sizes(layer):
-                shapes.update([(inner, hidden)] * (2 if self.names.gate else 1) + [(hidden, inner)])
+            add_mlps(self.mlp_size(layer))
+            if self.expert_names(layer):
+                add_mlps(self.moe_intermediate_size, self.moe_latent_size or hidden, self.num_experts)
+                add_mlps(self.shared_expert_intermediate_size)
         return shapes
 
     @property
@@ -125,7 +157,10 @@ class ModelSpec:
             + positions
             + self.num_experts * (self.num_layers - len(self.mlp_only_layers))
         )
-        return self.hidden_size * rows + self.projection_parameters
+        per_layer = (
+            self.num_layers * self.per_layer_input_size * (self.per_layer_vocab_size + 3 * self.hidden_size)
+        )
+        return self.hidden_size * rows + per_layer + self.projection_parameters
 
     @property
     def projection_parameters(self) -> int:

@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class MlpNames:
+    gate: str | None
+    up: str
+    down: str
+
+    @staticmethod
+    def under(module: str) -> "MlpNames":
+        return MlpNames(f"{module}.gate_proj", f"{module}.up_proj", f"{module}.down_proj")
+
+
+@dataclass(frozen=True)
 class ExpertNames:
     """Each has a name on disk and another in transformers' memory, and adapters use either."""
 
@@ -15,9 +26,16 @@ class ExpertNames:
     gate: tuple[str, ...] = ()
     up: tuple[str, ...] = ()
     down: tuple[str, ...] = ()
-    # A dense MLP beside the experts, with Llama's names inside, and the projection that weighs it.
-    shared: str | None = None
-    shared_gate: str = ""
+    # Whether the stacked parameters are [experts, inputs, outputs], unless they are quantized.
+    transposed: bool = False
+    # A dense MLP beside the experts, and the projection that weighs it.
+    shared: MlpNames | None = None
+    shared_gate: str | None = None
+    # Parameters with a number for each expert: one added for the choice, and one that scales its weight.
+    choice_bias: str | None = None
+    expert_scale: str | None = None
+    # The projections into and out of the experts, if those are narrower than the model.
+    latent: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,21 +61,28 @@ class ModuleNames:
     transposed: bool = False
 
     layer: str = "layers.{layer}"
-    attention_norm: str = "input_layernorm"
+    # These norms are those of any mixer.
+    attention_norm: str | None = "input_layernorm"
     query: str = "self_attn.q_proj"
     key: str = "self_attn.k_proj"
     value: str = "self_attn.v_proj"
     query_norm: str | None = None
     key_norm: str | None = None
     attention_output: str = "self_attn.o_proj"
+    attention_sinks: str | None = None
     attention_output_norm: str | None = None
-    # Without one, the MLP runs beside the attention, on the same input.
     mlp_norm: str | None = "post_attention_layernorm"
     gate: str | None = "mlp.gate_proj"
     up: str = "mlp.up_proj"
     down: str = "mlp.down_proj"
     mlp_output_norm: str | None = None
     experts: ExpertNames | None = None
+    # A parameter that multiplies the residual at the layer's end.
+    layer_scalar: str | None = None
+
+    @property
+    def mlp(self) -> MlpNames:
+        return MlpNames(self.gate, self.up, self.down)
 
     def in_body(self, name: str) -> list[str]:
         return [root + name for root in self.roots]

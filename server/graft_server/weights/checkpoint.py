@@ -42,9 +42,9 @@ class Checkpoint:
     def bias(self, part: WeightSlice) -> Tensor:
         for weight_name in part.weight_names:
             if bias_name(weight_name.parameter) in self.files:
-                return self.files.floats(bias_name(weight_name.parameter), weight_name.shape[:1])[
-                    part.index(weight_name)[0]
-                ]
+                whole = self.files.floats(bias_name(weight_name.parameter), weight_name.shape[:-1])
+                own = whole if weight_name.expert is None else whole[weight_name.expert]
+                return own[part.index(weight_name)[0]]
         raise lacking(bias_name(part.weight_names[0].parameter))
 
     def parameter(self, modules: Sequence[str], name: str, shape: tuple[int, ...]) -> Tensor:
@@ -62,9 +62,11 @@ class Checkpoint:
         self.files.require_all_read(f"{harmless}|{IGNORED_TENSORS}" if is_quantized else harmless)
 
     def _floats(self, weight_name: WeightName) -> Tensor:
+        *experts, outputs, inputs = weight_name.shape
         if weight_name.transposed:
-            return self.files.floats(weight_name.parameter, weight_name.shape[::-1]).T
-        whole = self.files.floats(weight_name.parameter, weight_name.shape)
+            whole = self.files.floats(weight_name.parameter, (*experts, inputs, outputs)).mT
+        else:
+            whole = self.files.floats(weight_name.parameter, weight_name.shape)
         return whole if weight_name.expert is None else whole[weight_name.expert]
 
     def _holds(self, weight_name: WeightName) -> bool:

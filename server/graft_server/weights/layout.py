@@ -29,6 +29,8 @@ class WeightSlice:
     columns: range
     # Whether --quantize applies to it. Token tables and routers are small or sensitive.
     quantizable: bool = False
+    # Whether the kernels multiply by its transpose: latent attention's keys, moved to the query's side.
+    absorbed: bool = False
 
     def index(self, weight_name: WeightName) -> tuple[slice, slice]:
         first = weight_name.first_row
@@ -74,6 +76,9 @@ class NormLayout:
     own: range
     # Folded into its parameters.
     scale: float
+    # For these two, None stands for the model's.
+    offset: float | None = None
+    epsilon: float | None = None
 
 
 @dataclass
@@ -98,10 +103,22 @@ class ModelLayout:
         return projection
 
     def add_norm(
-        self, modules: Iterable[str], shape: tuple[int, ...], own: range | None = None, scale: float = 1
+        self,
+        modules: Iterable[str],
+        shape: tuple[int, ...],
+        own: range | None = None,
+        scale: float = 1,
+        offset: float | None = None,
+        epsilon: float | None = None,
     ) -> NormLayout:
         place = NormLayout(
-            self._new_module_id(), tuple(modules), shape, own or range(math.prod(shape)), scale
+            self._new_module_id(),
+            tuple(modules),
+            shape,
+            own or range(math.prod(shape)),
+            scale,
+            offset,
+            epsilon,
         )
         self.norms |= dict.fromkeys(place.modules, place)
         return place
@@ -126,4 +143,5 @@ def matrix(
 
 
 def bias_name(weight: str) -> str:
-    return weight.removesuffix("weight") + "bias"
+    """A module's, or that of a parameter which stacks experts."""
+    return weight.removesuffix("weight") + "bias" if weight.endswith("weight") else f"{weight}_bias"

@@ -22,13 +22,16 @@ from graft_server.kernels.interface import (
     Activation,
     AdapterTensors,
     AttentionConfig,
+    ClampedSwiglu,
     LogitsFilter,
     LoraWeights,
     NormWeights,
+    RoutingConfig,
+    ScanConfig,
 )
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.triton.backend import TritonKernels
-from graft_server.kernels.triton.tiles import Tiles
+from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
 
 # KiB for one block, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -77,9 +80,33 @@ def run_every_job(kernels, kinds):
         cache, qkv = kernels.new_cache(1, 1, size, fp8), buffer(6 * size)
         ops.append(kernels.rope_and_cache(qkv, buffer(size), cache))
         ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size)))
+    for size in (512, MAX_HEAD_SIZE) if kernels._tiles.dtype.itemsize == 2 else ():
+        cache, qkv = kernels.new_cache(1, 1, size), buffer(6 * size)
+        ops.append(kernels.rope_and_cache(qkv, buffer(64), cache))
+        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size)))
+    scan, qkv, gates, state = (
+        ScanConfig((0, 8), 128, 128, (-1,) * 8, (0,) * 8),
+        buffer(1280),
+        buffer(8),
+        buffer(1),
+    )
+    ops += [
+        kernels.causal_conv1d(x, torch.zeros(4, WIDTH), torch.zeros(WIDTH), "silu", state, out),
+        kernels.gated_delta_rule(qkv, gates, gates, scan, state, out),
+        kernels.mamba2_scan(qkv, gates, [1] * 8, scan, state, out),
+        kernels.fused_moe(
+            x,
+            buffer(1),
+            RoutingConfig(1),
+            [weight(kernels, slices=2)],
+            [weight(kernels)],
+            ClampedSwiglu(1, 1),
+            out,
+        ),
+    ]
     for kind in ("dense", *kinds):
         experts = [weight(kernels, kind, slices=2)], [weight(kernels, kind)]
-        ops.append(kernels.fused_moe(x, buffer(1), 1, *experts, "silu", out))
+        ops.append(kernels.fused_moe(x, buffer(1), RoutingConfig(1), *experts, "silu", out))
     ops.append(kernels.linear(x, weight(kernels, "int4", ordered=True), out))
     for length in (1, 64, 512):
         batch = ForwardBatch()

@@ -11,12 +11,14 @@ from graft_server.kernels.interface import (
     LogitsFilter,
     LoraWeights,
     NormWeights,
+    RoutingConfig,
     TokenRows,
 )
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.reference import ReferenceKernels
 from harness.batches import Row, prepare
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
+from harness.recurrent import assert_recurrent_kernels_agree
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -145,7 +147,7 @@ def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsid
         scores = put(torch.randn(sum(lengths), count) + 50 * lopsided * torch.arange(count))
         x, out = put(2 * exact(sum(lengths), hidden)), put(torch.empty(sum(lengths), hidden))
         batch = mixed_batch(kernels, lengths, [ups, downs])
-        kernels.fused_moe(x, scores, top_k, gate_up, down, "silu", out, renormalize)(batch)
+        kernels.fused_moe(x, scores, RoutingConfig(top_k, renormalize), gate_up, down, "silu", out)(batch)
         return 8 * out
 
     assert_same(dtype, compute, moe_kernel)
@@ -161,7 +163,9 @@ def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
         downs = [kernels.pack_weight([quantized(kind, 50, 20, 32, ordered)], None, 3 + e) for e in range(3)]
         x, scores, out = exact(6, 50), torch.randn(6, 3), put(torch.empty(6, 50))
         x[2], scores[2] = torch.nan, torch.nan
-        kernels.fused_moe(put(x), put(scores), 2, ups, downs, "gelu", out)(mixed_batch(kernels, [6], []))
+        kernels.fused_moe(put(x), put(scores), RoutingConfig(2), ups, downs, "gelu", out)(
+            mixed_batch(kernels, [6], [])
+        )
         return 8 * out
 
     assert_same(dtype, compute)
@@ -256,7 +260,14 @@ def test_pointwise(dtype, width, flag, activation):
         )
         x = put(torch.randn(8, width * (2 - flag)) * torch.logspace(-2, 2, 8)[:, None])
         ops = [
-            kernels.embed(table, embedded, first=9, scale=3, module_id=None if activation == "relu" else 1),
+            kernels.embed(
+                table,
+                embedded,
+                first=9,
+                scale=3,
+                module_id=None if activation == "relu" else 1,
+                by_position=activation == "relu",
+            ),
             kernels.norm(residual, embedded, 0.5, norm, normed),
             kernels.activate(x, activation, activated),
             kernels.add(embedded, x if flag else None, activated),
@@ -317,3 +328,10 @@ def test_offsets_past_two_to_the_31():
         return qkv.contiguous(), out
 
     assert_same(torch.float32, compute)
+
+
+@pytest.mark.parametrize(("key_size", "value_size", "chunk"), [(128, 128, 18), (7, 75, 2)])
+def test_recurrent_kernels(key_size, value_size, chunk):
+    assert_recurrent_kernels_agree(
+        triton_kernels(torch.float32), key_size, value_size, [chunk + 3, 1, 2], chunk
+    )

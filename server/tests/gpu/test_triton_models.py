@@ -11,7 +11,7 @@ from graft_server.sampling.params import SamplingParams
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
 from harness.batches import Row, prepare
-from harness.checkpoints import DECODERS, every_projection, write_adapter
+from harness.checkpoints import DECODERS, every_projection, write_adapter, write_model
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import reference_model
 from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU
@@ -44,6 +44,35 @@ def test_a_mixed_batch_agrees_with_peft(tiny, tmp_path, family):
     adapted.assert_agrees(reference_model(model, adapter))
     for generation in plain:
         generation.assert_agrees(reference_model(model))
+
+
+# Between them, these use every kernel and option that recent families add.
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}),
+        ("nemotron_h", {"layers_block_type": ["linear_attention", "moe"], "use_cache": False}),
+        ("deepseek_v3", {"num_hidden_layers": 1}),
+        ("gpt_oss", {"num_hidden_layers": 1, "layer_types": ["full_attention"], "num_local_experts": 3}),
+        (
+            "gemma4_text",
+            {
+                "num_hidden_layers": 3,
+                "layer_types": ["sliding_attention", *["full_attention"] * 2],
+                "num_kv_shared_layers": 1,
+            },
+        ),
+        ("ministral3", {"num_hidden_layers": 1}),
+    ],
+)
+def test_recent_layers_agree_with_peft(tmp_path, family, changes):
+    model = write_model(tmp_path / "model", family, **{"num_hidden_layers": 2} | changes)
+    targets = ["in_proj", "in_proj_qkv", "kv_b_proj", "o_proj"]
+    adapter, driver = write_adapter(tmp_path / "adapter", model, target_modules=targets), triton_driver(model)
+    batch = [Generation(random_tokens(18), driver.install(adapter)), Generation(random_tokens(2))]
+    adapted, plain = driver.generate(batch, new_tokens=1, chunk=17)
+    adapted.assert_agrees(reference_model(model, adapter))
+    plain.assert_agrees(reference_model(model))
 
 
 def test_adapters_of_every_form(tiny, tmp_path):

@@ -14,11 +14,14 @@ from graft_server.kernels.interface import (
     AttentionConfig,
     LoraWeights,
     NormWeights,
+    RoutingConfig,
     TokenRows,
 )
 from graft_server.kernels.reference import ReferenceKernels
+from graft_server.kernels.selection.selector import choose_kernels
 from harness.batches import Row, prepare
 from harness.driver import CPU_KERNELS
+from harness.recurrent import assert_recurrent_kernels_agree
 
 CPU = torch.device("cpu")
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
@@ -92,7 +95,7 @@ def test_experts(name, hidden, inner, count, top_k, lengths, lopsided):
         scores = torch.randn(sum(lengths), count) + 50 * lopsided * torch.arange(count)
         x, out = torch.randn(sum(lengths), hidden), torch.empty(sum(lengths), hidden)
         batch = mixed_batch(kernels, lengths, [ups, downs])
-        kernels.fused_moe(x, scores, min(top_k, count), gate_up, down, "silu", out)(batch)
+        kernels.fused_moe(x, scores, RoutingConfig(min(top_k, count)), gate_up, down, "silu", out)(batch)
         return out
 
     assert_same(name, torch.float32, compute)
@@ -153,7 +156,7 @@ def test_pointwise(name, dtype, width, tokens, flag, activation):
         )
         x = torch.randn(tokens, width * (1 + flag)) * torch.logspace(-2, 2, tokens)[:, None]
         ops = [
-            kernels.embed(table, embedded, first=9, scale=3, module_id=None if flag else 1),
+            kernels.embed(table, embedded, first=9, scale=3, module_id=None if flag else 1, by_position=flag),
             kernels.norm(residual, embedded, 0.5, norm, normed),
             kernels.activate(x, activation, activated),
         ]
@@ -191,3 +194,11 @@ def test_a_batch_whose_fields_disagree_is_an_error(name, change):
         CpuKernels(name.removeprefix("cpu-"), torch.float32, threads=1).prepare_batch(
             replace(batch, **change)
         )
+
+
+@pytest.mark.parametrize(("key_size", "value_size", "chunk"), [(128, 128, 50), (128, 64, 2), (7, 75, 1)])
+def test_recurrent_kernels(name, key_size, value_size, chunk):
+    for kernels in (
+        choose_kernels(each, torch.device("cpu"), torch.float32, 2).kernels for each in (name, "reference")
+    ):
+        assert_recurrent_kernels_agree(kernels, key_size, value_size, [67, 1, 2, 9], chunk)

@@ -21,7 +21,13 @@ def test_a_mixed_batch_agrees_with_peft_on_every_back_end(tiny, tmp_path, family
     adapters = [
         write_adapter(tmp_path / "all", model, r=5, **every_projection(family)),
         None,
-        write_adapter(tmp_path / "key", model, seed=1, r=70, target_modules=["k_proj", "qkv_proj", "c_attn"]),
+        write_adapter(
+            tmp_path / "key",
+            model,
+            seed=1,
+            r=70,
+            target_modules=["k_proj", "qkv_proj", "c_attn", "kv_b_proj"],
+        ),
     ]
     references = [reference_model(model, adapter) for adapter in adapters]
     for kernels in ALL_KERNELS:
@@ -51,6 +57,9 @@ def test_sixteen_bit_types_stay_near_float32(tiny, tmp_path, kernels, dtype, tol
         *itertools.product(["mistral", "granitemoe"], ["float32", "float16", "bfloat16"]),
         ("gemma2", "bfloat16"),
         ("qwen2_moe", "float32"),
+        *itertools.product(
+            ["qwen3_next", "nemotron_h", "lfm2", "deepseek_v3", "gpt_oss", "gemma4_text"], ["bfloat16"]
+        ),
     ],
 )
 def test_results_are_bit_identical_in_any_batch_and_chunks(tiny, tmp_path, kernels, dtype, family):
@@ -126,7 +135,7 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
             "LlamaForSequenceClassification is not served",
         ),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "quantized by aqlm is not served"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, {}, "'proportional'"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, {}, "'spiral'"),
         ({"is_causal": False}, {}, "causal attention only"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, {}, "per_layer_config is not served"),
         ({"hidden_size": "wide"}, {}, "config.json cannot be read"),

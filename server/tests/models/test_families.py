@@ -36,6 +36,22 @@ ODD_ADAPTERS = {
     ],
     "phi3": [{"use_dora": True}, {"target_modules": ["o_proj"], "modules_to_save": ["gate_up_proj"]}],
     "cohere": [QUERY | {"modules_to_save": ["q_norm", "k_norm", "norm"]}],
+    "qwen3_5_text": [{"use_dora": True}, QUERY | {"modules_to_save": ["norm", "in_proj_a"]}],
+    "gemma4_text": [
+        {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["per_layer_projection_norm"]}
+    ],
+    "gpt_oss": [QUERY | {"modules_to_save": ["router"]}],
+    "granitemoehybrid": [
+        {"target_modules": ["in_proj", "out_proj"], "use_dora": True, "modules_to_save": ["norm"]},
+        {"target_modules": ["in_proj"], "bias": "lora_only"},
+    ],
+    "deepseek_v3": [
+        {"target_modules": ["kv_b_proj"], "use_dora": True, "modules_to_save": ["kv_a_layernorm"]},
+        {"target_modules": ["kv_b_proj"], "lora_bias": True},
+        {"target_modules": ["q_b_proj"], "modules_to_save": ["kv_b_proj"]},
+        {"target_modules": "all-linear"},
+    ],
+    "olmo3": [QUERY | {"modules_to_save": ["q_norm", "k_norm"]}],
     "gpt2": [
         {"use_dora": True, "fan_in_fan_out": True},
         {"target_modules": None, "fan_in_fan_out": True, "modules_to_save": ["c_proj", "ln_f"]},
@@ -110,7 +126,30 @@ def test_configs_from_transformers_4(tiny, tmp_path, family, stated):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("phi", {"qk_layernorm": False, "tie_word_embeddings": True}), ("cohere", {"use_qk_norm": False})],
+    [
+        ("phi", {"qk_layernorm": False, "tie_word_embeddings": True}),
+        ("cohere", {"use_qk_norm": False}),
+        (
+            "deepseek_v3",
+            {
+                "q_lora_rank": None,
+                "rope_interleave": False,
+                "norm_topk_prob": False,
+                "n_group": 1,
+                "topk_group": 1,
+            },
+        ),
+        ("nemotron_h", {"moe_latent_size": None, "use_conv_bias": False, "use_bias": True}),
+        (
+            "granitemoehybrid",
+            {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 3},
+        ),
+        (
+            "granitemoehybrid",
+            {"layer_types": ["linear_attention"] * 2, "mamba_d_conv": 2, "use_cache": False},
+        ),
+        ("lfm2", {"block_auto_adjust_ff_dim": False, "conv_bias": False}),
+    ],
 )
 def test_optional_parts(tmp_path, family, changes):
     model = write_model(tmp_path, family, **changes)

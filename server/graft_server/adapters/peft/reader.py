@@ -26,6 +26,11 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
         raise RefusalError("None of the adapter's tensors affects this model's output.")
 
     changes = read_tables(modules, config, base)
+    if base.spec.per_layer_input_size and changes.vocab_size > base.spec.per_layer_vocab_size:
+        raise RefusalError(
+            "The adapter adds tokens, for which this model's embed_tokens_per_layer has no rows. "
+            "Merge it into the model, and serve that."
+        )
     for name, module in modules.items():
         if name in layout.norms:
             shape = layout.norms[name].shape
@@ -60,7 +65,7 @@ def _read_matrix(
 
     # PEFT wraps a module once for each targeted parameter, and leaves their names out of its keys.
     experts, depth = re.subn(r"\.base_layer", "", name)
-    outermost_first = [f"{experts}.down_proj", f"{experts}.gate_up_proj"]
+    outermost_first = [f"{experts}.{stack}" for stack in ("down_proj", "gate_up_proj", "up_proj")]
     stacks = [
         each for each in outermost_first if each in layout.placements and config.targets_parameter(each)
     ]
@@ -70,7 +75,7 @@ def _read_matrix(
             "Check that it was trained on this model, and changes only projections, norms and token tables."
         )
     stack = stacks[depth]
-    return stack, stacked_change(stack, module, layout.placements[stack][0].weight_name.shape, config)
+    return stack, stacked_change(stack, module, layout.placements[stack][0].weight_name, config)
 
 
 def _refuse_zero_scale(changes: AdapterChanges, config: LoraConfig) -> None:
@@ -92,6 +97,11 @@ def _invocation(config: LoraConfig, changes: AdapterChanges, base: BaseModel) ->
         return []
     if base.spec.task != "generate" or changes.embedding or not changes.is_plain_lora(base):
         raise RefusalError("Activated LoRA is served only as plain LoRA on a decoder's projections.")
+    if any(each.slice.absorbed for name in changes.matrices for each in base.layout.placements[name]):
+        raise RefusalError(
+            "Activated LoRA on kv_b_proj is not served, since the cache holds that projection's input. "
+            "Train it without."
+        )
     if not all(0 <= token < base.spec.vocab_size for token in config.invocation_tokens):
         raise RefusalError(
             "alora_invocation_tokens lie outside this model's vocabulary. Check the base model."

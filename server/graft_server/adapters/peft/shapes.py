@@ -4,6 +4,7 @@ from graft_common.errors import RefusalError
 from graft_server.adapters.changes import MatrixChange
 from graft_server.adapters.peft.config import LoraConfig
 from graft_server.adapters.peft.tensors import Module, Role
+from graft_server.weights.layout import WeightName
 
 Shapes = dict[Role, tuple[int, ...]]
 
@@ -61,16 +62,14 @@ def matrix_change(
     return MatrixChange(module, scale)
 
 
-def stacked_change(
-    parameter: str, module: Module, shape: tuple[int, ...], config: LoraConfig
-) -> MatrixChange:
+def stacked_change(parameter: str, module: Module, stack: WeightName, config: LoraConfig) -> MatrixChange:
     """For a parameter that stacks all experts, and whose A and B do too."""
-    if config.peft_version.startswith(("0.17.", "0.18.")):
+    if config.peft_version.startswith(("0.17.", "0.18.")) and not stack.transposed:
         raise RefusalError(
             f"PEFT {config.peft_version} saved stacked experts with inputs and outputs exchanged. "
             "Merge the adapter with that version, or train it with a later one."
         )
-    experts, outputs, inputs = shape
+    experts, outputs, inputs = stack.shape
     rank, scale = config.rank_and_scale(parameter)
     require_shapes(parameter, module, {"a": (experts * rank, inputs), "b": (outputs, experts * rank)}, {})
     if config.b_grouped_by_expert:

@@ -10,7 +10,7 @@ from graft_server.adapters.changes import MatrixChange
 from graft_server.adapters.peft.tensors import Module
 from graft_server.kernels.interface import LoraWeights
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import Placement
+from graft_server.weights.layout import Placement, WeightSlice
 
 
 def empty_lora(outputs: int, inputs: int) -> LoraWeights:
@@ -37,6 +37,8 @@ def matrix_lora(change: MatrixChange, placement: Placement, base: Checkpoint) ->
     part, scale = placement.slice, change.scale
     rows, columns = part.index(placement.weight_name)
     own = {role: tensor if role == "a" else tensor[rows] for role, tensor in change.tensors.items()}
+    if part.absorbed:
+        return _absorbed_lora(own, scale, part, base)
     lora = empty_lora(len(part.rows), len(part.columns))
     if "a" in own:
         # The slices of a fused module get the very same A, so that the kernels apply it once.
@@ -60,6 +62,19 @@ def with_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 def dora_gain(magnitude: Tensor, adapted: Tensor) -> Tensor:
     return magnitude.float() / adapted.square().sum(dim=1).sqrt()
+
+
+def _absorbed_lora(own: Module, scale: float, part: WeightSlice, base: Checkpoint) -> LoraWeights:
+    """For the transpose. A bias would add the same to all of a query's scores, which changes nothing."""
+    if not own.keys() & {"weight", "magnitude"}:
+        return LoraWeights(own["b"].T, own["a"].T, scale)
+    unchanged = base.matrix(part).float()
+    weight = own.get("weight", unchanged).float()
+    if "a" in own:
+        weight = with_lora(weight, own["a"], own["b"], scale)
+    if "magnitude" in own:
+        weight = weight * dora_gain(own["magnitude"], weight)[:, None]
+    return _replacing(empty_lora(len(part.columns), len(part.rows)), (weight - unchanged).T)
 
 
 def _replacing(lora: LoraWeights, difference: Tensor) -> LoraWeights:

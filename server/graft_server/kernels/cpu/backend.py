@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import groupby
 from typing import TypeAlias
 
@@ -16,10 +16,14 @@ from graft_server.kernels.interface import (
     AdapterTensors,
     AttentionConfig,
     BackendOp,
+    ClampedSwiglu,
+    ColumnRun,
     LogitsFilter,
     LoraWeights,
     NormWeights,
     PendingSamples,
+    RoutingConfig,
+    ScanConfig,
 )
 from graft_server.kernels.quantized import CODE_VALUES, Quantized
 from graft_server.kernels.reference import in_order, sampling
@@ -70,8 +74,10 @@ class CpuKernels:
         cache: Cache = self._native.Cache(element, blocks, kv_heads, head_size)
         return cache
 
-    def view_cache(self, cache: Cache, group: int, scales: Tensor | None = None) -> Cache:
-        view = cache.view(group)
+    def view_cache(
+        self, cache: Cache, group: int, scales: Tensor | None = None, shape: tuple[int, int] | None = None
+    ) -> Cache:
+        view = cache.view(group, shape)
         if scales is not None:
             view.set_scales(*scales.tolist())
         return view
@@ -99,8 +105,17 @@ class CpuKernels:
     def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
         return op
 
-    def embed(self, table: Linear, out: Tensor, *, first: int, scale: float, module_id: int | None) -> Op:
-        return self._bind("embed", table, first, module_id, scale, out)
+    def embed(
+        self,
+        table: Linear,
+        out: Tensor,
+        *,
+        first: int,
+        scale: float,
+        module_id: int | None,
+        by_position: bool = False,
+    ) -> Op:
+        return self._bind("embed", table, first, module_id, by_position, scale, out)
 
     def norm(
         self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
@@ -123,17 +138,32 @@ class CpuKernels:
         parameters = _numbers(norm.weight), _numbers(norm.bias), norm.epsilon, norm.centered, norm.module_id
         return self._bind("qk_norm", x, columns.start, len(columns), head_size, *parameters)
 
-    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
-        return self._bind("add", x, gate, out)
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor, scale: float = 1) -> Op:
+        return self._bind("add", x, gate, out, scale)
+
+    def copy_columns(self, x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> Op:
+        return self._bind("copy_columns", x, runs, out)
+
+    def gate(self, gate: Tensor, activation: Activation, x: Tensor, out: Tensor) -> Op:
+        return self._bind("gate", gate, self._native.Activation[activation], x, out)
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Op:
+        return self._bind("scale_by_position", x, beta, period)
 
     def linear(self, x: Tensor, weight: Linear, out: Tensor) -> Op:
         return self._bind("linear", x, weight, out)
+
+    def linear_per_head(self, x: Tensor, weights: Sequence[Linear], out: Tensor) -> Op:
+        return self._bind("linear_per_head", x, weights, out)
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         return self._bind("activate", x, self._native.Activation[activation], out)
 
     def rope_cos_sin(self, inv_freq: Tensor, attention_scaling: float, out: Tensor) -> Op:
         return self._bind("rope_cos_sin", inv_freq, attention_scaling, out)
+
+    def rope(self, queries: Tensor, cos_sin: Tensor, head_size: int) -> Op:
+        return self._bind("rope", queries, cos_sin, head_size)
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: Cache, interleaved: bool = False
@@ -150,31 +180,41 @@ class CpuKernels:
             config.sliding_window or 0,
             config.causal,
             config.soft_cap or 0,
+            config.sinks,
             out,
         )
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, state: Tensor, out: Tensor
+    ) -> Op:
+        taps, kind = _numbers(weight.flatten()), self._native.Activation[activation]
+        return self._bind("causal_conv1d", x, taps, _numbers(bias), kind, state, out)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, dt: Tensor, beta: Tensor, config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        return self._bind(
+            "gated_delta_rule", qkv, dt, beta, self._native.ScanConfig(*astuple(config)), state, out
+        )
+
+    def mamba2_scan(
+        self, qkv: Tensor, dt: Tensor, skip: Sequence[float], config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        return self._bind("mamba2_scan", qkv, dt, skip, self._native.ScanConfig(*astuple(config)), state, out)
 
     def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
-        top_k: int,
+        routing: RoutingConfig,
         gate_up: Sequence[Linear],
         down: Sequence[Linear],
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
         out: Tensor,
-        renormalize: bool = True,
     ) -> Op:
-        return self._bind(
-            "fused_moe",
-            x,
-            scores,
-            top_k,
-            gate_up,
-            down,
-            self._native.Activation[activation],
-            out,
-            renormalize,
-        )
+        kind = activation if isinstance(activation, ClampedSwiglu) else self._native.Activation[activation]
+        config = self._native.RoutingConfig(*astuple(routing))
+        return self._bind("fused_moe", x, scores, config, gate_up, down, kind, out)
 
     def overwrite_logits(self, x: Tensor, adapter: Adapter, logits: Tensor) -> None:
         self._native.overwrite_logits(
@@ -200,7 +240,7 @@ class CpuKernels:
             is_exact = self._dtype == torch.float32 and matrix.itemsize == 2
             return (matrix if is_exact else matrix.to(self._dtype)).contiguous()
         table = "table" if self._dtype == torch.float32 else "rough_table"
-        code = self._native.QuantType[table if matrix.kind in ("nf4", "fp4") else matrix.kind]
+        code = self._native.QuantType[table if matrix.kind in ("nf4", "fp4", "mxfp4") else matrix.kind]
         zeros = (
             None if matrix.zeros is None else matrix.zeros.flatten().view(torch.uint8).view(len(matrix), -1)
         )

@@ -1,5 +1,6 @@
 """Paged attention in tiles, with a running softmax."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,28 +23,38 @@ class PagedCache:
     # float32 [2, KV heads]: what the keys and the values are held divided by. Ones, unless they are FP8.
     scales: Tensor
     group: int = 0
+    # KV heads and head size, if they are not the memory's. It then takes the start of each slot.
+    shape: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         self.scales = self.scales.contiguous().to(self.keys.device)
 
     @property
     def keys(self) -> Tensor:
-        return self.memory.halves[0]
+        return self._shaped(self.memory.halves[0])
 
     @property
     def values(self) -> Tensor:
-        return self.memory.halves[1]
+        return self._shaped(self.memory.halves[1])
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+        return sum(half.nbytes for half in self.memory.halves)
 
-    def view(self, group: int, scales: Tensor | None) -> "PagedCache":
-        return PagedCache(self.memory, self.scales if scales is None else scales, group)
+    def view(self, group: int, scales: Tensor | None, shape: tuple[int, int] | None) -> "PagedCache":
+        own = None if shape == self.keys.shape[1:] else shape
+        unscaled = torch.ones(2, own[0]) if own else self.scales
+        return PagedCache(self.memory, unscaled if scales is None else scales, group, own)
 
     def resize(self, blocks: int) -> None:
         """Forgets what it held. Its views and the ops that are bound to them follow; graphs do not."""
-        self.memory.halves = self.keys.new_empty(2, blocks * BLOCK_SIZE, *self.keys.shape[1:]).unbind()
+        keys = self.memory.halves[0]
+        self.memory.halves = keys.new_empty(2, blocks * BLOCK_SIZE, *keys.shape[1:]).unbind()
+
+    def _shaped(self, half: Tensor) -> Tensor:
+        if not self.shape:
+            return half
+        return half.flatten(1)[:, : math.prod(self.shape)].view(len(half), *self.shape)
 
 
 def apply_rope(heads: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
@@ -83,6 +94,8 @@ def _attend_tile(
     # Finite, so that a tile with no visible key changes nothing.
     highest = queries.new_full((*queries.shape[:2], 1), torch.finfo(queries.dtype).min)
     total = torch.zeros_like(highest)
+    if config.sinks:
+        highest[:], total[:] = queries.new_tensor(config.sinks)[:, None], 1
     weighted = torch.zeros_like(queries)
     for first in range(first_key, end_key, TILE):
         key_positions = torch.arange(first, min(first + TILE, end_key), device=device)

@@ -15,12 +15,17 @@ from graft_server.kernels.interface import (
     AttentionConfig,
     BackendOp,
     BatchT,
+    ClampedSwiglu,
+    ColumnRun,
     LogitsFilter,
     NormWeights,
     PendingSamples,
+    PreparedBatch,
+    RoutingConfig,
+    ScanConfig,
 )
 from graft_server.kernels.quantized import Quantized
-from graft_server.kernels.reference import sampling
+from graft_server.kernels.reference import recurrent, sampling
 from graft_server.kernels.reference.adapter import ReferenceAdapter
 from graft_server.kernels.reference.attention import (
     CacheMemory,
@@ -36,9 +41,9 @@ from graft_server.kernels.reference.linear import (
     ReferenceWeight,
     activate,
     embed_with_lora,
-    fused_moe,
     linear_with_lora,
 )
+from graft_server.kernels.reference.moe import fused_moe
 from graft_server.kernels.reference.norm import normalize
 
 Op: TypeAlias = BackendOp[ReferenceBatch]
@@ -48,6 +53,16 @@ def in_order(ops: Sequence[BackendOp[BatchT]]) -> BackendOp[BatchT]:
     def run(batch: BatchT) -> None:
         for op in ops:
             op(batch)
+
+    return run
+
+
+def copy_columns(x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> BackendOp[PreparedBatch]:
+    pairs = [(source + i, target + i) for source, target, width in runs for i in range(width)]
+    sources, targets = torch.tensor(pairs).T.contiguous().to(x.device)
+
+    def run(batch: PreparedBatch) -> None:
+        out[: batch.num_tokens].index_copy_(1, targets, x[: batch.num_tokens].index_select(1, sources))
 
     return run
 
@@ -85,8 +100,14 @@ class ReferenceKernels:
         both = torch.empty(2, blocks * BLOCK_SIZE, kv_heads, head_size, dtype=dtype, device=self.device)
         return PagedCache(CacheMemory(both.unbind()), torch.ones(2, kv_heads))
 
-    def view_cache(self, cache: PagedCache, group: int, scales: Tensor | None = None) -> PagedCache:
-        return cache.view(group, scales)
+    def view_cache(
+        self,
+        cache: PagedCache,
+        group: int,
+        scales: Tensor | None = None,
+        shape: tuple[int, int] | None = None,
+    ) -> PagedCache:
+        return cache.view(group, scales, shape)
 
     def resize_cache(self, cache: PagedCache, blocks: int) -> None:
         cache.resize(blocks)
@@ -101,10 +122,17 @@ class ReferenceKernels:
         return op
 
     def embed(
-        self, table: ReferenceWeight, out: Tensor, *, first: int, scale: float, module_id: int | None
+        self,
+        table: ReferenceWeight,
+        out: Tensor,
+        *,
+        first: int,
+        scale: float,
+        module_id: int | None,
+        by_position: bool = False,
     ) -> Op:
         def run(batch: ReferenceBatch) -> None:
-            ids = batch.positions if module_id is None else batch.token_ids
+            ids = batch.positions if by_position else batch.token_ids
             out[: batch.num_tokens] = (
                 embed_with_lora(ids, table, first, module_id, batch.adapter_masks) * scale
             )
@@ -133,10 +161,27 @@ class ReferenceKernels:
 
         return run
 
-    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor, scale: float = 1) -> Op:
         def run(batch: ReferenceBatch) -> None:
             used = slice(batch.num_tokens)
             out[used] += x[used] if gate is None else x[used] * gate[used, :1].sigmoid()
+            out[used] *= scale
+
+        return run
+
+    def copy_columns(self, x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> Op:
+        return copy_columns(x, runs, out)
+
+    def gate(self, gate: Tensor, activation: Activation, x: Tensor, out: Tensor) -> Op:
+        def run(batch: ReferenceBatch) -> None:
+            used = slice(batch.num_tokens)
+            out[used] = activate(gate[used], activation, gated=False) * x[used]
+
+        return run
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Op:
+        def run(batch: ReferenceBatch) -> None:
+            x[: batch.num_tokens] *= 1 + beta * (batch.positions[:, None] // period).log1p()
 
         return run
 
@@ -145,6 +190,10 @@ class ReferenceKernels:
             out[: batch.num_tokens] = linear_with_lora(x[: batch.num_tokens], weight, batch.adapter_masks)
 
         return run
+
+    def linear_per_head(self, x: Tensor, weights: Sequence[ReferenceWeight], out: Tensor) -> Op:
+        heads = zip(x.chunk(len(weights), 1), weights, out.chunk(len(weights), 1), strict=True)
+        return in_order([self.linear(*each) for each in heads])
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         def run(batch: ReferenceBatch) -> None:
@@ -159,6 +208,10 @@ class ReferenceKernels:
             out[: batch.num_tokens] = torch.cat([theta.cos(), theta.sin()], dim=1) * attention_scaling
 
         return run
+
+    def rope(self, queries: Tensor, cos_sin: Tensor, head_size: int) -> Op:
+        heads = queries.view(len(queries), -1, head_size)
+        return lambda batch: apply_rope(heads[: batch.num_tokens], cos_sin[: batch.num_tokens], False)
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool = False
@@ -189,24 +242,50 @@ class ReferenceKernels:
 
         return run
 
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, state: Tensor, out: Tensor
+    ) -> Op:
+        weight, bias = weight.to(self.device, copy=True), bias.to(self.device, copy=True)
+
+        def run(batch: ReferenceBatch) -> None:
+            for own, past in batch.sequences(state):
+                out[own] = activate(recurrent.causal_conv1d(x[own], weight, past) + bias, activation, False)
+
+        return run
+
+    def gated_delta_rule(
+        self, qkv: Tensor, dt: Tensor, beta: Tensor, config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        def run(batch: ReferenceBatch) -> None:
+            for own, past in batch.sequences(state):
+                out[own] = recurrent.gated_delta_rule(qkv[own], dt[own], beta[own], config, past)
+
+        return run
+
+    def mamba2_scan(
+        self, qkv: Tensor, dt: Tensor, skip: Sequence[float], config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        def run(batch: ReferenceBatch) -> None:
+            for own, past in batch.sequences(state):
+                out[own] = recurrent.mamba2_scan(qkv[own], dt[own], dt.new_tensor(skip), config, past)
+
+        return run
+
     def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
-        top_k: int,
+        routing: RoutingConfig,
         gate_up: Sequence[ReferenceWeight],
         down: Sequence[ReferenceWeight],
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
         out: Tensor,
-        renormalize: bool = True,
     ) -> Op:
         experts = list(zip(gate_up, down, strict=True))
 
         def run(batch: ReferenceBatch) -> None:
             used = slice(batch.num_tokens)
-            out[used] = fused_moe(
-                x[used], scores[used], top_k, experts, activation, batch.adapter_masks, renormalize
-            )
+            out[used] = fused_moe(x[used], scores[used], routing, experts, activation, batch.adapter_masks)
 
         return run
 

@@ -1,6 +1,6 @@
 """A step's description as plain tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +24,12 @@ class ReferenceBatch:
         self.adapter_masks = [(adapter, indices == index) for adapter, index in batch.adapters.items()]
         self._batch, self._device = batch, device
         self._slots: dict[int, list[Tensor]] = {}
+
+    def sequences(self, states: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each one's tokens and its row of a layer's states, which is zeroed at the sequence's start."""
+        for first, length, start, slot in self._batch.sequences:
+            tokens = torch.arange(first, first + length, device=self._device)
+            yield tokens, states[slot] if start else states[slot].zero_()
 
     def slots(self, group: int) -> list[Tensor]:
         """For each row, where all of its sequence's tokens are in this cache group."""

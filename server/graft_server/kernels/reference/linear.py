@@ -1,6 +1,5 @@
-"""Projections with LoRA, alone and as experts."""
+"""Projections with LoRA, and the activations between them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +17,10 @@ class DenseWeight:
     bias: Tensor | None
     widths: list[int]
     module_id: int
+
+    @property
+    def inputs(self) -> int:
+        return self.matrix.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +42,11 @@ class QuantizedWeight:
         return torch.cat(
             [(each if isinstance(each, Tensor) else each.dequantize()).to(self.dtype) for each in self.slices]
         )
+
+    @property
+    def inputs(self) -> int:
+        first = self.slices[0]
+        return first.shape[1] if isinstance(first, Tensor) else first.inputs
 
     @property
     def nbytes(self) -> int:
@@ -91,26 +99,10 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return functional.silu(x)
     if activation == "relu":
         return functional.relu(x)
+    if activation == "relu2":
+        return functional.relu(x).square()
+    if activation == "sigmoid":
+        return x.sigmoid()
+    if activation == "identity":
+        return x
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
-
-
-def fused_moe(
-    x: Tensor,
-    scores: Tensor,
-    top_k: int,
-    experts: Sequence[tuple[ReferenceWeight, ReferenceWeight]],
-    activation: Activation,
-    adapter_masks: AdapterMasks,
-    renormalize: bool = True,
-) -> Tensor:
-    best_scores, best = scores.topk(top_k)
-    shares = best_scores.softmax(dim=-1) if renormalize else scores.softmax(dim=-1).gather(1, best)
-    mixed = torch.zeros_like(x)
-    for expert, (gate_up, down) in enumerate(experts):
-        tokens, choices = torch.where(best == expert)
-        if not len(tokens):
-            continue
-        expert_masks = [(adapter, used[tokens]) for adapter, used in adapter_masks]
-        activated = activate(linear_with_lora(x[tokens], gate_up, expert_masks), activation, gated=True)
-        mixed[tokens] += shares[tokens, choices, None] * linear_with_lora(activated, down, expert_masks)
-    return mixed

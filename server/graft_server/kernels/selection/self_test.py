@@ -12,6 +12,8 @@ from graft_server.kernels.interface import (
     LogitsFilter,
     LoraWeights,
     NormWeights,
+    RoutingConfig,
+    ScanConfig,
     Weight,
     opaque,
 )
@@ -60,16 +62,16 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [lora, None]})))
     batch: ForwardBatch[Adapter] = ForwardBatch()
     batch.add_row(range(20), 0, [[2, 0]], adapter)
-    batch.add_row(range(7), 0, [[1]])
+    batch.add_row(range(7), 0, [[1]], state_slot=1)
     # A row of one token takes the decoding kernels.
-    batch.add_row([7], 7, [[1]])
+    batch.add_row([7], 7, [[1]], state_slot=2)
     wide, square = experts(2, first_module_id=1), experts(1, first_module_id=1 + EXPERTS)
     x, qkv, norm = (
         buffer(WIDTH),
         buffer(2 * WIDTH),
         NormWeights(random(WIDTH), None, 1e-5, centered=False, module_id=0),
     )
-    config = AttentionConfig((0, 1, 4), scale=0.2, sliding_window=18, soft_cap=5)
+    config = AttentionConfig((0, 1, 4), scale=0.2, sliding_window=18, soft_cap=5, sinks=(0, 1, -1, 2))
     out: dict[str, Tensor] = {}
 
     def result(name: str, width: int = WIDTH) -> Tensor:
@@ -83,7 +85,19 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
         kernels.linear(x, kernels.pack_weight([quantized("fp8")], None, 0), result("FP8 linear")),
         kernels.linear(x, kernels.pack_weight([quantized("int4")], None, 0), result("4-bit linear")),
         kernels.activate(qkv, "silu", result("activation")),
-        kernels.fused_moe(x, buffer(EXPERTS), 2, wide, square, "silu", result("experts")),
+        kernels.fused_moe(x, buffer(EXPERTS), RoutingConfig(2), wide, square, "silu", result("experts")),
+    ]
+    scan, gates = (
+        ScanConfig((0, 1, 4), HEAD_SIZE, HEAD_SIZE, (-0.1, -1, -0.5, -0.01), (0, 1, -1, -2)),
+        buffer(8),
+    )
+    dt, beta, state_size = gates[:, :4], gates[:, 4:], WIDTH * HEAD_SIZE
+    ops += [
+        kernels.causal_conv1d(
+            x, random(3, WIDTH), random(WIDTH), "silu", buffer(2 * WIDTH), result("convolution")
+        ),
+        kernels.gated_delta_rule(qkv, dt, beta, scan, buffer(state_size), result("delta rule")),
+        kernels.mamba2_scan(qkv, dt, (1, 0, 2, -1), scan, buffer(state_size), result("Mamba-2")),
     ]
     for name, cos_sin in (("FP8 attention", None), ("attention", buffer(HEAD_SIZE))):
         cache = kernels.new_cache(3, 2, HEAD_SIZE, fp8=cos_sin is None)

@@ -14,26 +14,33 @@ from graft_server.kernels.interface import (
     AdapterTensors,
     AttentionConfig,
     BackendOp,
+    ClampedSwiglu,
+    ColumnRun,
     LogitsFilter,
     NormWeights,
     PendingSamples,
+    RoutingConfig,
+    ScanConfig,
 )
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order
 from graft_server.kernels.reference.attention import PagedCache
+from graft_server.kernels.reference.backend import copy_columns
 from graft_server.kernels.transfer import download, upload
 from graft_server.kernels.triton.adapter import FlatAdapter
 from graft_server.kernels.triton.batch import POSITION, PROMPT_LENGTH, SharedState, TritonBatch
 from graft_server.kernels.triton.graphs import CudaGraphRunner
 from graft_server.kernels.triton.interpreter import patch_interpreter
 from graft_server.kernels.triton.moe.experts import ExpertMatmuls, Experts, GroupedMatmuls
+from graft_server.kernels.triton.moe.router import Router
 from graft_server.kernels.triton.ops import pointwise, sampling
 from graft_server.kernels.triton.ops.attention import Attention
 from graft_server.kernels.triton.ops.lora import add_lora
 from graft_server.kernels.triton.ops.matmul import cublas_matmul, matmul
-from graft_server.kernels.triton.ops.rope import rope_and_cache
-from graft_server.kernels.triton.ops.routing import route
-from graft_server.kernels.triton.tiles import Tiles
+from graft_server.kernels.triton.ops.recurrent import Scan, causal_conv1d
+from graft_server.kernels.triton.ops.rope import rope, rope_and_cache
+from graft_server.kernels.triton.ops.routing import to_every_expert
+from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
 
 Op: TypeAlias = BackendOp[TritonBatch]
@@ -65,15 +72,17 @@ class TritonKernels:
         return adapter.on(self.device, self._side_stream)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
-        if head_size > 256:
-            raise RefusalError(
-                "The triton back end takes heads of up to 256 features. Use --kernels reference."
-            )
         return ReferenceKernels(self.device, self._tiles.dtype).new_cache(blocks, kv_heads, head_size, fp8)
 
-    def view_cache(self, cache: PagedCache, group: int, scales: Tensor | None = None) -> PagedCache:
+    def view_cache(
+        self,
+        cache: PagedCache,
+        group: int,
+        scales: Tensor | None = None,
+        shape: tuple[int, int] | None = None,
+    ) -> PagedCache:
         self._shared.cache_groups = max(self._shared.cache_groups, group + 1)
-        return cache.view(group, scales)
+        return cache.view(group, scales, shape)
 
     def resize_cache(self, cache: PagedCache, blocks: int) -> None:
         cache.resize(blocks)
@@ -88,12 +97,19 @@ class TritonKernels:
         return CudaGraphRunner(op, self._shared, max_rows, max_rank, self._expert_modules)
 
     def embed(
-        self, table: DeviceWeight, out: Tensor, *, first: int, scale: float, module_id: int | None
+        self,
+        table: DeviceWeight,
+        out: Tensor,
+        *,
+        first: int,
+        scale: float,
+        module_id: int | None,
+        by_position: bool = False,
     ) -> Op:
         (part,) = table.parts
         assert part.kind == "dense"
         return lambda batch: pointwise.embed(
-            part.values[0], _used(out, batch), first, scale, module_id, batch
+            part.values[0], _used(out, batch), first, scale, module_id, by_position, batch
         )
 
     def norm(
@@ -116,15 +132,42 @@ class TritonKernels:
 
         return run
 
+    def linear_per_head(self, x: Tensor, weights: Sequence[DeviceWeight], out: Tensor) -> Op:
+        heads = stack(weights)
+        self._expert_modules |= heads.module_mask
+
+        def run(batch: TritonBatch) -> None:
+            routing = to_every_expert(batch.num_tokens, heads.experts, x)
+            inputs, outputs = (_used(each, batch).view(len(routing.experts), -1) for each in (x, out))
+            matmul(inputs, heads, outputs, routing, self._tiles)
+            add_lora(inputs, heads, outputs, batch, routing)
+
+        return run
+
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
         return lambda batch: pointwise.activate(_used(x, batch), activation, _used(out, batch), self._tiles)
 
-    def add(self, x: Tensor, gate: Tensor | None, out: Tensor) -> Op:
+    def add(self, x: Tensor, gate: Tensor | None, out: Tensor, scale: float = 1) -> Op:
         def run(batch: TritonBatch) -> None:
             if gate is None:
                 _used(out, batch).add_(_used(x, batch))
             else:
                 _used(out, batch).addcmul_(_used(x, batch), _used(gate, batch)[:, :1].sigmoid())
+            if scale != 1:
+                _used(out, batch).mul_(scale)
+
+        return run
+
+    def copy_columns(self, x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> Op:
+        return copy_columns(x, runs, out)
+
+    def gate(self, gate: Tensor, activation: Activation, x: Tensor, out: Tensor) -> Op:
+        return lambda batch: pointwise.gate(gate, activation, x, _used(out, batch), self._tiles)
+
+    def scale_by_position(self, x: Tensor, beta: float, period: int) -> Op:
+        def run(batch: TritonBatch) -> None:
+            positions = batch.tables.tokens[:, POSITION.value, None]
+            _used(x, batch).mul_(1 + beta * (positions // period).log1p())
 
         return run
 
@@ -140,6 +183,9 @@ class TritonKernels:
 
         return run
 
+    def rope(self, queries: Tensor, cos_sin: Tensor, head_size: int) -> Op:
+        return lambda batch: rope(_used(queries, batch), cos_sin, head_size, batch)
+
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool = False
     ) -> Op:
@@ -151,28 +197,50 @@ class TritonKernels:
         return run
 
     def attention(self, qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> Op:
+        if cache.keys.shape[2] > (largest := MAX_HEAD_SIZE if self._tiles.dtype.itemsize == 2 else 256):
+            raise RefusalError(
+                f"In this --dtype, the triton back end takes heads of up to {largest} features. "
+                "Use a 16-bit one, or --kernels reference."
+            )
         return Attention.bind(qkv, cache, config, out)
+
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, state: Tensor, out: Tensor
+    ) -> Op:
+        self._shared.has_recurrent_layers = True
+        weight, bias = weight.contiguous().to(self.device, copy=True), bias.to(self.device, copy=True)
+        return lambda batch: causal_conv1d(_used(x, batch), weight, bias, activation, state, out, batch)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, dt: Tensor, beta: Tensor, config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        self._shared.has_recurrent_layers = True
+        return Scan(
+            qkv, dt, beta, config, state, out, Scan.head_table(config, [0] * dt.shape[1], self.device)
+        )
+
+    def mamba2_scan(
+        self, qkv: Tensor, dt: Tensor, skip: Sequence[float], config: ScanConfig, state: Tensor, out: Tensor
+    ) -> Op:
+        self._shared.has_recurrent_layers = True
+        return Scan(qkv, dt, None, config, state, out, Scan.head_table(config, list(skip), self.device))
 
     def fused_moe(
         self,
         x: Tensor,
         scores: Tensor,
-        top_k: int,
+        routing: RoutingConfig,
         gate_up: Sequence[DeviceWeight],
         down: Sequence[DeviceWeight],
-        activation: Activation,
+        activation: Activation | ClampedSwiglu,
         out: Tensor,
-        renormalize: bool = True,
     ) -> Op:
-        ups, downs = stack(gate_up), stack(down)
+        ups, downs, router = stack(gate_up), stack(down), Router(routing, self.device)
         self._expert_modules |= ups.module_mask | downs.module_mask
-        experts = Experts(ups, downs, self._expert_matmuls(ups, downs, len(x) * top_k), activation)
-
-        def run(batch: TritonBatch) -> None:
-            routing = route(_used(scores, batch), batch.tables.tokens, top_k, renormalize, self._tiles)
-            experts.mix(_used(x, batch), routing, _used(out, batch), batch)
-
-        return run
+        experts = Experts(ups, downs, self._expert_matmuls(ups, downs, len(x) * routing.top_k), activation)
+        return lambda batch: experts.mix(
+            _used(x, batch), router(_used(scores, batch), batch), _used(out, batch), batch
+        )
 
     def overwrite_logits(self, x: Tensor, adapter: FlatAdapter, logits: Tensor) -> None:
         if own := adapter.head_rows():

@@ -25,6 +25,8 @@ ID, POSITION, BLOCK_TABLE, PROMPT_LENGTH, ADAPTER, NUM_MODULES, TOKEN_WORDS = ma
 FIRST, COUNT, START, END, BLOCKS, SPAN_WORDS = map(tl.constexpr, range(6))
 # A group: tokens of one adapter. Their indices follow, and -1 fills the rest.
 GROUP_ADAPTER, GROUP_NUM_MODULES, GROUP_TOKENS = map(tl.constexpr, range(3))
+# A sequence, as in `SequenceSpan`, begins like a span. Padding has no tokens.
+STATE_SLOT, SEQUENCE_WORDS = tl.constexpr(3), tl.constexpr(4)
 PADDING = (0, 0, -1, 0, 0, 0)
 
 
@@ -35,6 +37,8 @@ class Tables(NamedTuple):
     # A span for each row of one token.
     decodes: Tensor
     groups: Tensor
+    # Empty unless some layer is recurrent.
+    sequences: Tensor
 
 
 @dataclass
@@ -47,6 +51,7 @@ class SharedState:
     sampled_tokens: Tensor
     # Up to the last that some layer on this device belongs to.
     cache_groups: int = 1
+    has_recurrent_layers: bool = False
 
 
 class TritonBatch:
@@ -76,10 +81,12 @@ class TritonBatch:
         tokens, decodes = self._token_entries(), list(self._spans(1, decode=True))
         group_tokens = self.shared.tiles.rows(MIN_ROWS, padded_to or self.num_tokens)
         groups = self._group_entries(group_tokens)
+        sequences = (self._batch.sequences, padded_to) if self.shared.has_recurrent_layers else ([], 0)
         sections = [
             _table(tokens, PADDING, padded_to),
             _table(decodes, (0,) * SPAN_WORDS.value, padded_to),
             _table(groups, (0, 0, *[-1] * group_tokens), padded_to),
+            _table([*sequences[0]], (0,) * SEQUENCE_WORDS.value, sequences[1]),
         ]
         # Triton compiles anew for a pointer that is not a multiple of 16 bytes.
         starts = list(accumulate((each.size + each.size % 2 for each in sections), initial=0))

@@ -8,7 +8,9 @@ from triton import cdiv, next_power_of_2
 
 # The fewest rows that a tensor core multiplies.
 MIN_ROWS = 16
-MAX_EXPERTS = 256
+MAX_EXPERTS = 512
+# DeepSeek's latent and the features that rotate.
+MAX_HEAD_SIZE = 576
 # With this much shared memory for a block, loads run one stage further ahead.
 LARGE_SHARED_MEMORY = 160 * 1024
 
@@ -64,6 +66,9 @@ class Tiles:
         features = max(64, next_power_of_2(head_size))
         if self.interpreted:
             return Tile(self.rows(MIN_ROWS, queries), 512, next_power_of_2(max(16, head_size)), 4, 1)
+        if features > 256:
+            # Even the smallest tiles of such a head fill the shared memory.
+            return Tile(MIN_ROWS, MIN_ROWS, features, 8, 1)
         wide = features * self.dtype.itemsize // 256
         keys, stages = 64 // max(1, wide), 2 + (self.shared_memory >= LARGE_SHARED_MEMORY)
         if queries <= MIN_ROWS:

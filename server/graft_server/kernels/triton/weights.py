@@ -42,6 +42,7 @@ class DeviceWeight:
     # float32 [experts, outputs].
     bias: Tensor | None
     widths: list[int]
+    inputs: int
     # Of the first expert; the others' follow.
     module_id: int
     experts: int = 1
@@ -86,8 +87,9 @@ def pack(
         parts.append(
             Matrices(first.kind, values, scales, zeros, joined([first.order]), table, first.group_size)
         )
+    inputs = slices[0].shape[1] if isinstance(slices[0], Tensor) else slices[0].inputs
     return DeviceWeight(
-        parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), module_id
+        parts, joined([None if bias is None else bias.float()]), list(map(len, slices)), inputs, module_id
     )
 
 
@@ -103,7 +105,12 @@ def stack(experts: Sequence[DeviceWeight]) -> DeviceWeight:
     parts = [_stack(alike) for alike in zip(*(each.parts for each in experts), strict=True)]
     biases = [each.bias for each in experts if each.bias is not None]
     return DeviceWeight(
-        parts, torch.cat(biases) if biases else None, first.widths, first.module_id, len(experts)
+        parts,
+        torch.cat(biases) if biases else None,
+        first.widths,
+        first.inputs,
+        first.module_id,
+        len(experts),
     )
 
 

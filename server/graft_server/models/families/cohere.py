@@ -15,6 +15,7 @@ def cohere(config: Any) -> ModelSpec:
     return replace(
         with_attention_bias(decoder(config, names, config.hidden_act, config.layer_norm_eps), config),
         layer_norm=True,
+        parallel_mlp=True,
         norm_per_head=True,
         rope_interleaved=True,
         logit_scale=config.logit_scale,

@@ -1,10 +1,13 @@
-"""Llama, and the families that differ little from it: Mistral, SmolLM3 and Granite."""
+"""Llama, and the families that differ little from it: Mistral, SmolLM3 and OLMo 3."""
 
 from dataclasses import replace
 from typing import Any
 
+from graft_common.errors import RefusalError
 from graft_server.models.families.parts import (
+    NORMED_HEADS,
     decoder,
+    text_of_multimodal,
     window_everywhere,
     windows_by_layer_type,
     with_attention_bias,
@@ -57,20 +60,32 @@ def smollm3(config: Any) -> ModelSpec:
     )
 
 
-def granite(config: Any) -> ModelSpec:
-    return replace(
-        llama(config),
-        attention_scales=(config.attention_multiplier,) * config.num_hidden_layers,
-        embedding_scale=config.embedding_multiplier,
-        residual_scale=config.residual_multiplier,
-        logit_scale=1 / config.logits_scaling,
+def ministral3(config: Any) -> ModelSpec:
+    rope = config.rope_parameters
+    scaling = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
+    spec = replace(
+        mistral(config), query_scaling=scaling if all(scaling) else None, torchtune_interleaves=False
     )
+    return text_of_multimodal(spec, "vision_tower", "multi_modal_projector")
 
 
-def granite_moe(config: Any) -> ModelSpec:
-    names = ExpertNames(
-        router=("block_sparse_moe.router.layer", "block_sparse_moe.router"),
-        stacked_gate_up=("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
-        stacked_down=("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
+def mistral3(config: Any) -> ModelSpec:
+    """The multimodal form of Ministral 3 and of Mistral Small 3."""
+    text, families = config.text_config, {"ministral3": ministral3, "mistral": mistral}
+    if text.model_type not in families:
+        raise RefusalError(f"mistral3 is served with a text_config of type {' or '.join(families)}.")
+    spec = replace(families[text.model_type](text), tie_word_embeddings=config.tie_word_embeddings)
+    return text_of_multimodal(spec, "vision_tower", "multi_modal_projector")
+
+
+def olmo3(config: Any) -> ModelSpec:
+    names = replace(
+        NORMED_HEADS,
+        default_targets=(),
+        attention_norm=None,
+        attention_output_norm="post_attention_layernorm",
+        mlp_norm=None,
+        mlp_output_norm="post_feedforward_layernorm",
     )
-    return with_experts(granite(config), names, config, config.num_local_experts, config.intermediate_size)
+    spec = with_attention_bias(unbiased_llama(config), config)
+    return replace(spec, names=names, norm_across_heads=True, sliding_windows=windows_by_layer_type(config))

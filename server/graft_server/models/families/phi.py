@@ -23,6 +23,7 @@ def phi(config: Any) -> ModelSpec:
     return replace(
         decoder(config, names, config.hidden_act, config.layer_norm_eps),
         layer_norm=True,
+        parallel_mlp=True,
         norm_bias=True,
         qkv_bias=True,
         output_bias=True,

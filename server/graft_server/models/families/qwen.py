@@ -1,26 +1,27 @@
-"""Qwen 2 and 3, dense and with experts."""
+"""Qwen 2 to 3.5, dense and with experts."""
 
 from dataclasses import replace
 from typing import Any
 
 from graft_server.models.families.llama import unbiased_llama
 from graft_server.models.families.parts import (
+    EXPERTS,
+    NORMED_HEADS,
+    activation_named,
+    ignoring,
+    text_of_multimodal,
     window_everywhere,
     windows_by_layer_type,
     with_attention_bias,
     with_experts,
+    with_mixers,
 )
+from graft_server.spec.mixers import AttentionSpec, GatedDeltaNetSpec
 from graft_server.spec.model import ModelSpec
-from graft_server.spec.names import ExpertNames, ModuleNames
+from graft_server.spec.names import ExpertNames, MlpNames
 
-NORMED_HEADS = ModuleNames(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
-EXPERTS = ExpertNames(
-    router=("mlp.gate",),
-    stacked_gate_up=("mlp.experts.gate_up_proj",),
-    stacked_down=("mlp.experts.down_proj",),
-    gate=("mlp.experts.{expert}.gate_proj",),
-    up=("mlp.experts.{expert}.up_proj",),
-    down=("mlp.experts.{expert}.down_proj",),
+SHARED_EXPERTS = replace(
+    EXPERTS, shared=MlpNames.under("mlp.shared_expert"), shared_gate="mlp.shared_expert_gate"
 )
 
 
@@ -39,15 +40,53 @@ def qwen2_moe(config: Any) -> ModelSpec:
         qkv_bias=config.qkv_bias,
         shared_expert_intermediate_size=config.shared_expert_intermediate_size,
     )
-    return _sparse(
-        spec, replace(EXPERTS, shared="mlp.shared_expert", shared_gate="mlp.shared_expert_gate"), config
-    )
+    return _sparse(spec, SHARED_EXPERTS, config)
 
 
 def qwen3_moe(config: Any) -> ModelSpec:
     spec = with_attention_bias(unbiased_llama(config), config)
     return _sparse(
         replace(spec, names=NORMED_HEADS, sliding_windows=window_everywhere(config)), EXPERTS, config
+    )
+
+
+def qwen3_next(config: Any) -> ModelSpec:
+    spec = _hybrid(config, interleaved=True)
+    spec = replace(spec, shared_expert_intermediate_size=config.shared_expert_intermediate_size)
+    return _sparse(spec, SHARED_EXPERTS, config)
+
+
+def qwen3_5(config: Any) -> ModelSpec:
+    """For text, the three axes of its M-RoPE are one."""
+    return text_of_multimodal(_hybrid(config, interleaved=False), "visual")
+
+
+def qwen3_5_moe(config: Any) -> ModelSpec:
+    spec = replace(qwen3_5(config), shared_expert_intermediate_size=config.shared_expert_intermediate_size)
+    return with_experts(spec, SHARED_EXPERTS, config, config.num_experts, config.moe_intermediate_size)
+
+
+def _hybrid(config: Any, interleaved: bool) -> ModelSpec:
+    spec = replace(
+        with_attention_bias(unbiased_llama(config), config),
+        names=replace(NORMED_HEADS, default_targets=()),
+        norm_offset=1,
+        partial_rotary_factor=config.rope_parameters.get("partial_rotary_factor", 1),
+    )
+    linear = GatedDeltaNetSpec(
+        module="linear_attn",
+        num_heads=config.linear_num_value_heads,
+        num_groups=config.linear_num_key_heads,
+        key_size=config.linear_key_head_dim,
+        value_size=config.linear_value_head_dim,
+        conv_kernel=config.linear_conv_kernel_dim,
+        conv_activation=activation_named(config.hidden_act),
+        interleaved=interleaved,
+    )
+    full = AttentionSpec(spec.num_heads, spec.num_kv_heads, spec.head_size, output_gate=True)
+    # The layer for multi-token prediction only drafts.
+    return ignoring(
+        with_mixers(spec, config, {"linear_attention": linear, "full_attention": full}), r"^mtp\."
     )
 
 

@@ -13,6 +13,7 @@ from graft_server.weights.quantization.cache_scales import CacheFormat, stated_c
 from graft_server.weights.quantization.format import CheckpointFormat, unserved
 from graft_server.weights.quantization.gptq import Awq, Gptq
 from graft_server.weights.quantization.hqq import Hqq
+from graft_server.weights.quantization.mxfp4 import Mxfp4
 from graft_server.weights.quantization.rtn import RoundToNearest
 from graft_server.weights.quantization.scaled import ScaledFormat
 from graft_server.weights.quantization.unpacked import run_bytes
@@ -25,6 +26,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], CheckpointFormat | None]] = {
     "modelopt": ScaledFormat.parse_modelopt,
     "compressed-tensors": ScaledFormat.parse_compressed,
     "bitsandbytes": Bitsandbytes.parse,
+    "mxfp4": Mxfp4.parse,
 }
 # Where early quantizers wrote their settings, and whose they are.
 OWN_CONFIG_FILES = {

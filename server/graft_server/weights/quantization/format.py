@@ -13,7 +13,7 @@ from graft_server.weights.files import BELONGING, TensorFiles
 from graft_server.weights.layout import WeightName
 from graft_server.weights.quantization.unpacked import UnpackedMatrix
 
-SERVED = "FP8, GPTQ, AWQ, compressed-tensors and bitsandbytes are; see docs/reference/models.md."
+SERVED = "FP8, MXFP4, GPTQ, AWQ, compressed-tensors and bitsandbytes are; see docs/reference/models.md."
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ class BlockSparseMatmuls:
     def __init__(self, gate_up: DeviceWeight, down: DeviceWeight, max_pairs: int) -> None:
         if any(part.kind != "dense" for part in (*gate_up.parts, *down.parts)):
             raise RefusalError(f"stk does not multiply quantized experts. {WAY_OUT}")
+        if gate_up.bias is not None:
+            raise RefusalError(f"stk does not multiply experts that have biases. {WAY_OUT}")
         up_values, down_values = _whole_blocks(gate_up.parts[0].values), _whole_blocks(down.parts[0].values)
         if up_values.is_cuda and up_values.dtype == torch.float32:
             raise RefusalError(

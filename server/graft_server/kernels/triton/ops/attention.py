@@ -46,6 +46,8 @@ class Attention:
     # For each program: a KV head, its first query head, and how many it takes.
     runs: Tensor
     max_run: int
+    # For each query head.
+    sinks: Tensor | None
 
     @staticmethod
     def bind(qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> "Attention":
@@ -55,7 +57,8 @@ class Attention:
             for first in range(start, end, MIN_ROWS)
         ]
         table = torch.tensor(runs, dtype=torch.int32).to(out.device)
-        return Attention(qkv, cache, config, out, table, max(count for *_, count in runs))
+        sinks = torch.tensor(config.sinks, dtype=torch.float32).to(out.device) if config.sinks else None
+        return Attention(qkv, cache, config, out, table, max(count for *_, count in runs), sinks)
 
     def __call__(self, batch: TritonBatch) -> None:
         tiles, size = batch.shared.tiles, self.cache.keys.shape[2]
@@ -71,7 +74,7 @@ class Attention:
         parts = self.out.new_empty(len(decodes), heads, splits, size)
         weights = self.out.new_empty(len(decodes), heads, splits)
         self._launch(batch, decodes, tile, parts, weights, splits)
-        rows = min(64, tiles.rows(1, len(decodes) * heads))
+        rows = min(64 if size <= 256 else 16, tiles.rows(1, len(decodes) * heads))
         _merge_splits[(triton.cdiv(len(decodes) * heads, rows),)](
             *(decodes, parts, weights, self.out, self.out.stride(0), len(decodes), heads, splits, size),
             *(rows, MAX_SPLITS, tile.depth),
@@ -83,13 +86,14 @@ class Attention:
         config = self.config
         _paged_attention[(len(spans), len(self.runs), splits)](
             *(self.qkv, self.qkv.stride(0), *cache_tensors(self.cache), *self.cache.keys.shape),
-            *(self.cache.group, batch.shared.cache_groups),
+            *(self.cache.keys.stride(0), self.cache.group, batch.shared.cache_groups),
             *(spans, self.runs, self.max_run, config.head_bounds[-1], splits, out, out.stride(0), weights),
             *(
                 float(config.scale),
                 float(config.soft_cap or 0),
                 config.sliding_window or NO_WINDOW,
                 int(config.causal),
+                *((self.out, 0) if self.sinks is None else (self.sinks, 1)),
             ),
             triton_type(batch.shared.tiles.dtype),
             **tile.options,
@@ -107,6 +111,7 @@ class Attention:
         "splits",
         "window",
         "causal",
+        "has_sinks",
     ]
 )
 def _paged_attention(
@@ -118,6 +123,7 @@ def _paged_attention(
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
+    slot_stride: tl.tensor,
     group: tl.tensor,
     groups: tl.tensor,
     spans: tl.tensor,
@@ -132,6 +138,8 @@ def _paged_attention(
     soft_cap: tl.tensor,
     window: tl.tensor,
     causal: tl.tensor,
+    sinks: tl.tensor,
+    has_sinks: tl.tensor,
     TYPE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -158,14 +166,15 @@ def _paged_attention(
 
     if keys.dtype.element_ty == tl.uint8:
         scale = scale * tl.load(cache_scales + kv_head)
-    highest = tl.full((ROWS, 1), LOWEST, tl.float32)
-    total = tl.full((ROWS, 1), 0.0, tl.float32)
+    # The first split always has keys, so the sink joins that one.
+    has_sink = is_query & (has_sinks != 0) & (tl.program_id(2) == 0)
+    highest, total = tl.load(sinks + head, has_sink, other=LOWEST), has_sink.to(tl.float32)
     result = tl.full((ROWS, DEPTH), 0.0, tl.float32)
     for first in range(low, high, COLUMNS):
         position = first + tl.arange(0, COLUMNS)
         block = tl.load(blocks + position // BLOCK * groups + group, position < high, other=0)
         slot = (block.to(tl.int64) * BLOCK + position % BLOCK)[:, None]
-        places = (slot * kv_heads + kv_head) * size + feature
+        places = slot * slot_stride + kv_head * size + feature
         is_held = (position[:, None] < high) & (slot < slots) & (feature < size)
         key, value = tl.load(keys + places, is_held, other=0), tl.load(values + places, is_held, other=0)
         if keys.dtype.element_ty == tl.uint8:

@@ -16,7 +16,14 @@ LANES = tl.constexpr(MAX_EXPERTS)
 # Tiles of rows that run side by side, and so share what they read in the L2 cache.
 BAND = 8
 # Kinds that one branch of the kernel dequantizes alike.
-KERNEL_KINDS = {"nf4": "table", "fp4": "table", "hqq4": "int4", "hqq3": "int3", "hqq2": "int2"}
+KERNEL_KINDS = {
+    "nf4": "table",
+    "fp4": "table",
+    "mxfp4": "table",
+    "hqq4": "int4",
+    "hqq3": "int3",
+    "hqq2": "int2",
+}
 
 
 def matmul(x: Tensor, weight: DeviceWeight, out: Tensor, routing: Routing | None, tiles: Tiles) -> None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import Activation, NormWeights
+from graft_server.kernels.interface import Activation, ClampedSwiglu, NormWeights
 from graft_server.kernels.triton.adapter import (
     GAINS,
     MAP,
@@ -29,10 +29,16 @@ class Added(NamedTuple):
 
 
 def embed(
-    table: Tensor, out: Tensor, first: int, scale: float, module_id: int | None, batch: TritonBatch
+    table: Tensor,
+    out: Tensor,
+    first: int,
+    scale: float,
+    module_id: int | None,
+    by_position: bool,
+    batch: TritonBatch,
 ) -> None:
     grid, shape = batch.shared.tiles.pointwise(*out.shape)
-    key = (POSITION.value, -1) if module_id is None else (ID.value, module_id)
+    key = (POSITION if by_position else ID).value, -1 if module_id is None else module_id
     _embed[grid](table, len(table), first, batch.tables.tokens, *key, float(scale), out, *out.shape, **shape)
 
 
@@ -63,8 +69,18 @@ def normalize(
 
 
 def activate(x: Tensor, activation: Activation, out: Tensor, tiles: Tiles) -> None:
+    gate(x, activation, None if x.shape == out.shape else x[:, out.shape[1] :], out, tiles)
+
+
+def gate(gates: Tensor, activation: Activation, x: Tensor | None, out: Tensor, tiles: Tiles) -> None:
     grid, shape = tiles.pointwise(*out.shape)
-    _activate[grid](x, x.stride(0), int(x.shape != out.shape), out, *out.shape, activation, **shape)
+    factors = (gates, gates.stride(0), 0) if x is None else (x, x.stride(0), 1)
+    _activate[grid](gates, gates.stride(0), *factors, out, out.stride(0), *out.shape, activation, **shape)
+
+
+def clamped_swiglu(x: Tensor, activation: ClampedSwiglu, out: Tensor, tiles: Tiles) -> None:
+    grid, shape = tiles.pointwise(*out.shape)
+    _clamped_swiglu[grid](x, *map(float, activation), out, *out.shape, **shape)
 
 
 @triton.jit(do_not_specialize=["entries", "first", "key", "module_id", "count"])
@@ -164,8 +180,11 @@ def _normalize(
 def _activate(
     x: tl.tensor,
     x_stride: tl.tensor,
+    factors: tl.tensor,
+    factors_stride: tl.tensor,
     gated: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -175,15 +194,45 @@ def _activate(
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (token < count) & (column < width)
-    y = tl.load(x + token * x_stride + column, inside, other=0.0)
+    y = activated(tl.load(x + token * x_stride + column, inside, other=0.0), ACTIVATION)
+    y *= tl.load(factors + token * factors_stride + column, inside & (gated != 0), other=1.0)
+    tl.store(out + token * out_stride + column, y, inside)
+
+
+@triton.jit
+def activated(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         y /= 1 + tl.exp(-y)
     elif ACTIVATION == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif ACTIVATION == "gelu_tanh":
         y /= 1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y))
-    else:
-        tl.static_assert(ACTIVATION == "relu")
+    elif ACTIVATION == "sigmoid":
+        y = 1 / (1 + tl.exp(-y))
+    elif ACTIVATION == "relu":
         y = tl.where(y < 0, 0.0, y)
-    y *= tl.load(x + token * x_stride + width + column, inside & (gated != 0), other=1.0)
-    tl.store(out + token * width + column, y, inside)
+    elif ACTIVATION == "relu2":
+        y = tl.where(y < 0, 0.0, y * y)
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+    return y
+
+
+@triton.jit(do_not_specialize=["count"])
+def _clamped_swiglu(
+    x: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    place, inside = token * width + column, (token < count) & (column < width)
+    gates, up = tl.load(x + 2 * place, inside, other=0.0), tl.load(x + 2 * place + 1, inside, other=0.0)
+    gates = tl.where(gates > limit, limit, gates)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    tl.store(out + place, gates / (1 + tl.exp(-alpha * gates)) * (up + 1), inside)

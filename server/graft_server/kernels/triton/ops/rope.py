@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.reference.attention import PagedCache
+from graft_server.kernels.reference.attention import CacheMemory, PagedCache
 from graft_server.kernels.triton.batch import BLOCK_TABLE, POSITION, TOKEN_WORDS, TritonBatch
 from graft_server.kernels.triton.dtypes import to_fp8
 from graft_server.kernels.triton.ops.attention import BLOCK, cache_tensors
@@ -19,8 +19,22 @@ def rope_and_cache(
     rotary = (qkv, 0) if cos_sin is None else (cos_sin, cos_sin.shape[1] // 2)
     _rope_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
         *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *rotary, int(interleaved)),
-        *(*cache_tensors(cache), *cache.keys.shape, cache.group, batch.shared.cache_groups, rows, pairs),
+        *(
+            *cache_tensors(cache),
+            *cache.keys.shape,
+            cache.keys.stride(0),
+            cache.group,
+            batch.shared.cache_groups,
+            rows,
+            pairs,
+        ),
     )
+
+
+def rope(queries: Tensor, cos_sin: Tensor, size: int, batch: TritonBatch) -> None:
+    """With no KV heads, nothing is written to the cache that it is given."""
+    nothing = queries.new_empty(2, 0, 0, size, dtype=batch.shared.tiles.dtype)
+    rope_and_cache(queries, cos_sin, PagedCache(CacheMemory(nothing.unbind()), queries), False, batch)
 
 
 @triton.jit(
@@ -50,6 +64,7 @@ def _rope_and_cache(
     slots: tl.tensor,
     kv_heads: tl.tensor,
     size: tl.tensor,
+    slot_stride: tl.tensor,
     group: tl.tensor,
     groups: tl.tensor,
     ROWS: tl.constexpr,
@@ -81,7 +96,7 @@ def _rope_and_cache(
     slot = tl.load(entry, address > 0, other=-1).to(tl.int64) * BLOCK + position % BLOCK
     is_cached = (head >= first_key) & (slot >= 0) & (slot < slots)
     is_key, is_value = is_cached & (head < first_value), is_cached & (head >= first_value)
-    place = (slot * kv_heads + tl.where(head < first_value, head - first_key, head - first_value)) * size
+    place = slot * slot_stride + tl.where(head < first_value, head - first_key, head - first_value) * size
     tl.store(keys + place + first, x, is_key & has_first)
     tl.store(keys + place + second, y, is_key & has_second)
     tl.store(values + place + first, x, is_value & has_first)

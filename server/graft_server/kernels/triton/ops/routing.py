@@ -42,6 +42,13 @@ def route(scores: Tensor, tokens: Tensor, top_k: int, renormalize: bool, tiles: 
     return Routing(top_k, chosen, shares, pairs, members, counts)
 
 
+def to_every_expert(count: int, experts: int, like: Tensor) -> Routing:
+    """Each token has a row for each expert. It has no weights, so it is not for `combine`."""
+    pairs = torch.arange(count * experts, dtype=torch.int32, device=like.device)
+    by_token, counts = pairs.view(count, experts), pairs.new_full((experts,), count)
+    return Routing(experts, pairs % experts, like.new_empty(0), by_token, by_token.T.contiguous(), counts)
+
+
 def combine(results: Tensor, routing: Routing, out: Tensor, tiles: Tiles) -> None:
     grid, shape = tiles.pointwise(*out.shape)
     _combine[grid](results, routing.shares, out, *out.shape, routing.top_k, **shape)

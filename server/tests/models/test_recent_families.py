@@ -1,0 +1,164 @@
+"""Hybrid and recent models: their states, their published files, and what they refuse."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, Mxfp4Config
+
+from graft_common.errors import RefusalError
+from graft_server.worker.step import NewRequest, Step, StepRow
+from harness.checkpoints import every_projection, load_model, write_adapter, write_model
+from harness.driver import ALL_KERNELS, Driver, Generation, random_tokens
+from harness.expected import reference_model
+
+HYBRIDS = ["qwen3_5_text", "nemotron_h", "lfm2"]
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_a_snapshot_continues_as_the_request_that_saved_it(tiny, family, kernels):
+    runner, prompt = Driver(tiny(family), kernels).shard.runner, random_tokens(40)
+    runner.run(
+        Step([StepRow(0, 0, prompt[:32], [0, 1])], [NewRequest(0, state_slot=1)], saved_states=[(1, 2)])
+    )
+    (original,) = runner.run(Step([StepRow(0, 32, prompt[32:], [2], samples=True)]))
+
+    def continued(snapshot):
+        new = NewRequest(1, cached_tokens=prompt[:32], state_slot=3)
+        row = StepRow(1, 32, prompt[32:], [0, 1, 3], samples=True)
+        return runner.run(Step([row], [new], restored_states=[(snapshot, 3)]))[0].outputs
+
+    assert continued(snapshot=2) == original.outputs != continued(snapshot=1)
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_an_activated_adapter_starts_within_a_chunk_and_a_slot_starts_anew(tiny, tmp_path, family, kernels):
+    prompt = random_tokens(30)
+    adapter = write_adapter(
+        tmp_path,
+        tiny(family),
+        target_modules=["in_proj", "in_proj_qkv"],
+        task_type="CAUSAL_LM",
+        alora_invocation_tokens=prompt[19:22],
+    )
+    driver = Driver(tiny(family), kernels)
+    for state in driver.shard.model._recurrent_states:
+        state.fill_(torch.nan)
+    (generation,) = driver.generate([Generation(prompt, driver.install(adapter), adapter_start=19)])
+    generation.assert_agrees(reference_model(tiny(family), adapter))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "gemma4"])
+def test_two_stages_agree_with_peft(tiny, on_two_shards, tmp_path, family):
+    adapter = write_adapter(tmp_path, tiny(family), **every_projection(family))
+    layers = Driver(tiny(family)).shard.spec.num_layers
+    (generation,) = on_two_shards(tiny(family), [(random_tokens(45), adapter)], layer_bounds=(0, 1, layers))
+    generation.assert_agrees(reference_model(tiny(family), adapter))
+
+
+def test_a_multimodal_checkpoint_takes_an_adapter_of_its_text_form(tiny, tmp_path):
+    text_form = load_model(tiny("qwen3_5"), kind=AutoModelForCausalLM)
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    reference = get_peft_model(text_form, config).eval()
+    reference.save_pretrained(tmp_path)
+    assert not any("language_model" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+    driver = Driver(tiny("qwen3_5"))
+    (generation,) = driver.generate([Generation(random_tokens(40), driver.install(tmp_path))])
+    generation.assert_agrees(reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "spare"),
+    [
+        ("qwen3_5", "mtp.layers.0.mlp.up_proj.weight"),
+        ("deepseek_v3", "model.layers.2.eh_proj.weight"),
+        ("gemma4_text", "model.layers.3.self_attn.k_proj.weight"),
+    ],
+)
+def test_published_tensors_that_the_next_token_does_not_need(tiny, tmp_path, family, spare):
+    shutil.copytree(tiny(family), tmp_path, dirs_exist_ok=True)
+    save_file(
+        load_file(tiny(family) / "model.safetensors") | {spare: torch.ones(2, 2)},
+        tmp_path / "model.safetensors",
+    )
+    (generation,) = Driver(tmp_path).generate([Generation(random_tokens(20))])
+    generation.assert_agrees(reference_model(tiny(family)))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_mxfp4_experts_equal_transformers_reading_of_them(on_two_shards, tmp_path, shards):
+    model = write_model(tmp_path / "model", "gpt_oss", hidden_size=96, intermediate_size=96)
+    adapter = write_adapter(
+        tmp_path / "adapter",
+        model,
+        target_modules=["q_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    tensors = load_file(model / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        tensors[f"{name}_scales"] = torch.randint(
+            121, 125, (experts, outputs, inputs // 32), dtype=torch.uint8
+        )
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    config = json.loads((model / "config.json").read_text()) | {
+        "quantization_config": {"quant_method": "mxfp4"}
+    }
+    (model / "config.json").write_text(json.dumps(config))
+
+    dequantized = AutoModelForCausalLM.from_pretrained(
+        model,
+        quantization_config=Mxfp4Config(dequantize=True),
+        dtype=torch.float32,
+        experts_implementation="eager",
+    )
+    reference = PeftModel.from_pretrained(dequantized.float(), adapter).eval()
+    if shards == 2:
+        generations = on_two_shards(model, [(random_tokens(40), adapter)])
+    else:
+        drivers = [Driver(model, kernels) for kernels in ALL_KERNELS]
+        generations = [
+            each.generate([Generation(random_tokens(40), each.install(adapter))])[0] for each in drivers
+        ]
+    for generation in generations:
+        generation.assert_agrees(reference)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "cause"),
+    [
+        (
+            "deepseek_v3",
+            {"target_modules": ["kv_b_proj"], "task_type": "CAUSAL_LM", "alora_invocation_tokens": [5]},
+            "Activated LoRA on kv_b_proj",
+        ),
+        ("gemma4_text", {"target_modules": ["embed_tokens"], "vocab_size": 263}, "embed_tokens_per_layer"),
+        ("gemma4_text", {"target_modules": ["embed_tokens_per_layer"]}, "embed_tokens_per_layer"),
+        ("qwen3_5_text", {"target_modules": ["q_proj"], "modules_to_save": ["conv1d"]}, "conv1d"),
+        ("qwen3_5_text", {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]}, "linear_attn"),
+    ],
+)
+def test_an_adapter_that_cannot_be_applied_is_refused(tiny, tmp_path, family, kind, cause):
+    adapter = write_adapter(tmp_path, tiny(family), **kind)
+    with pytest.raises(RefusalError, match=cause):
+        Driver(tiny(family)).install(adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "split", "cause"),
+    [
+        ("gemma4_text", {"layer_bounds": (0, 2, 4)}, "--pipeline-stages 1"),
+        ("qwen3_5_text", {"shards": 4}, "3 linear key heads cannot fill 4 shards"),
+    ],
+)
+def test_a_split_that_cannot_work_is_refused(tiny, family, split, cause):
+    with pytest.raises(RefusalError, match=cause):
+        Driver(tiny(family), **split)
