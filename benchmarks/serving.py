@@ -91,7 +91,8 @@ def graft(
     sweeps: Sweeps = False,
 ) -> None:
     """Starts Graft and measures it, beside this machine's limit."""
-    spec = read_config(Path(hf_hub_download(model_id, "config.json")).parent).spec
+    files = Path(model_id) if Path(model_id).is_dir() else Path(hf_hub_download(model_id, "config.json")).parent
+    spec = read_config(files).spec
     with tempfile.TemporaryDirectory() as folder:
         adapters = list(map(str, write_adapters(model_id, Path(folder), MOST_ADAPTERS)))
         machine = measure_machine(dtype == "bfloat16" and kernels in ("auto", "cpu-avx512bf16"))
@@ -104,8 +105,8 @@ def graft(
         "GB_per_s": round(machine.bytes_per_second / 1e9),
         "GFLOP_per_s": round(machine.flop_per_second / 1e9),
     }
-    # How many experts a step reads depends on the text.
-    if not spec.num_experts:
+    # The limit is for attention and a plain MLP. How many experts a step reads depends on the text.
+    if not spec.num_experts and not spec.mixers:
         figures["limits"] = {name: round(machine.limit(spec, NAMED[name])) for name in figures["workloads"]}
     save(figures, model_id, file)
 
