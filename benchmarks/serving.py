@@ -91,7 +91,9 @@ def graft(
     sweeps: Sweeps = False,
 ) -> None:
     """Starts Graft and measures it, beside this machine's limit."""
-    files = Path(model_id) if Path(model_id).is_dir() else Path(hf_hub_download(model_id, "config.json")).parent
+    files = (
+        Path(model_id) if Path(model_id).is_dir() else Path(hf_hub_download(model_id, "config.json")).parent
+    )
     spec = read_config(files).spec
     with tempfile.TemporaryDirectory() as folder:
         adapters = list(map(str, write_adapters(model_id, Path(folder), MOST_ADAPTERS)))

@@ -127,6 +127,7 @@ MULTIMODAL = {
         },
         {},
     ),
+    "gemma4_unified": (GEMMA | {"num_kv_shared_layers": 2}, {}),
     "mistral3": (
         MINISTRAL | {"model_type": "ministral3"},
         {

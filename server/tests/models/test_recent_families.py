@@ -90,6 +90,37 @@ def test_published_tensors_that_the_next_token_does_not_need(tiny, tmp_path, fam
     generation.assert_agrees(reference_model(tiny(family)))
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5", "nemotron_h"])
+def test_fp8_in_blocks_equals_the_weights_that_it_stands_for(tiny, on_two_shards, tmp_path, family):
+    plain, packed = (shutil.copytree(tiny(family), tmp_path / name) for name in ("plain", "packed"))
+    floats, codes = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")
+    for name, weight in floats.items():
+        if "proj" in name and weight.dim() == 2:
+            scales = torch.rand([-(-size // 32) for size in weight.shape]) / 100 + 0.01
+            spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[
+                : len(weight), : weight.shape[1]
+            ]
+            codes[name], codes[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
+            floats[name] = codes[name].float() * spread
+    save_file(floats, plain / "model.safetensors", {"format": "pt"})
+    save_file(codes, packed / "model.safetensors")
+    stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
+    (packed / "config.json").write_text(json.dumps(json.loads((plain / "config.json").read_text()) | stated))
+    adapter = write_adapter(tmp_path / "adapter", plain, **every_projection(family))
+    (generation,) = on_two_shards(packed, [(random_tokens(40), adapter)])
+    generation.assert_agrees(reference_model(plain, adapter))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4", "qwen3_next", "deepseek_v3", "lfm2"])
+def test_eight_bits_at_load_stay_near_the_model(tiny, family):
+    exact, rounded = (
+        Driver(tiny(family), quantize=each).generate([Generation(random_tokens(60))], new_tokens=1)[0].outputs
+        for each in ("", "eetq")
+    )
+    errors = torch.tensor([one.logprob - other.logprob for one, other in zip(exact, rounded, strict=True)])
+    assert 0 < errors.abs().median() < 0.06
+
+
 @pytest.mark.parametrize("shards", [1, 2])
 def test_mxfp4_experts_equal_transformers_reading_of_them(on_two_shards, tmp_path, shards):
     model = write_model(tmp_path / "model", "gpt_oss", hidden_size=96, intermediate_size=96)

@@ -60,6 +60,8 @@ FAMILIES: dict[str, Family] = {
     "gemma3": gemma.gemma3,
     "gemma4_text": gemma.gemma4_text,
     "gemma4": _around(gemma.gemma4_text),
+    "gemma4_unified_text": gemma.gemma4_unified_text,
+    "gemma4_unified": _around(gemma.gemma4_unified_text),
     "gpt_oss": gpt_oss.gpt_oss,
     "nemotron_h": nemotron.nemotron_h,
     "lfm2": lfm.lfm2,

@@ -59,6 +59,25 @@ def gemma3(config: Any) -> ModelSpec:
 
 
 def gemma4_text(config: Any) -> ModelSpec:
+    spec = replace(
+        gemma4_unified_text(config),
+        per_layer_vocab_size=config.vocab_size_per_layer_input,
+        per_layer_input_size=config.hidden_size_per_layer_input or 0,
+    )
+    if not config.enable_moe_block:
+        return spec
+    return replace(
+        spec,
+        names=replace(spec.names, experts=FOURTH_EXPERTS),
+        num_experts=config.num_experts,
+        num_experts_per_tok=config.top_k_experts,
+        moe_intermediate_size=config.moe_intermediate_size,
+        mlp_beside_experts=True,
+    )
+
+
+def gemma4_unified_text(config: Any) -> ModelSpec:
+    """Gemma 4 with neither per-layer embeddings nor experts."""
     if config.use_bidirectional_attention == "all":
         raise RefusalError(
             "Gemma is served with causal attention only, and this one has use_bidirectional_attention."
@@ -84,21 +103,12 @@ def gemma4_text(config: Any) -> ModelSpec:
         ),
         embedding_scale=config.hidden_size**0.5,
         final_logit_softcapping=config.final_logit_softcapping,
-        per_layer_vocab_size=config.vocab_size_per_layer_input,
-        per_layer_input_size=config.hidden_size_per_layer_input or 0,
     )
-    if config.enable_moe_block:
-        spec = replace(
-            spec,
-            names=replace(spec.names, experts=FOURTH_EXPERTS),
-            num_experts=config.num_experts,
-            num_experts_per_tok=config.top_k_experts,
-            moe_intermediate_size=config.moe_intermediate_size,
-            mlp_beside_experts=True,
-        )
     if sharing:
         spec = ignoring(spec, rf"layers\.({'|'.join(map(str, sharing))})\.self_attn\.[kv]_(proj|norm)\.")
-    return text_of_multimodal(spec, "vision_tower", "audio_tower", "embed_vision", "embed_audio")
+    return text_of_multimodal(
+        spec, "vision_tower", "audio_tower", "vision_embedder", "embed_vision", "embed_audio"
+    )
 
 
 def _fourth_attentions(config: Any) -> tuple[AttentionSpec, ...]:
