@@ -11,13 +11,16 @@ use super::labels::{MAX_ID_BYTES, label_value};
 pub struct Gateway {
     pub kv_blocks: usize,
     pub block_size: usize,
+    pub state_slots: usize,
     pub max_adapters: usize,
 }
 
 impl Gateway {
     pub fn render(self, now: &Snapshot) -> String {
-        let Self { kv_blocks, block_size, max_adapters } = self;
+        let Self { kv_blocks, block_size, state_slots, max_adapters } = self;
         let kv_share = now.load.kv_cache_tokens as f64 / (kv_blocks * block_size).max(1) as f64;
+        // A recurrent model may run out of slots long before blocks.
+        let kv_share = kv_share.max(now.load.state_slots_in_use as f64 / state_slots.max(1) as f64);
         let (running, waiting) = (list(&now.resident_ids), list(&now.awaited_ids));
         let adapters = format!(
             r#"{{max_lora="{max_adapters}",running_lora_adapters="{running}",waiting_lora_adapters="{waiting}"}}"#

@@ -70,6 +70,7 @@ impl Metrics {
         let gateway = Gateway {
             kv_blocks: plan.kv_blocks as usize,
             block_size: state.block_size as usize,
+            state_slots: plan.state_slots as usize,
             max_adapters: options.adapters.max_active_adapters,
         };
         gauge!("graft_kv_capacity_tokens").set((gateway.kv_blocks * gateway.block_size) as f64);
