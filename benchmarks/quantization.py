@@ -1,4 +1,4 @@
-"""Each packed layout beside 16-bit weights: its perplexity, its memory, and the speed of one stream."""
+"""Each packed layout beside 16-bit weights: its quality, its memory, and the speed of one stream."""
 
 import math
 import statistics
@@ -13,8 +13,10 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from graft_server.kernels.interface import BLOCK_SIZE
+from graft_server.kernels.quantized import GROUP_UNIT, INTEGER_KINDS
 from graft_server.models.config import read_config
 from graft_server.platforms.device import select_device
+from graft_server.weights.quantization.unpacked import run_bytes
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_server.worker.step import NewRequest, Step, StepRow
@@ -23,6 +25,8 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The first is the baseline. Every other value of --quantize has one of these layouts.
 FORMATS = (
     "",
+    "q8",
+    "q4",
     "eetq",
     "fp8",
     "fp8-kv",
@@ -32,6 +36,8 @@ FORMATS = (
     "bitsandbytes-nf4",
     "bitsandbytes-fp4",
 )
+# For each weight of the tables, which q8 and q4 quantize too.
+Q8_BYTES = run_bytes("q8", GROUP_UNIT) / GROUP_UNIT
 WINDOW_TOKENS = 512
 PROMPT_TOKENS, NEW_TOKENS = 48, 8
 BLOCKS = range(WINDOW_TOKENS // BLOCK_SIZE)
@@ -40,41 +46,58 @@ Checkpoints = Annotated[
     list[Path] | None,
     typer.Option("--checkpoint", help="Quantized copies of the model, in place of --quantize."),
 ]
+Formats = Annotated[list[str] | None, typer.Option("--quantize", help="These in place of all.")]
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
 def perplexity(
-    model_id: str = MODEL, text: Path | None = None, windows: int = 4, checkpoints: Checkpoints = None
+    model_id: str = MODEL,
+    text: Path | None = None,
+    windows: int = 4,
+    checkpoints: Checkpoints = None,
+    formats: Formats = None,
 ) -> None:
     """On windows spread evenly over a text: by default, the language reference that comes with Python."""
     folder = _folder(model_id)
     words = text.read_text() if text else "\n".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(folder).encode(words, verbose=False)
     starts = [(len(tokens) - WINDOW_TOKENS) * index // windows for index in range(windows)]
-    print("| `--quantize` | Perplexity |\n|-|-|")
-    for name, source in _sources(folder, checkpoints).items():
-        shard, logprobs = _load(*source), []
-        for window in (tokens[start : start + WINDOW_TOKENS] for start in starts):
-            row = StepRow(0, 0, window[:-1], list(BLOCKS), prompt_logprob_targets=window[1:])
-            (result,) = shard.runner.run(Step([row], [NewRequest(0, prompt_length=len(window))]))
-            logprobs += [output.logprob for output in result.outputs]
-        print(f"| {name or 'none'} | {math.exp(-statistics.fmean(logprobs)):.2f} |", flush=True)
+    texts = torch.tensor([tokens[start : start + WINDOW_TOKENS] for start in starts])
+    print("| `--quantize` | Perplexity | KL divergence |\n|-|-|-|")
+    baseline = None
+    for name, source in _sources(folder, checkpoints, formats).items():
+        shard = _load(*source)
+        logprobs = torch.cat([_distributions(shard, window[:-1].tolist()) for window in texts])
+        baseline = logprobs if baseline is None else baseline
+        perplexity = math.exp(-logprobs.gather(1, texts[:, 1:].reshape(-1, 1)).mean())
+        divergence = torch.nn.functional.kl_div(logprobs, baseline, reduction="batchmean", log_target=True)
+        print(f"| {name or 'none'} | {perplexity:.2f} | {divergence:.4f} |", flush=True)
+
+
+def _distributions(shard: Shard, tokens: list[int]) -> torch.Tensor:
+    """The logprobs of what follows each token."""
+    shard.runner.run(Step([StepRow(0, 0, tokens, list(BLOCKS))], [NewRequest(0)]))
+    assert shard.model.logits_head
+    tiles = shard.model.logits_head.compute_logits(range(len(tokens)), [None] * len(tokens))
+    return torch.cat([logits.log_softmax(1) for logits in tiles])
 
 
 @app.command()
-def speed(model_id: str = MODEL, rounds: int = 15, checkpoints: Checkpoints = None) -> None:
+def speed(
+    model_id: str = MODEL, rounds: int = 15, checkpoints: Checkpoints = None, formats: Formats = None
+) -> None:
     """The formats take turns, and each ratio is the median over rounds, so a busy moment favours none."""
     folder = _folder(model_id)
-    shards = {name: _load(*source) for name, source in _sources(folder, checkpoints).items()}
+    shards = {name: _load(*source) for name, source in _sources(folder, checkpoints, formats).items()}
     turns = [{name: _seconds(shard) for name, shard in shards.items()} for _ in range(rounds)]
     plain_layers = 2 * shards[""].spec.projection_parameters
     unquantized = shards[""].weight_bytes - plain_layers
     print("| `--quantize` | Layers, MiB | Share | Tokens a second | Prompt | Decoding | Layers alone |")
     print("|-|-|-|-|-|-|-|")
     for name, shard in shards.items():
-        layers = shard.weight_bytes - unquantized
+        layers = shard.weight_bytes - (unquantized * Q8_BYTES / 2 if name in INTEGER_KINDS else unquantized)
         rate = 1 / statistics.median(turn[name][1] for turn in turns)
         ratios = (statistics.median(turn[""][part] / turn[name][part] for turn in turns) for part in range(3))
         cells = [name or "none", f"{layers / 2**20:.0f}", f"{layers / plain_layers:.1%}", f"{rate:.1f}"]
@@ -98,11 +121,13 @@ def _seconds(shard: Shard) -> tuple[float, float, float]:
     return prompt, statistics.fmean(steps[::2]), statistics.fmean(steps[1::2])
 
 
-def _sources(folder: Path, checkpoints: list[Path] | None) -> dict[str, tuple[Path, str]]:
+def _sources(
+    folder: Path, checkpoints: list[Path] | None, formats: list[str] | None
+) -> dict[str, tuple[Path, str]]:
     """By name, a folder and its --quantize."""
     if checkpoints:
         return {"": (folder, "")} | {each.name: (each, "") for each in checkpoints}
-    return {name: (folder, name) for name in FORMATS}
+    return {name: (folder, name) for name in (["", *formats] if formats else FORMATS)}
 
 
 def _folder(model_id: str) -> Path:

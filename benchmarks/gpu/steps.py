@@ -27,7 +27,7 @@ RANK = 16
 
 
 class RandomCheckpoint:
-    quantization = SimpleNamespace(fp8_cache=False)
+    quantization = SimpleNamespace(fp8_cache=False, table_quantizer=None)
 
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -36,7 +36,7 @@ class RandomCheckpoint:
         shape, card = (len(part.rows), len(part.columns)), self._card
         return torch.randn(shape, dtype=card.dtype, device=card.device).mul_(shape[1] ** -0.5)
 
-    matrix = packed
+    matrix = table = packed
 
     def parameter(self, modules: object, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.ones(shape)

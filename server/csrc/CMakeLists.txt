@@ -9,7 +9,7 @@ find_package(Threads REQUIRED)
 function(add_variant variant)
   set(module _${variant})
   nanobind_add_module(${module} NOMINSIZE
-    module.cpp base/thread_pool.cpp matmul/matrix.cpp matmul/quantized_panel.cpp
+    module.cpp base/thread_pool.cpp matmul/integer_panel.cpp matmul/matrix.cpp matmul/quantized_panel.cpp
     ops/attention.cpp ops/embedding.cpp ops/linear.cpp ops/moe.cpp ops/pointwise.cpp ops/recurrent.cpp
     ops/sampling.cpp)
   target_include_directories(${module} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
@@ -26,9 +26,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_variant(avx2 ${avx2})
   add_variant(avx512 ${avx512})
-  add_variant(avx512bf16 ${avx512} -mavx512bf16)
+  add_variant(avx512bf16 ${avx512} -mavx512bf16 -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_variant(neon)
+  add_variant(neondot -march=armv8.2-a+dotprod)
 else()
   message(WARNING "No CPU kernels for ${CMAKE_SYSTEM_PROCESSOR}: Graft will use plain torch")
 endif()

@@ -80,6 +80,8 @@ struct QuantizedSource {
             "the order does not fit the codes");
     quantization->groups = groups, quantization->group = columns / groups,
     quantization->order = std::move(order);
+    require(!quantization->is_integer() || quantization->group == Quantization::kIntegerGroup,
+            "q8 and q4 have groups of 32");
     if (code != QuantType::table && code != QuantType::rough_table) return;
     require(values.size() == 16, "a table has sixteen values");
     uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
@@ -194,7 +196,9 @@ void bind_data(nb::module_& module) {
       .value("rough_table", QuantType::rough_table)
       .value("hqq4", QuantType::hqq4)
       .value("hqq3", QuantType::hqq3)
-      .value("hqq2", QuantType::hqq2);
+      .value("hqq2", QuantType::hqq2)
+      .value("q8", QuantType::q8)
+      .value("q4", QuantType::q4);
   nb::class_<QuantizedSource>(module, "QuantizedSource")
       .def(nb::init<QuantType, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int,
                     std::vector<int>, Numbers>());

@@ -228,7 +228,9 @@ def _check_fit(
     if dtype == "float32":
         remedies.append("--dtype bfloat16" if on_cpu else "--dtype float16")
     if not model.quantization:
-        remedies.append("--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)")
+        remedies.append(
+            "--quantize q8 or q4" if on_cpu else "--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)"
+        )
     if not on_cpu:
         remedies.append("more GPUs with --num-shard")
     if not on_cpu and flags.batching.cuda_memory_fraction is not None:

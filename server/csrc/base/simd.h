@@ -1,4 +1,4 @@
-// One vector type over AVX2, AVX-512 and NEON. Only this file knows the instruction set.
+// One vector type over AVX2, AVX-512 and NEON. Only this file and integer_dot.h know the instruction set.
 #pragma once
 
 #include <algorithm>

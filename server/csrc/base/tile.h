@@ -48,8 +48,8 @@ GRAFT_INLINE void add_outer_product(Vec (&sums)[Rows][Vecs], Left left, Right ri
   }
 }
 
-template <int Rows, int Vecs, class Body>
-GRAFT_INLINE void for_each_sum(Vec (&sums)[Rows][Vecs], Body body) {
+template <class Sum, int Rows, int Vecs, class Body>
+GRAFT_INLINE void for_each_sum(Sum (&sums)[Rows][Vecs], Body body) {
   GRAFT_UNROLL
   for (int r = 0; r < Rows; ++r) {
     GRAFT_UNROLL

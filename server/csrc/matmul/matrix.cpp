@@ -3,6 +3,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "matmul/integer_panel.h"
 #include "matmul/quantized_panel.h"
 
 namespace graft::GRAFT_VARIANT {
@@ -88,6 +89,7 @@ std::optional<TokenRows<Matrix>> pack(const std::optional<TokenRows<Source>>& ta
 }  // namespace
 
 void Matrix::read_row(int output, float* to) const {
+  if (quantization) return read_integer_row(*this, output, to);
   with_type(type, [&]<class T>() {
     const T* from = reinterpret_cast<const T*>(panel(output / kPanel));
     const int width = panel_width(output / kPanel);

@@ -58,6 +58,7 @@ struct Matrix {
   int panel_outputs(int index) const { return std::min(kPanel, outputs - index * kPanel); }
   int panel_width(int index) const { return round_up(panel_outputs(index), kStrip); }
   size_t panel_bytes(int index) const { return panel_width(index) * output_bytes(); }
+  // Of the quantized kinds, only for q8 in the order of its inputs.
   void read_row(int output, float* to) const;
 };
 

@@ -115,9 +115,9 @@ __attribute__((noinline)) void matmul_tile(const PanelMatmul& job, const Matrix&
 }
 
 // Calls body.operator()<Rows, Strips>(row, column, lookahead) for each tile.
-template <class Body>
+template <int MostRows = kTileRows, class Body>
 GRAFT_INLINE void cover_panel(const PanelMatmul& job, const Matrix& matrix, int panel, Body&& body) {
-  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
+  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, MostRows);
   // A panel that is read once needs only a short lead, which wastes little at the end of a thread's share.
   const bool read_once = tiles == 1 && widest_tile(job.rows) * kStrip >= width;
   const size_t bytes = matrix.panel_bytes(panel), lead = read_once ? std::min<size_t>(bytes, 4096) : bytes;
@@ -126,7 +126,7 @@ GRAFT_INLINE void cover_panel(const PanelMatmul& job, const Matrix& matrix, int 
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     // Even tiles: seven rows run faster as four and three than as six and one.
     const int rows = ceil_div(job.rows - row, tiles - tile);
-    with_constant<kTileRows>(rows, [&]<int Rows>() {
+    with_constant<MostRows>(rows, [&]<int Rows>() {
       for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
         body.template operator()<Rows, Strips>(row, strip * kStrip, lookahead);
       });

@@ -9,13 +9,16 @@
 namespace graft::GRAFT_VARIANT {
 
 // A table's four bits choose among sixteen values. HQQ's codes are integers whose zeros are floats.
-enum class QuantType { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2 };
+// The last two are multiplied as integers, and have no codec.
+enum class QuantType { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2, q8, q4 };
 
 // A table's values are held as 16-bit multiples of its inverse, which is exact for FP4.
 constexpr float kTableUnit = 32640;
 
 // What all panels of a quantized matrix share. A weight is scale * (its code's value - zero).
 struct Quantization {
+  static constexpr int kIntegerGroup = 32;
+
   QuantType code;
   // Stored columns: `groups` runs of `group` that each share a scale and a zero.
   int groups, group;
@@ -25,12 +28,18 @@ struct Quantization {
   Bits low_bytes{}, high_bytes{};
 
   int columns() const { return groups * group; }
+  bool is_integer() const { return code == QuantType::q8 || code == QuantType::q4; }
   int bits() const;
   // Of one zero, or none if the code has no zeros.
   int zero_bytes() const;
-  size_t output_bytes() const { return groups * (sizeof(float) + zero_bytes() + group * bits() / 8); }
+  size_t output_bytes() const {
+    return groups * ((is_integer() ? sizeof(Float16) : sizeof(float)) + zero_bytes() + group * bits() / 8);
+  }
   // The numbers in a row of inputs once it is staged.
   int staged_width() const { return round_up(columns() + groups, kLanes); }
+  bool stages_like(const Quantization& other) const {
+    return code == other.code && groups == other.groups && group == other.group && order == other.order;
+  }
 };
 
 // A line is one vector of bits. kLines of them, `stride` bytes apart, hold kInputs consecutive inputs of
@@ -120,10 +129,12 @@ GRAFT_INLINE auto with_codec(QuantType code, Body&& body) {
 }
 
 inline int Quantization::bits() const {
+  if (is_integer()) return code == QuantType::q8 ? 8 : 4;
   return with_codec(code, []<class Codec>() { return Codec::kBits; });
 }
 
 inline int Quantization::zero_bytes() const {
+  if (is_integer()) return 0;
   return with_codec(code, []<class Codec>() { return Codec::kZeroBytes; });
 }
 

@@ -1,5 +1,7 @@
 #include "matmul/quantized_panel.h"
 
+#include "matmul/integer_panel.h"
+
 namespace graft::GRAFT_VARIANT {
 namespace {
 
@@ -126,6 +128,7 @@ __attribute__((noinline)) void matmul_quantized_tile(const PanelMatmul& job, con
 }  // namespace
 
 void pack_quantized_panel(const Source& source, const Matrix& matrix, int panel) {
+  if (matrix.quantization->is_integer()) return pack_integer_panel(source, matrix, panel);
   with_codec(matrix.quantization->code, [&]<class Codec>() {
     for (int column = 0; column < matrix.panel_outputs(panel); ++column) {
       pack_output<Codec>(source, panel * Matrix::kPanel + column,
@@ -142,6 +145,7 @@ void stage_row(const Matrix& matrix, const float* x, float* staged) {
   for (size_t i = 0; i < quantization.order.size(); ++i) {
     staged[i] = quantization.order[i] < matrix.inputs ? x[quantization.order[i]] : 0;
   }
+  if (quantization.is_integer()) return quantize_row(quantization, staged);
   with_codec(quantization.code, [&]<class Codec>() {
     if constexpr (Codec::kZeroBytes) {
       constexpr int period = std::max(kStrip, Codec::kInputs);
@@ -160,6 +164,7 @@ void stage_row(const Matrix& matrix, const float* x, float* staged) {
 }
 
 void matmul_quantized_panel(const PanelMatmul& job, const Matrix& matrix, int panel) {
+  if (matrix.quantization->is_integer()) return matmul_integer_panel(job, matrix, panel);
   with_codec(matrix.quantization->code, [&]<class Codec>() {
     cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& lookahead) {
       matmul_quantized_tile<Codec, Rows, Strips>(job, matrix, panel, row, column, lookahead);

@@ -37,7 +37,9 @@ void add_lora(const LoraWeights<Matrix>& lora, int entry, View out) {
 Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id, bool by_position,
          float scale, View out) {
   require(table->slices.size() == 1 && table->inputs() == out.columns, "the buffer does not fit the table");
-  require(!table->slices[0].quantization, "a table cannot be quantized");
+  const auto& quantization = table->slices[0].quantization;
+  require(!quantization || (quantization->code == QuantType::q8 && quantization->order.empty()),
+          "a table can be quantized only as q8");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, out);
     const Matrix& entries = table->slices[0];

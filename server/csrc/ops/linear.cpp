@@ -85,11 +85,15 @@ struct Schedule {
   void add_panels(const Group& group, std::span<const SpanLora> group_loras) {
     for_each_block(group.begin, group.end, kBlockRows, [&](int begin, int end) {
       int slice = 0, column = 0;
+      size_t staged = 0;
+      const Quantization* last = nullptr;
       for (const Matrix& matrix : group.weight->slices) {
-        const size_t staged = staged_numbers;
-        for (int row = begin; matrix.quantization && row < end; ++row) {
-          stagings.push_back({&matrix, row, staged_numbers});
-          staged_numbers += matrix.quantization->staged_width();
+        // Slices that are quantized alike share their staged rows.
+        if (matrix.quantization && !(last && last->stages_like(*matrix.quantization))) {
+          staged = staged_numbers, last = matrix.quantization.get();
+          for (int row = begin; row < end; ++row, staged_numbers += last->staged_width()) {
+            stagings.push_back({&matrix, row, staged_numbers});
+          }
         }
         for (int panel = 0; panel < matrix.panels(); ++panel) {
           panels.push_back({group.weight, begin, end, slice, panel, column, group_loras, staged});

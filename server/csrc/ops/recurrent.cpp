@@ -146,14 +146,14 @@ Op causal_conv1d(View x, std::vector<float> taps, std::vector<float> bias, Activ
       };
       for (int row = 0; sequence.start == 0 && row < kept; ++row) std::fill_n(input(row), width, 0.0f);
       for (int token = 0; token < sequence.length; ++token) {
-        for (int i = 0; i < width; i += kLanes) {
-          Vec total = load(&bias[first + i], width - i);
-          for (int tap = 0; tap <= kept; ++tap) {
-            total = fma(load(&taps[tap * channels + first + i], width - i),
-                        load(input(token + tap) + i, width - i), total);
-          }
-          store(out[sequence.first_token + token] + first + i, activated(activation, total), width - i);
+        float* const total = out[sequence.first_token + token] + first;
+        std::copy_n(&bias[first], width, total);
+        for (int tap = 0; tap <= kept; ++tap) {
+          const float *weights = &taps[tap * channels + first], *inputs = input(token + tap);
+          for (int i = 0; i < width; ++i) total[i] = std::fma(weights[i], inputs[i], total[i]);
         }
+        for (int i = 0; i < width; i += kLanes)
+          store(total + i, activated(activation, load(total + i, width - i)), width - i);
       }
       for (int row = 0; row < kept; ++row) std::copy_n(input(sequence.length + row), width, input(row));
     });

@@ -179,7 +179,7 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
     ) -> WeightT:
         """A fused projection, from its slices' [outputs, inputs] matrices.
 
-        Quantized ones stay packed, and may differ in kind, group and order. A table is never quantized.
+        Quantized ones stay packed, and may differ in kind, group and order. A table can only be q8.
         """
 
     def pack_adapter(self, tensors: AdapterTensors) -> AdapterT:

@@ -7,11 +7,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-QuantType: TypeAlias = Literal["int4", "int8", "fp8", "nf4", "fp4", "mxfp4", "hqq4", "hqq3", "hqq2"]
+QuantType: TypeAlias = Literal[
+    "int4", "int8", "fp8", "nf4", "fp4", "mxfp4", "hqq4", "hqq3", "hqq2", "q8", "q4"
+]
 
 HQQ_KINDS: dict[QuantType, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
-BITS: dict[QuantType, int] = {"int4": 4, "int8": 8, "fp8": 8, "nf4": 4, "fp4": 4, "mxfp4": 4, **HQQ_KINDS}
-# Of the kinds whose codes are integers. The others have no zeros.
+# These are multiplied as integers, by inputs that are rounded to 8 bits in the same groups. A group has
+# GROUP_UNIT columns, and its scale is a float16's value.
+INTEGER_KINDS: dict[QuantType, int] = {"q8": 8, "q4": 4}
+BITS: dict[QuantType, int] = {
+    "int4": 4,
+    "int8": 8,
+    "fp8": 8,
+    "nf4": 4,
+    "fp4": 4,
+    "mxfp4": 4,
+    **HQQ_KINDS,
+    **INTEGER_KINDS,
+}
+# Of the kinds whose groups have zeros of their own.
 ZERO_TYPES: dict[QuantType, torch.dtype] = {
     "int4": torch.uint8,
     "int8": torch.uint8,
@@ -35,6 +49,7 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) / E2M1_LARGEST
 # What each code stands for, in float32.
 CODE_VALUES: dict[QuantType, Tensor] = {
     **{kind: torch.arange(2.0 ** BITS[kind]) for kind in ZERO_TYPES},
+    **{kind: torch.arange(2.0**bits) - 2 ** (bits - 1) for kind, bits in INTEGER_KINDS.items()},
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "nf4": torch.tensor(_NF4),
     "fp4": torch.cat([_FP4, -_FP4]),
@@ -82,6 +97,10 @@ class Quantized:
         )
         codes, scales = self.codes.to(device, copy=True), self.scales.to(device, copy=True)
         return Quantized(self.kind, codes, scales, zeros, self.inputs, order)
+
+    def rows(self, which: Tensor) -> "Quantized":
+        zeros = None if self.zeros is None else self.zeros[which]
+        return Quantized(self.kind, self.codes[which], self.scales[which], zeros, self.inputs, self.order)
 
     def dequantize(self) -> Tensor:
         """In float32."""

@@ -37,7 +37,7 @@ class VocabParallelEmbedding:
     def load(
         self, binder: Binder, bias: Tensor | None = None, module_id: int = EMBEDDING_MODULE_ID
     ) -> Weight:
-        return binder.pack([binder.checkpoint.matrix(self.table.slices[0])], bias, module_id)
+        return binder.pack([binder.checkpoint.table(self.table.slices[0])], bias, module_id)
 
     def bind(self, binder: Binder, table: Weight, out: Tensor) -> list[Op]:
         first = self.table.slices[0].rows.start
@@ -76,11 +76,16 @@ class ParallelLmHead:
 
     def load(self, binder: Binder, embedding: VocabParallelEmbedding) -> Weight:
         """If it is tied, it serves as the embedding's table too."""
-        if not self._tied:
+        (own,), module_id, checkpoint = self._projection.slices, self._projection.module_id, binder.checkpoint
+        if not self._tied and not checkpoint.quantization.table_quantizer:
             return binder.weight(self._projection)
         # A lookup ignores the bias.
-        bias = binder.checkpoint.bias(self._projection.slices[0]) if self._projection.biased else None
-        return embedding.load(binder, bias, self._projection.module_id)
+        bias = checkpoint.bias(own) if self._projection.biased else None
+        return (
+            embedding.load(binder, bias, module_id)
+            if self._tied
+            else binder.pack([checkpoint.table(own)], bias, module_id)
+        )
 
     def bind(self, binder: Binder, weight: Weight, x: Tensor, logits: Tensor) -> list[Op]:
         if self._parallel.tp_size == 1:

@@ -34,6 +34,11 @@ class Checkpoint:
             return quantizer.shard(self._floats(weight_name), rows, columns)
         return self._floats(weight_name)[rows, columns]
 
+    def table(self, part: WeightSlice) -> Tensor | Quantized:
+        """The embedding or the head, as the kernels take it."""
+        rows, quantizer = self.matrix(part), self.quantization.table_quantizer
+        return quantizer.shard(rows, slice(None), slice(None)) if quantizer else rows
+
     def matrix(self, part: WeightSlice) -> Tensor:
         """The values that the kernels compute with."""
         packed = self.packed(part)

@@ -29,7 +29,7 @@ from graft_server.kernels.interface import (
     RoutingConfig,
     ScanConfig,
 )
-from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
+from graft_server.kernels.quantized import BITS, INTEGER_KINDS, ZERO_TYPES, Quantized
 from graft_server.kernels.triton.backend import TritonKernels
 from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
 
@@ -143,7 +143,9 @@ def compile_for(capability, turn, turns):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     faults, seen, compiled, most = [], set(), 0, 0
     # These two run only lines that int4 and hqq3 run too, so a short run leaves them out.
-    kinds = [kind for kind in BITS if turns == 1 or kind not in ("hqq4", "hqq2")]
+    kinds = [
+        kind for kind in BITS if kind not in INTEGER_KINDS and (turns == 1 or kind not in ("hqq4", "hqq2"))
+    ]
     launches = configurations(capability, kinds)
     for index, (name, (kernel, arguments, options)) in enumerate(launches.items()):
         if kernel in seen and index % turns != turn % turns:

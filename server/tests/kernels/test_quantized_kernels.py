@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.interface import AttentionConfig
-from graft_server.kernels.quantized import BITS, CODE_VALUES, ZERO_TYPES
+from graft_server.kernels.quantized import BITS, CODE_VALUES, INTEGER_KINDS, ZERO_TYPES
 from graft_server.kernels.reference import ReferenceKernels
+from graft_server.weights.quantization.integer import IntegerRounding
 from graft_server.weights.quantization.unpacked import UnpackedMatrix
 from harness.batches import Row, prepare
 from harness.driver import CPU_KERNELS
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [*((kind, torch.float32) for kind in BITS), ("nf4", torch.float16)]
+    ("kind", "dtype"),
+    [*((kind, torch.float32) for kind in BITS if kind not in INTEGER_KINDS), ("nf4", torch.float16)],
 )
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
@@ -57,6 +59,37 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     torch.testing.assert_close(
         out, torch.nn.functional.pad(x @ share.dequantize().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
     )
+
+
+@pytest.mark.parametrize("kind", INTEGER_KINDS)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(1, 150), st.integers(2, 300), st.integers(1, 15), st.booleans(), st.booleans())
+def test_integer_products_are_exact_for_any_cut_and_any_batch(
+    name, kind, outputs, inputs, rows, cut, extreme
+):
+    torch.manual_seed(0)
+    matrix, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
+    if extreme:
+        # Every product is the largest, and of one sign, so a sum that saturated or wrapped would show.
+        matrix, x = matrix[:, :1].sign().expand(-1, inputs), x[:, :1].sign().repeat(1, inputs)
+    columns = slice(inputs // 3 * cut, None)
+    share, x = IntegerRounding(kind).shard(matrix, slice(None), columns), x[:, columns].contiguous()
+
+    def product(kernels, x):
+        out = torch.empty(len(x), 2 * outputs)
+        weight = kernels.pack_weight([share, share], torch.arange(2.0 * outputs), 0)
+        kernels.linear(x, weight, out)(prepare(kernels, [Row([0] * len(x), 0, [], None)]))
+        return out
+
+    kernels = CpuKernels(name.removeprefix("cpu-"), torch.bfloat16, threads=2)
+    together = product(kernels, x)
+    torch.testing.assert_close(
+        together, product(ReferenceKernels(x.device, torch.float32), x), atol=1e-4, rtol=1e-5
+    )
+    assert torch.equal(together[-1:], product(kernels, x[-1:]))
+    x[0, -1] = torch.inf
+    spoiled = product(kernels, x)
+    assert spoiled[0].isnan().all() and torch.equal(spoiled[1:], together[1:])
 
 
 def test_the_fp8_cache_rounds_as_torch_does_and_saturates(name):

@@ -11,10 +11,11 @@ from graft_common.errors import RefusalError
 from graft_server.models.config import read_config
 from graft_server.sampling.params import SamplingParams
 from graft_server.weights.quantization.hqq import Hqq
+from graft_server.weights.quantization.integer import IntegerRounding
 from graft_server.weights.quantization.rtn import RoundToNearest
 from harness.checkpoints import every_projection, write_adapter, write_model
 from harness.driver import ALL_KERNELS, CPU_KERNELS, Driver, Generation, random_tokens
-from harness.expected import reference_model
+from harness.expected import distributions, reference_model
 from harness.quantized import FIXTURES, dequantized, digest, library_facts, probe, write_twin
 
 NAMES = sorted(folder.parent.name for folder in FIXTURES.glob("*/dequantized.json"))
@@ -253,3 +254,35 @@ def test_other_places_where_quantizers_state_their_format(tmp_path, name, place)
     (tmp_path / "config.json").write_text(json.dumps(config))
     moved, usual = (Driver(each).generate([Generation([5, 6])])[0] for each in (tmp_path, FIXTURES / name))
     assert moved.outputs == usual.outputs
+
+
+@pytest.mark.parametrize("kernels", ALL_KERNELS)
+@pytest.mark.parametrize(("family", "quantize"), [("llama", "q8"), ("granitemoe", "q4"), ("phi", "q4")])
+def test_integer_products_stay_near_peft_on_the_rounded_weights(tiny, tmp_path, kernels, family, quantize):
+    twin = shutil.copytree(tiny(family), tmp_path / "twin")
+    tensors = load_file(twin / "model.safetensors")
+    for name, weight in tensors.items():
+        if weight.dim() > 1 and "router" not in name:
+            rounding = IntegerRounding("q8" if "embed" in name or "lm_head" in name else quantize)
+            rows = rounding.shard(weight.flatten(0, -2), slice(None), slice(None))
+            tensors[name] = rows.dequantize().reshape(weight.shape).contiguous()
+    save_file(tensors, twin / "model.safetensors", {"format": "pt"})
+    adapter, prompt = write_adapter(tmp_path / "adapter", twin, **every_projection(family)), random_tokens(60)
+
+    driver = Driver(tiny(family), kernels, quantize=quantize)
+    handle = driver.install(adapter)
+    (generation,) = driver.generate([Generation(prompt, handle)], new_tokens=1)
+    expected = distributions(reference_model(twin, adapter), prompt)[range(59), prompt[1:]]
+    errors = torch.tensor([output.logprob for output in generation.outputs[:59]]) - expected
+    # Rounding the activations costs this much.
+    assert errors.abs().median() < 0.03
+    if kernels in CPU_KERNELS:
+        batch = [Generation(random_tokens(9, seed=1)), Generation(prompt, handle)]
+        assert driver.generate(batch, new_tokens=1, chunk=7)[1].outputs == generation.outputs
+
+
+@pytest.mark.parametrize(("kind", "error"), [("q8", 0.006), ("q4", 0.087)])
+def test_integer_weights_lose_no_more_than_their_bits_must(kind, error):
+    weights = torch.randn(300, 500, generator=torch.Generator().manual_seed(0))
+    rounded = IntegerRounding(kind).shard(weights, slice(None), slice(None)).dequantize()
+    assert (rounded - weights).norm() / weights.norm() < error

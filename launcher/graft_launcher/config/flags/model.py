@@ -23,6 +23,8 @@ class ExecutionFlags:
         Literal[
             "fp8",
             "fp8-kv",
+            "q8",
+            "q4",
             "eetq",
             "bitsandbytes",
             "bitsandbytes-nf4",

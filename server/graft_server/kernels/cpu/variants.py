@@ -6,9 +6,10 @@ AVX2 = ("avx2", "fma3", "f16c")
 AVX512 = (*AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 # Fastest first, with the features as torch names them.
 REQUIRED_FEATURES = {
-    "avx512bf16": (*AVX512, "avx512_bf16"),
+    "avx512bf16": (*AVX512, "avx512_bf16", "avx512_vnni"),
     "avx512": AVX512,
     "avx2": AVX2,
+    "neondot": ("neon", "dot"),
     "neon": ("neon",),
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from graft_server.kernels.interface import Activation, LoraWeights
-from graft_server.kernels.quantized import Quantized
+from graft_server.kernels.quantized import GROUP_UNIT, INTEGER_KINDS, Quantized
 from graft_server.kernels.reference.adapter import AdapterMasks
 
 
@@ -26,6 +26,9 @@ class DenseWeight:
     def nbytes(self) -> int:
         return self.matrix.nbytes
 
+    def multiply(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.matrix.dtype), self.matrix).float()
+
 
 @dataclass(frozen=True)
 class QuantizedWeight:
@@ -38,12 +41,6 @@ class QuantizedWeight:
     module_id: int
 
     @property
-    def matrix(self) -> Tensor:
-        return torch.cat(
-            [(each if isinstance(each, Tensor) else each.dequantize()).to(self.dtype) for each in self.slices]
-        )
-
-    @property
     def inputs(self) -> int:
         first = self.slices[0]
         return first.shape[1] if isinstance(first, Tensor) else first.inputs
@@ -52,13 +49,30 @@ class QuantizedWeight:
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self.slices)
 
+    def multiply(self, x: Tensor) -> Tensor:
+        def product(matrix: Tensor | Quantized) -> Tensor:
+            values = matrix if isinstance(matrix, Tensor) else matrix.dequantize()
+            if isinstance(matrix, Quantized) and matrix.kind in INTEGER_KINDS:
+                return rounded_inputs(x, matrix) @ values.T
+            return functional.linear(x.to(self.dtype), values.to(self.dtype)).float()
+
+        return torch.cat([product(each) for each in self.slices], dim=1)
+
+
+def rounded_inputs(x: Tensor, matrix: Quantized) -> Tensor:
+    """Each row's inputs in the matrix's groups, as multiples of 1/127 of the group's largest."""
+    order = torch.arange(matrix.columns, device=x.device) if matrix.order is None else matrix.order
+    groups = functional.pad(x, (0, 1))[:, order.clamp(max=matrix.inputs)].view(len(x), -1, GROUP_UNIT)
+    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    rounded = (groups * largest.new_tensor(127).div(largest)).round() * (largest / 127)
+    return rounded.flatten(1)[:, order.argsort()[: matrix.inputs]]
+
 
 ReferenceWeight = DenseWeight | QuantizedWeight
 
 
 def linear_with_lora(x: Tensor, weight: ReferenceWeight, adapter_masks: AdapterMasks) -> Tensor:
-    matrix = weight.matrix
-    y = functional.linear(x.to(matrix.dtype), matrix).float()
+    y = weight.multiply(x)
     if weight.bias is not None:
         y += weight.bias
     for adapter, used in adapter_masks:
@@ -72,8 +86,9 @@ def linear_with_lora(x: Tensor, weight: ReferenceWeight, adapter_masks: AdapterM
 def embed_with_lora(
     ids: Tensor, table: ReferenceWeight, first: int, module_id: int | None, adapter_masks: AdapterMasks
 ) -> Tensor:
-    entries = (ids - first).clamp(0, len(table.matrix) - 1)
-    y = table.matrix[entries].float()
+    entries = (ids - first).clamp(0, table.widths[0] - 1)
+    whole = table.matrix if isinstance(table, DenseWeight) else table.slices[0]
+    y = whole[entries].float() if isinstance(whole, Tensor) else whole.rows(entries).dequantize()
     for adapter, used in adapter_masks:
         for lora in adapter.tensors.loras.get(module_id, ()) if module_id is not None else ():
             if lora:

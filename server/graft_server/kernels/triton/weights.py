@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from graft_common.errors import RefusalError
-from graft_server.kernels.quantized import CODE_VALUES, Quantized
+from graft_server.kernels.quantized import CODE_VALUES, INTEGER_KINDS, Quantized
 from graft_server.kernels.triton.tiles import MAX_EXPERTS
 
 
@@ -65,6 +65,9 @@ def pack(
     dtype: torch.dtype,
     device: torch.device,
 ) -> DeviceWeight:
+    if any(isinstance(each, Quantized) and each.kind in INTEGER_KINDS for each in slices):
+        raise RefusalError("q8 and q4 are for CPUs. On a GPU, use --quantize eetq or bitsandbytes-nf4.")
+
     def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
         present = [each.to(device) for each in tensors if each is not None]
         return torch.cat(present)[None] if present else None

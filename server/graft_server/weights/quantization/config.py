@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from graft_common.errors import RefusalError
 from graft_common.files import read_json
-from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS
+from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS, INTEGER_KINDS
 from graft_server.weights.quantization.bitsandbytes import USUAL_BLOCK, Bitsandbytes
 from graft_server.weights.quantization.cache_scales import CacheFormat, stated_cache_format
 from graft_server.weights.quantization.format import CheckpointFormat, unserved
 from graft_server.weights.quantization.gptq import Awq, Gptq
 from graft_server.weights.quantization.hqq import Hqq
+from graft_server.weights.quantization.integer import IntegerRounding
 from graft_server.weights.quantization.mxfp4 import Mxfp4
 from graft_server.weights.quantization.rtn import RoundToNearest
 from graft_server.weights.quantization.scaled import ScaledFormat
@@ -34,7 +35,9 @@ OWN_CONFIG_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
-QUANTIZERS: dict[str, RoundToNearest | Hqq] = {
+Quantizer: TypeAlias = RoundToNearest | Hqq | IntegerRounding
+QUANTIZERS: dict[str, Quantizer] = {
+    **{kind: IntegerRounding(kind) for kind in INTEGER_KINDS},
     "fp8": RoundToNearest("fp8"),
     "fp8-kv": RoundToNearest("fp8"),
     "eetq": RoundToNearest("int8"),
@@ -55,11 +58,16 @@ class QuantizationConfig:
     name: str = ""
     # The checkpoint's own, or else what is done to it at load.
     format: CheckpointFormat | None = None
-    quantizer: RoundToNearest | Hqq | None = None
+    quantizer: Quantizer | None = None
     fp8_cache: bool = False
     # What the checkpoint's scales for the cache were calibrated for, if its config says.
     cache_format: CacheFormat | None = None
     notices: tuple[str, ...] = ()
+
+    @property
+    def table_quantizer(self) -> Quantizer | None:
+        """For the embedding and the head, which are too sensitive for 4 bits."""
+        return IntegerRounding("q8") if isinstance(self.quantizer, IntegerRounding) else None
 
     def packed_bytes(self, shapes: Mapping[tuple[int, int], int]) -> int:
         """Of so many matrices of each shape; zero if they are not quantized."""

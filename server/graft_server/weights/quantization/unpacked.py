@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from graft_server.kernels.quantized import BITS, GROUP_UNIT, ZERO_TYPES, Quantized, QuantType, pack
+from graft_server.kernels.quantized import (
+    BITS,
+    GROUP_UNIT,
+    INTEGER_KINDS,
+    ZERO_TYPES,
+    Quantized,
+    QuantType,
+    pack,
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,11 @@ def integer_kind(bits: int) -> QuantType:
 
 def run_bytes(kind: QuantType, size: int) -> int:
     """Its codes, its scale and any zero."""
-    return size * BITS[kind] // 8 + 4 + (ZERO_TYPES[kind].itemsize if kind in ZERO_TYPES else 0)
+    return (
+        size * BITS[kind] // 8
+        + (2 if kind in INTEGER_KINDS else 4)
+        + (ZERO_TYPES[kind].itemsize if kind in ZERO_TYPES else 0)
+    )
 
 
 def _run_size(kind: QuantType, counts: Tensor) -> int:
