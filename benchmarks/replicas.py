@@ -26,7 +26,7 @@ def write_tiny_model(folder: Path) -> None:
     """A model's size does not decide where a request goes."""
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
     config = AutoConfig.from_pretrained(MODEL, hidden_size=32, num_hidden_layers=1, **heads)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
 
 

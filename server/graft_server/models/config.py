@@ -1,19 +1,20 @@
 """Reads a model's config through transformers, and refuses what cannot be served."""
 
-import json
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
-from graft_common.errors import RefusalError, first_line
+from graft_common.errors import RefusalError
 from graft_common.files import read_json
-from graft_server.layers.rope import Rope
+from graft_server.layers.rope import Rope, length_regimes
 from graft_server.models.families import FAMILIES
+from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.models.rope_config import read_ropes
+from graft_server.models.transformers_impl.source import find_source, parse_config
+from graft_server.models.transformers_impl.spec import SurveyedSpec, surveyed_spec
+from graft_server.models.transformers_impl.survey import Survey, survey
 from graft_server.pooling.config import EmbeddingConfig, read_embedding_config
 from graft_server.spec.model import ModelSpec
 from graft_server.text.generation_config import read_suppressed_tokens
@@ -38,6 +39,28 @@ class ModelConfig:
     embedding: EmbeddingConfig | None
     quantization: QuantizationConfig
     suppressed_tokens: tuple[int, ...] = ()
+    # None for a native family.
+    survey: Survey | None = None
+    notices: tuple[str, ...] = ()
+
+    @property
+    def model_impl(self) -> str:
+        return "transformers" if self.survey else "native"
+
+    @property
+    def rope_regimes(self) -> tuple[int, bool]:
+        """The longest prompt whose length has no effect, or zero; and whether all longer ones act alike."""
+        if self.survey:
+            return self.survey.context.rope_fixed_until, self.survey.context.rope_has_two_regimes
+        return length_regimes(self.ropes)
+
+    @property
+    def step_bytes(self) -> tuple[int, int]:
+        """For each token of a step, and beside those."""
+        spec = self.spec
+        if isinstance(spec, SurveyedSpec):
+            return spec.step_bytes_per_token, step_fixed_bytes(spec) + spec.extra_fixed_bytes
+        return step_bytes_per_token(spec), step_fixed_bytes(spec)
 
     @property
     def export_options(self) -> ExportOptions:
@@ -45,8 +68,50 @@ class ModelConfig:
         return ExportOptions(spec.task == "generate", spec.vocab_size, spec.max_positions, embedding)
 
 
-def read_config(folder: Path, quantize: str = "") -> ModelConfig:
-    config = _parse(folder)
+def read_config(
+    folder: Path, quantize: str = "", model_impl: str = "auto", trust_remote_code: bool = False
+) -> ModelConfig:
+    file = folder / "config.json"
+    stated = read_json(file)
+    if not isinstance(stated, dict):
+        raise RefusalError(f"{file} cannot be read: it must hold a JSON object.")
+    model_type = stated.get("model_type")
+    is_native = isinstance(model_type, str) and model_type in FAMILIES
+    if model_impl == "native" and not is_native:
+        raise RefusalError(
+            f"The model type {model_type!r} is not served with --model-impl native. Leave that flag out, or "
+            f"serve one of these: {', '.join(FAMILIES)}."
+        )
+    if model_impl == "transformers" or not is_native:
+        return _read_for_transformers(folder, quantize, trust_remote_code)
+    config = parse_config(file, stated)
+    try:
+        return _read_native(folder, config, quantize)
+    except RefusalError as refusal:
+        if model_impl == "native":
+            raise
+        try:
+            fallback = _read_for_transformers(folder, quantize, trust_remote_code)
+        except RefusalError:
+            raise refusal from None
+        notice = f"transformers' code serves this model, since Graft's own does not: {refusal}"
+        return replace(fallback, notices=(notice,))
+
+
+def _read_for_transformers(folder: Path, quantize: str, trust_remote_code: bool) -> ModelConfig:
+    source = find_source(folder, trust_remote_code)
+    quantization = _quantization(folder, source.config, quantize)
+    found = survey(source)
+    spec = surveyed_spec(found)
+    if quantization.fp8_cache and (not found.attention_layers or quantization.cache_format):
+        notice = "The KV cache is not in FP8: on transformers' code that takes paged attention and no scales."
+        quantization = replace(quantization, fp8_cache=False, notices=(*quantization.notices, notice))
+    suppressed = tuple(read_suppressed_tokens(folder, spec.vocab_size) or ())
+    dtype = _dtype(source.config)
+    return ModelConfig(source.config.model_type, spec, dtype, (), None, quantization, suppressed, found)
+
+
+def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
     text = config.get_text_config()
     # Gemma 4's family reads each layer's own config.
     is_heterogeneous = any(getattr(each, "is_heterogeneous", False) for each in (config, text))
@@ -67,22 +132,31 @@ def read_config(folder: Path, quantize: str = "") -> ModelConfig:
                 f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
                 "text or classify tokens."
             )
-    ropes, dtype = _ropes(text, spec), config.dtype or text.dtype
-    stated = (
-        getattr(config, "quantization_config", None)
-        or getattr(text, "quantization_config", None)
-        # Where compressed-tensors wrote it at first.
-        or getattr(config, "compression_config", None)
-    )
+    ropes = _ropes(text, spec)
     return ModelConfig(
         config.model_type,
         replace(spec, max_positions=max([spec.max_positions, *(rope.max_positions for rope in ropes)])),
-        dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32,
+        _dtype(config),
         ropes,
         read_embedding_config(folder) if spec.task == "embed" else None,
-        read_quantization_config(folder, stated, quantize),
+        _quantization(folder, config, quantize),
         tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
     )
+
+
+def _dtype(config: Any) -> torch.dtype:
+    dtype: torch.dtype = config.dtype or config.get_text_config().dtype
+    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def _quantization(folder: Path, config: Any, quantize: str) -> QuantizationConfig:
+    stated = (
+        getattr(config, "quantization_config", None)
+        or getattr(config.get_text_config(), "quantization_config", None)
+        # Where compressed-tensors wrote it at first.
+        or getattr(config, "compression_config", None)
+    )
+    return read_quantization_config(folder, stated, quantize)
 
 
 def _ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
@@ -93,19 +167,3 @@ def _ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
             f"{config.model_type} has learned positions, and no RoPE to scale. Unset ROPE_SCALING."
         )
     return ()
-
-
-def _parse(folder: Path) -> Any:
-    file = folder / "config.json"
-    stated, config = read_json(file), None
-    try:
-        if (model_type := stated.get("model_type")) in FAMILIES:
-            # transformers reads only a file, and only one without a byte-order mark.
-            with tempfile.TemporaryDirectory() as clean:
-                Path(clean, file.name).write_text(json.dumps(stated))
-                config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
-    except Exception as error:  # transformers' validators raise classes of their own.
-        raise RefusalError(f"{file} cannot be read: {first_line(error)}") from error
-    if config is None:
-        raise RefusalError(f"The model type {model_type!r} is not served. These are: {', '.join(FAMILIES)}.")
-    return config

@@ -148,6 +148,9 @@ class Decoder:
         for state in self._recurrent_states:
             state[target] = state[source]
 
+    def drop_state(self, slot: int) -> None:
+        """Slots have a fixed size, and a row at position zero starts one anew."""
+
     def hidden_states(self, start: int, end: int) -> Tensor:
         # The last norm carries the logits' scale.
         return self._states[start:end] / self.spec.logit_scale

@@ -71,6 +71,9 @@ class Encoder:
     def copy_state(self, source: int, target: int) -> None:
         raise ValueError("an encoder keeps no state")
 
+    def drop_state(self, slot: int) -> None:
+        """It keeps none."""
+
     def hidden_states(self, start: int, end: int) -> Tensor:
         return self._states[start:end]
 

@@ -1,14 +1,28 @@
 """Builds the model that a config describes."""
 
+from pathlib import Path
+
+import torch
+
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
 from graft_server.models.encoder import Encoder
 from graft_server.models.interface import Model
+from graft_server.models.transformers_impl.files import ConvertedFiles
+from graft_server.models.transformers_impl.model import TransformersModel
+from graft_server.weights.checkpoint import Checkpoint
 
 
-def new_model(config: ModelConfig, parallel: ParallelState) -> Model:
+def open_checkpoint(folder: Path, config: ModelConfig) -> Checkpoint:
+    files = ConvertedFiles(folder, config.survey.anatomy) if config.survey else None
+    return Checkpoint(folder, config.quantization, files)
+
+
+def new_model(config: ModelConfig, parallel: ParallelState, dtype: torch.dtype = torch.float32) -> Model:
     """Its layout only: it has no weights until it is loaded."""
+    if config.survey:
+        return TransformersModel(config.spec, config.survey, parallel, dtype)
     if config.spec.task == "generate":
         return Decoder(config.spec, config.ropes, parallel)
     return Encoder(config.spec, parallel)

@@ -38,5 +38,8 @@ class Model(Protocol):
     def copy_state(self, source: int, target: int) -> None:
         """From one state slot to another, in every recurrent layer."""
 
+    def drop_state(self, slot: int) -> None:
+        """Its request has ended, so what the slot holds may be freed."""
+
     def hidden_states(self, start: int, end: int) -> Tensor:
         """As transformers' `last_hidden_state`, for tokens of the last pass. The next may overwrite them."""

@@ -24,7 +24,6 @@ from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import read_traits
 from graft_server.models.config import read_config
-from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.platforms.device import device_name, free_memory, select_device, use_device
 from graft_server.service.messages import (
     TASKS,
@@ -68,7 +67,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         return self._loaded
 
     def Describe(self, request: pb.DescribeRequest, context: object) -> pb.Description:
-        device, config = self._device, read_config(Path(request.model_folder), request.quantize)
+        device, folder = self._device, Path(request.model_folder)
+        config = read_config(folder, request.quantize, request.model_impl, request.trust_remote_code)
         spec, quantization = config.spec, config.quantization
         return pb.Description(
             version=version("graft"),
@@ -77,6 +77,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             free_memory_bytes=free_memory(device),
             task=TASKS[spec.task],
             model_type=config.model_type,
+            model_impl=config.model_impl,
             dtype=dtype_name(config.dtype),
             parameters=spec.parameters,
             quantization=quantization.name,
@@ -93,8 +94,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             state_layers=list(spec.state_sizes),
             max_positions=spec.max_positions,
             block_size=BLOCK_SIZE,
-            step_bytes_per_token=step_bytes_per_token(spec),
-            step_fixed_bytes=step_fixed_bytes(spec),
+            step_bytes_per_token=config.step_bytes[0],
+            step_fixed_bytes=config.step_bytes[1],
             adapter_parameters=spec.adapter_parameters,
             layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
             // spec.num_layers,
@@ -106,7 +107,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
     def ExportTokenizer(self, request: pb.ExportTokenizerRequest, context: object) -> pb.ExportTokenizerReply:
         override = Path(request.tokenizer_config_path) if request.tokenizer_config_path else None
         folder = Path(request.model_folder)
-        options = read_config(folder).export_options
+        options = read_config(folder, "", request.model_impl, request.trust_remote_code).export_options
         export_tokenizer(folder, Path(request.output_folder), options, override, request.trust_remote_code)
         return pb.ExportTokenizerReply()
 
@@ -188,7 +189,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             labels=shard.spec.labels,
             epoch=self._epoch,
             cache_groups=write_cache_groups(shard.cache_groups),
-            copies_states=True,
+            copies_states=shard.copies_states,
         )
 
 

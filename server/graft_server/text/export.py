@@ -16,6 +16,7 @@ from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, tem
 from graft_server.text.generation_config import read_stop_ids, token_ids
 from graft_server.text.options import ExportOptions
 from graft_server.text.special_tokens import SpecialTokens, read_special_tokens, set_special_tokens
+from graft_server.text.tiktoken_conversion import from_tiktoken
 
 # Each makes transformers read a special token's name in a prompt as plain text.
 UNSERVED_SETTINGS = ("split_special_tokens", "sanitize_control_tokens")
@@ -77,8 +78,8 @@ def _load(folder: Path, options: ExportOptions, trust_remote_code: bool) -> Any:
         stage_tokenizer(folder, Path(staged))
         try:
             tokenizer: Any = AutoTokenizer.from_pretrained(staged, trust_remote_code=trust_remote_code)
-            # Only fast tokenizers have it.
-            tokenizer.backend_tokenizer.get_vocab_size()
+            if not hasattr(tokenizer, "backend_tokenizer"):
+                tokenizer = from_tiktoken(tokenizer)
         except Exception as error:  # Each tokenizer format fails in its own way.
             cause = first_line(error).replace(staged, str(folder))
             raise RefusalError(

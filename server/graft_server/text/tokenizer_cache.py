@@ -91,12 +91,17 @@ class TokenizerCache:
             for key in config
             if key not in irrelevant and not key.endswith(("_file", "_files"))
         }
-        files = {CONFIG: json.dumps(kept, sort_keys=True).encode()}
+        files = {}
         for source in [folder] if has_vocabulary else sources:
             for name in (*VOCABULARIES, *COMPANIONS):
                 if (source / name).exists() and not is_spare(source / name):
                     files[name] = clean_bytes(source / name)
-        return files
+        if not files.keys() & set(VOCABULARIES):
+            # Only the model's own code reads its vocabulary, and that never runs for an adapter.
+            files["tokenizer.json"] = self.base.file.read_bytes()
+            kept |= {"tokenizer_class": "TokenizersBackend"}
+            kept.pop("auto_map", None)
+        return {CONFIG: json.dumps(kept, sort_keys=True).encode()} | files
 
     def _build(self, files: dict[str, bytes], options: ExportOptions) -> ExportedTokenizer:
         work = Path(tempfile.mkdtemp(dir=self._work_folder))

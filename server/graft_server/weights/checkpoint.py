@@ -14,8 +14,10 @@ from graft_server.weights.quantization.format import StoredMatrix
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, quantization: QuantizationConfig) -> None:
-        self.files = TensorFiles(folder)
+    def __init__(
+        self, folder: Path, quantization: QuantizationConfig, files: TensorFiles | None = None
+    ) -> None:
+        self.files = files or TensorFiles(folder)
         self.quantization = quantization
 
     def has(self, part: WeightSlice) -> bool:

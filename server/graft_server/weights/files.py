@@ -28,7 +28,7 @@ MAX_BYTES_A_HANDLE = 128 * 2**20
 class TensorFiles:
     """Tensors are mapped from their files, so loading holds no second copy. Each is accounted for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, modernize_names: bool = True) -> None:
         for index in INDEXES.values():
             refuse_lfs_pointer(folder / index)
         try:
@@ -42,7 +42,10 @@ class TensorFiles:
         for name in names:
             refuse_lfs_pointer(folder / name)
             listing = self._safetensors.listing if name.endswith(".safetensors") else _pickled
-            readers = {_modern_name(key): reader for key, reader in listing(folder / name)}
+            readers = {
+                _modern_name(key) if modernize_names else key: reader
+                for key, reader in listing(folder / name)
+            }
             for key in sorted(readers.keys() & self._readers.keys()):
                 if not _same(readers[key](), self._readers[key]()):
                     raise RefusalError(

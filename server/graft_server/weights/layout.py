@@ -93,6 +93,12 @@ class ModelLayout:
     num_modules: int = EMBEDDING_MODULE_ID + 1
     # Sites whose weights another stage of the pipeline has.
     other_stage_modules: set[int] = field(default_factory=set)
+    # Where transformers' code would not see a change as it does under PEFT: any change to the first, and
+    # any but LoRA on the module to the second.
+    fixed_modules: set[int] = field(default_factory=set)
+    fixed_weights: set[int] = field(default_factory=set)
+    # Not if earlier tokens pass through the projections again, when the adapter is already on.
+    serves_alora: bool = True
 
     def add(self, *slices: WeightSlice, biased: bool = False) -> Projection:
         projection = Projection(self._new_module_id(), slices, biased)

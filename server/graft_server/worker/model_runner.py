@@ -19,7 +19,15 @@ from graft_server.worker.tasks import LogitsRequest, Task, TaskDefaults, new_tas
 
 
 class ModelRunner:
-    def __init__(self, model: Model, kernels: Kernels, watermark: Watermark, defaults: TaskDefaults) -> None:
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        watermark: Watermark,
+        defaults: TaskDefaults,
+        may_overlap: bool = True,
+    ) -> None:
+        self._is_async = kernels.is_async and may_overlap
         self._model = model
         self._kernels = kernels
         self._sampler = Sampler(kernels, watermark)
@@ -37,6 +45,8 @@ class ModelRunner:
         self._on_host[handle] = adapter
 
     def reset(self) -> None:
+        for task in self._tasks.values():
+            self._model.drop_state(task.request.state_slot)
         self._tasks.clear()
         self._installed.clear()
         self._awaiting_tokens = []
@@ -60,6 +70,7 @@ class ModelRunner:
             if task := self._tasks.pop(dropped, None):
                 # It may linger in `_awaiting_tokens`, and the next adapter may need this one's memory.
                 task.request.adapter = None
+                self._model.drop_state(task.request.state_slot)
         for handle in step.evicted_adapters:
             self._on_host.pop(handle, None)
         for handle in (*step.evicted_adapters, *step.offloaded_adapters):
@@ -94,7 +105,7 @@ class ModelRunner:
         else:
             # The router times steps, and blames crashes, by their replies: one must not come early.
             started.expect([], download(torch.empty(0, device=self._kernels.device)))
-        if not self._kernels.is_async:
+        if not self._is_async:
             self._learn_tokens()
         return started
 

@@ -16,15 +16,14 @@ from graft_server.distributed.parallel_state import ParallelState, Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.binder import Binder
-from graft_server.layers.rope import length_regimes
 from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
-from graft_server.models.factory import new_model
+from graft_server.models.factory import new_model, open_checkpoint
+from graft_server.models.transformers_impl.model import TransformersModel
 from graft_server.platforms.device import thread_count, use_device
 from graft_server.pooling.pooler import Pooler, load_pooler
 from graft_server.sampling.params import Watermark
 from graft_server.text.tokenizer_cache import TokenizerCache
-from graft_server.weights.checkpoint import Checkpoint
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, Step, StepRow
@@ -47,7 +46,7 @@ class Shard:
         ranks_on_node: int = 1,
     ) -> None:
         """The first rank gets the folder of the exported tokenizer."""
-        config = read_config(folder, plan.quantize)
+        config = read_config(folder, plan.quantize, plan.model_impl, plan.trust_remote_code)
         self._tokenizers = (
             TokenizerCache(folder, tokenizer_folder, config.export_options) if tokenizer_folder else None
         )
@@ -62,30 +61,46 @@ class Shard:
         # The native kernels have their own threads, and two spinning pools ruin each other.
         torch.set_num_threads(1 if choice.kernels.name.startswith("cpu") else self.threads)
 
-        checkpoint = Checkpoint(folder, config.quantization)
+        checkpoint = open_checkpoint(folder, config)
         config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config
-        self.rope_fixed_until, self.rope_has_two_regimes = length_regimes(config.ropes)
-        self.plan = replace(plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name)
-        self.notices = [*choice.notices, *config.quantization.notices]
-        self.is_async = choice.kernels.is_async
+        self.rope_fixed_until, self.rope_has_two_regimes = config.rope_regimes
+        self.plan = replace(
+            plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name, model_impl=config.model_impl
+        )
+        self.notices = [*choice.notices, *config.notices, *config.quantization.notices]
+        # transformers' code takes token ids from the host, so a step must wait for the one before.
+        self.is_async = choice.kernels.is_async and not config.survey
+        self.copies_states = not config.survey
         self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
 
         self.kernels = choice.kernels
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens, plan.state_slots)
-        self.model = model = new_model(config, parallel)
+        self.model = model = new_model(config, parallel, choice.dtype)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         model.load(binder, plan.max_total_tokens, plan.kv_blocks)
         checkpoint.require_all_read(harmless="|".join([self.spec.names.unused, *model.other_stage_tensors()]))
         self.cache_groups = model.cache_groups
+        if isinstance(model, TransformersModel):
+            self.notices += model.notices
+        self._plan_caches(plan.kv_blocks)
         self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
         defaults = TaskDefaults(self._pooler(folder), config.suppressed_tokens)
-        self.runner = ModelRunner(model, choice.kernels, watermark, defaults)
+        self.runner = ModelRunner(model, choice.kernels, watermark, defaults, self.is_async)
         parallel.connect(rendezvous or Rendezvous(), device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()
+
+    def _plan_caches(self, kv_blocks: int) -> None:
+        """Where each request keeps transformers' own cache, the launcher may have planned otherwise."""
+        slots = self.plan.state_slots
+        if isinstance(self.model, TransformersModel) and not self.model.is_paged:
+            kv_blocks = self.model.usable_blocks(kv_blocks)
+            # A slot takes no memory beyond its request's tokens then, and each request has a block.
+            slots = slots if slots and self.spec.state_sizes else max(1, kv_blocks)
+        self.plan = replace(self.plan, kv_blocks=kv_blocks, state_slots=slots)
 
     def _pooler(self, folder: Path) -> Pooler | None:
         if not self._config.embedding:
@@ -111,7 +126,7 @@ class Shard:
         """Before the warm-up, on the back ends that run on GPUs."""
         for cache in self._caches:
             self.kernels.resize_cache(cache, kv_blocks * len(self.cache_groups))
-        self.plan = replace(self.plan, kv_blocks=kv_blocks)
+        self._plan_caches(kv_blocks)
 
     def capture_graphs(self) -> None:
         if self.plan.graph_rows:
@@ -121,6 +136,11 @@ class Shard:
 
     def warm_up(self) -> None:
         """Profiles the limits, then takes short prompts through every kernel and collective, and a graph."""
+        if self._config.survey and self.plan.kv_blocks * BLOCK_SIZE < self.plan.max_total_tokens:
+            raise RefusalError(
+                f"transformers' own cache has room for {self.plan.kv_blocks * BLOCK_SIZE} tokens only. "
+                "Lower --max-total-tokens, or raise --max-batch-total-tokens."
+            )
         self.profile_run()
         self.capture_graphs()
         longest = min(BLOCK_SIZE, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size)

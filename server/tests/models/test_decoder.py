@@ -128,7 +128,7 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "mamba"}, {}, "'mamba' is not served. These are: llama, mistral"),
+        ({"model_type": "unheard_of"}, {}, "'unheard_of' is not served: transformers .* does not know"),
         (
             {"architectures": ["LlamaForSequenceClassification"]},
             {},

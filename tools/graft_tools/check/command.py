@@ -40,6 +40,9 @@ def check(
     huggingface_hub_cache: Annotated[
         Path | None, typer.Option(envvar="HUGGINGFACE_HUB_CACHE", help="Where Hub models are kept.")
     ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python code in the base model's folder.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", "--json-output", help="Print JSON.")] = False,
 ) -> None:
     """Say whether adapters will load, what they change, and whether LoRAX served them differently.
@@ -51,14 +54,14 @@ def check(
     hub_cache = hub_cache_folder(huggingface_hub_cache)
     try:
         model = open_model(
-            ModelName.parse(model_id, revision, "hub"), hub_cache, server_token(), with_code=False
+            ModelName.parse(model_id, revision, "hub"), hub_cache, server_token(), with_code=trust_remote_code
         )
         from graft_tools.check.trial import Trial
 
         with tempfile.TemporaryDirectory(prefix="graft-check-") as scratch:
             sources = Sources(AdapterCache(Path(scratch)), SourceSettings(hub_cache=hub_cache))
             located = [(adapter_source or _likely_source(each), each) for each in adapters]
-            verdicts = asyncio.run(_judge_all(located, sources, Trial(model)))
+            verdicts = asyncio.run(_judge_all(located, sources, Trial(model, trust_remote_code)))
     except (LaunchError, RefusalError, OSError) as error:
         logger.error("%s", error)
         raise typer.Exit(NOT_CHECKED) from None

@@ -7,14 +7,18 @@ from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChang
 from graft_server.adapters.peft.config import LoraConfig
 
 
+def _layer_numbers(names: Iterable[str]) -> set[str]:
+    return {found[1] for name in names if (found := re.search(r"\.(\d+)\.", name))}
+
+
 def describe_changes(config: LoraConfig, changes: AdapterChanges, base: BaseModel) -> list[str]:
     phrases = []
     if adapted := low_rank_changes(changes):
         ranks = sorted(map(rank_of, adapted.values()))
         rank = f"{ranks[0]}" if ranks[0] == ranks[-1] else f"{ranks[0]} to {ranks[-1]}"
         kind = "DoRA" if config.dora else "rsLoRA" if config.rank_stabilized else "LoRA"
-        layers = {found[1] for name in adapted if (found := re.search(r"\.(\d+)\.", name))}
-        where = f" in {len(layers)} of {base.spec.num_layers} layers" if layers else ""
+        layers, all_layers = _layer_numbers(adapted), _layer_numbers(base.layout.placements)
+        where = f" in {len(layers)} of {len(all_layers)} layers" if layers else ""
         phrases.append(f"{kind} of rank {rank} on {short_names(adapted)}{where}")
     if replaced := replaced_modules(changes):
         phrases.append(f"replaces {short_names(replaced)}")

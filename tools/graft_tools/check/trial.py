@@ -17,7 +17,7 @@ from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
-from graft_server.models.factory import new_model
+from graft_server.models.factory import new_model, open_checkpoint
 from graft_server.spec.model import ModelSpec
 from graft_server.text.export import export_tokenizer
 from graft_server.text.tokenizer_cache import TokenizerCache
@@ -44,14 +44,14 @@ class AbsentCheckpoint(Checkpoint):
 
 
 class Trial:
-    def __init__(self, model: ModelFiles) -> None:
+    def __init__(self, model: ModelFiles, trust_remote_code: bool = False) -> None:
         self._model = model
-        self._config = read_config(model.folder)
+        self._config = read_config(model.folder, trust_remote_code=trust_remote_code)
         self._kernels = choose_kernels("auto", torch.device("cpu"), self._config.dtype, 1).kernels
         self._without_weights = self._base(self._config.spec, AbsentCheckpoint())
         self._exports = tempfile.TemporaryDirectory()
         exports, purpose = Path(self._exports.name), self._config.export_options
-        export_tokenizer(model.folder, exports, purpose)
+        export_tokenizer(model.folder, exports, purpose, trust_remote_code=trust_remote_code)
         self._tokenizers = TokenizerCache(model.folder, exports, purpose)
 
     def judge(self, adapter_id: str, adapter: CachedAdapter) -> Verdict:
@@ -90,7 +90,7 @@ class Trial:
     def _with_weights(self) -> BaseModel:
         self._model.fetch_weights()
         try:
-            checkpoint = Checkpoint(self._model.folder, self._config.quantization)
+            checkpoint = open_checkpoint(self._model.folder, self._config)
             return self._base(resolve_weight_tying(self._config.spec, checkpoint), checkpoint)
         except RefusalError as error:  # No fault of the adapter's.
             raise LaunchError(str(error)) from None

@@ -45,6 +45,7 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
             parameter, change = _read_matrix(name, module, config, layout)
             changes.matrices[parameter] = change
     _refuse_zero_scale(changes, config)
+    _refuse_fixed_modules(changes, config, base)
     changes.invocation_tokens = _invocation(config, changes, base)
     changes.warnings = _check_complete(changes, config, layout) + _remarks(config, base)
     return config, changes
@@ -92,6 +93,24 @@ def _refuse_zero_scale(changes: AdapterChanges, config: LoraConfig) -> None:
         )
 
 
+def _refuse_fixed_modules(changes: AdapterChanges, config: LoraConfig, base: BaseModel) -> None:
+    layout, names = base.layout, base.spec.names
+    tables = [(names.embedding, layout.embedding, changes.embedding), (names.head, layout.head, changes.head)]
+    refused = [
+        name for name, table, change in tables if change and table and table.module_id in layout.fixed_modules
+    ]
+    for parameter, change in changes.matrices.items():
+        module_id = layout.placements[parameter][0].projection.module_id
+        changes_weight = change.tensors.keys() & {"weight", "bias"} or config.targets_parameter(parameter)
+        if module_id in layout.fixed_modules or (changes_weight and module_id in layout.fixed_weights):
+            refused.append(parameter.removesuffix(".weight"))
+    if refused:
+        raise RefusalError(
+            f"The adapter changes {refused[0]}, which this model's code uses in a way that an adapter for "
+            "each request cannot follow. Train it without that module, or merge it into the model."
+        )
+
+
 def _invocation(config: LoraConfig, changes: AdapterChanges, base: BaseModel) -> list[int]:
     if not config.invocation_tokens:
         return []
@@ -101,6 +120,11 @@ def _invocation(config: LoraConfig, changes: AdapterChanges, base: BaseModel) ->
         raise RefusalError(
             "Activated LoRA on kv_b_proj is not served, since the cache holds that projection's input. "
             "Train it without."
+        )
+    if not base.layout.serves_alora:
+        raise RefusalError(
+            "Activated LoRA (alora_invocation_tokens) is not served on this model, whose code passes earlier "
+            "tokens through its projections again. Train a plain LoRA."
         )
     if not all(0 <= token < base.spec.vocab_size for token in config.invocation_tokens):
         raise RefusalError(

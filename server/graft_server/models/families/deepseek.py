@@ -28,7 +28,7 @@ def deepseek_v3(config: Any) -> ModelSpec:
         config.qk_rope_head_dim,
         config.v_head_dim,
     )
-    scale = yarn_apply_mscale(  # type: ignore[no-untyped-call]
+    scale = yarn_apply_mscale(
         config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     )
     return replace(

@@ -1,0 +1,1 @@
+"""Serves any decoder through transformers' own modelling code, on Graft's linear layers."""
