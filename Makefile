@@ -34,7 +34,7 @@ FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,rele
 	integration-tests/models/test_long_context.py integration-tests/project/test_doc_links.py
 
 .PHONY: install run test test-fast test-docker test-install test-nodes test-targets test-gpu soak
-.PHONY: bench bench-gpu lint lint-python lint-rust format proto docs lock tools
+.PHONY: bench families bench-gpu lint lint-python lint-rust format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -70,6 +70,10 @@ test-install: install
 bench: install
 	$(BIN)/python -m benchmarks.serving graft build/bench/Graft.json --sweeps
 	$(BIN)/python -m benchmarks.plots build/bench
+
+# To go on after an interruption: make families FAMILIES_FLAGS=--resume
+families: install
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.families --table docs/reference/families.md $(FAMILIES_FLAGS)
 
 test-targets: install
 	COMPILE_TURNS=1 $(BIN)/python -m pytest -s server/tests/gpu/test_portability.py -k compile

@@ -1,0 +1,1 @@
+"""Compares every causal family in transformers with PEFT, on tiny models."""
