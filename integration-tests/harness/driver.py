@@ -62,7 +62,7 @@ class Driver:
         device="cpu",
         **options,
     ):
-        heads = read_config(model).spec.num_heads
+        heads = read_config(model, trust_remote_code=options.get("trust_remote_code", False)).spec.num_heads
         bounds = tuple(heads * each // shards for each in range(shards + 1))
         limits = {"max_step_tokens": 2048, "max_total_tokens": 2048, "state_slots": 32}
         plan = Plan(str(model), "", dtype, kernels, bounds, blocks, **limits | options)
