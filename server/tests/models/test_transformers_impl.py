@@ -4,11 +4,13 @@ import functools
 import gc
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from benchmarks.families import tiny_model
 from benchmarks.families.verdict import judge
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
@@ -253,3 +255,13 @@ def test_no_kernel_is_fetched_from_the_hub(tmp_path, monkeypatch):
     monkeypatch.setattr("kernels.get_kernel", lambda name, **_: asked.append(name))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_neo"}))
     assert (read_config(tmp_path).model_impl, asked) == ("transformers", [])
+
+
+def test_rounding_activations_to_integers_does_not_rule_paged_attention_out():
+    # A tiny model has too few activations for any to round the other way.
+    model = Path(
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
+        )
+    )
+    assert Driver(model, model_impl="transformers", quantize="q8").shard.model.way == "paged"

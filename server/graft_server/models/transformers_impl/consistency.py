@@ -16,6 +16,8 @@ from graft_server.kernels.interface import (
 )
 from graft_server.models.transformers_impl.executor import Executor, LoadedNetwork
 from graft_server.weights.layout import Projection
+from graft_server.weights.quantization.config import QuantizationConfig
+from graft_server.weights.quantization.integer import IntegerRounding
 
 # A prompt's chunks, and then tokens one at a time.
 CHUNKS, DECODES = (11, 3, 5), 3
@@ -23,13 +25,20 @@ TOKENS = sum(CHUNKS) + DECODES
 # Of each group, for the two sequences.
 BLOCKS = 2 * math.ceil(TOKENS / BLOCK_SIZE)
 STEP_TOKENS = 2 * max(CHUNKS)
-# Of a token's hidden state, relative to its length. With 16 bits, rounding alone makes about a percent.
-FLOAT32_TOLERANCE, HALF_TOLERANCE = 2e-4, 0.05
+# Of a token's hidden state, relative to its length. Rounding alone makes about 1% if activations are rounded
+# to 16 bits, and 3% if to 8.
+FLOAT32_TOLERANCE, HALF_TOLERANCE, INT8_TOLERANCE = 2e-4, 0.05, 0.1
+
+
+def tolerance(dtype: torch.dtype, quantization: QuantizationConfig) -> float:
+    if isinstance(quantization.quantizer, IntegerRounding):
+        return INT8_TOLERANCE
+    return FLOAT32_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
 
 
 class ConsistencyCheck:
     def __init__(
-        self, network: LoadedNetwork, vocab_size: int, dtype: torch.dtype, neighbour_adapter: Adapter
+        self, network: LoadedNetwork, vocab_size: int, tolerance: float, neighbour_adapter: Adapter
     ) -> None:
         # Special tokens are mostly at a vocabulary's two ends.
         draw = torch.Generator().manual_seed(0)
@@ -37,7 +46,7 @@ class ConsistencyCheck:
             vocab_size // 8, vocab_size // 2, (2, TOKENS), generator=draw
         ).tolist()
         self._adapter = neighbour_adapter
-        self._tolerance = FLOAT32_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE
+        self._tolerance = tolerance
         whole: ForwardBatch[Adapter] = ForwardBatch()
         whole.add_row(self._tokens, 0, prompt_len=sum(CHUNKS))
         self.expected = network.run(whole).states

@@ -148,7 +148,8 @@ class TransformersModel:
         adapter = consistency.probe_adapter(
             binder.kernels, [self._projections[each] for each in self._anatomy.linears.values()]
         )
-        check = consistency.ConsistencyCheck(network, self.spec.vocab_size, self._dtype, adapter)
+        tolerance = consistency.tolerance(self._dtype, binder.checkpoint.quantization)
+        check = consistency.ConsistencyCheck(network, self.spec.vocab_size, tolerance, adapter)
         if not torch.isfinite(check.expected).all():
             raise RefusalError("The model's output is not finite. Check its weights, or use a wider --dtype.")
         if layers:
