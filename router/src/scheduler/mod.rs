@@ -47,7 +47,7 @@ pub struct Config {
     pub rope: RopeRegimes,
     pub prefix_caching: bool,
     pub speculation: Speculation,
-    /// The longest that a step should take while streams wait for it.
+    /// The longest that a step should take while streams wait for it, if it is not the default.
     pub max_token_gap: Option<Duration>,
 }
 
@@ -134,7 +134,7 @@ pub struct Scheduler {
     pending_rows: Vec<Row>,
     /// The most tokens that the next step may take.
     budget: usize,
-    prefill_budget: Option<PrefillBudget>,
+    prefill_budget: PrefillBudget,
     in_flight: VecDeque<SentStep>,
 }
 
@@ -154,7 +154,7 @@ impl Scheduler {
             pending_step: Step::default(),
             pending_rows: Vec::new(),
             budget: config.max_step_tokens,
-            prefill_budget: config.max_token_gap.map(PrefillBudget::new),
+            prefill_budget: PrefillBudget::new(config.max_token_gap),
             in_flight: VecDeque::new(),
         }
     }
@@ -257,10 +257,9 @@ impl Scheduler {
         } else {
             self.add_decode_rows(0, RequestId::MAX);
             decode_tokens = self.pending_step.tokens.len();
-            if let Some(prefill_budget) = &self.prefill_budget
-                && self.running.values().any(Sequence::is_decoding)
-            {
-                self.budget = self.budget.min(decode_tokens.saturating_add(prefill_budget.prompt_tokens));
+            if self.running.values().any(Sequence::is_decoding) {
+                self.budget =
+                    self.budget.min(decode_tokens.saturating_add(self.prefill_budget.prompt_tokens));
             }
             let partial_prefills = self.partial_prefills();
             self.admit_short_prompts();

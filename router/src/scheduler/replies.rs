@@ -22,8 +22,8 @@ impl Scheduler {
                 && reply.outputs.len() == outputs,
             "a shard's reply to step {number} does not match its rows"
         );
-        if let Some(prefill_budget) = &mut self.prefill_budget {
-            prefill_budget.observe(prompt_tokens, took);
+        if !rows.is_empty() {
+            self.prefill_budget.observe(prompt_tokens, took);
         }
 
         let mut events = Vec::with_capacity(rows.len());

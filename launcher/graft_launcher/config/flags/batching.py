@@ -39,7 +39,8 @@ class BatchingFlags:
         float | None,
         memory(
             "The target for inter-token latency, in seconds. While requests are decoding, a step takes "
-            "only the prefill tokens that fit into this time.",
+            "only the prefill tokens that fit into this time. Default: 0.2, or four usual steps if that "
+            "is longer.",
             min=0.001,
         ),
     ] = None
