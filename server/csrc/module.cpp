@@ -10,6 +10,7 @@
 
 #include <cmath>
 
+#include "matmul/integer_panel.h"
 #include "ops/attention.h"
 #include "ops/embedding.h"
 #include "ops/linear.h"
@@ -62,15 +63,18 @@ struct QuantizedSource {
   Table<float> scales;
   // Floats come as their bytes.
   std::optional<Table<uint8_t>> zeros;
+  std::optional<Table<float>> mins;
+  std::optional<Table<int8_t>> multipliers;
   int inputs;
   std::shared_ptr<Quantization> quantization = std::make_shared<Quantization>();
 
   QuantizedSource(QuantType code, Table<uint8_t> codes, Table<float> scales,
-                  std::optional<Table<uint8_t>> zeros, int inputs, std::vector<int> order,
+                  std::optional<Table<uint8_t>> zeros, std::optional<Table<float>> mins,
+                  std::optional<Table<int8_t>> multipliers, int inputs, std::vector<int> order,
                   const Numbers& values)
-      : codes(codes), scales(scales), zeros(zeros), inputs(inputs) {
+      : codes(codes), scales(scales), zeros(zeros), mins(mins), multipliers(multipliers), inputs(inputs) {
     quantization->code = code;
-    const int columns = codes.shape(1) * 8 / quantization->bits(), groups = scales.shape(1);
+    const int columns = codes.shape(1) * 8 / quantization->source_bits(), groups = scales.shape(1);
     require(groups > 0 && columns % (32 * groups) == 0 && scales.shape(0) == codes.shape(0) &&
                 (zeros ? zeros->size() : 0) == scales.size() * quantization->zero_bytes(),
             "the scales and zeros do not fit the codes");
@@ -81,7 +85,13 @@ struct QuantizedSource {
     quantization->groups = groups, quantization->group = columns / groups,
     quantization->order = std::move(order);
     require(!quantization->is_integer() || quantization->group == Quantization::kIntegerGroup,
-            "q8 and q4 have groups of 32");
+            "integer products have groups of 32");
+    require((mins ? mins->size() : 0) == scales.size() * quantization->has_mins() &&
+                (multipliers ? multipliers->size() : 0) == 2 * scales.size() * quantization->has_blocks(),
+            "the minimums and multipliers do not fit the scales");
+    if (quantization->has_blocks()) {
+      find_blocks(*quantization, scales.data(), mins ? mins->data() : nullptr, scales.shape(0));
+    }
     if (code != QuantType::table && code != QuantType::rough_table) return;
     require(values.size() == 16, "a table has sixteen values");
     uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
@@ -100,7 +110,9 @@ Source source_of(const QuantizedSource& quantized) {
           quantized.inputs,
           quantized.quantization,
           quantized.scales.data(),
-          quantized.zeros ? quantized.zeros->data() : nullptr};
+          quantized.zeros ? quantized.zeros->data() : nullptr,
+          quantized.mins ? quantized.mins->data() : nullptr,
+          quantized.multipliers ? quantized.multipliers->data() : nullptr};
 }
 
 std::optional<View> view_of(const std::optional<Buffer>& buffer) {
@@ -198,10 +210,14 @@ void bind_data(nb::module_& module) {
       .value("hqq3", QuantType::hqq3)
       .value("hqq2", QuantType::hqq2)
       .value("q8", QuantType::q8)
-      .value("q4", QuantType::q4);
+      .value("q4", QuantType::q4)
+      .value("q4k", QuantType::q4k)
+      .value("q5k", QuantType::q5k)
+      .value("q6k", QuantType::q6k);
   nb::class_<QuantizedSource>(module, "QuantizedSource")
-      .def(nb::init<QuantType, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>, int,
-                    std::vector<int>, Numbers>());
+      .def(nb::init<QuantType, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>,
+                    std::optional<Table<float>>, std::optional<Table<int8_t>>, int, std::vector<int>,
+                    Numbers>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)

@@ -35,6 +35,9 @@ struct Source {
   std::shared_ptr<const Quantization> quantization = {};
   const float* scales = nullptr;
   const void* zeros = nullptr;
+  // Of the K kinds: [outputs, groups], and [outputs, groups, 2].
+  const float* mins = nullptr;
+  const int8_t* multipliers = nullptr;
 };
 
 // Panels of 64 outputs, the last one cut to whole strips. A panel is [input][output], or for
@@ -58,7 +61,7 @@ struct Matrix {
   int panel_outputs(int index) const { return std::min(kPanel, outputs - index * kPanel); }
   int panel_width(int index) const { return round_up(panel_outputs(index), kStrip); }
   size_t panel_bytes(int index) const { return panel_width(index) * output_bytes(); }
-  // Of the quantized kinds, only for q8 in the order of its inputs.
+  // Of the quantized kinds, only for the integer ones in the order of their inputs.
   void read_row(int output, float* to) const;
 };
 

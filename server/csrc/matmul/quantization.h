@@ -9,8 +9,8 @@
 namespace graft::GRAFT_VARIANT {
 
 // A table's four bits choose among sixteen values. HQQ's codes are integers whose zeros are floats.
-// The last two are multiplied as integers, and have no codec.
-enum class QuantType { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2, q8, q4 };
+// Those from q8 on are multiplied as integers, and have no codec.
+enum class QuantType { int4, int8, fp8, table, rough_table, hqq4, hqq3, hqq2, q8, q4, q4k, q5k, q6k };
 
 // A table's values are held as 16-bit multiples of its inverse, which is exact for FP4.
 constexpr float kTableUnit = 32640;
@@ -26,13 +26,21 @@ struct Quantization {
   std::vector<int> order;
   // The low and the high bytes of the table's values, repeated across a vector.
   Bits low_bytes{}, high_bytes{};
+  // Of the K kinds: whether each group starts a super-block, whose groups share their float16 scales.
+  std::vector<uint8_t> starts_block;
+  int blocks = 0;
 
   int columns() const { return groups * group; }
-  bool is_integer() const { return code == QuantType::q8 || code == QuantType::q4; }
+  bool is_integer() const { return code >= QuantType::q8; }
+  bool has_blocks() const { return code >= QuantType::q4k; }
+  bool has_mins() const { return code == QuantType::q4k || code == QuantType::q5k; }
   int bits() const;
+  // Codes of 5 or 6 bits come a byte each.
+  int source_bits() const { return bits() > 4 ? 8 : bits(); }
   // Of one zero, or none if the code has no zeros.
   int zero_bytes() const;
   size_t output_bytes() const {
+    if (has_blocks()) return blocks * (1 + has_mins()) * sizeof(Float16) + groups * (2 + group * bits() / 8);
     return groups * ((is_integer() ? sizeof(Float16) : sizeof(float)) + zero_bytes() + group * bits() / 8);
   }
   // The numbers in a row of inputs once it is staged.
@@ -129,6 +137,7 @@ GRAFT_INLINE auto with_codec(QuantType code, Body&& body) {
 }
 
 inline int Quantization::bits() const {
+  if (has_blocks()) return code == QuantType::q4k ? 4 : code == QuantType::q5k ? 5 : 6;
   if (is_integer()) return code == QuantType::q8 ? 8 : 4;
   return with_codec(code, []<class Codec>() { return Codec::kBits; });
 }

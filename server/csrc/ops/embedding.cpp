@@ -38,8 +38,8 @@ Op embed(std::shared_ptr<Linear> table, int first, std::optional<int> module_id,
          float scale, View out) {
   require(table->slices.size() == 1 && table->inputs() == out.columns, "the buffer does not fit the table");
   const auto& quantization = table->slices[0].quantization;
-  require(!quantization || (quantization->code == QuantType::q8 && quantization->order.empty()),
-          "a table can be quantized only as q8");
+  require(!quantization || (quantization->is_integer() && quantization->order.empty()),
+          "a table can be quantized only for integer products");
   return [=](Engine& engine, const Batch& batch) {
     require_room(batch, out);
     const Matrix& entries = table->slices[0];

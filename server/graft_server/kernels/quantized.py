@@ -1,6 +1,7 @@
 """The few packed layouts to which every quantized format is reduced."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import torch
@@ -8,13 +9,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 QuantType: TypeAlias = Literal[
-    "int4", "int8", "fp8", "nf4", "fp4", "mxfp4", "hqq4", "hqq3", "hqq2", "q8", "q4"
+    "int4", "int8", "fp8", "nf4", "fp4", "mxfp4", "hqq4", "hqq3", "hqq2", "q8", "q4", "q4k", "q5k", "q6k"
 ]
 
 HQQ_KINDS: dict[QuantType, int] = {"hqq4": 4, "hqq3": 3, "hqq2": 2}
+SYMMETRIC_KINDS: dict[QuantType, int] = {"q8": 8, "q4": 4}
+# GGUF's K-quants. A group's scale is shared by its super-block, and each group has two small multipliers. In
+# q6k they scale the group's halves. In the others, the first multiplies the scale and the second the minimum.
+K_KINDS: dict[QuantType, int] = {"q4k": 4, "q5k": 5, "q6k": 6}
 # These are multiplied as integers, by inputs that are rounded to 8 bits in the same groups. A group has
 # GROUP_UNIT columns, and its scale is a float16's value.
-INTEGER_KINDS: dict[QuantType, int] = {"q8": 8, "q4": 4}
+INTEGER_KINDS = SYMMETRIC_KINDS | K_KINDS
 BITS: dict[QuantType, int] = {
     "int4": 4,
     "int8": 8,
@@ -23,7 +28,8 @@ BITS: dict[QuantType, int] = {
     "fp4": 4,
     "mxfp4": 4,
     **HQQ_KINDS,
-    **INTEGER_KINDS,
+    # The native kernels narrow 5 and 6 bits as they pack them.
+    **{kind: 4 if bits == 4 else 8 for kind, bits in INTEGER_KINDS.items()},
 }
 # Of the kinds whose groups have zeros of their own.
 ZERO_TYPES: dict[QuantType, torch.dtype] = {
@@ -49,7 +55,10 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) / E2M1_LARGEST
 # What each code stands for, in float32.
 CODE_VALUES: dict[QuantType, Tensor] = {
     **{kind: torch.arange(2.0 ** BITS[kind]) for kind in ZERO_TYPES},
-    **{kind: torch.arange(2.0**bits) - 2 ** (bits - 1) for kind, bits in INTEGER_KINDS.items()},
+    **{kind: torch.arange(2.0**bits) - 2 ** (bits - 1) for kind, bits in SYMMETRIC_KINDS.items()},
+    "q4k": torch.arange(16.0),
+    "q5k": torch.arange(32.0),
+    "q6k": torch.arange(64.0) - 32,
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float(),
     "nf4": torch.tensor(_NF4),
     "fp4": torch.cat([_FP4, -_FP4]),
@@ -59,7 +68,7 @@ CODE_VALUES: dict[QuantType, Tensor] = {
 
 @dataclass(frozen=True)
 class Quantized:
-    """An [outputs, inputs] matrix whose weights are scale * (the code's value - zero)."""
+    """An [outputs, inputs] matrix whose weights are scale * (the code's value - zero) - minimum."""
 
     kind: QuantType
     # uint8 [outputs, bytes]. A row is one stream of bits, with the lowest first.
@@ -72,6 +81,9 @@ class Quantized:
     # int32: the input of each stored column, or None if they come in order. A stored column whose
     # input is `inputs` or more is padding, which must meet a zero.
     order: Tensor | None = None
+    # Of the `K_KINDS`: float32 [outputs, groups] except in q6k, and int8 [outputs, groups, 2].
+    mins: Tensor | None = None
+    multipliers: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -87,20 +99,23 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        parts = (self.codes, self.scales, self.zeros, self.order)
+        parts = (self.codes, self.scales, self.zeros, self.order, self.mins, self.multipliers)
         return sum(each.nbytes for each in parts if each is not None)
 
     def to(self, device: torch.device) -> "Quantized":
         """A copy that shares no memory with this one."""
-        zeros, order = (
-            None if each is None else each.to(device, copy=True) for each in (self.zeros, self.order)
-        )
-        codes, scales = self.codes.to(device, copy=True), self.scales.to(device, copy=True)
-        return Quantized(self.kind, codes, scales, zeros, self.inputs, order)
+        order = None if self.order is None else self.order.to(device, copy=True)
+        return replace(self._with_rows(lambda each: each.to(device, copy=True)), order=order)
 
     def rows(self, which: Tensor) -> "Quantized":
-        zeros = None if self.zeros is None else self.zeros[which]
-        return Quantized(self.kind, self.codes[which], self.scales[which], zeros, self.inputs, self.order)
+        return self._with_rows(lambda each: each[which])
+
+    def _with_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        zeros, mins, multipliers = (
+            None if each is None else change(each) for each in (self.zeros, self.mins, self.multipliers)
+        )
+        codes, scales = change(self.codes), change(self.scales)
+        return Quantized(self.kind, codes, scales, zeros, self.inputs, self.order, mins, multipliers)
 
     def dequantize(self) -> Tensor:
         """In float32."""
@@ -108,7 +123,12 @@ class Quantized:
         values = CODE_VALUES[self.kind].to(codes.device)[codes.int()].view(*self.scales.shape, -1)
         if self.zeros is not None:
             values -= self.zeros[..., None]
-        stored = values.mul_(self.scales[..., None]).flatten(1)
+        values *= self.scales[..., None]
+        if self.multipliers is not None and self.mins is not None:
+            values.mul_(self.multipliers[..., :1]).sub_(self.mins[..., None] * self.multipliers[..., 1:])
+        elif self.multipliers is not None:
+            values.unflatten(2, (2, -1)).mul_(self.multipliers[..., None])
+        stored = values.flatten(1)
         return (
             stored[:, : self.inputs] if self.order is None else stored[:, self.order.argsort()[: self.inputs]]
         )
@@ -118,6 +138,9 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     """From a code in each byte to a stream of bits for each row, whose length is a multiple of 8."""
     if bits == 8:
         return codes
+    if bits == 4:
+        pairs = codes.contiguous().view(torch.int16)
+        return (pairs >> 4).bitwise_or_(pairs).to(torch.uint8)
     eights = codes.reshape(len(codes), -1, 8)
     octets = codes.new_zeros(*eights.shape[:2], bits)
     for field in range(8):

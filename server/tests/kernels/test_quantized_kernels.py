@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
 from graft_server.kernels.interface import AttentionConfig
-from graft_server.kernels.quantized import BITS, CODE_VALUES, INTEGER_KINDS, ZERO_TYPES
+from graft_server.kernels.quantized import BITS, CODE_VALUES, INTEGER_KINDS, SYMMETRIC_KINDS, ZERO_TYPES
 from graft_server.kernels.reference import ReferenceKernels
 from graft_server.weights.quantization.integer import IntegerRounding
 from graft_server.weights.quantization.unpacked import UnpackedMatrix
@@ -61,7 +61,7 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     )
 
 
-@pytest.mark.parametrize("kind", INTEGER_KINDS)
+@pytest.mark.parametrize("kind", SYMMETRIC_KINDS)
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(st.integers(1, 150), st.integers(2, 300), st.integers(1, 15), st.booleans(), st.booleans())
 def test_integer_products_are_exact_for_any_cut_and_any_batch(

@@ -244,7 +244,8 @@ class CpuKernels:
         zeros = (
             None if matrix.zeros is None else matrix.zeros.flatten().view(torch.uint8).view(len(matrix), -1)
         )
-        tensors = matrix.codes.contiguous(), matrix.scales.contiguous(), zeros
+        multipliers = None if matrix.multipliers is None else matrix.multipliers.flatten(1)
+        tensors = matrix.codes.contiguous(), matrix.scales.contiguous(), zeros, matrix.mins, multipliers
         return self._native.QuantizedSource(
             code, *tensors, matrix.inputs, _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
         )

@@ -27,6 +27,9 @@ class UnpackedMatrix:
     zeros: Tensor | None
     # For each input. With activation order, a group's inputs lie all over the matrix.
     groups: Tensor
+    # As in `Quantized`.
+    mins: Tensor | None = None
+    multipliers: Tensor | None = None
 
     def shard(self, rows: slice, columns: slice) -> Quantized:
         """Sorts the columns by group. What the cut leaves of a group is padded to whole runs of one size."""
@@ -38,6 +41,9 @@ class UnpackedMatrix:
         by_group = groups.argsort(stable=True)
         order = torch.full((int(runs.sum()) * size,), inputs)
         order[torch.arange(inputs) + (padding.cumsum(0) - padding)[groups[by_group]]] = by_group
+        if self.kind == "q6k":
+            # Each half of a group has its own multiplier, so a cut group's columns must keep their places.
+            order[:size] = order[:size].roll((columns.start or 0) % size)
 
         in_order = torch.equal(order[:inputs], torch.arange(inputs))
         codes = pad(self.codes[rows, columns], (0, len(order) - inputs))
@@ -52,6 +58,10 @@ class UnpackedMatrix:
             zeros,
             inputs,
             None if in_order else order.int(),
+            *(
+                None if each is None else each[rows][:, group_of_run]
+                for each in (self.mins, self.multipliers)
+            ),
         )
 
 
