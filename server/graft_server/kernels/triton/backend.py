@@ -41,7 +41,7 @@ from graft_server.kernels.triton.ops.recurrent import Scan, causal_conv1d
 from graft_server.kernels.triton.ops.rope import rope, rope_and_cache
 from graft_server.kernels.triton.ops.routing import to_every_expert
 from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
-from graft_server.kernels.triton.weights import DeviceWeight, pack, stack
+from graft_server.kernels.triton.weights import DeviceWeight, dense_rows, pack, stack
 
 Op: TypeAlias = BackendOp[TritonBatch]
 
@@ -106,10 +106,9 @@ class TritonKernels:
         module_id: int | None,
         by_position: bool = False,
     ) -> Op:
-        (part,) = table.parts
-        assert part.kind == "dense"
+        rows = dense_rows(table, self._tiles.dtype)
         return lambda batch: pointwise.embed(
-            part.values[0], _used(out, batch), first, scale, module_id, by_position, batch
+            rows, _used(out, batch), first, scale, module_id, by_position, batch
         )
 
     def norm(

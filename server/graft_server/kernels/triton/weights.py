@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from graft_common.errors import RefusalError
-from graft_server.kernels.quantized import CODE_VALUES, INTEGER_KINDS, Quantized
+from graft_server.kernels.quantized import BITS, CODE_VALUES, INTEGER_KINDS, Quantized, QuantType
 from graft_server.kernels.triton.tiles import MAX_EXPERTS
+
+# At once, which bounds the float32 copy.
+DEQUANTIZED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,7 @@ def pack(
     dtype: torch.dtype,
     device: torch.device,
 ) -> DeviceWeight:
-    if any(isinstance(each, Quantized) and each.kind in INTEGER_KINDS for each in slices):
-        raise RefusalError("q8 and q4 are for CPUs. On a GPU, use --quantize eetq or bitsandbytes-nf4.")
+    slices = list(map(_weight_only, slices))
 
     def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
         present = [each.to(device) for each in tensors if each is not None]
@@ -115,6 +118,34 @@ def stack(experts: Sequence[DeviceWeight]) -> DeviceWeight:
         first.module_id,
         len(experts),
     )
+
+
+def _weight_only(matrix: Tensor | Quantized) -> Tensor | Quantized:
+    """No kernel here multiplies integers, so those kinds become others that have the same weights."""
+    if isinstance(matrix, Tensor) or matrix.kind not in INTEGER_KINDS:
+        return matrix
+    if matrix.multipliers is None:
+        zeros = torch.full_like(matrix.scales, 2 ** (BITS[matrix.kind] - 1), dtype=torch.uint8)
+        return replace(matrix, kind="int8" if matrix.kind == "q8" else "int4", zeros=zeros)
+    if matrix.kind != "q4k" or matrix.mins is None:
+        return matrix.dequantize()
+    scales, mins = matrix.scales * matrix.multipliers[..., 0], matrix.mins * matrix.multipliers[..., 1]
+    # A group without a scale is its minimum alone, which a scale too small to matter still expresses.
+    scales = torch.where(scales == 0, 2.0**-60, scales)
+    return Quantized("hqq4", matrix.codes, scales, mins / scales, matrix.inputs, matrix.order)
+
+
+def dense_rows(table: DeviceWeight, dtype: torch.dtype) -> Tensor:
+    """The lookup kernel reads no codes, so a quantized embedding needs a copy."""
+    (part,) = table.parts
+    if part.scales is None:
+        return part.values[0]
+    assert part.zeros is not None and part.order is None
+    packed = Quantized(
+        cast(QuantType, part.kind), part.values[0], part.scales[0], part.zeros[0], table.inputs
+    )
+    pieces = torch.arange(len(packed), device=part.values.device).split(DEQUANTIZED_ROWS)
+    return torch.cat([packed.rows(each).dequantize().to(dtype) for each in pieces])
 
 
 def _layout(matrix: Tensor | Quantized) -> object:
