@@ -9,6 +9,8 @@ from graft_common.files import read_json
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 INDEXES = {whole: f"{whole}.index.json" for whole in (SAFETENSORS, PICKLE)}
+# Of the links in a GGUF model's folder. A repository's own GGUF files are many copies of its weights.
+GGUF_LINK = ".gguf-link"
 # Files that repositories hold beside the weights.
 COPIES = ("consolidated", "adapter_")
 
@@ -20,11 +22,12 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
         for name in names
         if name.endswith(".safetensors") and "/" not in name and not name.startswith(COPIES)
     ]
-    return _standard(SAFETENSORS, names, folder) or sorted(loose) or _standard(PICKLE, names, folder)
+    links = sorted(name for name in names if name.endswith(GGUF_LINK))
+    return links or _standard(SAFETENSORS, names, folder) or sorted(loose) or _standard(PICKLE, names, folder)
 
 
 def is_weight_file(name: str) -> bool:
-    return name.removesuffix(".index.json").endswith((".safetensors", ".bin"))
+    return name.removesuffix(".index.json").endswith((".safetensors", ".bin", GGUF_LINK))
 
 
 def _standard(whole: str, names: Collection[str], folder: Path) -> list[str]:

@@ -20,7 +20,7 @@ from graft_launcher.reports.bug_report import bug_report
 from graft_launcher.reports.dry_run import dry_run
 from graft_launcher.supervisor.server import run_server
 from graft_store.downloads import download_ahead
-from graft_store.models.sources import ModelName
+from graft_store.models.name import ModelName
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 
 logger = logging.getLogger(__name__)

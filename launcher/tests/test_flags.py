@@ -17,7 +17,7 @@ from graft_launcher.config.command_line import build_command
 from graft_launcher.config.network import collector_url, listen_address
 from graft_launcher.config.notices import flag_notices
 from graft_launcher.config.overrides import ModelOverrides
-from graft_store.models.sources import ModelName
+from graft_store.models.name import ModelName
 
 LORAX_WORKING_FLAGS = """
     --model-id org/model --revision v1 --source hub --adapter-id org/a --adapter-source hub

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from graft_common.errors import LaunchError
 from graft_store.errors import AdapterError
-from graft_store.models.sources import ModelName, open_model
+from graft_store.models.name import ModelName
+from graft_store.models.sources import open_model
 from graft_store.sources.hub import download_to_hub_cache
 
 logger = logging.getLogger(__name__)

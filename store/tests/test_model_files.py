@@ -9,8 +9,11 @@ from typer.testing import CliRunner
 
 from graft_common.errors import LaunchError
 from graft_launcher.config.overrides import ModelOverrides, RopeScaling
-from graft_store.models.sources import ModelName, open_model
+from graft_server.weights.files import TensorFiles
+from graft_store.models.name import ModelName
+from graft_store.models.sources import open_model
 from graft_tools.download_weights import download_weights
+from harness.gguf_files import FIXTURES, rewrite
 from harness.mock_hub import mock_hub
 
 SMALL_FILES = {
@@ -172,3 +175,62 @@ def test_download_weights_takes_loraxs_arguments(hub, tmp_path):
     assert result.exit_code == 0, result.output
     assert (model.downloads, adapter.downloads) == (list(model.files), list(adapter.files))
     assert all(json.loads(line)["level"] == "INFO" for line in result.stderr.splitlines())
+
+
+def test_a_gguf_model_is_planned_from_its_headers_and_only_its_parts_are_fetched(hub, tmp_path, monkeypatch):
+    (tmp_path / "repo/Q8_0").mkdir(parents=True)
+    rewrite(tmp_path / "repo/Q8_0/tiny-q8_0.gguf", types={"": "Q8_0"}, split_max_tensors=20)
+    for name in ("tiny-BF16.gguf", "mmproj-Q8_0.gguf", "config.json"):
+        (tmp_path / "repo" / name).write_text("{}")
+    repository, cache = hub.publish("org/tiny-GGUF", tmp_path / "repo"), tmp_path / "cache"
+    model = open_named("org/tiny-GGUF:Q8_0", cache)
+    assert (model.id, model.commit) == ("org/tiny-GGUF:Q8_0", repository.commit)
+    assert not list(cache.rglob("*.gguf"))
+    by_path = open_named(tmp_path / "repo/Q8_0/tiny-q8_0-00002-of-00002.gguf", tmp_path / "repo/config.json")
+    assert (model.folder / "config.json").read_text() == (by_path.folder / "config.json").read_text()
+
+    model.fetch_weights()
+    assert set(repository.downloads) == {f"Q8_0/tiny-q8_0-0000{part}-of-00002.gguf" for part in (1, 2)}
+    tensors = TensorFiles(model.folder)
+    assert "model.embed_tokens.weight.Q8_0" in tensors and "model.norm.weight" in tensors
+    for model_id, cause in {
+        "org/tiny-GGUF:F16": "no file for F16.*tiny-BF16.gguf",
+        "org/tiny-GGUF:tiny": "several files",
+        "org/tiny-GGUF:BF16": "not a GGUF file",
+        "org/tiny-GGUF": "must name one",
+    }.items():
+        with pytest.raises(LaunchError, match=cause):
+            open_named(model_id, cache).fetch_weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_named("org/tiny-GGUF:Q8_0", cache).folder == model.folder
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: data[:-100], "is cut off: it has"),
+        (lambda data: data[:3000], "cut off within its header"),
+        (lambda data: data[:24] + b"\xff" * 8 + data[32:], "header of tiny.gguf is damaged"),
+        (lambda data: data[:4] + b"\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: b"PK" + data, "not a GGUF file"),
+        (lambda data: LFS_POINTER, "Git LFS pointer"),
+        (lambda data: data.replace(b"0.ffn_norm", b"0.ssm_norm"), "tensor blk.0.ssm_norm.weight"),
+        ({"types": {"ffn_up": "MXFP4"}}, "ffn_up.weight in MXFP4"),
+        ({"metadata": {"general.architecture": "falcon"}}, "architecture 'falcon'"),
+        ({"metadata": {"general.type": "adapter"}}, "is an adapter"),
+        ({"metadata": {"llama.pooling_type": 1}}, "llama.pooling_type to 1"),
+        ({"metadata": {"llama.rope.dimension_count": 4}}, "llama.rope.dimension_count to 4"),
+        ({"metadata": {"llama.block_count": None}}, "lacks llama.block_count"),
+        ({"metadata": {"tokenizer.ggml.model": "gpt2"}}, "tokenizer.ggml.pre is 'default'"),
+        ({"metadata": {"tokenizer.ggml.scores": None}}, "incomplete or damaged"),
+        ({"metadata": {"split.tensors.count": 99}}, "one part of a split model"),
+    ],
+)
+def test_a_gguf_file_that_cannot_be_served_is_refused_with_the_cause(tmp_path, change, cause):
+    file = tmp_path / "tiny.gguf"
+    if callable(change):
+        file.write_bytes(change((FIXTURES / "llama.gguf").read_bytes()))
+    else:
+        rewrite(file, **change)
+    with pytest.raises(LaunchError, match=cause):
+        open_named(file, tmp_path)

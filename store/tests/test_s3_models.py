@@ -5,7 +5,8 @@ import time
 import pytest
 
 from graft_common.errors import LaunchError
-from graft_store.models.sources import ModelName, open_model
+from graft_store.models.name import ModelName
+from graft_store.models.sources import open_model
 from harness.s3_server import s3_server
 
 SMALL = {"config.json": b"{}", "tokenizer.json": b"t"}

@@ -10,7 +10,7 @@ from graft_common.logs import LEVELS, configure_logging, exit_on_failure, set_le
 from graft_launcher.config.checks import refuse_unserved
 from graft_launcher.config.flags.lorax import RefusedFlags
 from graft_store.downloads import download_ahead
-from graft_store.models.sources import ModelName
+from graft_store.models.name import ModelName
 from graft_store.settings import Source
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 

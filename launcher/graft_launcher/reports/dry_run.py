@@ -9,7 +9,8 @@ from graft_launcher.processes.children import Children
 from graft_launcher.processes.local_shards import LocalShards
 from graft_launcher.processes.private_folder import PrivateFolder, private_folder
 from graft_proto.shard_pb2 import Description
-from graft_store.models.sources import ModelFiles, ModelName, open_model
+from graft_store.models.name import ModelName
+from graft_store.models.sources import ModelFiles, open_model
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 
 TYPICAL_RANK = 16

@@ -21,7 +21,8 @@ from graft_launcher.supervisor.crash_loop import CrashLoop
 from graft_launcher.supervisor.router_command import router_arguments, router_environment
 from graft_launcher.supervisor.shards import ShardSupervisor
 from graft_launcher.supervisor.store import StoreSupervisor
-from graft_store.models.sources import ModelFiles, ModelName, open_model
+from graft_store.models.name import ModelName
+from graft_store.models.sources import ModelFiles, open_model
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 
 logger = logging.getLogger(__package__)

@@ -81,7 +81,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             dtype=dtype_name(config.dtype),
             parameters=spec.parameters,
             quantization=quantization.name,
-            packed_parameters=spec.projection_parameters if quantization.name else 0,
+            packed_parameters=quantization.packed_parameters(spec.projection_parameters),
             packed_bytes=quantization.packed_bytes(spec.projections),
             fp8_cache=quantization.fp8_cache,
             layers=spec.num_layers,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from graft_server.kernels.quantized import Quantized
+from graft_server.kernels.quantized import INTEGER_KINDS, Quantized
 from graft_server.weights.files import TensorFiles, lacking
 from graft_server.weights.layout import WeightName, WeightSlice, bias_name
 from graft_server.weights.quantization.cache_scales import read_cache_scales
@@ -38,7 +38,10 @@ class Checkpoint:
 
     def table(self, part: WeightSlice) -> Tensor | Quantized:
         """The embedding or the head, as the kernels take it."""
-        rows, quantizer = self.matrix(part), self.quantization.table_quantizer
+        packed, quantizer = self.packed(part), self.quantization.table_quantizer
+        if isinstance(packed, Quantized) and packed.kind in INTEGER_KINDS:
+            return packed
+        rows = packed if isinstance(packed, Tensor) else packed.dequantize()
         return quantizer.shard(rows, slice(None), slice(None)) if quantizer else rows
 
     def matrix(self, part: WeightSlice) -> Tensor:

@@ -1,4 +1,4 @@
-"""The tensors in a model's files: safetensors or torch's pickles, whole or sharded."""
+"""The tensors in a model's files: safetensors, torch's pickles or GGUF, whole or sharded."""
 
 import re
 import threading
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from graft_common.errors import LaunchError, RefusalError, first_line
 from graft_common.files import refuse_lfs_pointer
-from graft_common.weight_files import INDEXES, weight_files
+from graft_common.weight_files import GGUF_LINK, INDEXES, weight_files
+from graft_server.weights.gguf_tensors import gguf_listing
 
 # Names that early BERT checkpoints and multimodal ones use, and today's.
 RENAMED = {
@@ -39,6 +40,8 @@ class TensorFiles:
             raise RefusalError("The model has no weights. Save it with transformers' save_pretrained.")
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._safetensors = _Safetensors()
+        if names[0].endswith(GGUF_LINK):
+            self._readers, names = dict(gguf_listing([(folder / name).resolve() for name in names])), []
         for name in names:
             refuse_lfs_pointer(folder / name)
             listing = self._safetensors.listing if name.endswith(".safetensors") else _pickled

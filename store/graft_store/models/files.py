@@ -9,6 +9,7 @@ from graft_common.errors import LaunchError
 from graft_common.files import read_json
 from graft_common.weight_files import INDEXES, weight_files
 from graft_store.cache import adapter_files
+from graft_store.models.gguf.file_names import models_among
 
 logger = logging.getLogger(__name__)
 
@@ -82,14 +83,24 @@ def require_config(model_id: str, names: Collection[str]) -> None:
         raise LaunchError(
             f"{model_id} is an adapter: give its base model to --model-id, and it to --adapter-id."
         )
+    _refuse_unchosen_gguf(model_id, names)
     raise LaunchError(f"{model_id} has no {CONFIG}: --model-id takes a model in the format of transformers.")
 
 
 def require_weights(model_id: str, wanted: Collection[str], names: Collection[str]) -> None:
     if not wanted:
+        _refuse_unchosen_gguf(model_id, names)
         raise LaunchError(f"{model_id} has no weights in safetensors or pytorch_model.bin files.")
     for name in wanted:
         if name not in names:
             raise LaunchError(
                 f"{model_id} lacks {name}, which its index of weights lists: copy the model again."
             )
+
+
+def _refuse_unchosen_gguf(model_id: str, names: Collection[str]) -> None:
+    if files := sorted(models_among(names).values()):
+        raise LaunchError(
+            f"{model_id} has GGUF files, and --model-id must name one: by its path on this machine, or as "
+            f"org/repo:Q4_K_M on the Hub. They are {', '.join(files)}."
+        )

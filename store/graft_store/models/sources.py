@@ -1,67 +1,27 @@
 """The base model's files: the small ones first, and the weights only once the model is known to be served."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, Self
+from typing import Protocol
 
 import huggingface_hub
-from huggingface_hub import errors
 
 from graft_common.errors import LaunchError
 from graft_common.weight_files import SAFETENSORS, is_weight_file, weight_files
 from graft_store.errors import SourceDownError
 from graft_store.models.files import CONFIG, RemoteModel, require_config, require_weights
+from graft_store.models.hub_failures import CACHED_TIMEOUT_SECONDS, cause_of, fetch_failure, passing_faults
+from graft_store.models.name import ModelName
 from graft_store.models.s3 import S3Model
 from graft_store.remote.retries import FOR_MODELS
 from graft_store.sources.hub_access import (
     HUB_FAILURES,
     cached_snapshot,
-    describe_failure,
-    is_denial,
-    is_repository_id,
-    outage,
 )
 from graft_store.sources.progress import progress_for_operator
 
 logger = logging.getLogger(__name__)
-
-# With a copy in the cache, a Hub that does not answer is not worth a long wait.
-CACHED_TIMEOUT_SECONDS = 3
-
-
-@dataclass(frozen=True)
-class ModelName:
-    id: str
-    revision: str | None
-    source: Literal["local", "hub", "s3"]
-
-    @classmethod
-    def parse(cls, model_id: str, revision: str | None, source: str) -> Self:
-        folder = Path(model_id).expanduser()
-        if model_id and folder.is_dir():
-            require_config(model_id, [file.name for file in folder.iterdir()])
-            if revision:
-                logger.warning("--revision has no effect on a folder.")
-            return cls(model_id, None, "local")
-        if source == "s3" or model_id.startswith("s3://"):
-            if revision:
-                logger.warning("--revision has no effect on a model in S3.")
-            return cls(model_id, None, "s3")
-        repository, _, inline_revision = model_id.partition("@")
-        if source == "local":
-            raise LaunchError(f"--model-id {model_id!r} is not a folder, as --source local requires.")
-        if not is_repository_id(repository):
-            raise LaunchError(
-                f"--model-id {model_id!r} is neither a folder that exists nor a Hub id such as org/name."
-            )
-        if inline_revision and revision:
-            raise LaunchError(
-                f"--model-id {model_id} names a revision, and so does --revision {revision}: drop one."
-            )
-        return cls(repository, inline_revision or revision, "hub")
 
 
 class ModelFiles(Protocol):
@@ -75,6 +35,11 @@ class ModelFiles(Protocol):
 
 def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: bool) -> ModelFiles:
     """Make everything but the weights present in the result's folder."""
+    if name.is_gguf:
+        # Other models need not wait for the `gguf` package and numpy.
+        from graft_store.models.gguf.model import open_gguf
+
+        return open_gguf(name, hub_cache, token)
     if name.source == "local":
         return PresentModel(name.id, Path(name.id).expanduser().absolute())
     if name.source == "s3":
@@ -85,7 +50,7 @@ def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: b
     timeout = CACHED_TIMEOUT_SECONDS if snapshot else huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
 
     def open_on_hub() -> HubModel:
-        with _passing_faults(name):
+        with passing_faults(name):
             info = huggingface_hub.model_info(name.id, revision=name.revision, token=token, timeout=timeout)
             on_hub = HubModel(name, info, hub_cache, token)
             on_hub.fetch_small_files(with_code)
@@ -95,8 +60,8 @@ def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: b
         return open_on_hub() if snapshot and _has_weights(snapshot) else FOR_MODELS.run(open_on_hub)
     except (*HUB_FAILURES, SourceDownError) as error:
         if snapshot is None:
-            raise _fetch_failure(name, error) from None
-        logger.warning("Using the cached copy of %s, because %s.", name.id, _cause(error))
+            raise fetch_failure(name, error) from None
+        logger.warning("Using the cached copy of %s, because %s.", name.id, cause_of(error))
         return PresentModel(name.id, snapshot, commit=snapshot.name)
 
 
@@ -140,13 +105,13 @@ class HubModel(RemoteModel):
 
     def _fetch_weight_file(self, file: str) -> None:
         def attempt() -> None:
-            with _passing_faults(self._name):
+            with passing_faults(self._name):
                 self._fetch(file)
 
         try:
             FOR_MODELS.run(attempt)
         except (*HUB_FAILURES, SourceDownError) as error:
-            raise _fetch_failure(self._name, error) from None
+            raise fetch_failure(self._name, error) from None
 
     def _download(self, file: str, revision: str | None) -> Path:
         return Path(
@@ -163,38 +128,3 @@ class HubModel(RemoteModel):
 
 def _has_weights(snapshot: Path) -> bool:
     return any(is_weight_file(file.name) for file in snapshot.iterdir())
-
-
-@contextlib.contextmanager
-def _passing_faults(name: ModelName) -> Iterator[None]:
-    """Turns the failures that another attempt may mend into SourceDownError."""
-    try:
-        yield
-    except HUB_FAILURES as error:
-        if is_denial(error) or huggingface_hub.constants.is_offline_mode():
-            raise
-        raise outage(name.id, error) from None
-
-
-def _cause(error: Exception) -> str:
-    return error.cause if isinstance(error, SourceDownError) else describe_failure(error)
-
-
-def _fetch_failure(name: ModelName, error: Exception) -> LaunchError:
-    if isinstance(error, errors.RevisionNotFoundError):
-        return LaunchError(
-            f"{name.id} has no revision {name.revision!r}: name one of its branches, tags or commits."
-        )
-    if isinstance(error, errors.GatedRepoError):
-        return LaunchError(
-            f"{name.id} is gated: accept its terms on the Hub, and set HF_TOKEN to that account's token."
-        )
-    if is_denial(error):
-        return LaunchError(
-            f"Model {name.id!r} is not a folder and was not found on the Hub: check --model-id, "
-            "or set HF_TOKEN if it is private."
-        )
-    return LaunchError(
-        f"{name.id} is not in the cache and {_cause(error)}: "
-        "start once with the Hub in reach, or give --model-id a folder."
-    )

@@ -14,7 +14,8 @@ from graft_common.errors import LaunchError, RefusalError
 from graft_common.logs import configure_logging
 from graft_store.cache.adapters import AdapterCache
 from graft_store.errors import AdapterError
-from graft_store.models.sources import ModelName, open_model
+from graft_store.models.name import ModelName
+from graft_store.models.sources import open_model
 from graft_store.settings import Source, SourceSettings
 from graft_store.sources.hub_access import hub_cache_folder, server_token
 from graft_store.sources.registry import Sources

@@ -75,7 +75,10 @@ class ExecutionFlags:
 @dataclass(frozen=True, repr=False)
 class ModelFlags:
     model_id: Annotated[
-        str, model("The base model: a Hub id, id@revision, a folder or s3://bucket/prefix.")
+        str,
+        model(
+            "The base model: a Hub id, id@revision, a folder, s3://bucket/prefix, a GGUF file or id:Q4_K_M."
+        ),
     ] = DEFAULT_MODEL_ID
     revision: Annotated[str | None, model("A branch, tag or commit of a Hub model.")] = None
     execution: ExecutionFlags = field(default_factory=ExecutionFlags)

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 from graft_common.errors import RefusalError
 from graft_common.files import read_json
-from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS, INTEGER_KINDS
+from graft_server.kernels.quantized import GROUP_UNIT, HQQ_KINDS, SYMMETRIC_KINDS
 from graft_server.weights.quantization.bitsandbytes import USUAL_BLOCK, Bitsandbytes
 from graft_server.weights.quantization.cache_scales import CacheFormat, stated_cache_format
 from graft_server.weights.quantization.format import CheckpointFormat, unserved
+from graft_server.weights.quantization.gguf import Gguf
 from graft_server.weights.quantization.gptq import Awq, Gptq
 from graft_server.weights.quantization.hqq import Hqq
 from graft_server.weights.quantization.integer import IntegerRounding
@@ -28,6 +29,7 @@ FORMATS: dict[str, Callable[[dict[str, Any]], CheckpointFormat | None]] = {
     "compressed-tensors": ScaledFormat.parse_compressed,
     "bitsandbytes": Bitsandbytes.parse,
     "mxfp4": Mxfp4.parse,
+    "gguf": Gguf.parse,
 }
 # Where early quantizers wrote their settings, and whose they are.
 OWN_CONFIG_FILES = {
@@ -37,7 +39,7 @@ OWN_CONFIG_FILES = {
 }
 Quantizer: TypeAlias = RoundToNearest | Hqq | IntegerRounding
 QUANTIZERS: dict[str, Quantizer] = {
-    **{kind: IntegerRounding(kind) for kind in INTEGER_KINDS},
+    **{kind: IntegerRounding(kind) for kind in SYMMETRIC_KINDS},
     "fp8": RoundToNearest("fp8"),
     "fp8-kv": RoundToNearest("fp8"),
     "eetq": RoundToNearest("int8"),
@@ -69,8 +71,15 @@ class QuantizationConfig:
         """For the embedding and the head, which are too sensitive for 4 bits."""
         return IntegerRounding("q8") if isinstance(self.quantizer, IntegerRounding) else None
 
+    def packed_parameters(self, in_projections: int) -> int:
+        if isinstance(self.format, Gguf):
+            return sum(self.format.parameters.values())
+        return in_projections if self.name else 0
+
     def packed_bytes(self, shapes: Mapping[tuple[int, int], int]) -> int:
-        """Of so many matrices of each shape; zero if they are not quantized."""
+        """Of so many matrices of each shape, or of all that a GGUF file lists; zero if none is quantized."""
+        if isinstance(self.format, Gguf):
+            return self.format.packed_bytes
         if not (source := self.format or self.quantizer):
             return 0
         kind, group = source.layout

@@ -1,0 +1,1 @@
+"""What the launcher and the shards both know of GGUF files."""

@@ -1,0 +1,1 @@
+"""A GGUF file as a base model: it gets a folder with the files that transformers would have."""
