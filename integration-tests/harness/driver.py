@@ -60,6 +60,7 @@ class Driver:
         rank=0,
         rendezvous="",
         device="cpu",
+        weight_cache=None,
         **options,
     ):
         heads = read_config(model, trust_remote_code=options.get("trust_remote_code", False)).spec.num_heads
@@ -73,6 +74,7 @@ class Driver:
             rank,
             Rendezvous(rendezvous),
             ranks_on_node=2 if rendezvous else 1,
+            weight_cache=weight_cache,
         )
         self.shard.capture_graphs()
         # For tensors this small, torch's threads only get in each other's way.

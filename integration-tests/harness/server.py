@@ -94,7 +94,13 @@ def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=No
             "--device",
             "cpu",
         ]
-        command += ["--adapter-cache", Path(folder) / "adapters", *flags]
+        command += [
+            "--adapter-cache",
+            Path(folder) / "adapters",
+            "--weight-cache",
+            Path(folder) / "weights",
+            *flags,
+        ]
         environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", "ADAPTER_ROOT": "/", **env}
         with log_file.open("ab") as log:
             process = subprocess.Popen(

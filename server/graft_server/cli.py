@@ -23,6 +23,8 @@ def serve(
     exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
     otlp_endpoint: Annotated[str | None, typer.Option(help="Where to send spans.")] = None,
+    weight_cache: Annotated[Path | None, typer.Option(help="Where quantized weights are kept.")] = None,
+    weight_cache_bytes: Annotated[int, typer.Option(help="How much of them.")] = 0,
 ) -> None:
     """Run one shard. `graft` starts these itself, and tells each what to load."""
     if context.args or not uds_path:
@@ -34,11 +36,13 @@ def serve(
     # Collecting while torch is imported finds nothing, and adds a tenth to the start.
     gc.disable()
     from graft_server.service.servicer import start_server
+    from graft_server.weights.weight_cache import WeightCacheSettings
 
     gc.freeze()
     gc.enable()
 
-    server = start_server(uds_path, rank, device, otlp_endpoint)
+    cache = WeightCacheSettings(weight_cache, weight_cache_bytes) if weight_cache else None
+    server = start_server(uds_path, rank, device, otlp_endpoint, cache)
     if exit_with_stdin:
         sys.stdin.buffer.read()
         # A shard holds nothing worth saving, and an orderly exit would wait for a stuck step.

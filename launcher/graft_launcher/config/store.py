@@ -1,8 +1,8 @@
 """The store's settings, from the flags."""
 
-import os
 from pathlib import Path
 
+from graft_launcher.config.cache_folders import cache_folder
 from graft_launcher.config.flags.adapters import AdapterFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.network import collector_url
@@ -18,15 +18,9 @@ def store_settings(
     upstream_socket: Path | None = None,
 ) -> StoreSettings:
     flags, hub_cache = adapters.store, hub_cache_folder(given_hub_cache)
-    if flags.adapter_cache:
-        adapter_cache = flags.adapter_cache
-    elif given_hub_cache:  # A container's one volume.
-        adapter_cache = hub_cache / "graft-adapters"
-    else:
-        adapter_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "graft" / "adapters"
     return StoreSettings(
         socket=socket,
-        adapter_cache=adapter_cache.expanduser(),
+        adapter_cache=cache_folder("adapters", flags.adapter_cache, given_hub_cache),
         hub_cache=hub_cache,
         adapter_roots=tuple(flags.adapter_root or ()),
         adapter_buckets=tuple(flags.adapter_bucket or ()),

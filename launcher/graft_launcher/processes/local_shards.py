@@ -31,7 +31,7 @@ class LocalShards:
         children: Children,
     ) -> None:
         self.sockets = [folder.path / f"shard-{rank}" for rank in range(count)]
-        self._execution = flags.execution
+        self._flags, self._execution = flags, flags.execution
         self._telemetry = telemetry
         self._overrides = ModelOverrides.read(flags, os.environ)
         self._folder = folder
@@ -44,7 +44,7 @@ class LocalShards:
         self._folder.restore()
         self._running = [
             await self._children.start(
-                f"Shard {rank}", shard_command(socket, rank, self._execution.device, self._telemetry)
+                f"Shard {rank}", shard_command(socket, rank, self._flags, self._telemetry)
             )
             for rank, socket in enumerate(self.sockets)
         ]

@@ -10,6 +10,8 @@ from typing import Self, TypeVar
 import grpc
 
 from graft_common.errors import LaunchError
+from graft_launcher.config.cache_folders import cache_folder
+from graft_launcher.config.flags.model import ModelFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.network import collector_url
 from graft_proto import shard_pb2
@@ -22,10 +24,12 @@ EAGER_RECONNECT = (("grpc.initial_reconnect_backoff_ms", 100), ("grpc.max_reconn
 EXIT_NOTICE_SECONDS = 2
 
 
-def shard_command(socket: Path, rank: int, device: str, telemetry: TelemetryFlags) -> list[str]:
+def shard_command(socket: Path, rank: int, flags: ModelFlags, telemetry: TelemetryFlags) -> list[str]:
+    weight_cache = cache_folder("weights", flags.weight_cache, flags.huggingface_hub_cache)
     return [
         *(sys.executable, "-P", "-m", "graft_server", "serve", "--exit-with-stdin"),
-        *(f"--uds-path={socket}", f"--rank={rank}", f"--device={device}"),
+        *(f"--uds-path={socket}", f"--rank={rank}", f"--device={flags.execution.device}"),
+        *(f"--weight-cache={weight_cache}", f"--weight-cache-bytes={flags.weight_cache_size}"),
         *(["--json-output"] if telemetry.json_output else []),
         *([f"--otlp-endpoint={collector_url(telemetry)}"] if telemetry.otlp_endpoint else []),
     ]

@@ -12,11 +12,16 @@ from graft_server.models.interface import Model
 from graft_server.models.transformers_impl.files import ConvertedFiles
 from graft_server.models.transformers_impl.model import TransformersModel
 from graft_server.weights.checkpoint import Checkpoint
+from graft_server.weights.weight_cache import WeightCache, WeightCacheSettings
 
 
-def open_checkpoint(folder: Path, config: ModelConfig) -> Checkpoint:
-    files = ConvertedFiles(folder, config.survey.anatomy) if config.survey else None
-    return Checkpoint(folder, config.quantization, files)
+def open_checkpoint(
+    folder: Path, config: ModelConfig, weight_cache: WeightCacheSettings | None = None
+) -> Checkpoint:
+    if config.survey:
+        return Checkpoint(folder, config.quantization, ConvertedFiles(folder, config.survey.anatomy))
+    cache = WeightCache(weight_cache, folder) if weight_cache and config.quantization.quantizer else None
+    return Checkpoint(folder, config.quantization, cache=cache)
 
 
 def new_model(config: ModelConfig, parallel: ParallelState, dtype: torch.dtype = torch.float32) -> Model:

@@ -38,6 +38,7 @@ from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import prefetched
 from graft_server.spec.cache_groups import cache_groups
 from graft_server.text.export import export_tokenizer
+from graft_server.weights.weight_cache import WeightCacheSettings
 from graft_server.worker.async_output import AsyncStepOutput
 from graft_server.worker.shard import Shard, dtype_name
 
@@ -45,7 +46,8 @@ logger = logging.getLogger(__name__)
 
 
 class ShardServicer(shard_pb2_grpc.ShardServicer):
-    def __init__(self, rank: int, device: str) -> None:
+    def __init__(self, rank: int, device: str, weight_cache: WeightCacheSettings | None) -> None:
+        self._weight_cache = weight_cache
         self._rank = rank
         self._wanted_device = device
         self._loaded: Shard | None = None
@@ -126,6 +128,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             rendezvous,
             tokenizer_folder,
             request.ranks_on_node,
+            self._weight_cache,
         )
         return self._state()
 
@@ -212,7 +215,13 @@ class StatusFromError(ExceptionToStatusInterceptor):
         context.abort(grpc.StatusCode.INTERNAL, f"{type(ex).__name__}: {first_line(ex)}")
 
 
-def start_server(socket: Path, rank: int, device: str, otlp_endpoint: str | None) -> grpc.Server:
+def start_server(
+    socket: Path,
+    rank: int,
+    device: str,
+    otlp_endpoint: str | None,
+    weight_cache: WeightCacheSettings | None = None,
+) -> grpc.Server:
     tracing = []
     if otlp_endpoint:
         from graft_server.service.traces import tracing_interceptors
@@ -224,7 +233,7 @@ def start_server(socket: Path, rank: int, device: str, otlp_endpoint: str | None
         options=[("grpc.max_receive_message_length", -1)],
     )
     register: Callable[[ShardServicer, grpc.Server], None] = shard_pb2_grpc.add_ShardServicer_to_server
-    register(ShardServicer(rank, device), server)
+    register(ShardServicer(rank, device, weight_cache), server)
     server.add_insecure_port(f"unix:{socket}")
     server.start()
     return server

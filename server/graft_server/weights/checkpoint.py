@@ -1,6 +1,7 @@
 """Reads a rank's slices of a model's parameters."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -9,16 +10,22 @@ from graft_server.kernels.quantized import INTEGER_KINDS, Quantized
 from graft_server.weights.files import TensorFiles, lacking
 from graft_server.weights.layout import WeightName, WeightSlice, bias_name
 from graft_server.weights.quantization.cache_scales import read_cache_scales
-from graft_server.weights.quantization.config import IGNORED_TENSORS, QuantizationConfig
+from graft_server.weights.quantization.config import IGNORED_TENSORS, QuantizationConfig, Quantizer
 from graft_server.weights.quantization.format import StoredMatrix
+from graft_server.weights.weight_cache import WeightCache
 
 
 class Checkpoint:
     def __init__(
-        self, folder: Path, quantization: QuantizationConfig, files: TensorFiles | None = None
+        self,
+        folder: Path,
+        quantization: QuantizationConfig,
+        files: TensorFiles | None = None,
+        cache: WeightCache | None = None,
     ) -> None:
         self.files = files or TensorFiles(folder)
         self.quantization = quantization
+        self._cache = cache
 
     def has(self, part: WeightSlice) -> bool:
         return any(map(self._holds, part.weight_names))
@@ -33,7 +40,7 @@ class Checkpoint:
         if own and own.holds(stored := StoredMatrix(self.files, weight_name)):
             return own.read(stored).shard(rows, columns)
         if quantizer and part.quantizable:
-            return quantizer.shard(self._floats(weight_name), rows, columns)
+            return self._quantized(quantizer, part, self._floats(weight_name), rows, columns)
         return self._floats(weight_name)[rows, columns]
 
     def table(self, part: WeightSlice) -> Tensor | Quantized:
@@ -42,7 +49,7 @@ class Checkpoint:
         if isinstance(packed, Quantized) and packed.kind in INTEGER_KINDS:
             return packed
         rows = packed if isinstance(packed, Tensor) else packed.dequantize()
-        return quantizer.shard(rows, slice(None), slice(None)) if quantizer else rows
+        return self._quantized(quantizer, part, rows, slice(None), slice(None)) if quantizer else rows
 
     def matrix(self, part: WeightSlice) -> Tensor:
         """The values that the kernels compute with."""
@@ -70,6 +77,18 @@ class Checkpoint:
     def require_all_read(self, harmless: str) -> None:
         is_quantized = self.quantization.format or self.quantization.cache_format
         self.files.require_all_read(f"{harmless}|{IGNORED_TENSORS}" if is_quantized else harmless)
+        if self._cache:
+            self._cache.close()
+
+    def _quantized(
+        self, quantizer: Quantizer, part: WeightSlice, matrix: Tensor, rows: slice, columns: slice
+    ) -> Quantized:
+        quantize = partial(quantizer.shard, matrix, rows, columns)
+        if not self._cache:
+            return quantize()
+        # Some file systems keep no times, so a sample of the weights is part of the key too.
+        recipe = quantizer, part, matrix[-1, -64:].tolist()
+        return self._cache.quantized(recipe, len(part.rows) * len(part.columns), quantize)
 
     def _floats(self, weight_name: WeightName) -> Tensor:
         *experts, outputs, inputs = weight_name.shape

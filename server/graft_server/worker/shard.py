@@ -24,6 +24,7 @@ from graft_server.platforms.device import thread_count, use_device
 from graft_server.pooling.pooler import Pooler, load_pooler
 from graft_server.sampling.params import Watermark
 from graft_server.text.tokenizer_cache import TokenizerCache
+from graft_server.weights.weight_cache import WeightCacheSettings
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.plan import Plan
 from graft_server.worker.step import NewRequest, Step, StepRow
@@ -44,6 +45,7 @@ class Shard:
         rendezvous: Rendezvous | None = None,
         tokenizer_folder: Path | None = None,
         ranks_on_node: int = 1,
+        weight_cache: WeightCacheSettings | None = None,
     ) -> None:
         """The first rank gets the folder of the exported tokenizer."""
         config = read_config(folder, plan.quantize, plan.model_impl, plan.trust_remote_code)
@@ -61,7 +63,7 @@ class Shard:
         # The native kernels have their own threads, and two spinning pools ruin each other.
         torch.set_num_threads(1 if choice.kernels.name.startswith("cpu") else self.threads)
 
-        checkpoint = open_checkpoint(folder, config)
+        checkpoint = open_checkpoint(folder, config, weight_cache)
         config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
         self.spec = config.spec
         self._config = config

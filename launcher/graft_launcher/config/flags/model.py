@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
+from graft_common.sizes import GIB
 from graft_launcher.config.flags.declaration import SIZE, Section, Switch
 
 model = Section.MODEL.flag
@@ -92,6 +93,16 @@ class ModelFlags:
     weights_cache_override: Annotated[
         Path | None, model("A folder whose safetensors files are used in place of the model's.")
     ] = None
+    weight_cache: Annotated[
+        Path | None,
+        model(
+            "Where the result of --quantize is kept for later starts. Default: graft-weights in "
+            "--huggingface-hub-cache if that is set, else ~/.cache/graft/weights."
+        ),
+    ] = None
+    weight_cache_size: Annotated[
+        int, model("The most that --weight-cache keeps. Zero turns it off.", **SIZE)
+    ] = 20 * GIB
     tokenizer_config_path: Annotated[
         Path | None,
         model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
