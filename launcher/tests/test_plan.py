@@ -73,6 +73,15 @@ def test_layers_go_by_memory_and_every_stage_has_one():
         layer_bounds(2, [1, 1, 1])
 
 
+def test_transformers_code_is_planned_for_one_shard_only():
+    model = {"model_impl": "transformers"}
+    with pytest.raises(LaunchError, match="takes one shard"):
+        plan(model, shards=2)
+    with pytest.raises(LaunchError, match="The model needs") as too_large:
+        plan(model | EIGHT_BILLION)
+    assert "--num-shard" not in str(too_large.value)
+
+
 def across_nodes(gibibytes, **flags):
     sizes = {"layer_parameters": 218_750_000, "table_parameters": 500_000_000}
     ranks = [Description(**SMALL | EIGHT_BILLION | sizes | {"free_memory_bytes": n * GIB}) for n in gibibytes]

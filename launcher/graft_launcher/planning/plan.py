@@ -122,6 +122,11 @@ def _partition(
 ) -> tuple[list[int], list[int]]:
     """The bounds of the tensor parallel ranks' heads, and of the pipeline stages' layers."""
     model, stages = descriptions[0], nodes.pipeline_stages or nodes.nnodes
+    if model.model_impl == "transformers" and len(descriptions) > 1:
+        raise LaunchError(
+            f"This {model.model_type} model runs on transformers' code, which takes one shard. "
+            "Use --num-shard 1 on one node, with --quantize if the model does not fit."
+        )
     tensor_parallel_size, left_over = divmod(len(descriptions), stages)
     if left_over:
         raise LaunchError(
@@ -231,7 +236,7 @@ def _check_fit(
         remedies.append(
             "--quantize q8 or q4" if on_cpu else "--quantize eetq (8 bits) or bitsandbytes-nf4 (4 bits)"
         )
-    if not on_cpu:
+    if not on_cpu and model.model_impl != "transformers":
         remedies.append("more GPUs with --num-shard")
     if not on_cpu and flags.batching.cuda_memory_fraction is not None:
         remedies.append("a higher --cuda-memory-fraction")
