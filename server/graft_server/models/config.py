@@ -1,6 +1,7 @@
 """Reads a model's config through transformers, and refuses what cannot be served."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -99,16 +100,22 @@ def read_config(
 
 
 def _read_for_transformers(folder: Path, quantize: str, trust_remote_code: bool) -> ModelConfig:
-    source = find_source(folder, trust_remote_code)
+    found = _survey_once(folder, (folder / "config.json").read_bytes(), trust_remote_code)
+    source = found.source
     quantization = _quantization(folder, source.config, quantize)
-    found = survey(source)
     spec = surveyed_spec(found)
     if quantization.fp8_cache and (not found.attention_layers or quantization.cache_format):
         notice = "The KV cache is not in FP8: on transformers' code that takes paged attention and no scales."
         quantization = replace(quantization, fp8_cache=False, notices=(*quantization.notices, notice))
     suppressed = tuple(read_suppressed_tokens(folder, spec.vocab_size) or ())
-    dtype = _dtype(source.config)
+    dtype = _dtype(source.config, quantization)
     return ModelConfig(source.config.model_type, spec, dtype, (), None, quantization, suppressed, found)
+
+
+@lru_cache(maxsize=1)
+def _survey_once(folder: Path, config_file: bytes, trust_remote_code: bool) -> Survey:
+    """A shard reads the config three times as it starts, and a survey takes seconds."""
+    return survey(find_source(folder, trust_remote_code))
 
 
 def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
@@ -132,20 +139,23 @@ def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
                 f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
                 "text or classify tokens."
             )
-    ropes = _ropes(text, spec)
+    ropes, quantization = _ropes(text, spec), _quantization(folder, config, quantize)
     return ModelConfig(
         config.model_type,
         replace(spec, max_positions=max([spec.max_positions, *(rope.max_positions for rope in ropes)])),
-        _dtype(config),
+        _dtype(config, quantization),
         ropes,
         read_embedding_config(folder) if spec.task == "embed" else None,
-        _quantization(folder, config, quantize),
+        quantization,
         tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
     )
 
 
-def _dtype(config: Any) -> torch.dtype:
+def _dtype(config: Any, quantization: QuantizationConfig) -> torch.dtype:
     dtype: torch.dtype = config.dtype or config.get_text_config().dtype
+    # gpt-oss's config states none. Taken for float32, it would run in float16 on a GPU.
+    if not dtype and quantization.name == "mxfp4":
+        return torch.bfloat16
     return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 

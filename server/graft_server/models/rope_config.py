@@ -14,7 +14,8 @@ KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proporti
 
 def read_ropes(config: Any, spec: ModelSpec) -> tuple[Rope, ...]:
     """One for each layer."""
-    if "rope_type" in config.rope_parameters:
+    # Given one RoPE for a model that has one for each type of layer, transformers adds those and uses them.
+    if config.rope_parameters.keys().isdisjoint(getattr(config, "layer_types", None) or ()):
         return (_read_rope(config, spec, None),) * spec.num_layers
     by_type = {
         kind: _read_rope(config.per_layer_config[kind] if config.is_heterogeneous else config, spec, kind)

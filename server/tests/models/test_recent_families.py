@@ -10,10 +10,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from graft_common.errors import RefusalError
+from graft_server.models.config import read_config
 from graft_server.worker.step import NewRequest, Step, StepRow
 from harness.checkpoints import every_projection, load_model, write_adapter, write_model
 from harness.driver import ALL_KERNELS, Driver, Generation, random_tokens
 from harness.expected import reference_model
+from harness.recent_families import YARN
 
 HYBRIDS = ["qwen3_5_text", "nemotron_h", "lfm2"]
 
@@ -90,12 +92,26 @@ def test_published_tensors_that_the_next_token_does_not_need(tiny, tmp_path, fam
     generation.assert_agrees(reference_model(tiny(family)))
 
 
+def test_one_rope_stated_for_all_types_of_layer_is_read_as_transformers_reads_it(tiny, tmp_path):
+    config = shutil.copytree(tiny("olmo3"), tmp_path, dirs_exist_ok=True) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": YARN}))
+    (generation,) = Driver(tmp_path).generate([Generation(random_tokens(40))])
+    generation.assert_agrees(reference_model(tmp_path))
+
+
+def test_gpt_oss_as_published_states_no_dtype_and_is_bfloat16(tmp_path):
+    stated = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    assert read_config(tmp_path).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5", "nemotron_h"])
 def test_fp8_in_blocks_equals_the_weights_that_it_stands_for(tiny, on_two_shards, tmp_path, family):
     plain, packed = (shutil.copytree(tiny(family), tmp_path / name) for name in ("plain", "packed"))
     floats, codes = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")
     for name, weight in floats.items():
-        if "proj" in name and weight.dim() == 2:
+        # Qwen3.5's FP8 checkpoints leave its two narrow projections as they are.
+        if "proj" in name and weight.dim() == 2 and not name.endswith(("_a.weight", "_b.weight")):
             scales = torch.rand([-(-size // 32) for size in weight.shape]) / 100 + 0.01
             spread = scales.repeat_interleave(32, 0).repeat_interleave(32, 1)[
                 : len(weight), : weight.shape[1]

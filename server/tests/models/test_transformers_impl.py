@@ -265,3 +265,14 @@ def test_rounding_activations_to_integers_does_not_rule_paged_attention_out():
         )
     )
     assert Driver(model, model_impl="transformers", quantize="q8").shard.model.way == "paged"
+
+
+def test_a_model_is_surveyed_once_while_its_config_stays_the_same(tiny, tmp_path):
+    stated = json.loads((tiny("llama") / "config.json").read_text())
+
+    def surveyed(layers, quantize):
+        (tmp_path / "config.json").write_text(json.dumps(stated | {"num_hidden_layers": layers}))
+        return read_config(tmp_path, quantize, "transformers").survey
+
+    assert surveyed(2, "eetq") is surveyed(2, "")
+    assert len(surveyed(1, "").attention_layers) == 1
