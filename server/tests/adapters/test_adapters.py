@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
+from graft_server.adapters.peft.matching import Matcher
+from graft_server.adapters.peft.reader import read_adapter
 from graft_server.sampling.params import SamplingParams
 from harness.adapter_kinds import KINDS
 from harness.checkpoints import load_model, write_adapter, write_model
@@ -283,3 +285,11 @@ def test_overflow_fails_its_own_request_and_spoils_no_block(tiny, plain, tmp_pat
     assert torch.tensor(broken.outputs[-1].logprob).isnan()
     neighbour.assert_agrees(reference_model(tiny("llama")))
     successor.assert_agrees(reference_model(tiny("llama")))
+
+
+def test_a_pattern_is_not_matched_against_every_expert(tiny, tmp_path, monkeypatch):
+    adapter = write_adapter(tmp_path, tiny("qwen3_5_moe_text"), target_modules=r".*\.(q|gate)_proj")
+    base, match, names = Driver(tiny("qwen3_5_moe_text")).shard.base, Matcher.match, []
+    monkeypatch.setattr(Matcher, "match", lambda *args: names.append(args[2]) or match(*args))
+    read_adapter(adapter, base)
+    assert not any("layers.1.mlp.experts" in name for name in names)

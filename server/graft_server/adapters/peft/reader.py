@@ -146,9 +146,12 @@ def _check_complete(changes: AdapterChanges, config: LoraConfig, layout: ModelLa
         for parameter, (first, *_) in layout.placements.items()
         if (first.projection.module_id, first.position) not in covered and first.projection is not layout.head
     ]
-    missing = []
+    missing: list[str] = []
     for parameter in untouched:
         unsaved.append(module := parameter.removesuffix(".weight"))
+        # One is enough, and thousands of experts would use up the time that patterns may take.
+        if missing:
+            continue
         named = config.target_modules not in ("all-linear", ".*") and config.targets_module(module)
         if named or config.targets_parameter(parameter):
             missing.append(module)
