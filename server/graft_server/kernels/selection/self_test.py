@@ -1,5 +1,7 @@
 """Runs every kernel of a back end beside the reference, before a model depends on it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -87,6 +89,14 @@ def _results(kernels: Kernels) -> dict[str, Tensor]:
         kernels.activate(qkv, "silu", result("activation")),
         kernels.fused_moe(x, buffer(EXPERTS), RoutingConfig(2), wide, square, "silu", result("experts")),
     ]
+    # Rounding to 8 bits leaves these as they are, whether or not a back end does it.
+    whole = torch.randint(-127, 128, (TOKENS, WIDTH), generator=generator).float()
+    whole[:, ::GROUP_UNIT] = 127
+    for kind in ("q8", "q4"):
+        integers = quantized(kind)
+        integers = replace(integers, codes=integers.codes + 64, scales=integers.scales.half().float())
+        weight = kernels.pack_weight([integers], None, 0)
+        ops.append(kernels.linear(whole.to(kernels.device), weight, result(f"{kind} linear")))
     scan, gates = (
         ScanConfig((0, 1, 4), HEAD_SIZE, HEAD_SIZE, (-0.1, -1, -0.5, -0.01), (0, 1, -1, -2)),
         buffer(8),
