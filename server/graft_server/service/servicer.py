@@ -72,6 +72,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         device, folder = self._device, Path(request.model_folder)
         config = read_config(folder, request.quantize, request.model_impl, request.trust_remote_code)
         spec, quantization = config.spec, config.quantization
+        packed = spec.expert_projections if quantization.name == "mxfp4" else spec.projections
         return pb.Description(
             version=version("graft"),
             device_type=device.type,
@@ -83,8 +84,10 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             dtype=dtype_name(config.dtype),
             parameters=spec.parameters,
             quantization=quantization.name,
-            packed_parameters=quantization.packed_parameters(spec.projection_parameters),
-            packed_bytes=quantization.packed_bytes(spec.projections),
+            packed_parameters=quantization.packed_parameters(
+                sum(math.prod(shape) * n for shape, n in packed.items())
+            ),
+            packed_bytes=quantization.packed_bytes(packed),
             fp8_cache=quantization.fp8_cache,
             layers=spec.num_layers,
             heads=spec.num_heads,

@@ -131,21 +131,24 @@ class ModelSpec:
     @property
     def projections(self) -> Counter[tuple[int, int]]:
         """How many matrices of each [outputs, inputs] the layers have, apart from the smallest."""
-        hidden, shapes = self.hidden_size, Counter[tuple[int, int]]()
-
-        def add_mlps(inner: int, width: int = hidden, count: int = 1) -> None:
-            if inner:
-                shapes[inner, width] += count * (2 if self.names.gate else 1)
-                shapes[width, inner] += count
-
+        hidden, shapes = self.hidden_size, self.expert_projections
         for layer in range(self.num_layers):
             if mixer := self.mixer(layer):
                 shapes.update(mixer.projections(hidden))
-            add_mlps(self.mlp_size(layer))
+            shapes.update(self._mlp_shapes(self.mlp_size(layer), hidden))
             if self.expert_names(layer):
-                add_mlps(self.moe_intermediate_size, self.moe_latent_size or hidden, self.num_experts)
-                add_mlps(self.shared_expert_intermediate_size)
+                shapes.update(self._mlp_shapes(self.shared_expert_intermediate_size, hidden))
         return shapes
+
+    @property
+    def expert_projections(self) -> Counter[tuple[int, int]]:
+        experts = self.num_experts * sum(bool(self.expert_names(layer)) for layer in range(self.num_layers))
+        return Counter(
+            self._mlp_shapes(self.moe_intermediate_size, self.moe_latent_size or self.hidden_size) * experts
+        )
+
+    def _mlp_shapes(self, inner: int, width: int) -> list[tuple[int, int]]:
+        return [*[(inner, width)] * (2 if self.names.gate else 1), (width, inner)] if inner else []
 
     @property
     def parameters(self) -> int:

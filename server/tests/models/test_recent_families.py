@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from graft_common.errors import RefusalError
-from graft_server.models.config import read_config
+from graft_proto.shard_pb2 import DescribeRequest
+from graft_server.service.servicer import ShardServicer
 from graft_server.worker.step import NewRequest, Step, StepRow
 from harness.checkpoints import every_projection, load_model, write_adapter, write_model
 from harness.driver import ALL_KERNELS, Driver, Generation, random_tokens
@@ -102,7 +103,10 @@ def test_one_rope_stated_for_all_types_of_layer_is_read_as_transformers_reads_it
 def test_gpt_oss_as_published_states_no_dtype_and_is_bfloat16(tmp_path):
     stated = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
     (tmp_path / "config.json").write_text(json.dumps(stated))
-    assert read_config(tmp_path).dtype == torch.bfloat16
+    described = ShardServicer(0, "cpu", None).Describe(DescribeRequest(model_folder=str(tmp_path)), None)
+    assert described.dtype == "bfloat16"
+    # The default config is gpt-oss-120b's, of which only the experts are packed.
+    assert described.packed_parameters == 36 * 128 * 3 * 2880**2 == described.packed_bytes * 8 // 5
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5", "nemotron_h"])
