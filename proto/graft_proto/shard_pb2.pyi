@@ -993,7 +993,7 @@ class Step(_message.Message):
     def added_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewRequest]: ...
     @_builtins.property
     def restored_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCopy]:
-        """From snapshots to the slots of added requests."""
+        """From snapshots to the slots of added requests, in order: one's source may be a later one's target."""
 
     @_builtins.property
     def requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -1042,7 +1042,7 @@ class Step(_message.Message):
     def masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenMask]: ...
     @_builtins.property
     def saved_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCopy]:
-        """From requests' slots to snapshots, once the rows have run."""
+        """From requests' slots to snapshots, in order, once the rows have run."""
 
     def __init__(
         self,
