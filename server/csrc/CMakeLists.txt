@@ -10,8 +10,8 @@ function(add_variant variant)
   set(module _${variant})
   nanobind_add_module(${module} NOMINSIZE
     module.cpp base/thread_pool.cpp matmul/integer_panel.cpp matmul/matrix.cpp matmul/quantized_panel.cpp
-    ops/attention.cpp ops/embedding.cpp ops/linear.cpp ops/moe.cpp ops/pointwise.cpp ops/recurrent.cpp
-    ops/sampling.cpp)
+    matmul/widened_panel.cpp ops/attention.cpp ops/embedding.cpp ops/linear.cpp ops/moe.cpp ops/pointwise.cpp
+    ops/recurrent.cpp ops/sampling.cpp)
   target_include_directories(${module} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_features(${module} PRIVATE cxx_std_20)
   target_compile_definitions(${module} PRIVATE GRAFT_MODULE=${module} GRAFT_VARIANT=${variant})

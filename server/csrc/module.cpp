@@ -8,9 +8,8 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include <cmath>
-
 #include "matmul/integer_panel.h"
+#include "matmul/quantized_panel.h"
 #include "ops/attention.h"
 #include "ops/embedding.h"
 #include "ops/linear.h"
@@ -71,9 +70,9 @@ struct QuantizedSource {
   QuantizedSource(QuantType code, Table<uint8_t> codes, Table<float> scales,
                   std::optional<Table<uint8_t>> zeros, std::optional<Table<float>> mins,
                   std::optional<Table<int8_t>> multipliers, int inputs, std::vector<int> order,
-                  const Numbers& values)
+                  const Numbers& values, bool bfloat16_inputs)
       : codes(codes), scales(scales), zeros(zeros), mins(mins), multipliers(multipliers), inputs(inputs) {
-    quantization->code = code;
+    quantization->code = code, quantization->in_pairs = kHasBf16Dot && bfloat16_inputs;
     const int columns = codes.shape(1) * 8 / quantization->source_bits(), groups = scales.shape(1);
     require(groups > 0 && columns % (32 * groups) == 0 && scales.shape(0) == codes.shape(0) &&
                 (zeros ? zeros->size() : 0) == scales.size() * quantization->zero_bytes(),
@@ -94,12 +93,7 @@ struct QuantizedSource {
     }
     if (code != QuantType::table && code != QuantType::rough_table) return;
     require(values.size() == 16, "a table has sixteen values");
-    uint8_t low[sizeof(Bits)], high[sizeof(Bits)];
-    for (size_t i = 0; i < sizeof(Bits); ++i) {
-      const int value = std::lround(values[i % 16] * kTableUnit);
-      low[i] = value, high[i] = value >> 8;
-    }
-    quantization->low_bytes = read<Bits>(low), quantization->high_bytes = read<Bits>(high);
+    set_table(*quantization, std::span(values).first<16>());
   }
 };
 
@@ -216,8 +210,8 @@ void bind_data(nb::module_& module) {
       .value("q6k", QuantType::q6k);
   nb::class_<QuantizedSource>(module, "QuantizedSource")
       .def(nb::init<QuantType, Table<uint8_t>, Table<float>, std::optional<Table<uint8_t>>,
-                    std::optional<Table<float>>, std::optional<Table<int8_t>>, int, std::vector<int>,
-                    Numbers>());
+                    std::optional<Table<float>>, std::optional<Table<int8_t>>, int, std::vector<int>, Numbers,
+                    bool>());
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)

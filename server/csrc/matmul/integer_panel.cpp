@@ -34,7 +34,7 @@ struct Format {
   }
 
   struct Inputs {
-    int8_t values[kGroup];
+    int8_t values[Dot::kPasses * kGroup];
     float scale;
     // Where each part's sums start. With minimums, the sum of the rounded inputs follows, as a float.
     uint32_t words[kParts + kHasMins];
@@ -89,16 +89,33 @@ struct GroupCursor {
   }
 };
 
-// Sources have 128 for a byte's zero.
-constexpr uint8_t kByteFlip = 128 - ByteDot::kZero;
+// The shorter side stays in registers.
+template <class Dot, int Rows, int Vecs, class Codes, class Inputs>
+GRAFT_INLINE void add_step(Bits (&sums)[Rows][Vecs], Codes codes, Inputs inputs) {
+  constexpr int Shorter = std::min(Rows, Vecs), Longer = std::max(Rows, Vecs);
+  Bits held[Shorter];
+  GRAFT_UNROLL
+  for (int i = 0; i < Shorter; ++i) held[i] = Rows < Vecs ? inputs(i) : codes(i);
+  GRAFT_UNROLL
+  for (int j = 0; j < Longer; ++j) {
+    const Bits other = Rows < Vecs ? codes(j) : inputs(j);
+    GRAFT_UNROLL
+    for (int i = 0; i < Shorter; ++i) {
+      if constexpr (Rows < Vecs) {
+        sums[i][j] = Dot::add(sums[i][j], other, held[i]);
+      } else {
+        sums[j][i] = Dot::add(sums[j][i], held[i], other);
+      }
+    }
+  }
+}
 
 template <class F, int Rows, int Strips>
 __attribute__((noinline)) void matmul_integer_tile(const PanelMatmul& job, const Matrix& matrix, int panel,
                                                    int row, int column, Lookahead& lookahead) {
   using Dot = typename F::Dot;
   using Inputs = typename F::Inputs;
-  constexpr int Vecs = Strips * kStripVecs, Shorter = std::min(Rows, Vecs), Longer = std::max(Rows, Vecs);
-  constexpr int kPartSteps = F::kSteps / F::kParts;
+  constexpr int Vecs = Strips * kStripVecs, kPartSteps = F::kSteps / F::kParts;
   const size_t stride = job.x_stride * sizeof(float);
   const std::byte* inputs = reinterpret_cast<const std::byte*>(job.x) + row * stride;
   GroupCursor<F> at(matrix, panel);
@@ -121,27 +138,17 @@ __attribute__((noinline)) void matmul_integer_tile(const PanelMatmul& job, const
       GRAFT_UNROLL
       for (int step = part * kPartSteps; step < (part + 1) * kPartSteps; ++step) {
         if (step % F::kStepsInLine == 0) ahead.advance<Strips>();
-        // Makes the compiler load the line again: keeping it would push sums out of registers.
-        asm("" : "+r"(low));
-        if constexpr (F::kHighBits) asm("" : "+r"(high));
-        const auto codes = [&](int v) __attribute__((always_inline)) {
-          return F::template codes<Bits>(step, low + v * sizeof(Bits), high + v * sizeof(Bits));
-        };
-        // The shorter side stays in registers.
-        Bits held[Shorter];
         GRAFT_UNROLL
-        for (int i = 0; i < Shorter; ++i) held[i] = Rows < Vecs ? word(i, 4 * step) : codes(i);
-        GRAFT_UNROLL
-        for (int j = 0; j < Longer; ++j) {
-          const Bits other = Rows < Vecs ? codes(j) : word(j, 4 * step);
-          GRAFT_UNROLL
-          for (int i = 0; i < Shorter; ++i) {
-            if constexpr (Rows < Vecs) {
-              sums[i][j] = Dot::add(sums[i][j], other, held[i]);
-            } else {
-              sums[j][i] = Dot::add(sums[j][i], held[i], other);
-            }
-          }
+        for (int pass = 0; pass < Dot::kPasses; ++pass) {
+          // Makes the compiler load the line again: keeping it would push sums out of registers.
+          asm("" : "+r"(low));
+          if constexpr (F::kHighBits) asm("" : "+r"(high));
+          const auto codes = [&](int v) __attribute__((always_inline)) {
+            const Bits bytes = F::template codes<Bits>(step, low + v * sizeof(Bits), high + v * sizeof(Bits));
+            if constexpr (Dot::kPasses > 1) return Dot::pass_codes(bytes, pass);
+            return bytes;
+          };
+          add_step<Dot>(sums, codes, [&](int r) { return word(r, pass * kGroup + 4 * step); });
         }
         if ((step + 1) % F::kStepsInLine == 0) low += 4 * at.width;
       }
@@ -182,9 +189,13 @@ void quantize_groups(int groups, float* row) {
       const Vec shifted = inputs[v] * inverse + 12582912.0f, rounded = shifted - 12582912.0f;
       using Bytes = uint8_t __attribute__((vector_size(kLanes)));
       write(out.values + v * kLanes, __builtin_convertvector((Bits)shifted, Bytes));
-      const auto is_back = (__builtin_convertvector(lane_numbers(), Ints) & 2) != 0;
+      const auto is_back = (__builtin_convertvector(lane_numbers(), Ints) & F::Dot::kSplit) != 0;
       const int part = v * kLanes * F::kParts / kGroup;
       front[part] += is_back ? Vec{} : rounded, back[part] += is_back ? rounded : Vec{};
+    }
+    if constexpr (F::Dot::kPasses > 1) {
+      using Words = int16_t __attribute__((vector_size(kGroup)));
+      write(out.values, F::Dot::pass_inputs(read<Words>(out.values)));
     }
     // An input that is not finite makes the scale NaN, so that it shows in the result.
     out.scale = size / 127 + sum(broken);
@@ -211,7 +222,7 @@ void pack_codes(const std::byte* from, const GroupCursor<F>& at, int column) {
   const auto word = [&](int index) { return read<uint32_t>(from + 4 * index); };
   for (int line = 0; line < F::kLowLines; ++line) {
     write(at.line(line, column),
-          F::kWidth == 8   ? word(line) ^ kByteFlip * 0x01010101u
+          F::kWidth == 8   ? word(line) ^ ByteDot::kFlip
           : F::kWidth == 4 ? interleave_nibbles(word(line))
                            : (word(2 * line) & 0x0f0f0f0f) | (word(2 * line + 1) & 0x0f0f0f0f) << 4);
   }
@@ -258,10 +269,10 @@ void read_groups(const Matrix& matrix, int output, float* to) {
     const float min = F::kHasMins ? at.min(column - lane)[lane] : 0;
     for (int i = 0; i < std::min(kGroup, matrix.inputs - first); ++i) {
       const int step = i / 4, part = i * F::kParts / kGroup;
-      const uint8_t code = F::template codes<uint32_t>(step, at.line(step / F::kStepsInLine, column),
-                                                       at.line(F::kLowLines + part, column)) >>
-                           8 * (i % 4);
-      const int value = (F::kWidth == 8 ? code ^ kByteFlip : code) - (F::kHasMins ? 0 : F::kZero);
+      const uint32_t four = F::template codes<uint32_t>(step, at.line(step / F::kStepsInLine, column),
+                                                        at.line(F::kLowLines + part, column));
+      const uint8_t code = (F::kWidth == 8 ? four ^ ByteDot::kFlip : four) >> 8 * (i % 4);
+      const int value = code - (F::kHasMins ? 0 : F::kZero);
       to[first + i] = value * scales[part] - min;
     }
   }
@@ -296,10 +307,9 @@ void quantize_row(const Quantization& quantization, float* row) {
 
 void matmul_integer_panel(const PanelMatmul& job, const Matrix& matrix, int panel) {
   with_format(matrix.quantization->code, [&]<class F>() {
-    cover_panel<F::Dot::kRows>(job, matrix, panel,
-                               [&]<int Rows, int Strips>(int row, int column, Lookahead& ahead) {
-                                 matmul_integer_tile<F, Rows, Strips>(job, matrix, panel, row, column, ahead);
-                               });
+    cover_panel(job, matrix, panel, [&]<int Rows, int Strips>(int row, int column, Lookahead& ahead) {
+      matmul_integer_tile<F, Rows, Strips>(job, matrix, panel, row, column, ahead);
+    });
   });
 }
 

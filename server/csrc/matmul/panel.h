@@ -114,25 +114,33 @@ __attribute__((noinline)) void matmul_tile(const PanelMatmul& job, const Matrix&
   finish_tile(sums, job, matrix.panel_outputs(panel), row, column);
 }
 
-// Calls body.operator()<Rows, Strips>(row, column, lookahead) for each tile.
-template <int MostRows = kTileRows, class Body>
+// Calls body.operator()<Rows, Strips>(row, column) for each tile.
+template <class Body>
+GRAFT_INLINE void cover_rows(int all_rows, int width, Body&& body) {
+  for (int tiles = ceil_div(all_rows, kTileRows), row = 0; tiles > 0; --tiles) {
+    // Even tiles: seven rows run faster as four and three than as six and one.
+    const int rows = ceil_div(all_rows - row, tiles);
+    with_constant<kTileRows>(rows, [&]<int Rows>() {
+      for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
+        body.template operator()<Rows, Strips>(row, strip * kStrip);
+      });
+    });
+    row += rows;
+  }
+}
+
+// The same with a lookahead as the last argument.
+template <class Body>
 GRAFT_INLINE void cover_panel(const PanelMatmul& job, const Matrix& matrix, int panel, Body&& body) {
-  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, MostRows);
+  const int width = matrix.panel_width(panel), tiles = ceil_div(job.rows, kTileRows);
   // A panel that is read once needs only a short lead, which wastes little at the end of a thread's share.
   const bool read_once = tiles == 1 && widest_tile(job.rows) * kStrip >= width;
   const size_t bytes = matrix.panel_bytes(panel), lead = read_once ? std::min<size_t>(bytes, 4096) : bytes;
   Lookahead lookahead{matrix.panel(panel) + lead, size_t(ceil_div(kCacheLine, tiles)),
                       job.prefetch_lines.begin(), job.prefetch_lines.end()};
-  for (int tile = 0, row = 0; tile < tiles; ++tile) {
-    // Even tiles: seven rows run faster as four and three than as six and one.
-    const int rows = ceil_div(job.rows - row, tiles - tile);
-    with_constant<MostRows>(rows, [&]<int Rows>() {
-      for_each_tile<Rows>(width / kStrip, [&]<int Strips>(int strip) {
-        body.template operator()<Rows, Strips>(row, strip * kStrip, lookahead);
-      });
-    });
-    row += rows;
-  }
+  cover_rows(job.rows, width, [&]<int Rows, int Strips>(int row, int column) {
+    body.template operator()<Rows, Strips>(row, column, lookahead);
+  });
 }
 
 inline void matmul_panel(const PanelMatmul& job, const Matrix& matrix, int panel) {

@@ -5,6 +5,9 @@
 
 namespace graft::GRAFT_VARIANT {
 
+// What each of a table's codes stands for.
+void set_table(Quantization& quantization, std::span<const float, 16> values);
+
 void pack_quantized_panel(const Source& source, const Matrix& matrix, int panel);
 
 // Writes a row of inputs as a quantized matmul reads it: in stored order, then each group's sum.

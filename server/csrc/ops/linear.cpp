@@ -1,12 +1,14 @@
 #include "ops/linear.h"
 
 #include "matmul/quantized_panel.h"
+#include "matmul/widened_panel.h"
 
 namespace graft::GRAFT_VARIANT {
 namespace {
 
 // Rows that meet each panel together: enough to pay for fetching it, few enough to stay in L2.
 constexpr int kBlockRows = kHasBf16Dot ? 192 : 96;
+static_assert(kBlockRows <= kMostWidenedRows && kBlockRows % kTileRows == 0);
 // Fewer, since a shrink has few panels to share among the threads.
 constexpr int kShrinkRows = 48;
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from graft_server.kernels.cpu.backend import CpuKernels
@@ -17,19 +17,20 @@ from harness.driver import CPU_KERNELS
 pytestmark = pytest.mark.parametrize("name", CPU_KERNELS)
 
 
-@pytest.mark.parametrize(
-    ("kind", "dtype"),
-    [*((kind, torch.float32) for kind in BITS if kind not in INTEGER_KINDS), ("nf4", torch.float16)],
-)
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [kind for kind in BITS if kind not in INTEGER_KINDS])
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(
     st.integers(1, 150),
     st.integers(2, 300),
     st.sampled_from([16, 32, 128, 300]),
-    st.integers(1, 15),
+    st.integers(1, 20),
     st.booleans(),
 )
-def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
+# Groups that span several of a widened panel's pieces, and pieces of many groups.
+@example(70, 2400, 1200, 200, False)
+@example(70, 1200, 96, 13, False)
+def test_any_cut_of_a_matrix_multiplies_as_its_values_do_in_any_batch(
     name, kind, dtype, outputs, inputs, size, rows, shuffled
 ):
     torch.manual_seed(0)
@@ -51,14 +52,20 @@ def test_any_cut_of_a_matrix_multiplies_as_its_values_do(
     assert torch.equal(share.dequantize(), values[:, columns])
 
     kernels = CpuKernels(name.removeprefix("cpu-"), dtype, threads=2)
-    x, bias, out = torch.randn(rows, share.inputs), torch.randn(2 * outputs), torch.empty(rows, 2 * outputs)
+    # Some processors round the inputs of a bfloat16 model.
+    x, bias = (torch.randn(rows, share.inputs) / inputs**0.5).to(dtype).float(), torch.randn(2 * outputs)
     weight = kernels.pack_weight([torch.zeros(outputs, share.inputs), share], bias, 0)
-    kernels.linear(x, weight, out)(prepare(kernels, [Row([0] * rows, 0, [], None)]))
-    # NF4's values are held in 16 bits.
-    tolerance = 3e-3 if kind == "nf4" else 1e-4
-    torch.testing.assert_close(
-        out, torch.nn.functional.pad(x @ share.dequantize().T, (outputs, 0)) + bias, atol=tolerance, rtol=0
-    )
+
+    def product(x):
+        out = torch.empty(len(x), 2 * outputs)
+        kernels.linear(x, weight, out)(prepare(kernels, [Row([0] * len(x), 0, [], None)]))
+        return out
+
+    # NF4's values are held in 16 bits, which on those processors are a bfloat16.
+    tolerance = (2e-5 if dtype == torch.float32 else 3e-4) * (30 if kind == "nf4" else 1)
+    together, expected = product(x), torch.nn.functional.pad(x @ share.dequantize().T, (outputs, 0)) + bias
+    torch.testing.assert_close(together, expected, atol=tolerance, rtol=0)
+    assert torch.equal(together[-1:], product(x[-1:])) and torch.equal(together[:5], product(x[:5]))
 
 
 @pytest.mark.parametrize("kind", SYMMETRIC_KINDS)

@@ -246,8 +246,9 @@ class CpuKernels:
         )
         multipliers = None if matrix.multipliers is None else matrix.multipliers.flatten(1)
         tensors = matrix.codes.contiguous(), matrix.scales.contiguous(), zeros, matrix.mins, multipliers
+        lists = _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
         return self._native.QuantizedSource(
-            code, *tensors, matrix.inputs, _numbers(matrix.order), _numbers(CODE_VALUES[matrix.kind])
+            code, *tensors, matrix.inputs, *lists, self._dtype == torch.bfloat16
         )
 
     def _bind(self, kernel: str, *arguments: object) -> Op:
