@@ -78,6 +78,7 @@ def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=No
 
     Callers may name any folder, unless `--adapter-root` is given or `env` has an empty ADAPTER_ROOT.
     A test that signals or measures the shards' processes needs them `cold`: see warm_shards.py.
+    There are no spare shards unless it asks for them, since they look like shards.
     """
     env = shard_hooks(cold) | (env or {})
     with tempfile.TemporaryDirectory() as folder:
@@ -101,7 +102,8 @@ def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=No
             Path(folder) / "weights",
             *flags,
         ]
-        environment = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", "ADAPTER_ROOT": "/", **env}
+        defaults = {"AWS_EC2_METADATA_DISABLED": "true", "ADAPTER_ROOT": "/", "SPARE_SHARDS": "false"}
+        environment = {**os.environ, **defaults, **env}
         with log_file.open("ab") as log:
             process = subprocess.Popen(
                 [str(part) for part in command],

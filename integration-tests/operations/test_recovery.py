@@ -80,6 +80,29 @@ def test_streams_resume_with_exactly_their_tokens(server, folder, tmp_path, faul
     assert logged in server.log()
 
 
+def test_spares_take_over_and_are_replaced_and_a_dead_one_does_no_harm(folder, tmp_path):
+    def shards_and_spares():
+        def all_four():
+            found = sorted(find(server, "graft_server"), key=lambda each: (each.create_time(), each.pid))
+            return len(found) == 4 and is_ready(server) and (set(found[:2]), set(found[2:]))
+
+        return wait_until(all_four, "two shards and their spares")
+
+    def crash_in_a_stream():
+        arm(tmp_path, 1, "SIGKILL")
+        assert list(stream(server, PROMPT, **LONG)) == expected
+
+    with faulty(folder, tmp_path, "--num-shard", 2, "--spare-shards", "true") as server:
+        expected, (_, spares) = list(stream(server, PROMPT, **LONG)), shards_and_spares()
+        crash_in_a_stream()
+        shards, next_spares = shards_and_spares()
+        assert shards == spares
+        (dead := next_spares.pop()).kill()
+        wait_until(lambda: not dead.is_running(), "the spare to end")
+        crash_in_a_stream()
+        assert next_spares < shards_and_spares()[0] and metric(server, "graft_shard_restarts") == 2
+
+
 def test_a_request_that_crashes_the_shards_is_refused_alone(server, folder):
     bodies = [each | {"max_new_tokens": 400} for each in variety(folder / "first")]
     expected = [list(stream(server, PROMPT, **each)) for each in bodies]

@@ -20,7 +20,9 @@ def serve(
     uds_path: Annotated[Path | None, typer.Option(help="The Unix socket to listen on.")] = None,
     rank: Annotated[int, typer.Option(help="Which shard this is, and so which GPU it takes.")] = 0,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
-    exit_with_stdin: Annotated[bool, typer.Option(help="Exit when standard input closes.")] = False,
+    follow_stdin: Annotated[
+        bool, typer.Option(help="Listen only after a line on standard input, and exit when that closes.")
+    ] = False,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
     otlp_endpoint: Annotated[str | None, typer.Option(help="Where to send spans.")] = None,
     weight_cache: Annotated[Path | None, typer.Option(help="Where quantized weights are kept.")] = None,
@@ -42,8 +44,11 @@ def serve(
     gc.enable()
 
     cache = WeightCacheSettings(weight_cache, weight_cache_bytes) if weight_cache else None
+    # A spare waits here, with its imports done and no device open.
+    if follow_stdin and not sys.stdin.buffer.readline():
+        os._exit(0)
     server = start_server(uds_path, rank, device, otlp_endpoint, cache)
-    if exit_with_stdin:
+    if follow_stdin:
         sys.stdin.buffer.read()
         # A shard holds nothing worth saving, and an orderly exit would wait for a stuck step.
         os._exit(0)

@@ -117,6 +117,7 @@ class Follower:
             master_host=master_host,
         )
         session.send(NodeMessage(ready=ready))
+        await self._shards.keep_spares()
         return await session.wait_for_end()
 
     async def _reach_master(self, identity: Identity) -> tuple[str, str]:

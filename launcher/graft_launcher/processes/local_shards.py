@@ -1,11 +1,13 @@
 """This node's shard processes, and the model's files as they see them."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+from graft_common.sizes import GIB, host_memory_bytes
 from graft_launcher.config.flags.model import ModelFlags
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
@@ -19,6 +21,9 @@ from graft_proto.shard_pb2 import DescribeRequest, Description
 from graft_store.models.sources import ModelFiles
 
 Result = TypeVar("Result")
+
+# With less for each shard, the memory is worth more than a quick restart.
+MEMORY_FOR_A_SPARE = 4 * GIB
 
 
 class LocalShards:
@@ -37,17 +42,33 @@ class LocalShards:
         self._folder = folder
         self._children = children
         self._running: list[Child] = []
+        self._spares: dict[int, Child] = {}
         self._described_folder: Path | None = None
         self._fetched_folder: asyncio.Task[Path] | None = None
 
     async def start(self) -> None:
         self._folder.restore()
-        self._running = [
-            await self._children.start(
-                f"Shard {rank}", shard_command(socket, rank, self._flags, self._telemetry)
-            )
-            for rank, socket in enumerate(self.sockets)
-        ]
+        self._running = []
+        for rank in range(len(self.sockets)):
+            spare = self._spares.pop(rank, None)
+            shard = spare if spare and spare.process.returncode is None else await self._spawn(rank)
+            assert shard.process.stdin
+            shard.process.stdin.write(b"\n")
+            self._running.append(shard)
+
+    async def keep_spares(self) -> None:
+        """Starts the processes that the next `start` will use. Their imports are most of a restart."""
+        has_room = host_memory_bytes() >= len(self.sockets) * MEMORY_FOR_A_SPARE
+        if not (self._flags.spare_shards == "true" if self._flags.spare_shards else has_room):
+            return
+        for rank in set(range(len(self.sockets))) - set(self._spares):
+            # Without one, the restart only takes longer.
+            with contextlib.suppress(OSError):
+                self._spares[rank] = await self._spawn(rank)
+
+    async def _spawn(self, rank: int) -> Child:
+        command = shard_command(self.sockets[rank], rank, self._flags, self._telemetry)
+        return await self._children.start(f"Shard {rank}", command)
 
     async def wait_for_end(self) -> str:
         """Wait for any shard to end, and say how it did."""

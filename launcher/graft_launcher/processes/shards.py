@@ -27,7 +27,7 @@ EXIT_NOTICE_SECONDS = 2
 def shard_command(socket: Path, rank: int, flags: ModelFlags, telemetry: TelemetryFlags) -> list[str]:
     weight_cache = cache_folder("weights", flags.weight_cache, flags.huggingface_hub_cache)
     return [
-        *(sys.executable, "-P", "-m", "graft_server", "serve", "--exit-with-stdin"),
+        *(sys.executable, "-P", "-m", "graft_server", "serve", "--follow-stdin"),
         *(f"--uds-path={socket}", f"--rank={rank}", f"--device={flags.execution.device}"),
         *(f"--weight-cache={weight_cache}", f"--weight-cache-bytes={flags.weight_cache_size}"),
         *(["--json-output"] if telemetry.json_output else []),

@@ -96,6 +96,7 @@ class Supervisor:
         crash_loop = CrashLoop()
         while True:
             crash_loop.note_started()
+            await self._local.keep_spares()
             cause: str | None = await first_of(self._shards.wait_for_end(), self._router_failure(crash_loop))
             while cause:
                 # A new router could not know what the old one had left on the shards.

@@ -103,6 +103,13 @@ class ModelFlags:
     weight_cache_size: Annotated[
         int, model("The most that --weight-cache keeps. Zero turns it off.", **SIZE)
     ] = 20 * GIB
+    spare_shards: Annotated[
+        Switch | None,
+        model(
+            "Keep an idle process for each shard, which shortens a restart. Default: true if the machine "
+            "has 4 GiB of memory for each shard."
+        ),
+    ] = None
     tokenizer_config_path: Annotated[
         Path | None,
         model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
