@@ -129,7 +129,7 @@ std::optional<TokenRows<Source>> rows_of(const RowsArguments& table) {
 }
 
 void make_adapter(Adapter* self, const std::vector<LoraArguments>& arguments, const RowsArguments& embedding,
-                  const RowsArguments& head) {
+                  const RowsArguments& head, int threads) {
   AdapterParts<Source> parts{{}, rows_of(embedding), rows_of(head)};
   for (const auto& [module_id, a, slices] : arguments) {
     auto& lora = parts.loras[module_id] = {source_of(a), {}};
@@ -141,7 +141,7 @@ void make_adapter(Adapter* self, const std::vector<LoraArguments>& arguments, co
     }
   }
   nb::gil_scoped_release released;
-  new (self) Adapter(parts);
+  new (self) Adapter(parts, threads);
 }
 
 // Holds the adapters that its rows point to.

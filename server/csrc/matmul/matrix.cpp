@@ -71,19 +71,33 @@ void pack_panel(const Source& source, const Matrix& matrix, int panel) {
   });
 }
 
-Matrix pack(const Source& source, std::byte*& free) {
-  const Matrix matrix = place(source, free);
-  for (int panel = 0; panel < matrix.panels(); ++panel) pack_panel(source, matrix, panel);
-  return matrix;
-}
+// Lays out matrices one after another, and then packs them all.
+class Packer {
+ public:
+  explicit Packer(std::byte* free) : free_(free) {}
 
-std::optional<TokenRows<Matrix>> pack(const std::optional<TokenRows<Source>>& table, std::byte*& free) {
+  Matrix add(const Source& source) { return jobs_.emplace_back(&source, place(source, free_)).second; }
+
+  // On threads of its own, since the engine's pool belongs to the step.
+  void run(int threads) const {
+    ThreadPool(threads).run(jobs_.size(), [&](int index) {
+      const auto& [source, matrix] = jobs_[index];
+      for (int panel = 0; panel < matrix.panels(); ++panel) pack_panel(*source, matrix, panel);
+    });
+  }
+
+ private:
+  std::byte* free_;
+  std::vector<std::pair<const Source*, Matrix>> jobs_;
+};
+
+std::optional<TokenRows<Matrix>> add_rows(const std::optional<TokenRows<Source>>& table, Packer& packer) {
   if (!table) return {};
   if (int(table->ids.size()) != table->rows.outputs ||
       !std::is_sorted(table->ids.begin(), table->ids.end())) {
     throw std::invalid_argument("token rows need one ascending id each");
   }
-  return TokenRows<Matrix>{table->ids, pack(table->rows, free)};
+  return TokenRows<Matrix>{table->ids, packer.add(table->rows)};
 }
 
 }  // namespace
@@ -122,17 +136,17 @@ Linear::Linear(ThreadPool& pool, Arena& arena, const std::vector<Source>& source
   }
 }
 
-Adapter::Adapter(const AdapterParts<Source>& sources) : pages_(packed_bytes(sources)) {
-  std::byte* free = pages_.data();
-  embedding = pack(sources.embedding, free);
-  head = pack(sources.head, free);
+Adapter::Adapter(const AdapterParts<Source>& sources, int threads) : pages_(packed_bytes(sources)) {
+  Packer packer(pages_.data());
+  embedding = add_rows(sources.embedding, packer);
+  head = add_rows(sources.head, packer);
   // In the order of the modules, which is nearly the order in which a step reads them.
   std::map<int, const LoraWeights<Source>*> in_order;
   for (const auto& [module_id, source] : sources.loras) in_order[module_id] = &source;
   for (const auto& [module_id, next] : in_order) {
     const LoraWeights<Source>& source = *next;
     LoraWeights<Matrix>& lora = loras[module_id];
-    lora.a = pack(source.a, free);
+    lora.a = packer.add(source.a);
     for (const auto& slice : source.slices) {
       auto& packed = lora.slices.emplace_back();
       if (!slice) continue;
@@ -141,10 +155,11 @@ Adapter::Adapter(const AdapterParts<Source>& sources) : pages_(packed_bytes(sour
         throw std::invalid_argument("the gain and shift do not fit B");
       }
       packed =
-          Expansion<Matrix>{pack(slice->b, free), slice->first_rank, slice->scale, slice->gain, slice->shift};
+          Expansion<Matrix>{packer.add(slice->b), slice->first_rank, slice->scale, slice->gain, slice->shift};
       vector_bytes_ += 2 * slice->gain.size() * sizeof(float);
     }
   }
+  packer.run(threads);
 }
 
 }  // namespace graft::GRAFT_VARIANT

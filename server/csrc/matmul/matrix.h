@@ -117,8 +117,7 @@ struct AdapterParts {
 
 class Adapter : public AdapterParts<Matrix> {
  public:
-  // Packs on the calling thread, since the pool belongs to the step.
-  explicit Adapter(const AdapterParts<Source>& sources);
+  Adapter(const AdapterParts<Source>& sources, int threads);
 
   const LoraWeights<Matrix>* find(int module_id) const {
     const auto found = loras.find(module_id);

@@ -12,7 +12,9 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from graft_store.cache.adapter_files import Reader, read_chunks
 DIGEST = re.compile(r"[0-9a-f]{64}")
 ABANDONED_AFTER_SECONDS = 24 * 3600
 REMEMBERED_DIGESTS = 65536
+CHUNKS_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -195,11 +198,15 @@ def _sha256(text: str) -> str:
 
 def _digest(names: Iterable[str], read: Reader) -> str:
     lines = []
-    for name in sorted(names):
-        contents = hashlib.sha256()
-        for chunk in read(name):
-            contents.update(chunk)
-        lines.append(f"{name}\0{contents.hexdigest()}\n")
+    # A chunk is hashed while the next is read and written.
+    with ThreadPoolExecutor(1) as hashing:
+        for name in sorted(names):
+            contents, hashed = hashlib.sha256(), deque[Future[None]]()
+            for chunk in read(name):
+                hashed.append(hashing.submit(contents.update, chunk))
+                if len(hashed) > CHUNKS_AHEAD:
+                    hashed.popleft().result()
+            lines.append(f"{name}\0{hashing.submit(contents.hexdigest).result()}\n")
     return _sha256("".join(lines))
 
 

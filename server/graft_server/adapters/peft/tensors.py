@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import torch
 from safetensors import safe_open
@@ -48,7 +48,7 @@ def by_module(tensors: dict[str, Tensor]) -> dict[str, Module]:
             raise RefusalError(
                 f"The tensor {key} is neither LoRA nor a saved weight or bias, so it cannot be served."
             )
-        role = next(role for role in ROLES if found[role])
+        role = cast(Role, found.lastgroup)
         module = modules.setdefault(found["module"], {})
         if role in module:
             raise RefusalError(f"The file holds {key} under two names. Save one adapter at a time.")

@@ -36,14 +36,17 @@ def stacked_loras(change: MatrixChange, placements: Sequence[Placement]) -> Iter
 def matrix_lora(change: MatrixChange, placement: Placement, base: Checkpoint) -> LoraWeights:
     part, scale = placement.slice, change.scale
     rows, columns = part.index(placement.weight_name)
-    own = {role: tensor if role == "a" else tensor[rows] for role, tensor in change.tensors.items()}
+    own = change.tensors
+    if len(part.rows) < placement.weight_name.shape[0]:
+        own = {role: tensor if role == "a" else tensor[rows] for role, tensor in own.items()}
     if part.absorbed:
         return _absorbed_lora(own, scale, part, base)
-    lora = empty_lora(len(part.rows), len(part.columns))
     if "a" in own:
         # The slices of a fused module get the very same A, so that the kernels apply it once.
         a = own["a"] if own["a"].shape[1] == len(part.columns) else own["a"][:, columns]
         lora = LoraWeights(a, own["b"], scale)
+    else:
+        lora = empty_lora(len(part.rows), len(part.columns))
     if "weight" in own:
         lora = _replacing(lora, own["weight"][:, columns].float() - base.matrix(part))
     if not own.keys() & {"magnitude", "bias", "b_bias"}:

@@ -49,6 +49,8 @@ class CpuKernels:
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"cpu-{variant}"
         self._dtype = dtype
+        # More would take too much from the steps that run meanwhile.
+        self._packing_threads = min(threads, 2)
         self._native = importlib.import_module(f"{__package__}._{variant}")
         self._engine: Engine = self._native.Engine(threads, dtype == torch.bfloat16)
 
@@ -63,7 +65,7 @@ class CpuKernels:
     def pack_adapter(self, tensors: AdapterTensors) -> Adapter:
         loras = [(module_id, *_stack(slices)) for module_id, slices in tensors.loras.items()]
         tables = [each and (each.ids, each.rows.contiguous()) for each in (tensors.embedding, tensors.head)]
-        packed: Adapter = self._native.Adapter(loras, *tables)
+        packed: Adapter = self._native.Adapter(loras, *tables, self._packing_threads)
         return packed
 
     def upload_adapter(self, adapter: Adapter) -> Adapter:
