@@ -33,7 +33,7 @@ FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,rele
 	integration-tests/api/test_{native_api,openai_api,tool_calls,access}.py \
 	integration-tests/models/test_long_context.py integration-tests/project/test_doc_links.py
 
-.PHONY: install run test test-fast test-docker test-install test-nodes test-targets test-gpu soak
+.PHONY: install run test test-fast test-docker test-install test-nodes test-arm test-targets test-gpu soak
 .PHONY: bench families bench-gpu lint lint-python lint-rust format proto docs lock tools
 
 install: $(VENV)/graft.stamp
@@ -56,6 +56,9 @@ soak: install
 test-nodes: install
 	ALL_NODE_SHAPES=1 $(BIN)/python -m pytest integration-tests/operations/test_nodes.py
 
+test-arm: install
+	$(BIN)/python -m pytest server/csrc/tests
+
 # The base images are made here, so this needs no image registry.
 test-docker: install
 	scripts/make-base-images.sh
@@ -70,6 +73,7 @@ test-install: install
 bench: install
 	$(BIN)/python -m benchmarks.serving graft build/bench/Graft.json --sweeps
 	$(BIN)/python -m benchmarks.plots build/bench
+	$(BIN)/python -m benchmarks.formats
 
 # To go on after an interruption: make families FAMILIES_FLAGS=--resume
 families: install

@@ -64,14 +64,14 @@ def compare_cold(server: Server, adapters: list[Path]) -> None:
 
 
 def main(count: int = 2000, requests: int = 128, rounds: int = 3) -> None:
-    """The adapters take 10 MB each in the temporary folder."""
+    """The adapters take 10 MB each in the temporary folder. With --count 0, it only loads cold ones."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         cold = [
             write_adapters(MODEL, folder / "small", 20),
             write_adapters(MODEL, folder / "large", 6, 51 * RANK),
         ]
-        adapters = write_adapters(MODEL, folder / "many", count)
+        adapters = write_adapters(MODEL, folder / "many", count) if count else []
         os.sync()
         # A small KV cache is soon all in use, so that any growth after that is the adapters'.
         flags = (
@@ -83,7 +83,8 @@ def main(count: int = 2000, requests: int = 128, rounds: int = 3) -> None:
             folder / "cache",
         )
         with serve(MODEL, *flags) as server:
-            compare_traffic(server, adapters, requests, rounds)
+            if adapters:
+                compare_traffic(server, adapters, requests, rounds)
             print("\n| Cold adapter | Added to its first token, ms | Longest gap in a stream, ms |\n|-|-|-|")
             print(f"| none | | {statistics.median(longest_gap(server, None) for _ in range(5)) * 1e3:.0f} |")
             for each in cold:

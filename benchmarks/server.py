@@ -49,6 +49,15 @@ class Server:
         summary = load_or_exit(Target(self.url), [Request(new_prompt(prompt_tokens), 64, None)], 1)
         return float(summary["per_token_ms"]["p50"])
 
+    def shard_processes(self) -> list[psutil.Process]:
+        """With their spares, which are younger."""
+        return [each for each in self._launcher.children() if "graft_server" in each.cmdline()]
+
+    def wait_until_idle(self) -> None:
+        """A spare shard does its imports once the server is ready."""
+        while any(each.cpu_percent(interval=0.3) > 10 for each in self.shard_processes()):
+            pass
+
     def resident_mebibytes(self) -> int:
         processes = (self._launcher, *self._launcher.children(recursive=True))
         return sum(each.memory_info().rss for each in processes) // 2**20
@@ -71,6 +80,8 @@ def serve(model_id: str, *flags: object) -> Iterator[Server]:
                 log.seek(0)
                 sys.exit(f"Graft did not start:\n{log.read()}")
             print(f"Ready after {time.perf_counter() - start:.1f} s\n")
-            yield Server(ready[0], psutil.Process(launcher.pid))
+            server = Server(ready[0], psutil.Process(launcher.pid))
+            server.wait_until_idle()
+            yield server
         finally:
             launcher.terminate()

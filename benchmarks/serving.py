@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.machine import measure_machine
 from benchmarks.server import load_or_exit, serve
-from benchmarks.workloads import MODEL, MOST_ADAPTERS, NAMED, write_adapters
+from benchmarks.workloads import MODEL, MOST_ADAPTERS, NAMED, shortened, write_adapters
 from graft_server.models.config import read_config
 from graft_tools.bench.apis import Api, Target
 from graft_tools.bench.workloads import WORKLOADS, Workload, plan_requests
@@ -29,6 +29,7 @@ Workloads = Annotated[
     list[str] | None, typer.Option("--workload", help=f"Of {', '.join(NAMED)}. Default: the first four.")
 ]
 Sweeps = Annotated[bool, typer.Option(help="Also vary the number of adapters, and the rate of requests.")]
+Short = Annotated[bool, typer.Option(help="One request for each client, as a large model needs.")]
 app = typer.Typer(add_completion=False)
 
 
@@ -57,8 +58,9 @@ class Subject:
                 break
         return found
 
-    def measure(self, workloads: list[str] | None, runs: int, sweeps: bool) -> dict[str, Any]:
-        figures = {"workloads": {name: self.throughput(NAMED[name], runs) for name in workloads or WORKLOADS}}
+    def measure(self, workloads: list[str] | None, runs: int, sweeps: bool, short: bool) -> dict[str, Any]:
+        chosen = {name: shortened(NAMED[name]) if short else NAMED[name] for name in workloads or WORKLOADS}
+        figures = {"workloads": {name: self.throughput(each, runs) for name, each in chosen.items()}}
         if sweeps:
             figures["adapters"] = {
                 str(count): self.throughput(replace(WORKLOADS["mixed"], adapters=count), 1)
@@ -89,6 +91,7 @@ def graft(
     workloads: Workloads = None,
     runs: int = 3,
     sweeps: Sweeps = False,
+    short: Short = False,
 ) -> None:
     """Starts Graft and measures it, beside this machine's limit."""
     files = (
@@ -101,7 +104,7 @@ def graft(
         flags = ("--kernels", kernels, "--dtype", dtype, "--adapter-cache", f"{folder}/cache")
         with serve(model_id, *flags) as server:
             subject = Subject(Target(server.url, adapter_source="local"), adapters)
-            figures = subject.measure(workloads, runs, sweeps)
+            figures = subject.measure(workloads, runs, sweeps, short)
             print(f"Resident in all processes: {server.resident_mebibytes()} MiB")
     figures["machine"] = {
         "GB_per_s": round(machine.bytes_per_second / 1e9),
@@ -122,10 +125,11 @@ def peer(
     workloads: Workloads = None,
     runs: int = 3,
     sweeps: Sweeps = False,
+    short: Short = False,
 ) -> None:
     """Measures a running server that has the adapters of `benchmarks.workloads`, named 0, 1 and so on."""
     subject = Subject(Target(url, api, model_id), [str(index) for index in range(MOST_ADAPTERS)])
-    save(subject.measure(workloads, runs, sweeps), model_id, file)
+    save(subject.measure(workloads, runs, sweeps, short), model_id, file)
 
 
 if __name__ == "__main__":

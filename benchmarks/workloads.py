@@ -1,6 +1,7 @@
 """The model that Graft is measured with, and adapters for it."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,6 +16,11 @@ RANK = 16
 # The last is for larger models.
 NAMED = WORKLOADS | {"eight": Workload(requests=8, clients=8, adapters=8, prompt_tokens=128, new_tokens=64)}
 MOST_ADAPTERS = max(each.adapters for each in NAMED.values())
+
+
+def shortened(workload: Workload) -> Workload:
+    """One request for each client, each with an adapter of its own if there are any."""
+    return replace(workload, requests=workload.clients, adapters=min(workload.adapters, workload.clients))
 
 
 def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:
