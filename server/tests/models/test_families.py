@@ -7,9 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.merging import Merge
+from graft_server.models.families.gemma import gemma
 from harness.checkpoints import (
     DECODERS,
     SERVED_FAMILIES,
@@ -218,3 +220,10 @@ def test_two_sets_of_weights_in_one_folder_are_not_mixed(tiny, tmp_path):
     save_file({"model.norm.weight": norm + 1}, tmp_path / "third.safetensors")
     with pytest.raises(RefusalError, match=r"different values of model\.norm\.weight"):
         Driver(tmp_path)
+
+
+def test_the_first_gemmas_gelu_is_the_tanh_form_even_if_transformers_leaves_it(tiny):
+    config = AutoConfig.from_pretrained(tiny("gemma"))
+    assert config.hidden_act == "gelu_pytorch_tanh"
+    expected, config.hidden_act = gemma(config), "gelu"
+    assert gemma(config) == expected

@@ -30,7 +30,9 @@ FOURTH_EXPERTS = ExpertNames(
 
 
 def gemma(config: Any) -> ModelSpec:
-    return _gemma(config, ModuleNames(), config.hidden_act)
+    # The first checkpoints say "gelu" and mean its tanh form. Not every transformers corrects that.
+    activation = "gelu_pytorch_tanh" if config.hidden_act == "gelu" else config.hidden_act
+    return _gemma(config, ModuleNames(), activation)
 
 
 def gemma2(config: Any) -> ModelSpec:
