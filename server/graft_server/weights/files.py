@@ -14,7 +14,6 @@ from torch import Tensor
 from graft_common.errors import LaunchError, RefusalError, first_line
 from graft_common.files import refuse_lfs_pointer
 from graft_common.weight_files import GGUF_LINK, INDEXES, weight_files
-from graft_server.weights.gguf_tensors import gguf_listing
 
 # Names that early BERT checkpoints and multimodal ones use, and today's.
 RENAMED = {
@@ -41,6 +40,9 @@ class TensorFiles:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._safetensors = _Safetensors()
         if names[0].endswith(GGUF_LINK):
+            # `make gpu-report` runs on machines without the gguf package.
+            from graft_server.weights.gguf_tensors import gguf_listing
+
             self._readers, names = dict(gguf_listing([(folder / name).resolve() for name in names])), []
         for name in names:
             refuse_lfs_pointer(folder / name)
