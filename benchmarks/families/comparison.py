@@ -9,7 +9,7 @@ import torch
 
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.models.config import read_config
-from graft_server.sampling.sampler import TokenOutput
+from graft_server.sampling.position import TokenOutput
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow

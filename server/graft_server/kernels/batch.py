@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 AdapterT = TypeVar("AdapterT")
 
-# A sequence's block ids, for each cache group. All groups have the same number.
+# A sequence's block ids, for each cache group. All groups have the same number. A back end may remember
+# tables by their identity, so between steps they can only be appended to.
 BlockTables: TypeAlias = Sequence[Sequence[int]]
 
 BASE_MODEL = -1

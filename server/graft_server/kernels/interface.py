@@ -1,9 +1,9 @@
 """What a back end provides.
 
 A kernel is bound once to its weights and buffers, which gives an `Op`. A forward pass is a fixed
-sequence of them, so a back end is free to run it with no Python in between. Buffers are float32
-with a row for each token; a step uses their first rows. Where a kernel says so, it also takes a
-slice of a buffer's columns.
+sequence of them, so a back end is free to run it with no Python in between. Buffers have a row
+for each token, and a step uses their first rows. They are float32 or of the back end's
+`activation_dtypes`. Where a kernel says so, it also takes a slice of a buffer's columns.
 """
 
 import math
@@ -42,6 +42,24 @@ BatchT = TypeVar("BatchT", bound=PreparedBatch)
 BackendOp: TypeAlias = Callable[[BatchT], None]
 # Waits for each row's token, its logit, and the row's log-sum-exp, which is NaN for a broken row.
 PendingSamples: TypeAlias = Callable[[], list[tuple[int, float, float]]]
+
+
+@dataclass(frozen=True)
+class DeviceSamples:
+    """The `PendingSamples` of an async back end, whose tokens later kernels can read at once."""
+
+    tokens: Tensor
+    wait: PendingSamples
+
+    def __call__(self) -> list[tuple[int, float, float]]:
+        return self.wait()
+
+
+class ActivationDtypes(NamedTuple):
+    """For the large buffers that matmuls read and write. The residual and the logits stay float32."""
+
+    inputs: torch.dtype = torch.float32
+    outputs: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
@@ -173,6 +191,7 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
     device: torch.device
     # Whether kernels return before they have run, so that a step can start behind another.
     is_async: bool
+    activation_dtypes: ActivationDtypes
 
     def pack_weight(
         self, slices: Sequence[Tensor | Quantized], bias: Tensor | None, module_id: int
@@ -213,7 +232,7 @@ class Backend(Protocol[WeightT, CacheT, AdapterT, BatchT]):
         """One op that runs these in order. They may include ops from elsewhere: collectives."""
 
     def capture_graph(self, op: BackendOp[BatchT], max_rows: int, max_rank: int) -> BackendOp[BatchT]:
-        """The same op, which a GPU replays as a graph for steps of single tokens within these bounds."""
+        """The same op, which a GPU replays as a graph for steps within these bounds. A row is a token."""
 
     def embed(
         self,

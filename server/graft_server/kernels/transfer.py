@@ -16,6 +16,10 @@ def upload(host: Tensor, device: torch.device) -> Tensor:
     return pinned(host, device).to(device, non_blocking=True)
 
 
+def upload_into(host: Tensor, target: Tensor) -> None:
+    target.copy_(pinned(host, target.device), non_blocking=True)
+
+
 def download(values: Tensor) -> Callable[[], list[Any]]:
     """Starts the copy. Calling the result waits for it, and for nothing that was launched later."""
     if not values.is_cuda:

@@ -11,7 +11,7 @@ from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import BLOCK_SIZE, HEAD_PADDING, Adapter, Cache, Op
 from graft_server.layers.binder import Binder, CachePlacement
-from graft_server.layers.logits import LOGIT_TILE, LogitsHead
+from graft_server.layers.logits import LogitsHead
 from graft_server.layers.per_layer_inputs import PerLayerEmbedding
 from graft_server.layers.rope import Rope
 from graft_server.layers.transformer_layer import TransformerLayer
@@ -80,9 +80,8 @@ class Decoder:
 
     def load(self, binder: Binder, max_seq_len: int, kv_blocks: int) -> None:
         spec, ropes, kernels = self.spec, self._ropes, binder.kernels
-        residual, normed, delta = (
-            binder.buffer(name, spec.hidden_size) for name in ("residual", "normed", "delta")
-        )
+        residual, normed = (binder.buffer(name, spec.hidden_size) for name in ("residual", "normed"))
+        delta = binder.matmul_output("delta", spec.hidden_size)
         head_weight = self._head.load(binder, self._embedding) if self.is_last_stage else None
         ops, pending = [], None
         if self._parallel.is_first_stage:
@@ -173,5 +172,4 @@ class Decoder:
             batch.add_row([0] * length, context - length, block_tables)
         self._run(self._first_layers, batch)
         if self.logits_head:
-            positions = min(tokens, LOGIT_TILE)
-            list(self.logits_head.compute_logits([0] * positions, [None] * positions))
+            self.logits_head.profile_run(tokens)

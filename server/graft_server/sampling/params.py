@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,22 @@ class SamplingParams:
     raw_logprobs: bool = False
     min_tokens: int = 0
     end_tokens: Sequence[int] = ()
+
+    @cached_property
+    def has_processors(self) -> bool:
+        has_penalties = (
+            self.repetition_penalty not in (0, 1) or self.frequency_penalty or self.presence_penalty
+        )
+        return bool(has_penalties or self.logit_bias or self.watermark or self.min_tokens)
+
+    @cached_property
+    def has_filters(self) -> bool:
+        return self.temperature not in (0, 1) or any((self.top_k, self.top_p, self.min_p, self.typical_p))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it takes the likeliest token of the logits as they are, and reports only that."""
+        return not (self.do_sample or self.has_processors or self.has_filters or self.top_logprobs)
 
 
 @dataclass(frozen=True)

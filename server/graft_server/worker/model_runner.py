@@ -1,9 +1,10 @@
 """Runs steps. All that it holds, the router can rebuild from tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.kernels.batch import ForwardBatch
@@ -11,8 +12,10 @@ from graft_server.kernels.interface import Adapter, Kernels
 from graft_server.kernels.transfer import download
 from graft_server.models.interface import Model
 from graft_server.sampling.params import Watermark
+from graft_server.sampling.position import SamplingPosition, TokenOutput
 from graft_server.sampling.sampler import Sampler
 from graft_server.worker.async_output import AsyncStepOutput
+from graft_server.worker.decode_batch import DecodeBatch
 from graft_server.worker.request_state import RequestState
 from graft_server.worker.step import NO_ADAPTER, RowResult, Step, StepRow
 from graft_server.worker.tasks import LogitsRequest, Task, TaskDefaults, new_task
@@ -36,9 +39,10 @@ class ModelRunner:
         self._tasks: dict[int, Task] = {}
         self._on_host: dict[int, LoadedAdapter] = {}
         self._installed: dict[int, LoadedAdapter] = {}
-        # The last step, and the requests that have yet to learn their tokens from it.
+        self._decoding: DecodeBatch | None = None
+        # The last step, and for each of its rows the request that has yet to learn its token, if any.
         self._last = AsyncStepOutput([])
-        self._awaiting_tokens: list[tuple[RequestState, RowResult]] = []
+        self._awaiting_tokens: Sequence[RequestState | None] = []
 
     def add_adapter(self, handle: int, adapter: LoadedAdapter) -> None:
         """Keeps an adapter for a later step to install. Called off the step thread."""
@@ -49,7 +53,7 @@ class ModelRunner:
             self._model.drop_state(task.request.state_slot)
         self._tasks.clear()
         self._installed.clear()
-        self._awaiting_tokens = []
+        self._decoding, self._awaiting_tokens = None, []
 
     def run(self, step: Step) -> list[RowResult]:
         return self.start(step).results()
@@ -66,6 +70,8 @@ class ModelRunner:
         return started
 
     def _apply_changes(self, step: Step) -> None:
+        if step.dropped_requests or step.added_requests:
+            self._decoding = None
         for dropped in step.dropped_requests:
             if task := self._tasks.pop(dropped, None):
                 # It may linger in `_awaiting_tokens`, and the next adapter may need this one's memory.
@@ -83,6 +89,29 @@ class ModelRunner:
             self._tasks[new.id] = new_task(new, adapter, self._model, self._defaults)
 
     def _execute(self, rows: Sequence[StepRow]) -> AsyncStepOutput:
+        head, decoding = self._model.logits_head, self._decoding
+        ids = [row.request for row in rows if row.samples and len(row.tokens) == 1]
+        if not head or len(ids) < len(rows):
+            decoding = None
+        elif not decoding or decoding.request_ids != ids:
+            decoding = DecodeBatch.of(self._tasks, rows, head)
+        self._decoding = decoding
+        started = self._decode(decoding, rows) if decoding else self._run_any_rows(rows)
+        if not self._is_async:
+            self._learn_tokens()
+        return started
+
+    def _decode(self, decoding: DecodeBatch, rows: Sequence[StepRow]) -> AsyncStepOutput:
+        self._model.forward(decoding.advance(rows))
+        started = self._follow_last_step([])
+        for _, outputs in self._sample(decoding.compute_logits(), decoding.positions):
+            started.expect(None, outputs)
+        for index, request in enumerate(decoding.requests):
+            request.last_sampled = ~index
+        self._awaiting_tokens = decoding.requests
+        return started
+
+    def _run_any_rows(self, rows: Sequence[StepRow]) -> AsyncStepOutput:
         tasks = [self._tasks[row.request] for row in rows]
         batch: ForwardBatch[Adapter] = ForwardBatch()
         for task, row in zip(tasks, rows, strict=True):
@@ -92,40 +121,47 @@ class ModelRunner:
         if not self._model.is_last_stage:
             return AsyncStepOutput(results)
 
-        logits_requests: list[LogitsRequest] = []
+        wanted: list[LogitsRequest] = []
         end = 0
         for task, row, result in zip(tasks, rows, results, strict=True):
             end += len(row.tokens)
-            task.collect(row, end, result, logits_requests)
-        # Penalties need the last step's tokens. By now the device has this step to go on with.
-        self._learn_tokens()
-        self._last = started = AsyncStepOutput(results)
-        if logits_requests:
-            self._sample(logits_requests, started)
-        else:
+            task.collect(row, end, result, wanted)
+        started = self._follow_last_step(results)
+        if not wanted:
             # The router times steps, and blames crashes, by their replies: one must not come early.
             started.expect([], download(torch.empty(0, device=self._kernels.device)))
-        if not self._is_async:
-            self._learn_tokens()
-        return started
-
-    def _sample(self, logits_requests: list[LogitsRequest], started: AsyncStepOutput) -> None:
-        head, first = self._model.logits_head, 0
-        assert head
-        tokens = [each.token_index for each in logits_requests]
-        for logits in head.compute_logits(tokens, [each.adapter for each in logits_requests]):
-            run = logits_requests[first : first + logits.shape[0]]
-            outputs = self._sampler.start(logits, [each.position for each in run], first)
-            started.expect([each.result for each in run], outputs)
-            first += len(run)
-        for index, each in enumerate(logits_requests):
+            return started
+        assert self._model.logits_head
+        tokens, adapters = [each.token_index for each in wanted], [each.adapter for each in wanted]
+        logits = self._model.logits_head.compute_logits(tokens, adapters)
+        for run, outputs in self._sample(logits, [each.position for each in wanted]):
+            started.expect([wanted[index].result for index in run], outputs)
+        for index, each in enumerate(wanted):
             if each.position.target is None:
                 each.request.last_sampled = ~index
-                self._awaiting_tokens.append((each.request, each.result))
+        self._awaiting_tokens = [
+            task.request if row.samples or row.num_draft_tokens else None
+            for task, row in zip(tasks, rows, strict=True)
+        ]
+        return started
+
+    def _follow_last_step(self, results: list[RowResult]) -> AsyncStepOutput:
+        """Penalties need the last step's tokens. By now the device has this step to go on with."""
+        self._learn_tokens()
+        self._last = AsyncStepOutput(results)
+        return self._last
+
+    def _sample(
+        self, runs_of_logits: Iterator[Tensor], positions: list[SamplingPosition]
+    ) -> Iterator[tuple[range, Callable[[], list[TokenOutput]]]]:
+        run = range(0)
+        for logits in runs_of_logits:
+            run = range(run.stop, run.stop + logits.shape[0])
+            yield run, self._sampler.start(logits, positions[run.start : run.stop], run.start)
 
     def _learn_tokens(self) -> None:
-        if self._awaiting_tokens:
-            self._last.results()
-        for request, result in self._awaiting_tokens:
-            request.learn_sampled(result.outputs[-1].token)
+        if any(self._awaiting_tokens):
+            for request, result in zip(self._awaiting_tokens, self._last.results(), strict=True):
+                if request:
+                    request.learn_sampled(result.outputs[-1].token)
         self._awaiting_tokens = []

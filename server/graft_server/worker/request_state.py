@@ -1,5 +1,6 @@
 """What a shard knows of a request, whatever its task."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graft_server.adapters.loaded import LoadedAdapter
@@ -26,14 +27,17 @@ class RequestState:
         tokens = [self.last_sampled if token == LAST_SAMPLED else token for token in row.tokens]
         self.tokens[start:] = tokens
         if row.new_blocks:
-            for group, table in enumerate(tables):
-                table += row.new_blocks[group :: len(tables)]
+            self.add_blocks(row.new_blocks)
         if (plain := self.adapter_start - start) > 0:
             batch.add_row(tokens[:plain], start, tables, None, self.prompt_length, self.state_slot)
             tokens, start = tokens[plain:], start + plain
         if tokens:
             adapter = self.adapter.packed if self.adapter else None
             batch.add_row(tokens, start, tables, adapter, self.prompt_length, self.state_slot)
+
+    def add_blocks(self, blocks: Sequence[int]) -> None:
+        for group, table in enumerate(self.block_tables):
+            table += blocks[group :: len(self.block_tables)]
 
     def learn_sampled(self, token: int) -> None:
         self.last_sampled = token

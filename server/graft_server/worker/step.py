@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graft_server.sampling.params import SamplingParams
-from graft_server.sampling.sampler import TokenOutput
+from graft_server.sampling.position import TokenOutput
 from graft_server.spec.model import TaskName
 
 LAST_SAMPLED = -1
 NO_ADAPTER = 0
 NOT_FINITE = (
     "The model's output for this request is not finite. Check the adapter's weights and alpha; "
-    "if the server runs in float16, use --dtype bfloat16."
+    "if the server runs in float16, use --dtype bfloat16 or float32."
 )
 
 

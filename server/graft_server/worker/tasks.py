@@ -12,7 +12,7 @@ from graft_server.models.interface import Model
 from graft_server.pooling.accumulator import PoolingAccumulator
 from graft_server.pooling.pooler import Pooler
 from graft_server.sampling.params import SamplingParams
-from graft_server.sampling.sampler import SamplingPosition
+from graft_server.sampling.position import SamplingPosition
 from graft_server.worker.request_state import RequestState
 from graft_server.worker.step import NOT_FINITE, NewRequest, RowResult, StepRow
 
@@ -53,6 +53,8 @@ class Generate(Task):
     def __init__(self, request: RequestState, params: SamplingParams) -> None:
         super().__init__(request)
         self._params = params
+        # For every step in which it only decodes.
+        self.next_position = SamplingPosition(params, request.tokens, request.prompt_length)
 
     def collect(
         self, row: StepRow, end: int, result: RowResult, logits_requests: list[LogitsRequest]

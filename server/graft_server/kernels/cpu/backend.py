@@ -13,6 +13,7 @@ from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.cpu.native import Adapter, Batch, Cache, Engine, Linear, Program
 from graft_server.kernels.interface import (
     Activation,
+    ActivationDtypes,
     AdapterTensors,
     AttentionConfig,
     BackendOp,
@@ -45,6 +46,7 @@ class NativeOp:
 class CpuKernels:
     device = torch.device("cpu")
     is_async = False
+    activation_dtypes = ActivationDtypes()
 
     def __init__(self, variant: str, dtype: torch.dtype, threads: int) -> None:
         self.name = f"cpu-{variant}"

@@ -11,6 +11,7 @@ from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import (
     BLOCK_SIZE,
     Activation,
+    ActivationDtypes,
     AdapterTensors,
     AttentionConfig,
     BackendOp,
@@ -62,7 +63,8 @@ def copy_columns(x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> BackendOp
     sources, targets = torch.tensor(pairs).T.contiguous().to(x.device)
 
     def run(batch: PreparedBatch) -> None:
-        out[: batch.num_tokens].index_copy_(1, targets, x[: batch.num_tokens].index_select(1, sources))
+        columns = x[: batch.num_tokens].index_select(1, sources)
+        out[: batch.num_tokens].index_copy_(1, targets, columns.to(out.dtype))
 
     return run
 
@@ -70,6 +72,7 @@ def copy_columns(x: Tensor, runs: Sequence[ColumnRun], out: Tensor) -> BackendOp
 class ReferenceKernels:
     name = "reference"
     is_async = False
+    activation_dtypes = ActivationDtypes()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

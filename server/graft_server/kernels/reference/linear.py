@@ -11,6 +11,17 @@ from graft_server.kernels.quantized import GROUP_UNIT, INTEGER_KINDS, Quantized
 from graft_server.kernels.reference.adapter import AdapterMasks
 
 
+def float_matmul(x: Tensor, matrix: Tensor) -> Tensor:
+    """Rounds x to the matrix's type. The result is float32, since it may lie outside float16's range."""
+    x = x.to(matrix.dtype)
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, matrix.T, out_dtype=torch.float32)
+    # A CPU has no product with a wider result. bfloat16 has float32's range, and is only rounded.
+    if x.dtype == torch.float16:
+        x, matrix = x.float(), matrix.float()
+    return functional.linear(x, matrix).float()
+
+
 @dataclass(frozen=True)
 class DenseWeight:
     matrix: Tensor
@@ -27,7 +38,7 @@ class DenseWeight:
         return self.matrix.nbytes
 
     def multiply(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.matrix.dtype), self.matrix).float()
+        return float_matmul(x, self.matrix)
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class QuantizedWeight:
             values = matrix if isinstance(matrix, Tensor) else matrix.dequantize()
             if isinstance(matrix, Quantized) and matrix.kind in INTEGER_KINDS:
                 return rounded_inputs(x, matrix) @ values.T
-            return functional.linear(x.to(self.dtype), values.to(self.dtype)).float()
+            return float_matmul(x, values.to(self.dtype))
 
         return torch.cat([product(each) for each in self.slices], dim=1)
 
@@ -75,12 +86,16 @@ def linear_with_lora(x: Tensor, weight: ReferenceWeight, adapter_masks: AdapterM
     y = weight.multiply(x)
     if weight.bias is not None:
         y += weight.bias
-    for adapter, used in adapter_masks:
-        loras = adapter.tensors.loras.get(weight.module_id, ())
-        for lora, part in zip(loras, torch.split(y, weight.widths, 1), strict=False):
-            if lora:
-                part[used] = _expand(part[used], x[used] @ lora.a.float().T, lora)
+    add_lora(x, y, weight.widths, weight.module_id, adapter_masks)
     return y
+
+
+def add_lora(x: Tensor, y: Tensor, widths: list[int], module_id: int, adapter_masks: AdapterMasks) -> None:
+    for adapter, used in adapter_masks:
+        loras = adapter.tensors.loras.get(module_id, ())
+        for lora, part in zip(loras, torch.split(y, widths, 1), strict=False):
+            if lora:
+                part[used] = _expand(part[used], x[used].float() @ lora.a.float().T, lora).to(y.dtype)
 
 
 def embed_with_lora(
@@ -107,6 +122,7 @@ def _expand(y: Tensor, shrunk: Tensor, lora: LoraWeights) -> Tensor:
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    x = x.float()
     if gated:
         gate, up = x.chunk(2, dim=-1)
         return activate(gate, activation, gated=False) * up

@@ -8,7 +8,7 @@ from graft_server.kernels.reference.adapter import AdapterMasks
 
 def normalize(x: Tensor, size: int, norm: NormWeights, adapter_masks: AdapterMasks) -> Tensor:
     """Each run of `size` features in a row is normalised alone."""
-    x = x.view(len(x), x.shape[1] // size, size)
+    x = x.float().view(len(x), x.shape[1] // size, size)
     if norm.centered:
         x = x - x.mean(dim=-1, keepdim=True)
     x = x * (x.square().mean(dim=-1, keepdim=True) + norm.epsilon).rsqrt()

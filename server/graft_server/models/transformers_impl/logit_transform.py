@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graft_server.layers.logits import HeadAdapter, LogitsHead
+from graft_server.layers.logits import LogitsHead, PreparedTile
 from graft_server.models.transformers_impl.network import Network
 
 # Zero shows the offsets, the largest a cap, and the second the scale. The others test the fit.
@@ -56,7 +56,5 @@ class TransformedLogitsHead(LogitsHead):
         super().__init__(*arguments)
         self._transform = transform
 
-    def compute_logits(
-        self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]
-    ) -> Iterator[Tensor]:
-        return map(self._transform.apply, super().compute_logits(tokens, adapters))
+    def run(self, tiles: Sequence[PreparedTile]) -> Iterator[Tensor]:
+        return map(self._transform.apply, super().run(tiles))

@@ -13,7 +13,7 @@ from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import BLOCK_SIZE, Adapter
 from graft_server.layers.binder import Binder
-from graft_server.layers.logits import LOGIT_TILE, LogitsHead
+from graft_server.layers.logits import LogitsHead
 from graft_server.layers.vocabulary import ParallelLmHead, VocabParallelEmbedding
 from graft_server.models.transformers_impl import consistency
 from graft_server.models.transformers_impl.anatomy import Anatomy
@@ -125,7 +125,7 @@ class TransformersModel:
         self.forward(batch)
         self.drop_state(0)
         assert self.logits_head
-        list(self.logits_head.compute_logits([0] * LOGIT_TILE, [None] * LOGIT_TILE))
+        self.logits_head.profile_run(tokens)
 
     def capture_graph(self, max_rows: int, max_rank: int) -> None:
         """transformers' code reads values on the host, which a graph cannot."""
