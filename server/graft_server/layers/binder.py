@@ -53,15 +53,24 @@ class Binder:
         self.weight_bytes = 0
         self.states: list[Tensor] = []
         self.caches: dict[int, Cache] = {}
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._buffers: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
-    def buffer(self, name: str, width: int, rows: int | None = None) -> Tensor:
+    def buffer(
+        self, name: str, width: int, rows: int | None = None, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
         """Layers run one after another, so they share the buffer of a name and a width."""
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(
-                rows or self.step_tokens, width, device=self.kernels.device
+        key = name, width, dtype
+        if key not in self._buffers:
+            self._buffers[key] = torch.empty(
+                rows or self.step_tokens, width, dtype=dtype, device=self.kernels.device
             )
-        return self._buffers[name, width]
+        return self._buffers[key]
+
+    def matmul_input(self, name: str, width: int) -> Tensor:
+        return self.buffer(name, width, dtype=self.kernels.activation_dtypes.inputs)
+
+    def matmul_output(self, name: str, width: int) -> Tensor:
+        return self.buffer(name, width, dtype=self.kernels.activation_dtypes.outputs)
 
     def state(self, size: int) -> Tensor:
         """A row of floats for each state slot, in whatever order its kernel likes."""

@@ -33,8 +33,8 @@ class Mlp:
         self._activation = spec.activation
 
     def bind(self, binder: Binder, x: Tensor, out: Tensor) -> list[Op]:
-        up = binder.buffer("up", self._up.outputs)
-        activated = binder.buffer("activated", len(self._down.slices[0].columns))
+        up = binder.matmul_output("up", self._up.outputs)
+        activated = binder.matmul_input("activated", len(self._down.slices[0].columns))
         return [
             binder.linear(x, self._up, up),
             binder.kernels.activate(up, self._activation, activated),

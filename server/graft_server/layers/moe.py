@@ -165,9 +165,8 @@ class MoeBesideMlp:
         after_mlp, before, after = (binder.norm(place, spec) for place in self._norms)
         scale = binder.floats(spec.names.in_layer(self._layer, "router.scale"), hidden) * hidden**-0.5
         of_router = NormWeights(scale, None, spec.norm_epsilon, False, self._router_norm.module_id)
-        normed, routed, mixed = (
-            binder.buffer(name, hidden) for name in ("normed", "router input", "experts")
-        )
+        normed, routed = (binder.matmul_input(name, hidden) for name in ("normed", "router input"))
+        mixed = binder.matmul_output("experts", hidden)
         return [
             kernels.norm(out, None, 1, after_mlp, out),
             kernels.norm(residual, None, 1, of_router, routed),

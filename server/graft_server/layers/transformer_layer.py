@@ -62,7 +62,7 @@ class TransformerLayer:
 
         def input_through(norm: NormLayout | None) -> Tensor:
             if norm:
-                normed = binder.buffer("normed", spec.hidden_size)
+                normed = binder.matmul_input("normed", spec.hidden_size)
                 ops.extend(self._norm(binder, norm, residual, pending, normed))
                 return normed
             if pending is not None:

@@ -12,6 +12,7 @@ from graft_common.errors import RefusalError
 from graft_server.platforms.gpus import gpu_fault, survey_gpus
 
 CGROUP = Path("/sys/fs/cgroup")
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def select_device(rank: int, wanted: str = "auto") -> torch.device:
@@ -28,6 +29,24 @@ def use_device(device: torch.device) -> None:
     """CUDA keeps a current device for each thread, and Triton launches on it."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+
+
+def use_expandable_segments(device: torch.device) -> None:
+    """Lets torch give back the pages of a freed adapter, whatever lies beside it.
+
+    Otherwise it frees a segment only once all of it is unused, and adapters of mixed sizes outgrow their
+    budget. Any settings of the user's own stay as they are.
+    """
+    if device.type != "cuda" or any(name in os.environ for name in ALLOCATOR_VARIABLES):
+        return
+    # NCCL would register a graph's buffers, which is known to end in illegal accesses with such segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError:
+        # Some virtual GPUs cannot map pages.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
 
 
 def device_name(device: torch.device) -> str:

@@ -22,6 +22,7 @@ from graft_proto import shard_pb2 as pb
 from graft_proto import shard_pb2_grpc
 from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
+from graft_server.kernels.selection.candidates import default_dtype
 from graft_server.kernels.selection.selector import read_traits
 from graft_server.models.config import read_config
 from graft_server.platforms.device import device_name, free_memory, select_device, use_device
@@ -81,7 +82,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             task=TASKS[spec.task],
             model_type=config.model_type,
             model_impl=config.model_impl,
-            dtype=dtype_name(config.dtype),
+            dtype=dtype_name(default_dtype(config.dtype, config.model_type, read_traits(device))),
             parameters=spec.parameters,
             quantization=quantization.name,
             packed_parameters=quantization.packed_parameters(

@@ -20,7 +20,7 @@ from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
 from graft_server.models.factory import new_model, open_checkpoint
 from graft_server.models.transformers_impl.model import TransformersModel
-from graft_server.platforms.device import thread_count, use_device
+from graft_server.platforms.device import thread_count, use_device, use_expandable_segments
 from graft_server.pooling.pooler import Pooler, load_pooler
 from graft_server.sampling.params import Watermark
 from graft_server.text.tokenizer_cache import TokenizerCache
@@ -57,6 +57,7 @@ class Shard:
         self.has_results = parallel.is_last_stage and tp_rank == 0
         self.threads = thread_count(ranks_on_node)
         use_device(device)
+        use_expandable_segments(device)
         choice = choose_kernels(
             plan.kernels, device, getattr(torch, plan.dtype), self.threads, plan.moe_kernel
         )
@@ -78,6 +79,7 @@ class Shard:
         self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
 
         self.kernels = choice.kernels
+        self._kernels_signature = choice.signature if parallel.tp_size > 1 else ""
         binder = Binder(choice.kernels, checkpoint, plan.max_step_tokens, plan.state_slots)
         self.model = model = new_model(config, parallel, choice.dtype)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
@@ -114,7 +116,7 @@ class Shard:
     def plan_digest(self) -> str:
         # Nodes may have different processors.
         plan = replace(self.plan, kernels=self.plan.kernels.partition("-")[0])
-        return hashlib.sha256(repr((plan, self._config)).encode()).hexdigest()
+        return hashlib.sha256(repr((plan, self._config, self._kernels_signature)).encode()).hexdigest()
 
     @property
     def kv_bytes(self) -> int:

@@ -8,9 +8,11 @@ import argparse
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from multiprocessing import get_context
 from typing import get_args
+from unittest.mock import patch
 
 import torch
 import triton
@@ -30,14 +32,18 @@ from graft_server.kernels.interface import (
     ScanConfig,
 )
 from graft_server.kernels.quantized import BITS, INTEGER_KINDS, ZERO_TYPES, Quantized
-from graft_server.kernels.triton.backend import TritonKernels
-from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
+from graft_server.kernels.selection.candidates import DeviceTraits
+from graft_server.kernels.selection.triton_setup import untested_setup
+from graft_server.kernels.triton.ops.routing import Routing
+from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE
 
 # KiB for one block, from the table of compute capabilities in NVIDIA's CUDA programming guide.
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 META = torch.device("meta")
 WIDTH = 1024
+# A short run takes one configuration in this many.
+SPACING = 6
 
 
 class AbsentGpu:
@@ -56,34 +62,35 @@ def buffer(width, dtype=torch.float32, rows=512):
 def weight(kernels, kind="dense", ordered=False, module_id=1, slices=1):
     if kind == "dense":
         return kernels.pack_weight([buffer(WIDTH, rows=WIDTH)] * slices, None, module_id)
-    zeros = buffer(8, ZERO_TYPES[kind], WIDTH) if kind in ZERO_TYPES else None
+    groups = 1 if kind == "fp8" else 8
+    zeros = buffer(groups, ZERO_TYPES[kind], WIDTH) if kind in ZERO_TYPES else None
     order = torch.arange(WIDTH, dtype=torch.int32) if ordered else None
     codes = buffer(WIDTH * BITS[kind] // 8, torch.uint8, WIDTH)
     return kernels.pack_weight(
-        [Quantized(kind, codes, buffer(8, rows=WIDTH), zeros, WIDTH, order)] * slices, None, module_id
+        [Quantized(kind, codes, buffer(groups, rows=WIDTH), zeros, WIDTH, order)] * slices, None, module_id
     )
 
 
 def run_every_job(kernels, kinds):
     lora = LoraWeights(torch.zeros(1, WIDTH), torch.zeros(WIDTH, 1), 1)
     adapter = kernels.upload_adapter(kernels.pack_adapter(AdapterTensors({1: [lora]})))
-    x, out = buffer(WIDTH), buffer(WIDTH)
+    x, out = (buffer(WIDTH, dtype) for dtype in kernels.activation_dtypes)
     ops = [kernels.embed(weight(kernels), out, first=0, scale=1, module_id=1)]
-    ops += [kernels.activate(x, activation, out) for activation in get_args(Activation)]
+    ops += [kernels.activate(out, activation, x) for activation in get_args(Activation)]
     for width in (2**power for power in range(8, 15)):
-        ops.append(
-            kernels.norm(
-                buffer(width), None, 1, NormWeights(torch.ones(width), None, 1, False, 0), buffer(width)
-            )
-        )
+        weights = NormWeights(torch.ones(width), None, 1, False, 0)
+        ops.append(kernels.norm(buffer(width), buffer(width, out.dtype), 1, weights, buffer(width, x.dtype)))
     for size, fp8 in product((64, 128, 256), (False, True)):
         cache, qkv = kernels.new_cache(1, 1, size, fp8), buffer(6 * size)
         ops.append(kernels.rope_and_cache(qkv, buffer(size), cache))
-        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size)))
-    for size in (512, MAX_HEAD_SIZE) if kernels._tiles.dtype.itemsize == 2 else ():
+        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size, x.dtype)))
+    ops.append(
+        kernels.attention(qkv, cache, AttentionConfig((0, 4), 1, soft_cap=9), buffer(4 * size, x.dtype))
+    )
+    for size in (512, MAX_HEAD_SIZE) if kernels._tiles.max_head_size == MAX_HEAD_SIZE else ():
         cache, qkv = kernels.new_cache(1, 1, size), buffer(6 * size)
         ops.append(kernels.rope_and_cache(qkv, buffer(64), cache))
-        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size)))
+        ops.append(kernels.attention(qkv, cache, AttentionConfig((0, 4), 1), buffer(4 * size, x.dtype)))
     scan, qkv, gates, state = (
         ScanConfig((0, 8), 128, 128, (-1,) * 8, (0,) * 8),
         buffer(1280),
@@ -91,9 +98,11 @@ def run_every_job(kernels, kinds):
         buffer(1),
     )
     ops += [
-        kernels.causal_conv1d(x, torch.zeros(4, WIDTH), torch.zeros(WIDTH), "silu", state, out),
-        kernels.gated_delta_rule(qkv, gates, gates, scan, state, out),
-        kernels.mamba2_scan(qkv, gates, [1] * 8, scan, state, out),
+        kernels.causal_conv1d(
+            buffer(WIDTH), torch.zeros(4, WIDTH), torch.zeros(WIDTH), "silu", state, buffer(WIDTH)
+        ),
+        kernels.gated_delta_rule(qkv, gates, gates, scan, state, buffer(WIDTH)),
+        kernels.mamba2_scan(qkv, gates, [1] * 8, scan, state, buffer(WIDTH)),
         kernels.fused_moe(
             x,
             buffer(1),
@@ -107,14 +116,16 @@ def run_every_job(kernels, kinds):
     for kind in ("dense", *kinds):
         experts = [weight(kernels, kind, slices=2)], [weight(kernels, kind)]
         ops.append(kernels.fused_moe(x, buffer(1), RoutingConfig(1), *experts, "silu", out))
+        ops.append(kernels.linear(x, weight(kernels, kind), out))
     ops.append(kernels.linear(x, weight(kernels, "int4", ordered=True), out))
     for length in (1, 64, 512):
         batch = ForwardBatch()
         batch.add_row([0] * length, 0, [[0] * 32], adapter)
         kernels.sequence(ops)(kernels.prepare_batch(batch))
-    kernels.apply_token_bitmask(x, {0: b"1"})
-    kernels.filter_logits(x, [LogitsFilter(0, 1, 1, 1, 0)])
-    kernels.sample(x, [0])
+    logits = buffer(WIDTH)
+    kernels.apply_token_bitmask(logits, {0: b"1"})
+    kernels.filter_logits(logits, [LogitsFilter(0, 1, 1, 1, 0)])
+    kernels.sample(logits, [0])
 
 
 def configurations(capability, kinds):
@@ -131,32 +142,45 @@ def configurations(capability, kinds):
         name = f"{kernel.__name__}({' '.join(filter(None, parts))})".replace("torch.", "")
         launches.setdefault(name, (kernel, arguments, options))
 
-    launch, JITFunction.run = JITFunction.run, note
-    for dtype in DTYPES:
-        run_every_job(TritonKernels(META, Tiles(dtype, SHARED_MEMORY[capability] * 1024)), kinds)
-    JITFunction.run = launch
+    traits = DeviceTraits(divmod(capability, 10), SHARED_MEMORY[capability] * 1024, multiprocessors=40)
+    with (
+        patch.object(JITFunction, "run", note),
+        # A T4's loop over experts reads their counts, which are not there, and only launches what others do.
+        patch.object(Routing, "members_on_host", lambda _: []),
+        # On `meta`, torch checks the operands of this form only.
+        patch.object(torch, "_scaled_mm", lambda *operands, **_: torch.ops.aten._scaled_mm(*operands)),
+    ):
+        for dtype in DTYPES[traits.lacks_bfloat16 :]:
+            run_every_job(untested_setup(META, traits, dtype).kernels(), kinds)
     return launches
 
 
-def compile_for(capability, turn, turns):
-    """Takes every `turns`th configuration, and the first of each kernel. Returns the faults."""
+def sample(launches, turn):
+    """One target's share of a short run. The kernels with tiles differ most by target, so each has one."""
+    firsts = {}
+    for name, (kernel, _, options) in launches.items():
+        firsts.setdefault(kernel, (name, "num_stages" in options))
+    targets = len(SHARED_MEMORY)
+    own = [name for index, (name, tiled) in enumerate(firsts.values()) if tiled or index % targets == turn]
+    return {name: launches[name] for name in [*own, *list(launches)[turn * SPACING :: targets * SPACING]]}
+
+
+def compile_for(capability, is_short):
+    """Returns the faults."""
     triton.runtime.driver.set_active(AbsentGpu(capability))
-    faults, seen, compiled, most = [], set(), 0, 0
-    # These two run only lines that int4 and hqq3 run too, so a short run leaves them out.
-    kinds = [
-        kind for kind in BITS if kind not in INTEGER_KINDS and (turns == 1 or kind not in ("hqq4", "hqq2"))
-    ]
-    launches = configurations(capability, kinds)
-    for index, (name, (kernel, arguments, options)) in enumerate(launches.items()):
-        if kernel in seen and index % turns != turn % turns:
-            continue
-        seen.add(kernel)
-        shared = kernel.run(*arguments, grid=(1,), warmup=True, **options).metadata.shared
-        compiled, most = compiled + 1, max(most, shared)
+    launches = configurations(capability, [kind for kind in BITS if kind not in INTEGER_KINDS])
+    chosen = sample(launches, list(SHARED_MEMORY).index(capability)) if is_short else launches
+    faults, most = [], 0
+    for name, (kernel, arguments, options) in chosen.items():
+        binary = kernel.run(*arguments, grid=(1,), warmup=True, **options)
+        shared = binary.metadata.shared
+        if name.startswith(("_shrink", "_expand")) and "ld.global.b16" in binary.asm["ptx"]:
+            faults.append(f"{name} loads two bytes at a time on sm_{capability}")
+        most = max(most, shared)
         if shared > SHARED_MEMORY[capability] * 1024:
             faults.append(f"{name} needs {shared // 1024} KiB of shared memory on sm_{capability}")
     print(
-        f"sm_{capability}: {compiled} of {len(launches)} configurations, at most {most // 1024} KiB",
+        f"sm_{capability}: {len(chosen)} of {len(launches)} configurations, at most {most // 1024} KiB",
         flush=True,
     )
     return faults
@@ -164,10 +188,9 @@ def compile_for(capability, turn, turns):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--turns", type=int, default=1, help="let the targets share the configurations in turns"
-    )
-    turns, targets = parser.parse_args().turns, list(SHARED_MEMORY)
-    with ProcessPoolExecutor(min(len(targets), os.cpu_count()), get_context("fork")) as pool:
-        found = pool.map(compile_for, targets, range(len(targets)), [turns] * len(targets))
+    parser.add_argument("--short", action="store_true", help="let the targets share a sample")
+    parser.add_argument("--targets", type=int, nargs="+", choices=SHARED_MEMORY, default=list(SHARED_MEMORY))
+    options = parser.parse_args()
+    with ProcessPoolExecutor(min(len(options.targets), os.cpu_count()), get_context("fork")) as pool:
+        found = pool.map(partial(compile_for, is_short=options.short), options.targets)
         sys.exit("\n".join(fault for faults in found for fault in faults) or None)

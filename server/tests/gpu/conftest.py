@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,17 @@ import torch
 from harness.gpu import ON_GPU
 
 pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def working_gpu():
+    """After an illegal access, every later CUDA call of the process fails. xdist replaces one that exits."""
+    yield
+    if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture

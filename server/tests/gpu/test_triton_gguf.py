@@ -1,23 +1,20 @@
 """The integer kinds on the Triton back end, which serves their weights without rounding the activations."""
 
-import gguf
 import pytest
 import torch
 
-from graft_server.kernels.triton.backend import TritonKernels
-from graft_server.kernels.triton.tiles import Tiles
-from graft_server.weights.quantization.gguf import BLOCK_TYPES, unpack_blocks
 from harness.batches import Row, prepare
-from harness.gguf_files import random_blocks
-from harness.gpu import DEVICE
+from harness.gpu import DEVICE, triton_kernels
+
+gguf = pytest.importorskip("gguf")
 
 
 @pytest.mark.parametrize("type_name", ["Q8_0", "Q4_0", "Q4_K", "Q6_K"])
 def test_a_table_multiplies_and_is_looked_up_as_its_values_are(type_name):
-    blocks, kernels = (
-        random_blocks(type_name, 20, 256),
-        TritonKernels(torch.device(DEVICE), Tiles(torch.float32, 2**16)),
-    )
+    from graft_server.weights.quantization.gguf import BLOCK_TYPES, unpack_blocks
+    from harness.gguf_files import random_blocks
+
+    blocks, kernels = random_blocks(type_name, 20, 256), triton_kernels(torch.float32)
     # In Q4_K this leaves groups that have a minimum and no scale.
     blocks[3, :2] = 0
     values = torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name])).to(DEVICE)

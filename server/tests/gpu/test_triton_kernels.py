@@ -1,6 +1,7 @@
 """Each Triton kernel against the reference, on ragged and boundary shapes."""
 
-from itertools import cycle
+from dataclasses import replace
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -16,26 +17,33 @@ from graft_server.kernels.interface import (
 )
 from graft_server.kernels.quantized import BITS, ZERO_TYPES, Quantized
 from graft_server.kernels.reference import ReferenceKernels
+from graft_server.kernels.triton import linear
+from graft_server.kernels.triton.ops import lora, matmul
 from harness.batches import Row, prepare
-from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels
+from harness.gpu import ALL_CASES, DEVICE, DTYPES, MOE_KERNELS, ON_GPU, triton_kernels, triton_setup
 from harness.recurrent import assert_recurrent_kernels_agree
 
 pytestmark = pytest.mark.usefixtures("guarded_memory")
+# As on a T4, where Triton has no tensor cores.
+T4 = {"tensor_cores": False}
+# With enough of them to fill, a matmul splits its inputs.
+SPLIT = {"multiprocessors": 132}
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 def in_turn(names, *cases):
-    """A GPU runs each case in every type. The interpreter is slow, so there the types take turns."""
-    pairs = zip(cycle(DTYPES), cases) if not ON_GPU else ((each, case) for each in DTYPES for case in cases)
+    """Each case in every type, or in a short run with the types taking turns."""
+    pairs = product(DTYPES, cases) if ALL_CASES else zip(cycle(DTYPES), cases)
     return pytest.mark.parametrize(
         ["dtype", *names.split()], [(dtype, *case) for dtype, case in pairs], ids=str
     )
 
 
-def assert_same(dtype, compute, moe_kernel="grouped"):
+def assert_same(dtype, compute, moe_kernel="grouped", **options):
     """`compute(kernels, put)` gets the same random numbers for both back ends; `put` moves to the device."""
     results = []
-    for kernels in (triton_kernels(dtype, moe_kernel), ReferenceKernels(torch.device("cpu"), torch.float32)):
+    ours = triton_kernels(dtype, moe_kernel, **options)
+    for kernels in (ours, ReferenceKernels(torch.device("cpu"), torch.float32)):
         torch.manual_seed(0)
         results.append(compute(kernels, lambda tensor, device=kernels.device: tensor.to(device)))
     tolerance = TOLERANCES[dtype]
@@ -80,14 +88,15 @@ def mixed_batch(kernels, lengths, adapters):
 
 
 @in_turn(
-    "inputs widths lengths rank",
-    (1, [1], [1], 1),
-    (257, [33, 256, 1], [1, 1, 1, 1, 1], 16),
-    (2100, [31], [16], 17),
-    (64, [257, 40], [17, 2, 1, 3, 16], 70),
-    (129, [5, 6, 7], [3, 2], 0),
+    "inputs widths lengths rank options",
+    (1, [1], [1], 1, {"disabled": ["cublas"]}),
+    (257, [33, 256, 1], [1, 1, 1, 1, 1], 16, {}),
+    (2100, [31], [16], 17, {"disabled": ["cublas"], **SPLIT}),
+    (64, [257, 40], [17, 2, 1, 3, 16], 70, {}),
+    (129, [5, 6, 7], [3, 2], 0, {}),
+    (40, [130], [70, 1, 2], 3, {"disabled": ["cublas"]}),
 )
-def test_linear(dtype, inputs, widths, lengths, rank):
+def test_linear(dtype, inputs, widths, lengths, rank, options):
     def compute(kernels, put):
         weight = kernels.pack_weight(
             [exact(width, inputs) for width in widths], exact(sum(widths)), module_id=3
@@ -100,40 +109,95 @@ def test_linear(dtype, inputs, widths, lengths, rank):
         kernels.linear(put(exact(len(out), inputs)), weight, out)(mixed_batch(kernels, lengths, adapters))
         return out
 
-    assert_same(dtype, compute)
+    assert_same(dtype, compute, **options)
+
+
+def test_a_rank_beyond_the_scratch_memory_takes_several_rounds(monkeypatch):
+    monkeypatch.setattr(lora, "MAX_SCRATCH_BYTES", 1)
+
+    def compute(kernels, put):
+        adapters = [
+            {1: [LoraWeights(exact(rank, 20), exact(9, rank), 2, exact(9) + 2, exact(9))]}
+            for rank in (40, 16, 0)
+        ]
+        out, weight = put(torch.zeros(4, 9)), kernels.pack_weight([exact(9, 20)], None, 1)
+        kernels.linear(put(exact(4, 20)), weight, out)(mixed_batch(kernels, [1] * 4, adapters))
+        return out
+
+    assert_same(torch.float32, compute)
 
 
 @in_turn(
-    "kinds inputs group ordered tokens",
-    (["int4", "int4"], 300, 32, False, 3),
-    (["int4", "int8"], 200, 96, True, 17),
-    (["int8"], 33, 64, False, 129),
-    (["fp8", "dense", "fp8"], 260, 288, False, 16),
-    (["nf4"], 128, 64, False, 65),
-    (["hqq4", "hqq3", "hqq2"], 150, 64, False, 5),
-    (["fp4"], 95, 32, True, 1),
+    "kinds inputs group ordered tokens options",
+    (["int4", "int4"], 300, 32, False, 3, SPLIT),
+    (["int4", "int8"], 200, 96, True, 17, {}),
+    (["int8"], 33, 64, False, 129, {}),
+    (["fp8", "dense", "fp8"], 260, 288, False, 16, {}),
+    (["nf4"], 128, 64, False, 65, {}),
+    (["hqq4", "hqq3", "hqq2"], 150, 64, False, 5, {}),
+    (["fp4"], 95, 32, True, 1, {}),
+    (["int4"], 256, 128, False, 2, T4),
+    (["int4", "nf4", "hqq3"], 200, 64, False, 3, {"disabled": ["quantized_matmul"]}),
+    (["int4", "fp8"], 100, 32, True, 2, {"disabled": ["quantized_matmul", "dequantize"]}),
+    (["int4"] * 3, 70, 32, False, 257, {}),
+    (["int8"], 70, 32, True, 257, {}),
 )
-def test_quantized_linear(dtype, kinds, inputs, group, ordered, tokens):
+def test_quantized_linear(monkeypatch, dtype, kinds, inputs, group, ordered, tokens, options):
+    # So that a matrix of over 256 outputs is dequantized in pieces.
+    monkeypatch.setattr(linear, "MAX_DEQUANTIZED_BYTES", 1)
+    monkeypatch.setattr(matmul, "MIN_ITERATIONS", 1)
+
     def compute(kernels, put):
-        slices = [quantized(kind, 35, inputs, group, ordered) for kind in kinds]
-        weight = kernels.pack_weight(slices, exact(35 * len(kinds)), module_id=1)
-        out = put(torch.zeros(tokens, 35 * len(kinds)))
-        batch = mixed_batch(kernels, [1, tokens - 1], [{1: [LoraWeights(exact(2, inputs), exact(35, 2), 2)]}])
-        kernels.linear(put(exact(tokens, inputs)), weight, out)(batch)
+        width = 90 if tokens > 256 else 35
+        slices = [quantized(kind, width, inputs, group, ordered) for kind in kinds]
+        weight = kernels.pack_weight(slices, exact(width * len(kinds)), module_id=1)
+        out, own = (
+            put(torch.zeros(tokens, width * len(kinds))),
+            LoraWeights(exact(2, inputs), exact(width, 2), 2),
+        )
+        kernels.linear(put(exact(tokens, inputs)), weight, out)(
+            mixed_batch(kernels, [1, tokens - 1], [{1: [own]}])
+        )
         return out
 
-    assert_same(dtype, compute)
+    assert_same(dtype, compute, **options)
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8 tensor cores")
+def test_fp8_matmul_rounds_each_token_on_its_own_scale(monkeypatch):
+    def on_cpu(left, right, row_scales, column_scales, out_dtype):
+        """torch checks a GPU's rules for the operands on the `meta` device."""
+        torch.ops.aten._scaled_mm(*(each.to("meta") for each in (left, right, row_scales, column_scales)))
+        return (left.float() @ right.float() * row_scales * column_scales).to(out_dtype)
+
+    if not ON_GPU:
+        monkeypatch.setattr(torch, "_scaled_mm", on_cpu)
+    torch.manual_seed(0)
+    kernels = replace(triton_setup(torch.bfloat16), disabled=frozenset()).kernels()
+    matrix, x = quantized("fp8", 48, 96, 96), torch.randn(33, 96) * torch.logspace(-3, 3, 33)[:, None]
+    x[5, 7], out = torch.nan, torch.empty(33, 48, device=DEVICE)
+    kernels.linear(x.to(DEVICE), kernels.pack_weight([matrix], None, 0), out)(mixed_batch(kernels, [33], []))
+    scales = x.abs().amax(1, keepdim=True) / 448
+    expected = (x / scales).to(torch.float8_e4m3fn).float() * scales @ matrix.dequantize().T
+    errors = (out.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert (errors < 0.01).tolist() == [row != 5 for row in range(33)]
+    assert not out[5].isfinite().any()
 
 
 @pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
 @in_turn(
-    "hidden inner count top_k lengths lopsided renormalize",
-    (1, 1, 1, 1, [1], False, True),
-    (40, 65, 5, 2, [1, 2, 1, 5], False, False),
-    (130, 17, 3, 3, [18, 1], False, True),
-    (16, 16, 4, 1, [2, 1, 126], True, True),
+    "hidden inner count top_k lengths lopsided renormalize options",
+    (1, 1, 1, 1, [1], False, True, {}),
+    (40, 65, 5, 2, [1, 2, 1, 5], False, False, {}),
+    (130, 17, 3, 3, [18, 1], False, True, T4),
+    (16, 16, 4, 1, [2, 1, 126], True, True, {}),
+    (16, 16, 2, 1, [70, 2, 1, 9], True, True, {}),
+    (24, 16, 3, 2, [2, 3, 1], False, False, {"disabled": ["routing", "activation"]}),
+    (24, 16, 3, 2, [2, 3, 1], False, True, {"disabled": ["matmul", "lora"]}),
 )
-def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsided, renormalize):
+def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsided, renormalize, options):
+    if moe_kernel == "stk" and options:
+        pytest.skip("These cases are for the grouped matmuls")
     if moe_kernel == "stk" and ON_GPU and dtype == torch.float32:
         pytest.skip("stk is refused in float32")
 
@@ -150,7 +214,7 @@ def test_experts(dtype, moe_kernel, hidden, inner, count, top_k, lengths, lopsid
         kernels.fused_moe(x, scores, RoutingConfig(top_k, renormalize), gate_up, down, "silu", out)(batch)
         return 8 * out
 
-    assert_same(dtype, compute, moe_kernel)
+    assert_same(dtype, compute, moe_kernel, **options)
 
 
 @in_turn("kind ordered", ("int4", True), ("fp8", False))
@@ -172,15 +236,22 @@ def test_quantized_experts_and_a_broken_token(dtype, kind, ordered):
 
 
 @in_turn(
-    "size bounds settings fp8 starts_and_lengths",
-    (64, (0, 1), {}, False, [(0, 1), (15, 2), (16, 1), (290, 1)]),
-    (128, (0, 4, 8), {"sliding_window": 45}, False, [(255, 1), (60, 33)]),
-    (20, (0, 1, 19), {"soft_cap": 2.0, "sliding_window": 1}, False, [(3, 9), (17, 1)]),
-    (256, (0, 2), {"soft_cap": 5.0}, True, [(130, 1), (0, 40)]),
-    (80, (0, 1, 3), {"sliding_window": 150}, True, [(300, 1), (140, 23)]),
-    (96, (0, 1, 2), {"causal": False}, False, [(0, 130), (0, 1)]),
+    "size bounds settings fp8 starts_and_lengths options",
+    (64, (0, 1), {}, False, [(0, 1), (15, 2), (16, 1), (290, 1)], {}),
+    (128, (0, 4, 8), {"sliding_window": 45}, False, [(255, 1), (60, 33)], {}),
+    (20, (0, 1, 19), {"soft_cap": 2.0, "sliding_window": 1}, False, [(3, 3), (17, 1)], {}),
+    (256, (0, 2), {"soft_cap": 5.0}, True, [(130, 1), (0, 40)], {}),
+    (80, (0, 1, 3), {"sliding_window": 150}, True, [(300, 1), (140, 23)], {}),
+    (96, (0, 1, 2), {"causal": False}, False, [(0, 130), (0, 1)], {}),
+    # Draft tokens, of which only the last sees any key of the second split.
+    (32, (0, 4), {"sinks": (0, 1, 2, 3)}, False, [(125, 6), (0, 20)], {}),
+    (32, (0, 2, 3), {"sliding_window": 100}, True, [(70, 130), (9, 2), (0, 90)], T4),
+    (32, (0, 2), {}, False, [(0, 17), (5, 18), (40, 1)], {"disabled": ["prefill_attention"]}),
+    (32, (0, 2), {"causal": False}, False, [(0, 17)], {"disabled": ["prefill_attention"]}),
+    (32, (0, 2), {"soft_cap": 2.0}, False, [(3, 18), (4, 1)], {"disabled": ["prefill_attention"]}),
+    (32, (0, 2), {}, False, [(3, 18), (40, 3)], {"disabled": ["decode_attention", "rope"]}),
 )
-def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
+def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths, options):
     def compute(kernels, put):
         kv_heads, blocks = len(bounds) - 1, iter(torch.randperm(60).tolist())
         # Powers of two, so that no division can round another way.
@@ -206,7 +277,7 @@ def test_attention(dtype, size, bounds, settings, fp8, starts_and_lengths):
         kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, **settings), out)(batch)
         return out
 
-    assert_same(dtype, compute)
+    assert_same(dtype, compute, **options)
 
 
 @in_turn("size pairs interleaved", (64, 32, False), (20, 4, False), (80, 40, True), (256, 3, True))
@@ -299,7 +370,14 @@ def test_sampling(width):
     def compute(kernels, put):
         logits = put(torch.randn(5, width))
         kernels.apply_token_bitmask(logits, {1: b"\x05" * 700, 4: b"\x01"})
-        kernels.filter_logits(logits, [LogitsFilter(0, 0.7, 900, 0.5, 0), LogitsFilter(3, 0, 0, 0, 0.1)])
+        # Here top-k ends among equal logits, which all stay.
+        logits[2] = logits[2].round()
+        filters = [
+            LogitsFilter(0, 0.7, 900, 0.5, 0),
+            LogitsFilter(3, 0, 0, 0, 0.1),
+            LogitsFilter(2, 0, 40, 0, 0),
+        ]
+        kernels.filter_logits(logits, filters)
         return logits.log_softmax(1), torch.tensor(kernels.sample(logits, [0.8, 0.99, -1, 0, 0.5])())[:, 0]
 
     assert_same(torch.float32, compute)
@@ -327,7 +405,7 @@ def test_offsets_past_two_to_the_31():
         kernels.sequence(ops)(batch)
         return qkv.contiguous(), out
 
-    assert_same(torch.float32, compute)
+    assert_same(torch.float32, compute, disabled=["cublas"])
 
 
 @pytest.mark.parametrize(("key_size", "value_size", "chunk"), [(128, 128, 18), (7, 75, 2)])
@@ -335,3 +413,19 @@ def test_recurrent_kernels(key_size, value_size, chunk):
     assert_recurrent_kernels_agree(
         triton_kernels(torch.float32), key_size, value_size, [chunk + 3, 1, 2], chunk
     )
+
+
+@pytest.mark.parametrize("disabled", [None, [], ["cublas"]], ids=str)
+def test_a_float16_product_may_leave_the_range_of_float16(disabled):
+    is_reference = disabled is None
+    kernels = (
+        ReferenceKernels(DEVICE, torch.float16)
+        if is_reference
+        else triton_kernels(torch.float16, disabled=disabled)
+    )
+    x = torch.full((1, 32), 300, dtype=kernels.activation_dtypes.inputs, device=DEVICE)
+    out = torch.empty(1, 32, dtype=kernels.activation_dtypes.outputs, device=DEVICE)
+    kernels.linear(x, kernels.pack_weight([torch.full((32, 32), 50.0)], None, 0), out)(
+        mixed_batch(kernels, [1], [])
+    )
+    assert out.tolist() == [[300 * 50 * 32] * 32]

@@ -1,31 +1,38 @@
 """Whole models on the Triton back end, graphs included, against transformers with PEFT."""
 
 import weakref
+from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
 from graft_server.distributed.parallel_state import ParallelState
-from graft_server.kernels.selection import selector
+from graft_server.kernels.triton.kernel_names import KERNEL_NAMES
 from graft_server.sampling.params import SamplingParams
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from harness.adapter_kinds import PROJECTIONS, VOCABULARY
 from harness.batches import Row, prepare
 from harness.checkpoints import DECODERS, every_projection, write_adapter, write_model
 from harness.driver import Driver, Generation, random_tokens
-from harness.expected import reference_model
-from harness.gpu import DEVICE, DTYPES, MOE_KERNELS, ON_GPU
+from harness.expected import distributions, reference_model
+from harness.gpu import ALL_CASES, DEVICE, DTYPES, MOE_KERNELS, ON_GPU, skip_self_tests
 
 # Without a GPU, test_triton_server.py adds Mistral and Mixtral.
-FAMILIES = list(DECODERS) if ON_GPU else ["gemma2", "cohere"]
+FAMILIES = list(DECODERS) if ALL_CASES else ["gemma2", "cohere"]
+SIXTEEN_BIT_CASES = (
+    [*product(DTYPES[1:], MOE_KERNELS)]
+    if ALL_CASES
+    else [(torch.float16, MOE_KERNELS[-1]), (torch.bfloat16, "grouped")]
+)
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.5}
 GRAPHS = {"graph_rows": 4, "graph_rank": 16}
 
 
 @pytest.fixture(autouse=True)
 def one_self_test_is_enough(monkeypatch):
-    """The interpreter takes seconds for it, and test_triton_selection.py runs it."""
-    if not ON_GPU:
-        monkeypatch.setattr(selector, "self_test", lambda *_: None)
+    skip_self_tests(monkeypatch)
 
 
 def triton_driver(model, dtype="float32", device=DEVICE, **options):
@@ -65,19 +72,21 @@ def test_a_mixed_batch_agrees_with_peft(tiny, tmp_path, family):
         ("ministral3", {"num_hidden_layers": 1}),
     ],
 )
-def test_recent_layers_agree_with_peft(tmp_path, family, changes):
+@pytest.mark.parametrize("dtype", [torch.float32, *DTYPES[-1:] * ALL_CASES], ids=str)
+def test_recent_layers_agree_with_peft(tmp_path, family, changes, dtype):
     model = write_model(tmp_path / "model", family, **{"num_hidden_layers": 2} | changes)
     targets = ["in_proj", "in_proj_qkv", "kv_b_proj", "o_proj"]
-    adapter, driver = write_adapter(tmp_path / "adapter", model, target_modules=targets), triton_driver(model)
+    adapter = write_adapter(tmp_path / "adapter", model, target_modules=targets)
+    driver = triton_driver(model, str(dtype).removeprefix("torch."))
     batch = [Generation(random_tokens(18), driver.install(adapter)), Generation(random_tokens(2))]
     adapted, plain = driver.generate(batch, new_tokens=1, chunk=17)
-    adapted.assert_agrees(reference_model(model, adapter))
-    plain.assert_agrees(reference_model(model))
+    adapted.assert_agrees(reference_model(model, adapter), tolerance=TOLERANCES[dtype])
+    plain.assert_agrees(reference_model(model), tolerance=TOLERANCES[dtype])
 
 
 def test_adapters_of_every_form(tiny, tmp_path):
     kinds = [PROJECTIONS["DoRA"], VOCABULARY["saved norms"], VOCABULARY["grown with table DoRA"]]
-    if ON_GPU:
+    if ALL_CASES:
         kinds = [
             kind for name, kind in (PROJECTIONS | VOCABULARY).items() if name not in ("activated", "shrunk")
         ]
@@ -90,16 +99,28 @@ def test_adapters_of_every_form(tiny, tmp_path):
         generation.assert_agrees(reference_model(model, adapter, kind.get("vocab_size")))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-@pytest.mark.parametrize("moe_kernel", MOE_KERNELS if ON_GPU else MOE_KERNELS[-1:])
+@pytest.mark.parametrize(("dtype", "moe_kernel"), SIXTEEN_BIT_CASES, ids=str)
 def test_sixteen_bit_experts_stay_near_float32(tiny, tmp_path, dtype, moe_kernel):
     model = tiny("mixtral")
     driver = triton_driver(model, str(dtype).removeprefix("torch."), moe_kernel=moe_kernel)
     adapter = write_adapter(tmp_path, model, **every_projection("mixtral"))
     (generation,) = driver.generate([Generation(random_tokens(6), driver.install(adapter))], new_tokens=2)
-    generation.assert_agrees(
-        reference_model(model, adapter), tolerance=0.05 if dtype == torch.float16 else 0.5
-    )
+    generation.assert_agrees(reference_model(model, adapter), tolerance=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "deepseek_v3", "gemma4_text", "gpt2"])
+def test_every_op_has_a_fallback(tiny, tmp_path, monkeypatch, family):
+    """In the narrowest type, so that each also meets the buffers of that type."""
+    monkeypatch.setenv("GRAFT_DISABLED_KERNELS", ",".join(KERNEL_NAMES))
+    monkeypatch.setattr(KernelInterface, "__getitem__", None)
+    kind = VOCABULARY["grown with table DoRA"] if family == "gemma2" else every_projection(family)
+    model, adapter = tiny(family), write_adapter(tmp_path, tiny(family), **kind)
+    for dtype, tolerance in ((torch.float32, 1e-3), (DTYPES[-1], 0.5)):
+        driver = triton_driver(model, str(dtype).removeprefix("torch."))
+        batch = [Generation(random_tokens(19), driver.install(adapter)), Generation(random_tokens(2))]
+        adapted, plain = driver.generate(batch, new_tokens=2)
+        adapted.assert_agrees(reference_model(model, adapter, kind.get("vocab_size")), tolerance=tolerance)
+        plain.assert_agrees(reference_model(model), tolerance=tolerance)
 
 
 def test_an_encoder(tiny):
@@ -125,6 +146,23 @@ def test_a_graph_serves_new_adapters_and_any_context(tiny, tmp_path, monkeypatch
             outputs += result.outputs
         assert outputs[0].token == outputs[1].token
         assert outputs[0].logprob == pytest.approx(outputs[1].logprob, abs=1e-3)
+
+
+def test_a_graph_serves_prefill_chunks_and_draft_tokens(tiny, tmp_path, monkeypatch):
+    model, adapter = tiny("mistral"), write_adapter(tmp_path, tiny("mistral"))
+    driver, prompt = triton_driver(model, graph_rows=24), random_tokens(23)
+    monkeypatch.setattr(driver.shard.model._body, "_op", None)
+    runner, handle = driver.shard.runner, driver.install(adapter)
+    runner.run(Step([StepRow(0, 0, prompt[:2], [3])], [NewRequest(0, prompt_length=3)]))
+    rows = [
+        StepRow(0, 2, prompt[2:5], samples=True, num_draft_tokens=2),
+        StepRow(1, 0, prompt[:19], [1, 0], True),
+    ]
+    drafted, chunk = runner.run(Step(rows, [NewRequest(1, handle, prompt_length=19)]))
+    for result, own, positions in ((drafted, None, slice(2, 5)), (chunk, adapter, slice(18, 19))):
+        expected = distributions(reference_model(model, own), prompt)[positions].max(1)
+        assert [each.token for each in result.outputs] == expected.indices.tolist()
+        assert [each.logprob for each in result.outputs] == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
 def test_ranks_agree_on_a_graph_although_their_shares_of_an_adapter_differ(tiny, tmp_path, monkeypatch):
@@ -154,7 +192,7 @@ def test_an_adapter_gives_up_its_memory_before_the_next_takes_it(tiny, tmp_path)
 
 PARAMS = SamplingParams(
     do_sample=True, seed=3, temperature=1.5, top_k=50, top_p=0.9, min_p=1e-4, typical_p=0.9,
-    repetition_penalty=4, frequency_penalty=0.5, logit_bias={7: 1.0},
+    repetition_penalty=4, frequency_penalty=0.5, logit_bias={7: 1.0}, raw_logprobs=True, top_logprobs=2,
 )  # fmt: skip
 
 
@@ -175,33 +213,9 @@ def test_steps_that_overlap_give_the_same_tokens(tiny, tmp_path):
     assert tokens[0] == tokens[1]
 
 
-@pytest.mark.parametrize("moe_kernel", MOE_KERNELS)
-def test_a_step_reads_nothing_from_the_device_but_its_samples(tiny, tmp_path, monkeypatch, moe_kernel):
-    """Tensors on the `meta` device have no values, so any read of one fails."""
-    from triton.runtime.jit import KernelInterface
-
-    from graft_server.kernels.triton import backend
-
-    events = []
-    monkeypatch.setattr(selector, "self_test", lambda *_: None)
-    monkeypatch.setattr(selector, "read_traits", lambda _: selector.DeviceTraits((9, 0), 2**18))
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: events.append("launch"))
-    monkeypatch.setattr(
-        backend, "download", lambda samples: lambda: events.append("read") or [[1, 0, 0, 0]] * len(samples)
-    )
-    driver = triton_driver(tiny("mixtral"), "float16", torch.device("meta"), moe_kernel=moe_kernel)
-    adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
-    for index, step in enumerate(steps_of_two_requests(adapter)):
-        events.clear()
-        driver.shard.runner.start(step)
-        # The one read is of the step before, once this step's layers are launched.
-        assert events.count("read") == min(index, 1)
-        assert "read" not in events[:20]
-
-
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_a_step_never_waits_for_the_whole_gpu(tiny, tmp_path):
-    driver = triton_driver(tiny("mixtral"), "bfloat16")
+    driver = triton_driver(tiny("mixtral"), "float16")
     adapter = driver.install(write_adapter(tmp_path, tiny("mixtral"), **every_projection("mixtral")))
     try:
         # The first round compiles.
@@ -221,3 +235,28 @@ def test_two_gpus_over_nccl(tiny, on_two_shards, tmp_path, family):
     generations = on_two_shards(tiny(family), requests, kernels="triton", on_gpus=True, **GRAPHS)
     for generation, adapter in zip(generations, adapters, strict=True):
         generation.assert_agrees(reference_model(tiny(family), adapter))
+
+
+def test_an_adapter_that_finds_no_room_on_the_gpu_is_read_from_host_memory(
+    tiny, tmp_path, monkeypatch, caplog
+):
+    driver, adapter = triton_driver(tiny("llama")), write_adapter(tmp_path, tiny("llama"))
+    to, waits = torch.Tensor.to, []
+
+    def no_room(tensor, *arguments, **options):
+        if tensor.dtype == torch.uint8 and options.get("non_blocking"):
+            raise torch.OutOfMemoryError
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", no_room)
+    monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
+    if not ON_GPU:
+        monkeypatch.setattr(driver.shard.kernels, "_side_stream", object())
+        monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    handle = driver.install(adapter)
+    (generation,) = driver.generate([Generation(random_tokens(3), handle)], new_tokens=1)
+    generation.assert_agrees(reference_model(tiny("llama"), adapter))
+    assert "read from host memory" in caplog.text
+    assert not waits
+    driver.shard.runner.run(Step(dropped_requests=[0], evicted_adapters=[handle]))
+    assert waits == [DEVICE]

@@ -4,7 +4,7 @@ import pytest
 from benchmarks.families import tiny_model
 
 from harness.driver import Driver, Generation, random_tokens
-from harness.gpu import DEVICE, ON_GPU
+from harness.gpu import DEVICE, ON_GPU, skip_self_tests
 
 # Under the interpreter, the warm-up's passes alone take a quarter of a minute for each.
 FAMILIES = {"gpt_neox": True} | (
@@ -13,7 +13,8 @@ FAMILIES = {"gpt_neox": True} | (
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_triton_agrees_with_peft(tmp_path, family):
+def test_triton_agrees_with_peft(tmp_path, monkeypatch, family):
+    skip_self_tests(monkeypatch)
     one_layer = {} if ON_GPU else {"num_hidden_layers": 1}
     model = tiny_model.write_model(tmp_path / "model", family, **one_layer)
     adapted = tiny_model.write_adapter(tmp_path / "adapter", tiny_model.load_model(model))

@@ -8,9 +8,10 @@ import transformers as hf
 
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.sampling.params import SamplingParams, Watermark
-from graft_server.sampling.sampler import Sampler, SamplingPosition
+from graft_server.sampling.position import SamplingPosition
+from graft_server.sampling.sampler import Sampler
 from harness.driver import ALL_KERNELS
-from harness.gpu import DEVICE, ON_GPU, TRITON
+from harness.gpu import DEVICE, ON_GPU, TRITON, triton_kernels
 
 VOCABULARY = 1203
 TOKENS = [5, 9, 5, 700, 5, 9, 31]
@@ -21,7 +22,11 @@ LOGITS = 3 * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
 @pytest.fixture(params=[*ALL_KERNELS, *TRITON], scope="module")
 def sampler(request):
     device = DEVICE if request.param == "triton" else torch.device("cpu")
-    on_device = Sampler(choose_kernels(request.param, device, torch.float32, 2).kernels, Watermark())
+    if request.param == "triton":
+        kernels = triton_kernels(torch.float32)
+    else:
+        kernels = choose_kernels(request.param, device, torch.float32, 2).kernels
+    on_device = Sampler(kernels, Watermark())
 
     def sample(logits, positions):
         return on_device(logits.to(device), positions)

@@ -11,14 +11,14 @@ memory = Section.MEMORY.flag
 @dataclass(frozen=True, repr=False)
 class CudaGraphFlags:
     compile: Annotated[
-        bool, memory("Replay decode steps as CUDA graphs, which is the default on a GPU.", "--compile")
+        bool, memory("Replay small steps as CUDA graphs, which is the default on a GPU.", "--compile")
     ] = False
     eager: Annotated[bool, memory("Run in eager mode, without CUDA graphs.", "--eager")] = False
     compile_max_batch_size: Annotated[
-        int, memory("Decode steps with a larger batch run without a CUDA graph.", min=1)
-    ] = 128
+        int, memory("Steps with more tokens run without a CUDA graph.", min=1)
+    ] = 256
     compile_max_rank: Annotated[
-        int, memory("Decode steps with a higher LoRA rank run without a CUDA graph.", min=1)
+        int, memory("Steps with a higher LoRA rank run without a CUDA graph.", min=1)
     ] = 256
 
 

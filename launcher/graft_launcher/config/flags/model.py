@@ -18,7 +18,10 @@ class ExecutionFlags:
 
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None,
-        model("The weights' dtype. Default: the checkpoint's, but float16 for float32 on a GPU."),
+        model(
+            "The weights' dtype. Default: the checkpoint's, but float16 for float32 on a GPU, "
+            "and usually on a T4."
+        ),
     ] = None
     quantize: Annotated[
         Literal[

@@ -6,9 +6,11 @@ import torch
 
 from graft_common.errors import RefusalError
 
-OLDEST_FOR_TRITON = (8, 0)
-# What Triton's tiles are sized for: sm_86, sm_89 and sm_120 have this much for a block.
-MIN_SHARED_MEMORY = 99 * 1024
+OLDEST_FOR_TRITON = (7, 5)
+# What Triton's tiles are sized for: sm_86, sm_89 and sm_120 have this much for a block, and sm_75 the second.
+MIN_SHARED_MEMORY, MIN_SHARED_MEMORY_BEFORE_SM_80 = 99 * 1024, 64 * 1024
+# The activations of these model types are known to leave float16's range.
+OVERFLOWS_FLOAT16 = ("gemma2", "gemma3", "gemma4", "glm4")
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class DeviceTraits:
     capability: tuple[int, int] | None = None
     # For one block of threads, at most.
     shared_memory: int = 0
+    multiprocessors: int = 1
+    name: str = ""
     cpu_variants: tuple[str, ...] = ()
     # Whether Triton runs its kernels in Python, on a CPU.
     interpreted: bool = False
@@ -40,8 +44,10 @@ def candidates(wanted: str, traits: DeviceTraits, dtype: torch.dtype) -> Candida
         fast = [f"cpu-{variant}" for variant in traits.cpu_variants]
         lack = "No native kernels suit this CPU"
     elif traits.capability < OLDEST_FOR_TRITON:
-        fast, lack = [], "Triton needs sm_80 or newer, and this GPU is sm_{}{}".format(*traits.capability)
-    elif traits.shared_memory < MIN_SHARED_MEMORY:
+        fast, lack = [], "Triton needs sm_75 or newer, and this GPU is sm_{}{}".format(*traits.capability)
+    elif traits.shared_memory < (
+        MIN_SHARED_MEMORY_BEFORE_SM_80 if traits.lacks_bfloat16 else MIN_SHARED_MEMORY
+    ):
         fast, lack = [], f"This GPU has only {traits.shared_memory // 1024} KiB of shared memory for a block"
     else:
         fast, lack = ["triton"], ""
@@ -56,7 +62,17 @@ def candidates(wanted: str, traits: DeviceTraits, dtype: torch.dtype) -> Candida
         notices.append(f"{lack}, so the slower reference back end is used.")
 
     # Not float16, which would overflow in some models.
-    if dtype == torch.bfloat16 and (traits.lacks_bfloat16 or (wanted == "triton" and traits.interpreted)):
+    if dtype == torch.bfloat16 and traits.lacks_bfloat16:
         dtype = torch.float32
-        notices.append("This device has no bfloat16, so float32 is used. --dtype float16 is half the size.")
+        notices.append(
+            "This device has no bfloat16, so float32 is used. --dtype float16 is half the size and much "
+            "faster, but overflows in some models, such as Gemma 2 and later."
+        )
     return Candidates(choices[wanted], dtype, notices)
+
+
+def default_dtype(stored: torch.dtype, model_type: str, traits: DeviceTraits) -> torch.dtype:
+    """Without --dtype. A request whose activations do overflow float16 fails with an error that says so."""
+    if stored == torch.bfloat16 and traits.lacks_bfloat16 and not model_type.startswith(OVERFLOWS_FLOAT16):
+        return torch.float16
+    return stored

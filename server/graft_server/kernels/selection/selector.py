@@ -20,12 +20,16 @@ class BackendChoice:
     dtype: torch.dtype
     # Why a faster back end, or the wanted type, was passed over.
     notices: list[str]
+    # What decides the sizes of a step's collectives, in which the ranks of a stage must agree.
+    signature: str = ""
 
 
 def read_traits(device: torch.device) -> DeviceTraits:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
-        return DeviceTraits((gpu.major, gpu.minor), gpu.shared_memory_per_block_optin)
+        return DeviceTraits(
+            (gpu.major, gpu.minor), gpu.shared_memory_per_block_optin, gpu.multi_processor_count, gpu.name
+        )
     variants = tuple(runnable_variants(torch.cpu.get_capabilities()))
     return DeviceTraits(cpu_variants=variants, interpreted=os.environ.get("TRITON_INTERPRET") == "1")
 
@@ -38,22 +42,14 @@ def choose_kernels(
     suited = candidates(wanted, traits, dtype)
     dtype, faults = suited.dtype, list[str]()
 
-    def build(name: str) -> Kernels:
-        if name.startswith("cpu-"):
-            return opaque(CpuKernels(name.removeprefix("cpu-"), dtype, threads))
-        from graft_server.kernels.triton.backend import TritonKernels
-        from graft_server.kernels.triton.tiles import Tiles
-
-        return opaque(
-            TritonKernels(device, Tiles(dtype, traits.shared_memory, traits.interpreted), moe_kernel)
-        )
-
     for name in suited.names:
         if name == "reference":
             faults += ["The slower reference back end is used."] * bool(faults)
             return BackendChoice(opaque(ReferenceKernels(device, dtype)), dtype, faults + suited.notices)
         try:
-            kernels = build(name)
+            if name == "triton":
+                return _triton(device, traits, dtype, moe_kernel, suited.notices)
+            kernels = opaque(CpuKernels(name.removeprefix("cpu-"), dtype, threads))
             fault = self_test(kernels, dtype)
         except RefusalError:
             raise
@@ -63,3 +59,14 @@ def choose_kernels(
             return BackendChoice(kernels, dtype, faults + suited.notices)
         faults.append(f"{name} is not used: {fault}.")
     raise RefusalError(f"{faults[0]} Reinstall Graft, or use --kernels auto.")
+
+
+def _triton(
+    device: torch.device, traits: DeviceTraits, dtype: torch.dtype, moe_kernel: str, notices: list[str]
+) -> BackendChoice:
+    from graft_server.kernels.selection.triton_setup import untested_setup
+
+    setup = untested_setup(device, traits, dtype).tested()
+    # These decide which steps are padded for a graph. Whether torch's two matmuls serve does not.
+    signature = repr((setup.tiles.tensor_cores, sorted(setup.disabled - {"scaled_mm", "grouped_mm"})))
+    return BackendChoice(setup.kernels(moe_kernel), dtype, [*setup.notices, *notices], signature)

@@ -5,8 +5,12 @@ adapters, and a graph stays valid when they change. The directory is int32 words
 entry for each slice of each module. Offsets count units of 16 bytes, and zero means none.
 """
 
-from collections.abc import Iterator
+import logging
+import math
+import weakref
+from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -15,14 +19,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.interface import AdapterTensors, TokenRows
+from graft_server.kernels.interface import AdapterTensors, LoraWeights, TokenRows
+
+logger = logging.getLogger(__name__)
 
 UNIT = tl.constexpr(16)
 MAX_SLICES = tl.constexpr(3)
 # The header tells of the embedding's own rows: a map from a token to its row or -1, and the rows.
 MAP_LENGTH, MAP, OWN_ROWS, HEADER_WORDS = map(tl.constexpr, range(4))
 # A is [rank, inputs] and B is [rank, outputs]. The float32 gains are followed by the shifts.
-RANK, A, B, GAINS, SCALE, ENTRY_WORDS = map(tl.constexpr, range(6))
+RANK, A, B, GAINS, SCALE, A_ROWS, A_COLUMNS, OUTPUTS, ENTRY_WORDS = map(tl.constexpr, range(9))
 
 
 @triton.jit
@@ -57,16 +63,20 @@ class FlatAdapter:
                 if lora.gain is not None and lora.shift is not None:
                     gains = parts.add(torch.cat([lora.gain, lora.shift]), torch.float32)
                 places = parts.add(lora.a, dtype), parts.add(lora.b.T, dtype), gains
-                entry[:] = lora.b.shape[1], *places, np.float32(lora.scale).view(np.int32)
+                scale = np.float32(lora.scale).view(np.int32)
+                entry[:] = lora.b.shape[1], *places, scale, *lora.a.shape, len(lora.b)
+        self._entries, self._embedding = entries, None
         if own := source.embedding:
             offsets = parts.add(_row_map(own), torch.int32), parts.add(own.rows, dtype)
             directory[: HEADER_WORDS.value] = own.ids[-1] + 1, *offsets
+            self._embedding = own.ids, offsets[1], own.rows.shape
         self._head = source.head and (
             parts.add(torch.tensor(source.head.ids), torch.int64),
             parts.add(source.head.rows, dtype),
             source.head.rows.shape,
         )
-        self.rank = int(entries[..., RANK.value].max())
+        self.module_ranks = entries[..., RANK.value].max(1)
+        self.rank = int(self.module_ranks.max())
         self.uneven = source.uneven
         self.nbytes = parts.nbytes
         self.buffer = torch.empty(parts.nbytes, dtype=torch.uint8, pin_memory=pinned)
@@ -79,8 +89,17 @@ class FlatAdapter:
         if side is None:
             moved.buffer = self.buffer.to(device)
             return moved
-        with torch.cuda.stream(side):
-            moved.buffer = self.buffer.to(device, non_blocking=True)
+        try:
+            with torch.cuda.stream(side):
+                moved.buffer = self.buffer.to(device, non_blocking=True)
+        except torch.OutOfMemoryError:
+            logger.warning(
+                "The GPU has no room for an adapter, so it is read from host memory, which is slow. "
+                "Lower --memory-wiggle-room or --adapter-memory-fraction."
+            )
+            # Pinned memory has the same address on the GPU.
+            weakref.finalize(moved, _release_after_steps, self.buffer, device).atexit = False
+            return moved
         moved.arrival = side.record_event()
         # Once it is evicted, its memory must outlast the steps that are still running.
         moved.buffer.record_stream(torch.cuda.current_stream(device))
@@ -101,9 +120,38 @@ class FlatAdapter:
         ids, rows, shape = self._head
         return self._view(ids, torch.int64, shape[:1]), self._view(rows, self._dtype, shape)
 
-    def _view(self, offset: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    @cached_property
+    def tensors(self) -> AdapterTensors:
+        """Views of the buffer for the reference's kernels, without the head's rows."""
+        modules = np.flatnonzero(self._entries[..., A.value].any(1)).tolist()
+        loras = {module: list(map(self._lora, self._entries[module].tolist())) for module in modules}
+        for slices in loras.values():
+            while not slices[-1]:
+                slices.pop()
+        if not self._embedding:
+            return AdapterTensors(loras)
+        ids, rows, shape = self._embedding
+        return AdapterTensors(loras, TokenRows(ids, self._view(rows, self._dtype, shape)))
+
+    def _lora(self, entry: list[int]) -> LoraWeights | None:
+        rank, a, b, gains, scale, a_rows, a_columns, outputs = entry
+        if not a:
+            return None
+        gain, shift = self._view(gains, torch.float32, (2, outputs)).unbind() if gains else (None, None)
+        matrices = (
+            self._view(a, self._dtype, (a_rows, a_columns)),
+            self._view(b, self._dtype, (rank, outputs)).T,
+        )
+        return LoraWeights(*matrices, float(np.int32(scale).view(np.float32)), gain, shift)
+
+    def _view(self, offset: int, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
         start = offset * UNIT.value
-        return self.buffer[start : start + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+        return self.buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(*shape)
+
+
+def _release_after_steps(buffer: Tensor, device: torch.device) -> None:
+    """Holds the buffer until no step can be reading it."""
+    torch.cuda.synchronize(device)
 
 
 class _Parts:

@@ -1,6 +1,7 @@
-"""Binds the Triton kernels to weights and buffers."""
+"""Binds the Triton kernels to weights and buffers. In place of a disabled one it binds the next best."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -25,38 +26,49 @@ from graft_server.kernels.interface import (
 from graft_server.kernels.quantized import Quantized
 from graft_server.kernels.reference import ReferenceKernels, in_order
 from graft_server.kernels.reference.attention import PagedCache
+from graft_server.kernels.reference.backend import Op as ReferenceOp
 from graft_server.kernels.reference.backend import copy_columns
-from graft_server.kernels.transfer import download, upload
+from graft_server.kernels.reference.linear import DenseWeight
 from graft_server.kernels.triton.adapter import FlatAdapter
-from graft_server.kernels.triton.batch import POSITION, PROMPT_LENGTH, SharedState, TritonBatch
+from graft_server.kernels.triton.batch import SharedState, TritonBatch
 from graft_server.kernels.triton.graphs import CudaGraphRunner
 from graft_server.kernels.triton.interpreter import patch_interpreter
+from graft_server.kernels.triton.kernel_names import KernelName
+from graft_server.kernels.triton.linear import Linear
 from graft_server.kernels.triton.moe.experts import ExpertMatmuls, Experts, GroupedMatmuls
 from graft_server.kernels.triton.moe.router import Router
-from graft_server.kernels.triton.ops import pointwise, sampling
+from graft_server.kernels.triton.ops import pointwise
 from graft_server.kernels.triton.ops.attention import Attention
-from graft_server.kernels.triton.ops.lora import add_lora
-from graft_server.kernels.triton.ops.matmul import cublas_matmul, matmul
 from graft_server.kernels.triton.ops.recurrent import Scan, causal_conv1d
 from graft_server.kernels.triton.ops.rope import rope, rope_and_cache
 from graft_server.kernels.triton.ops.routing import to_every_expert
-from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE, Tiles
+from graft_server.kernels.triton.sampler import DeviceSampler
+from graft_server.kernels.triton.tables import POSITION, PROMPT_LENGTH
+from graft_server.kernels.triton.tiles import Tiles
 from graft_server.kernels.triton.weights import DeviceWeight, dense_rows, pack, stack
 
 Op: TypeAlias = BackendOp[TritonBatch]
+
+logger = logging.getLogger(__name__)
 
 
 class TritonKernels:
     name = "triton"
     is_async = True
 
-    def __init__(self, device: torch.device, tiles: Tiles, moe_kernel: str = "grouped") -> None:
+    def __init__(
+        self, device: torch.device, tiles: Tiles, disabled: Set[KernelName], moe_kernel: str = "grouped"
+    ) -> None:
         self.device = device
-        self._tiles = tiles
-        self._moe_kernel = moe_kernel
-        self._shared = SharedState(device, tiles, torch.empty(0, dtype=torch.int64, device=device))
+        self.activation_dtypes = tiles.activation_dtypes
+        self._tiles, self._disabled, self._moe_kernel = tiles, disabled, moe_kernel
+        self._shared, self._linear = SharedState(device, tiles), Linear(tiles, disabled)
+        self._reference = ReferenceKernels(device, tiles.dtype)
+        self._sampler = DeviceSampler(self._shared, self._reference if "sampling" in disabled else None)
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._expert_modules = 0
+        # Until an op is bound that waits for the device.
+        self._can_capture = True
         if device.type == "cpu":
             patch_interpreter()
 
@@ -72,7 +84,7 @@ class TritonKernels:
         return adapter.on(self.device, self._side_stream)
 
     def new_cache(self, blocks: int, kv_heads: int, head_size: int, fp8: bool = False) -> PagedCache:
-        return ReferenceKernels(self.device, self._tiles.dtype).new_cache(blocks, kv_heads, head_size, fp8)
+        return self._reference.new_cache(blocks, kv_heads, head_size, fp8)
 
     def view_cache(
         self,
@@ -94,6 +106,11 @@ class TritonKernels:
         return in_order(ops)
 
     def capture_graph(self, op: Op, max_rows: int, max_rank: int) -> Op:
+        if not self._can_capture:
+            logger.warning(
+                "Steps run without CUDA graphs, since one of the model's ops has fallen back to torch."
+            )
+            return op
         return CudaGraphRunner(op, self._shared, max_rows, max_rank, self._expert_modules)
 
     def embed(
@@ -107,6 +124,13 @@ class TritonKernels:
         by_position: bool = False,
     ) -> Op:
         rows = dense_rows(table, self._tiles.dtype)
+        if "embedding" in self._disabled:
+            whole = DenseWeight(rows, None, table.widths, table.module_id)
+            return self._fall_back(
+                self._reference.embed(
+                    whole, out, first=first, scale=scale, module_id=module_id, by_position=by_position
+                )
+            )
         return lambda batch: pointwise.embed(
             rows, _used(out, batch), first, scale, module_id, by_position, batch
         )
@@ -114,36 +138,43 @@ class TritonKernels:
     def norm(
         self, residual: Tensor, delta: Tensor | None, delta_scale: float, norm: NormWeights, out: Tensor
     ) -> Op:
+        if "norm" in self._disabled:
+            return self._fall_back(self._reference.norm(residual, delta, delta_scale, norm, out))
         norm, added = self._on_device(norm), None if delta is None else pointwise.Added(delta, delta_scale)
         return lambda batch: pointwise.normalize(
             _used(residual, batch), added, norm, out, out.shape[1], batch
         )
 
     def qk_norm(self, x: Tensor, columns: range, head_size: int, norm: NormWeights) -> Op:
+        if "norm" in self._disabled:
+            return self._fall_back(self._reference.qk_norm(x, columns, head_size, norm))
         norm, heads = self._on_device(norm), x[:, columns.start : columns.stop]
         return lambda batch: pointwise.normalize(_used(heads, batch), None, norm, heads, head_size, batch)
 
     def linear(self, x: Tensor, weight: DeviceWeight, out: Tensor) -> Op:
+        self._can_capture &= self._linear.can_capture(weight, grouped=False)
+
         def run(batch: TritonBatch) -> None:
             inputs, outputs = _used(x, batch), _used(out, batch)
-            matmul(inputs, weight, outputs, None, self._tiles)
-            add_lora(inputs, weight, outputs, batch, None)
+            self._linear.matmul(inputs, weight, outputs)
+            self._linear.add_lora(inputs, weight, outputs, batch, None)
 
         return run
 
     def linear_per_head(self, x: Tensor, weights: Sequence[DeviceWeight], out: Tensor) -> Op:
-        heads = stack(weights)
-        self._expert_modules |= heads.module_mask
+        heads = self._stack(weights)
 
         def run(batch: TritonBatch) -> None:
-            routing = to_every_expert(batch.num_tokens, heads.experts, x)
+            routing = to_every_expert(batch.tables, heads.experts)
             inputs, outputs = (_used(each, batch).view(len(routing.experts), -1) for each in (x, out))
-            matmul(inputs, heads, outputs, routing, self._tiles)
-            add_lora(inputs, heads, outputs, batch, routing)
+            self._linear.grouped_matmul(inputs, heads, outputs, routing, batch)
+            self._linear.add_lora(inputs, heads, outputs, batch, routing)
 
         return run
 
     def activate(self, x: Tensor, activation: Activation, out: Tensor) -> Op:
+        if "activation" in self._disabled:
+            return self._fall_back(self._reference.activate(x, activation, out))
         return lambda batch: pointwise.activate(_used(x, batch), activation, _used(out, batch), self._tiles)
 
     def add(self, x: Tensor, gate: Tensor | None, out: Tensor, scale: float = 1) -> Op:
@@ -161,6 +192,8 @@ class TritonKernels:
         return copy_columns(x, runs, out)
 
     def gate(self, gate: Tensor, activation: Activation, x: Tensor, out: Tensor) -> Op:
+        if "activation" in self._disabled:
+            return self._fall_back(self._reference.gate(gate, activation, x, out))
         return lambda batch: pointwise.gate(gate, activation, x, _used(out, batch), self._tiles)
 
     def scale_by_position(self, x: Tensor, beta: float, period: int) -> Op:
@@ -183,11 +216,16 @@ class TritonKernels:
         return run
 
     def rope(self, queries: Tensor, cos_sin: Tensor, head_size: int) -> Op:
+        if "rope" in self._disabled:
+            return self._fall_back(self._reference.rope(queries, cos_sin, head_size))
         return lambda batch: rope(_used(queries, batch), cos_sin, head_size, batch)
 
     def rope_and_cache(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool = False
     ) -> Op:
+        if "rope" in self._disabled:
+            return self._fall_back(self._reference.rope_and_cache(qkv, cos_sin, cache, interleaved))
+
         def run(batch: TritonBatch) -> None:
             if not batch.has_its_blocks:
                 raise ValueError("a row's blocks are missing")
@@ -196,16 +234,18 @@ class TritonKernels:
         return run
 
     def attention(self, qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> Op:
-        if cache.keys.shape[2] > (largest := MAX_HEAD_SIZE if self._tiles.dtype.itemsize == 2 else 256):
-            raise RefusalError(
-                f"In this --dtype, the triton back end takes heads of up to {largest} features. "
-                "Use a 16-bit one, or --kernels reference."
-            )
-        return Attention.bind(qkv, cache, config, out)
+        has_no_kernel = {"decode_attention", "prefill_attention"} <= self._disabled
+        if has_no_kernel or cache.keys.shape[2] > self._tiles.max_head_size:
+            return self._fall_back(self._reference.attention(qkv, cache, config, out))
+        attention = Attention(qkv, cache, config, out, self._tiles, self._disabled)
+        self._shared.span_tokens = min(self._shared.span_tokens, attention.span_tokens)
+        return attention
 
     def causal_conv1d(
         self, x: Tensor, weight: Tensor, bias: Tensor, activation: Activation, state: Tensor, out: Tensor
     ) -> Op:
+        if "convolution" in self._disabled:
+            return self._fall_back(self._reference.causal_conv1d(x, weight, bias, activation, state, out))
         self._shared.has_recurrent_layers = True
         weight, bias = weight.contiguous().to(self.device, copy=True), bias.to(self.device, copy=True)
         return lambda batch: causal_conv1d(_used(x, batch), weight, bias, activation, state, out, batch)
@@ -213,6 +253,8 @@ class TritonKernels:
     def gated_delta_rule(
         self, qkv: Tensor, dt: Tensor, beta: Tensor, config: ScanConfig, state: Tensor, out: Tensor
     ) -> Op:
+        if "scan" in self._disabled:
+            return self._fall_back(self._reference.gated_delta_rule(qkv, dt, beta, config, state, out))
         self._shared.has_recurrent_layers = True
         return Scan(
             qkv, dt, beta, config, state, out, Scan.head_table(config, [0] * dt.shape[1], self.device)
@@ -221,6 +263,8 @@ class TritonKernels:
     def mamba2_scan(
         self, qkv: Tensor, dt: Tensor, skip: Sequence[float], config: ScanConfig, state: Tensor, out: Tensor
     ) -> Op:
+        if "scan" in self._disabled:
+            return self._fall_back(self._reference.mamba2_scan(qkv, dt, skip, config, state, out))
         self._shared.has_recurrent_layers = True
         return Scan(qkv, dt, None, config, state, out, Scan.head_table(config, list(skip), self.device))
 
@@ -234,40 +278,45 @@ class TritonKernels:
         activation: Activation | ClampedSwiglu,
         out: Tensor,
     ) -> Op:
-        ups, downs, router = stack(gate_up), stack(down), Router(routing, self.device)
-        self._expert_modules |= ups.module_mask | downs.module_mask
-        experts = Experts(ups, downs, self._expert_matmuls(ups, downs, len(x) * routing.top_k), activation)
+        ups, downs = self._stack(gate_up), self._stack(down)
+        router = Router(routing, self.device, has_kernel="routing" not in self._disabled)
+        matmuls = self._expert_matmuls(ups, downs, len(x) * routing.top_k)
+        experts = Experts(ups, downs, matmuls, activation, self._linear)
         return lambda batch: experts.mix(
             _used(x, batch), router(_used(scores, batch), batch), _used(out, batch), batch
         )
 
     def overwrite_logits(self, x: Tensor, adapter: FlatAdapter, logits: Tensor) -> None:
         if own := adapter.head_rows():
-            ids, rows = own
-            columns = x.new_empty(len(x), len(ids))
-            cublas_matmul(x, rows, columns)
+            ids, rows = (each.to(self.device) for each in own)
+            columns = logits.new_empty(len(x), len(ids))
+            self._linear.dense_matmul(x, rows, columns)
             logits.index_copy_(1, ids, columns)
 
     def apply_token_bitmask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
-        sampling.apply_token_bitmask(logits, masks)
+        self._sampler.apply_token_bitmask(logits, masks)
 
     def filter_logits(self, logits: Tensor, rows: Sequence[LogitsFilter]) -> None:
-        sampling.filter_logits(logits, rows)
+        self._sampler.filter_logits(logits, rows)
 
     def sample(
         self, logits: Tensor, quantiles: Sequence[float], keep_at: int | None = None
     ) -> PendingSamples:
-        samples = sampling.sample(logits, upload(torch.tensor(quantiles, dtype=torch.float32), self.device))
-        if keep_at is not None:
-            self._shared.sampled_tokens = torch.cat(
-                [self._shared.sampled_tokens[:keep_at], samples[:, 0].long()]
-            )
-        values = download(samples)
-        return lambda: [(int(token), logit, top + rest) for token, logit, top, rest in values()]
+        return self._sampler.sample(logits, quantiles, keep_at)
+
+    def _fall_back(self, op: ReferenceOp) -> Op:
+        self._can_capture = False
+        return lambda batch: op(batch.reference)
+
+    def _stack(self, weights: Sequence[DeviceWeight]) -> DeviceWeight:
+        stacked = stack(weights)
+        self._expert_modules |= stacked.module_mask
+        self._can_capture &= self._linear.can_capture(stacked, grouped=True)
+        return stacked
 
     def _expert_matmuls(self, gate_up: DeviceWeight, down: DeviceWeight, max_pairs: int) -> ExpertMatmuls:
         if self._moe_kernel == "grouped":
-            return GroupedMatmuls(gate_up, down, self._tiles)
+            return GroupedMatmuls(gate_up, down, self._linear)
         try:
             from graft_server.kernels.triton.moe.block_sparse import BlockSparseMatmuls
         except ImportError:

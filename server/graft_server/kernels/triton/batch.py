@@ -1,44 +1,45 @@
-"""What kernels need to know about a step's rows, as int64 tables on the device."""
+"""What kernels need to know about a step. A decode step reaches the device in one upload."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.batch import BASE_MODEL, ForwardBatch
+from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import BLOCK_SIZE
-from graft_server.kernels.transfer import pinned, upload
+from graft_server.kernels.reference.adapter import ReferenceAdapter
+from graft_server.kernels.reference.batch import ReferenceBatch
+from graft_server.kernels.transfer import upload, upload_into
 from graft_server.kernels.triton.adapter import FlatAdapter
+from graft_server.kernels.triton.block_tables import BlockUpdate, DeviceBlockTables
+from graft_server.kernels.triton.tables import (
+    ADAPTER,
+    BLOCK_TABLE,
+    BLOCKS,
+    COUNT,
+    END,
+    FIRST,
+    GROUP_ADAPTER,
+    GROUP_WORDS,
+    ID,
+    POSITION,
+    PROMPT_LENGTH,
+    SEQUENCE_WORDS,
+    SPAN_WORDS,
+    START,
+    TOKEN_WORDS,
+    Tables,
+    cut,
+)
 from graft_server.kernels.triton.tiles import MIN_ROWS, Tiles
 
-# A token. BLOCK_TABLE is the address of its row's list of blocks. Padding has the address -1, and a token
-# without an adapter has no modules.
-ID, POSITION, BLOCK_TABLE, PROMPT_LENGTH, ADAPTER, NUM_MODULES, TOKEN_WORDS = map(tl.constexpr, range(7))
-# A span: tokens of one row that attend together. END is the length of the row's sequence, and BLOCKS
-# is the address of its list of blocks, so that no table has to be sized for the longest context.
-FIRST, COUNT, START, END, BLOCKS, SPAN_WORDS = map(tl.constexpr, range(6))
-# A group: tokens of one adapter. Their indices follow, and -1 fills the rest.
-GROUP_ADAPTER, GROUP_NUM_MODULES, GROUP_TOKENS = map(tl.constexpr, range(3))
-# A sequence, as in `SequenceSpan`, begins like a span. Padding has no tokens.
-STATE_SLOT, SEQUENCE_WORDS = tl.constexpr(3), tl.constexpr(4)
-PADDING = (0, 0, -1, 0, 0, 0)
-
-
-class Tables(NamedTuple):
-    # The others are views of this.
-    whole: Tensor
-    tokens: Tensor
-    # A span for each row of one token.
-    decodes: Tensor
-    groups: Tensor
-    # Empty unless some layer is recurrent.
-    sequences: Tensor
+# A row with more tokens is a prefill chunk. One with fewer decodes, perhaps with draft tokens.
+MAX_SHORT_ROW = 16
 
 
 @dataclass
@@ -47,11 +48,25 @@ class SharedState:
 
     device: torch.device
     tiles: Tiles
-    # The tokens that the last step sampled.
-    sampled_tokens: Tensor
     # Up to the last that some layer on this device belongs to.
     cache_groups: int = 1
     has_recurrent_layers: bool = False
+    # The most tokens in a span of a graph, which every layer's attention must take.
+    span_tokens: int = MIN_ROWS
+    # The tokens that the last step sampled.
+    sampled_tokens: Tensor = field(init=False)
+    block_tables: DeviceBlockTables = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sampled_tokens = torch.empty(0, dtype=torch.int64, device=self.device)
+        self.block_tables = DeviceBlockTables(self.device)
+
+
+class LongRow(NamedTuple):
+    tokens: slice
+    seq_len: int
+    # [blocks, cache groups], on the device.
+    blocks: Tensor
 
 
 class TritonBatch:
@@ -60,112 +75,231 @@ class TritonBatch:
         self.shared = shared
         self.num_tokens = len(batch.token_ids)
         self.is_decode = self.num_tokens == len(batch.seq_lens)
+        # Whether it stands for any step that a graph will replay. Then ops may use only `tables`.
+        self.is_graph = False
         # These two let a step skip the modules that no adapter changes, and size its scratch memory.
         self.module_mask = self.rank = 0
+        self.uneven = False
         for adapter in batch.adapters:
             self.module_mask |= adapter.module_mask
-            self.rank = max(self.rank, adapter.rank)
-        self.uneven = any(adapter.uneven for adapter in batch.adapters)
-        self.has_its_blocks = all(
-            len(tables) >= shared.cache_groups and seq_len <= len(tables[0]) * BLOCK_SIZE
-            for tables, seq_len in zip(batch.block_tables, batch.seq_lens, strict=True)
-        )
-        self._prefills: dict[int, Tensor | None] = {}
+            self.uneven |= adapter.uneven
+            if adapter.rank > self.rank:
+                self.rank = adapter.rank
+        self._uploads: dict[tuple[object, ...], Tensor] = {}
+
+    @staticmethod
+    def for_graph(shared: SharedState, tables: Tables, module_mask: int, rank: int) -> "TritonBatch":
+        blank = TritonBatch(ForwardBatch(), shared)
+        blank.is_graph, blank.is_decode, blank.tables = True, False, tables
+        blank.num_tokens, blank.module_mask, blank.rank = len(tables.tokens), module_mask, rank
+        return blank
+
+    @cached_property
+    def has_its_blocks(self) -> bool:
+        return bool((self._seq_lens <= np.array(self._table_lengths, np.int64) * BLOCK_SIZE).all())
 
     @cached_property
     def tables(self) -> Tables:
         return self.write_tables()
 
-    def write_tables(self, padded_to: int = 0, into: Tensor | None = None) -> Tables:
-        """One copy to the device. With padding, every table has that many entries, whatever the rows."""
-        tokens, decodes = self._token_entries(), list(self._spans(1, decode=True))
-        group_tokens = self.shared.tiles.rows(MIN_ROWS, padded_to or self.num_tokens)
-        groups = self._group_entries(group_tokens)
-        sequences = (self._batch.sequences, padded_to) if self.shared.has_recurrent_layers else ([], 0)
+    def write_tables(self, padded_to: int = 0, into: Tables | None = None) -> Tables:
+        """With padding, every table has that many entries, whatever the rows."""
+        shared, tokens = self.shared, self._token_entries(padded_to)
+        spans = self._row_spans if padded_to or self.is_decode else self._row_spans[:0]
+        by_adapter = np.arange(len(tokens))
+        if self._batch.adapters:
+            by_adapter[: self.num_tokens] = self._token_adapters.argsort(kind="stable")
+        sequences = self._batch.sequences if shared.has_recurrent_layers else []
         sections = [
-            _table(tokens, PADDING, padded_to),
-            _table(decodes, (0,) * SPAN_WORDS.value, padded_to),
-            _table(groups, (0, 0, *[-1] * group_tokens), padded_to),
-            _table([*sequences[0]], (0,) * SEQUENCE_WORDS.value, sequences[1]),
+            tokens,
+            spans if self.is_decode else cut(spans, shared.span_tokens, START.value),
+            cut(self._adapter_groups, MIN_ROWS, FIRST.value),
+            by_adapter,
+            np.array(sequences, np.int64).reshape(-1, SEQUENCE_WORDS.value),
         ]
+        shapes = [(max(padded_to, len(each)), *each.shape[1:]) for each in sections]
+        widths = TOKEN_WORDS.value, SPAN_WORDS.value, GROUP_WORDS.value, 1, SEQUENCE_WORDS.value
         # Triton compiles anew for a pointer that is not a multiple of 16 bytes.
-        starts = list(accumulate((each.size + each.size % 2 for each in sections), initial=0))
-        words = np.zeros(starts[-1], np.int64)
-        for start, section in zip(starts, sections, strict=False):
+        sizes = [shape[0] * width for shape, width in zip(shapes, widths, strict=True)]
+        *starts, fixed = accumulate((size + size % 2 for size in sizes), initial=0)
+
+        # What follows the tables is used once: the tokens to fetch from the last step, and the new blocks.
+        (places,) = (tokens[:, ID.value] < 0).nonzero()
+        changes = [places, ~tokens[places, ID.value], self._blocks.indices, self._blocks.blocks]
+        words = np.concatenate([np.zeros(fixed, np.int64), *changes])
+        for start, section in zip(starts, sections, strict=True):
             words[start : start + section.size] = section.ravel()
-        device = self.shared.device
-        whole = torch.empty(len(words), dtype=torch.int64, device=device) if into is None else into
-        whole.copy_(pinned(torch.from_numpy(words), device), non_blocking=True)
-        views = (
-            whole[at : at + each.size].view(each.shape) for at, each in zip(starts, sections, strict=False)
-        )
-        tables = Tables(whole, *views)
-        self._fetch_sampled(sections[0][:, ID.value], tables.tokens[:, ID.value])
+
+        tables = into
+        if not tables:
+            room = max(len(words), fixed + 2 * padded_to * (1 + shared.cache_groups))
+            whole = torch.empty(room, dtype=torch.int64, device=shared.device)
+            views = [
+                whole[at : at + n].view(shape) for at, n, shape in zip(starts, sizes, shapes, strict=True)
+            ]
+            tables = Tables(whole, views[0], views[0][:, ID.value], *views[1:])
+        self._send(torch.from_numpy(words), fixed, list(map(len, changes)), tables)
         return tables
 
-    def prefills(self, max_tokens: int) -> Tensor | None:
-        """Spans for the rows of several tokens, if there are any."""
-        if max_tokens not in self._prefills:
+    def short_spans(self, max_tokens: int, of_every_row: bool = False) -> Tensor:
+        if self.is_decode or self.is_graph:
+            return self.tables.spans
+        rows = self._row_spans
+        chosen = rows if of_every_row else rows[~self._is_long]
+        return self._once(("short", max_tokens, of_every_row), lambda: cut(chosen, max_tokens, START.value))
+
+    def long_spans(self, max_tokens: int) -> Tensor:
+        def spans() -> np.ndarray:
+            pieces = cut(self._row_spans[self._is_long], max_tokens, START.value)
             # The longest sums start first, so that none is left running alone at the end.
-            spans = sorted(self._spans(max_tokens, decode=False), key=lambda span: -span[START.value])
-            self._prefills[max_tokens] = upload(torch.tensor(spans), self.shared.device) if spans else None
-        return self._prefills[max_tokens]
+            return pieces[np.argsort(-pieces[:, START.value], kind="stable")]
+
+        return self._once(("long", max_tokens), spans)
+
+    def long_rows(self) -> Iterator[LongRow]:
+        groups, update = self.shared.cache_groups, self._written_blocks()
+        for row in np.flatnonzero(self._is_long).tolist():
+            first, tokens = update.firsts[row], slice(*self._batch.query_start_loc[row : row + 2])
+            blocks = update.memory[first : first + self._table_lengths[row] * groups].view(-1, groups)
+            yield LongRow(tokens, self._batch.seq_lens[row], blocks)
 
     @cached_property
-    def _blocks(self) -> Tensor:
-        """[the rows' blocks end to end, cache groups], so that one address serves all groups of a row."""
+    def prefill_scores(self) -> list[int]:
+        """For each long row, its tokens times its keys."""
+        return [] if self.is_decode else (self._query_lens * self._seq_lens)[self._is_long].tolist()
+
+    def groups(self, max_tokens: int) -> Tensor:
+        if max_tokens == MIN_ROWS or self.is_graph:
+            return self.tables.groups
+        return self._once(("groups", max_tokens), lambda: cut(self._adapter_groups, max_tokens, FIRST.value))
+
+    @cached_property
+    def tokens_per_adapter(self) -> int:
+        """The most that one of them has."""
+        return int(self._adapter_groups[:, COUNT.value].max(initial=0))
+
+    def rank_within(self, modules: range) -> int:
+        if self.is_graph or self.rank <= MIN_ROWS:
+            return self.rank
+        return int(self._module_ranks[modules.start : modules.stop].max(initial=0))
+
+    @cached_property
+    def reference(self) -> ReferenceBatch:
+        """The same step for the reference's kernels."""
+        device, token_ids = self.shared.device, self.tables.token_ids
+        adapters = {
+            ReferenceAdapter(adapter.tensors, device, copy=False): index
+            for adapter, index in self._batch.adapters.items()
+        }
+        batch = ReferenceBatch(
+            replace(cast("ForwardBatch[ReferenceAdapter]", self._batch), adapters=adapters), device
+        )
+        batch.token_ids = token_ids
+        return batch
+
+    def _send(self, words: Tensor, fixed: int, change_lengths: list[int], tables: Tables) -> None:
+        spare = len(tables.whole) - len(words)
+        if spare >= 0:
+            parts = tables.whole.split_with_sizes([fixed, *change_lengths, spare])
+            upload_into(words, tables.whole[: len(words)])
+        else:
+            # A request has joined with many blocks.
+            parts = upload(words, self.shared.device).split_with_sizes([fixed, *change_lengths])
+            tables.whole[:fixed].copy_(parts[0])
+        _, places, sources, indices, blocks, *_ = parts
+        if change_lengths[0]:
+            tables.token_ids.index_copy_(0, places, self.shared.sampled_tokens.index_select(0, sources))
+        if change_lengths[2]:
+            self._blocks.memory.index_copy_(0, indices, blocks)
+
+    def _once(self, key: tuple[object, ...], entries: Callable[[], np.ndarray]) -> Tensor:
+        """A table that only some steps need, for all of their layers."""
+        if key not in self._uploads:
+            self._written_blocks()
+            self._uploads[key] = upload(torch.from_numpy(entries()), self.shared.device)
+        return self._uploads[key]
+
+    def _written_blocks(self) -> BlockUpdate:
+        """They travel with the tables."""
+        _ = self.tables
+        return self._blocks
+
+    @cached_property
+    def _table_lengths(self) -> list[int]:
+        groups = self.shared.cache_groups
+        return [len(tables[0]) if len(tables) >= groups else 0 for tables in self._batch.block_tables]
+
+    @cached_property
+    def _blocks(self) -> BlockUpdate:
         rows = self._batch.block_tables if self.has_its_blocks else []
-        blocks = np.empty((sum(len(tables[0]) for tables in rows), self.shared.cache_groups), np.int32)
-        for group in range(self.shared.cache_groups):
-            blocks[:, group] = np.fromiter(chain.from_iterable(tables[group] for tables in rows), np.int32)
-        return upload(torch.from_numpy(blocks), self.shared.device)
+        return self.shared.block_tables.update(
+            rows, self._table_lengths[: len(rows)], self.shared.cache_groups
+        )
 
     @cached_property
-    def _rows(self) -> list[tuple[int, int, int]]:
-        """The first token of each, the end of its tokens, and the address of its blocks."""
-        rows, address = [], self._blocks.data_ptr()
-        entry_bytes = self._blocks.itemsize * self.shared.cache_groups
-        for (first, end), tables in zip(
-            pairwise(self._batch.query_start_loc), self._batch.block_tables, strict=True
-        ):
-            rows.append((first, end, address))
-            if self.has_its_blocks:
-                address += entry_bytes * len(tables[0])
-        return rows
+    def _seq_lens(self) -> np.ndarray:
+        return np.array(self._batch.seq_lens, np.int64)
 
-    def _spans(self, max_tokens: int, decode: bool) -> Iterator[tuple[int, ...]]:
-        for (first, end, address), seq_len in zip(self._rows, self._batch.seq_lens, strict=True):
-            for token in range(first, end, max_tokens) if (end - first == 1) == decode else ():
-                yield token, min(max_tokens, end - token), seq_len - (end - token), seq_len, address
+    @cached_property
+    def _query_lens(self) -> np.ndarray:
+        if self.is_decode:
+            return np.ones(self.num_tokens, np.int64)
+        return np.diff(np.array(self._batch.query_start_loc, np.int64))
 
-    def _token_entries(self) -> list[tuple[int, ...]]:
-        batch = self._batch
-        adapters = {index: (each.address(), each.num_modules) for each, index in batch.adapters.items()}
-        adapters[BASE_MODEL] = (0, 0)
-        rows = zip(self._rows, batch.prompt_lens, batch.adapter_indices, strict=True)
-        return [
-            (batch.token_ids[token], batch.positions[token], address, prompt_len, *adapters[index])
-            for (first, end, address), prompt_len, index in rows
-            for token in range(first, end)
-        ]
+    @cached_property
+    def _is_long(self) -> np.ndarray:
+        return self._query_lens > MAX_SHORT_ROW
 
-    def _group_entries(self, size: int) -> list[tuple[int, ...]]:
-        members: list[list[int]] = [[] for _ in self._batch.adapters]
-        for (first, end, _), index in zip(self._rows, self._batch.adapter_indices, strict=True):
-            if index != BASE_MODEL:
-                members[index] += range(first, end)
-        return [
-            (adapter.address(), adapter.num_modules, *(tokens[first : first + size] + [-1] * size)[:size])
-            for adapter, tokens in zip(self._batch.adapters, members, strict=True)
-            for first in range(0, len(tokens), size)
-        ]
+    def _for_each_token(self, of_rows: np.ndarray) -> np.ndarray:
+        return of_rows if self.is_decode else of_rows.repeat(self._query_lens, 0)
 
-    def _fetch_sampled(self, host_ids: np.ndarray, ids: Tensor) -> None:
-        (places,) = np.nonzero(host_ids < 0)
-        if len(places):
-            pairs = upload(torch.from_numpy(np.stack([places, ~host_ids[places]])), ids.device)
-            ids.index_copy_(0, pairs[0], self.shared.sampled_tokens.index_select(0, pairs[1]))
+    @cached_property
+    def _row_spans(self) -> np.ndarray:
+        counts, update = self._query_lens, self._blocks
+        spans = np.zeros((len(counts), SPAN_WORDS.value), np.int64)
+        spans[:, FIRST.value], spans[:, COUNT.value] = counts.cumsum() - counts, counts
+        spans[:, START.value], spans[:, END.value] = self._seq_lens - counts, self._seq_lens
+        if update.firsts:
+            offsets = np.array(update.firsts, np.int64) * update.memory.itemsize
+            spans[:, BLOCKS.value] = offsets + update.memory.data_ptr()
+        return spans
 
+    @cached_property
+    def _token_adapters(self) -> np.ndarray:
+        """Zero is the base model, and the adapters follow."""
+        return self._for_each_token(np.array(self._batch.adapter_indices, np.int64) + 1)
 
-def _table(entries: list[tuple[int, ...]], padding: tuple[int, ...], padded_to: int) -> np.ndarray:
-    return np.array(entries + [padding] * (padded_to - len(entries)), np.int64).reshape(-1, len(padding))
+    @cached_property
+    def _adapter_entries(self) -> np.ndarray:
+        words = [word for each in self._batch.adapters for word in (each.address(), each.num_modules)]
+        return np.array([0, 0, *words], np.int64).reshape(-1, 2)
+
+    @cached_property
+    def _adapter_groups(self) -> np.ndarray:
+        """One for each adapter, however many tokens it has."""
+        groups = np.empty((len(self._batch.adapters), GROUP_WORDS.value), np.int64)
+        if len(groups):
+            counts = np.bincount(self._token_adapters, minlength=len(groups) + 1)
+            groups[:, FIRST.value], groups[:, COUNT.value] = counts.cumsum()[:-1], counts[1:]
+            groups[:, GROUP_ADAPTER.value :] = self._adapter_entries[1:]
+        return groups
+
+    @cached_property
+    def _module_ranks(self) -> np.ndarray:
+        ranks = np.zeros(max(each.num_modules for each in self._batch.adapters), np.int32)
+        for adapter in self._batch.adapters:
+            own = ranks[: adapter.num_modules]
+            np.maximum(own, adapter.module_ranks, out=own)
+        return ranks
+
+    def _token_entries(self, padded_to: int) -> np.ndarray:
+        batch, spans = self._batch, self._row_spans
+        entries = np.zeros((max(padded_to, self.num_tokens), TOKEN_WORDS.value), np.int64)
+        entries[self.num_tokens :, BLOCK_TABLE.value] = -1
+        real = entries[: self.num_tokens]
+        real[:, ID.value], real[:, POSITION.value] = batch.token_ids, batch.positions
+        real[:, BLOCK_TABLE.value] = self._for_each_token(spans[:, BLOCKS.value])
+        real[:, PROMPT_LENGTH.value] = self._for_each_token(np.array(batch.prompt_lens, np.int64))
+        if batch.adapters:
+            real[:, ADAPTER.value :] = self._adapter_entries.take(self._token_adapters, 0)
+        return entries

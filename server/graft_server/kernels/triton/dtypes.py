@@ -13,9 +13,9 @@ def triton_type(dtype: torch.dtype) -> tl.dtype:
 
 @triton.jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
-    """An e4m3 byte is the top of a float16 that is 256 times smaller, subnormals included."""
-    bits = codes.to(tl.uint16)
-    return (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    """An e4m3 byte has the bits of a float32 that is 2^120 times smaller, subnormals included."""
+    bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x780FFFFF
+    return bits.to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit

@@ -1,7 +1,7 @@
-"""Replays decoding steps as CUDA graphs.
+"""Replays small steps as CUDA graphs, whether they decode, verify drafts or hold a short prefill.
 
-A graph is captured for a number of rows and for the modules that adapters may change. All else about a
-step reaches it through tables at a fixed address, padded to that number of rows. Without a GPU
+A graph is captured for a number of tokens and for the modules that adapters may change. All else about a
+step reaches it through tables at a fixed address, padded to that number of entries. Without a GPU
 nothing is captured, and a replay runs the same op on the same tables.
 """
 
@@ -16,10 +16,13 @@ from graft_server.kernels.interface import BackendOp
 from graft_server.kernels.triton.batch import SharedState, TritonBatch
 
 ALL_MODULES = -1
+# A graph attends in short spans, each of which reads all of its keys. Beyond this many prefill tokens
+# times their keys, that is expected to cost more than the launches that the graph saves.
+MAX_PREFILL_SCORES = 2**20
 
 
 def graph_sizes(max_rows: int) -> list[int]:
-    usual = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_rows, 32)]
+    usual = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, 256, 32), *range(256, max_rows, 64)]
     return [*(size for size in usual if size < max_rows), max_rows]
 
 
@@ -34,6 +37,8 @@ class CudaGraphRunner:
     ) -> None:
         self._op = op
         self._max_rank = max_rank
+        # Without tensor cores, a prefill needs the kernels that no graph can hold.
+        self._max_prefill_scores = MAX_PREFILL_SCORES if shared.tiles.tensor_cores else 0
         self._sizes = graph_sizes(max_rows)
         # Each launch costs time even with nothing to do, so steps without adapters have graphs without them.
         self._module_masks = list(dict.fromkeys([0, ~expert_modules, ALL_MODULES]))
@@ -45,22 +50,25 @@ class CudaGraphRunner:
         # The largest goes first, so that the others fit in its scratch memory.
         for size in reversed(self._sizes):
             for mask in reversed(self._module_masks):
-                blank = TritonBatch(ForwardBatch(), shared)
-                blank.num_tokens, blank.module_mask, blank.rank = size, mask, max_rank
-                blank.tables = self._tables[size]
-                run = partial(op, blank)
+                run = partial(op, TritonBatch.for_graph(shared, self._tables[size], mask, max_rank))
                 self._replays[size, mask] = capturer.capture(run) if capturer else run
 
     def __call__(self, batch: TritonBatch) -> None:
         fits = batch.num_tokens <= self._sizes[-1] and batch.rank <= self._max_rank
         # All ranks must choose alike, or their collectives would differ in size.
-        if not (fits and batch.is_decode and batch.has_its_blocks) or batch.uneven:
+        if not fits or batch.uneven or not self._suits_attention(batch):
             self._op(batch)
             return
         size = next(size for size in self._sizes if size >= batch.num_tokens)
         mask = next(mask for mask in self._module_masks if not batch.module_mask & ~mask)
-        batch.write_tables(padded_to=size, into=self._tables[size].whole)
-        self._replays[size, mask]()
+        batch.write_tables(padded_to=size, into=self._tables[size])
+        self._replay(size, mask)
+
+    def _replay(self, size: int, module_mask: int) -> None:
+        self._replays[size, module_mask]()
+
+    def _suits_attention(self, batch: TritonBatch) -> bool:
+        return batch.has_its_blocks and sum(batch.prefill_scores) <= self._max_prefill_scores
 
 
 class _GraphCapturer:

@@ -5,7 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder, interpreter_builder
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 
 def patch_interpreter() -> None:
@@ -16,8 +18,28 @@ def patch_interpreter() -> None:
             block.data = block.data.astype(np.bool_)
         return block
 
+    def cast(source: Any, target_type: Any) -> Any:
+        """The interpreter holds bfloat16 as its bits, and would truncate to it."""
+        if tl.bfloat16 not in (source.dtype.scalar, target_type.scalar):
+            return InterpreterBuilder.cast_impl(interpreter_builder, source, target_type)
+        if target_type.scalar != tl.bfloat16:
+            return InterpreterBuilder.cast_impl(interpreter_builder, _widened(source), target_type)
+        rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def dot(left: Any, right: Any, *rest: Any) -> Any:
+        return InterpreterBuilder.create_dot(interpreter_builder, _widened(left), _widened(right), *rest)
+
     interpreter_builder.create_splat = splat
+    interpreter_builder.cast_impl = cast
+    interpreter_builder.create_dot = dot
     # The compiler checks for overflow only when debugging, and it takes a sixth of the time.
     interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     # Lanes that are masked off overflow and divide by zero, as they do on a GPU.
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
+
+
+def _widened(block: Any) -> Any:
+    if block.dtype.scalar != tl.bfloat16:
+        return block
+    return TensorHandle((block.data.astype(np.uint32) << 16).view(np.float32), tl.float32)

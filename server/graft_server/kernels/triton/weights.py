@@ -30,6 +30,25 @@ class Matrices:
     code_values: Tensor | None = None
     group_size: int = 0
 
+    def __post_init__(self) -> None:
+        # A tile reads one group of many outputs, so those lie side by side. Bytes could not be loaded ahead.
+        for name in ("scales", "zeros"):
+            if (tensor := getattr(self, name)) is not None:
+                object.__setattr__(self, name, tensor.float().mT.contiguous().mT)
+
+    def of_expert(self, expert: int) -> "Matrices":
+        scales, zeros, order = (
+            None if each is None else each[expert : expert + 1]
+            for each in (self.scales, self.zeros, self.order)
+        )
+        return replace(self, values=self.values[expert : expert + 1], scales=scales, zeros=zeros, order=order)
+
+    def as_quantized(self, inputs: int) -> Quantized:
+        """The first expert's."""
+        assert self.scales is not None
+        zeros, order = (None if each is None else each[0] for each in (self.zeros, self.order))
+        return Quantized(cast(QuantType, self.kind), self.values[0], self.scales[0], zeros, inputs, order)
+
     @property
     def outputs(self) -> int:
         return self.values.shape[1]
@@ -50,6 +69,11 @@ class DeviceWeight:
     # Of the first expert; the others' follow.
     module_id: int
     experts: int = 1
+
+    def of_expert(self, expert: int) -> "DeviceWeight":
+        bias = None if self.bias is None else self.bias[expert : expert + 1]
+        parts = [part.of_expert(expert) for part in self.parts]
+        return DeviceWeight(parts, bias, self.widths, self.inputs, self.module_id + expert)
 
     @property
     def module_mask(self) -> int:
@@ -140,10 +164,11 @@ def dense_rows(table: DeviceWeight, dtype: torch.dtype) -> Tensor:
     (part,) = table.parts
     if part.scales is None:
         return part.values[0]
-    assert part.zeros is not None and part.order is None
-    packed = Quantized(
-        cast(QuantType, part.kind), part.values[0], part.scales[0], part.zeros[0], table.inputs
-    )
+    return dequantize_in_torch(part, table.inputs, dtype)
+
+
+def dequantize_in_torch(part: Matrices, inputs: int, dtype: torch.dtype) -> Tensor:
+    packed = part.as_quantized(inputs)
     pieces = torch.arange(len(packed), device=part.values.device).split(DEQUANTIZED_ROWS)
     return torch.cat([packed.rows(each).dequantize().to(dtype) for each in pieces])
 

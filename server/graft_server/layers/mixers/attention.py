@@ -76,7 +76,7 @@ class Attention:
         cos_sin = None if self._layer in spec.nope_layers else cos_sin
         width = len(self._own.heads) * mixer.head_size
         qkv = binder.buffer("qkv", self._qkv.outputs - width * mixer.output_gate)
-        attended = binder.buffer("attended", width)
+        attended = binder.matmul_input("attended", width)
         gates = binder.buffer("output gates", width) if mixer.output_gate else None
         ops = [*self._project(binder, x, qkv, gates), *self._normalize(binder, qkv, width)]
         if spec.query_scaling:

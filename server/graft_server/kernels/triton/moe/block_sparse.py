@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from graft_common.errors import RefusalError
+from graft_server.kernels.triton.batch import TritonBatch
 from graft_server.kernels.triton.ops.routing import Routing
 from graft_server.kernels.triton.weights import DeviceWeight
 
@@ -36,7 +37,7 @@ class BlockSparseMatmuls:
         self._gate_up = up_values.flatten(0, 1).T
         self._down = down_values.transpose(1, 2).flatten(0, 1).contiguous()
 
-    def up(self, x: Tensor, out: Tensor, routing: Routing) -> None:
+    def up(self, x: Tensor, out: Tensor, routing: Routing, batch: TritonBatch) -> None:
         owners, pairs, places = _arrange(routing)
         rows = _padded(x[pairs // routing.top_k], self._gate_up, len(self._gate_up))
         per_expert = self._gate_up.shape[1] // self._experts // BLOCK
@@ -45,7 +46,7 @@ class BlockSparseMatmuls:
         by_row = blocks.view(len(owners), per_expert, BLOCK, BLOCK).transpose(1, 2)
         out.copy_(by_row[places // BLOCK, places % BLOCK].flatten(1)[:, : out.shape[1]])
 
-    def down(self, x: Tensor, out: Tensor, routing: Routing) -> None:
+    def down(self, x: Tensor, out: Tensor, routing: Routing, batch: TritonBatch) -> None:
         owners, pairs, places = _arrange(routing)
         rows = _padded(x[pairs], self._down, len(self._down) // self._experts)
         blocks = rows.view(len(owners), BLOCK, -1, BLOCK).transpose(1, 2).flatten(0, 1).contiguous()

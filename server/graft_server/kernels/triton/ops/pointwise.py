@@ -19,8 +19,9 @@ from graft_server.kernels.triton.adapter import (
     entry_of,
     tensor_at,
 )
-from graft_server.kernels.triton.batch import ADAPTER, ID, NUM_MODULES, POSITION, TOKEN_WORDS, TritonBatch
-from graft_server.kernels.triton.tiles import Tiles
+from graft_server.kernels.triton.batch import TritonBatch
+from graft_server.kernels.triton.tables import ADAPTER, ID, NUM_MODULES, POSITION, TOKEN_WORDS
+from graft_server.kernels.triton.tiles import Tiles, cdiv, next_power_of_2
 
 
 class Added(NamedTuple):
@@ -46,13 +47,13 @@ def normalize(
     x: Tensor, added: Added | None, norm: NormWeights, out: Tensor, width: int, batch: TritonBatch
 ) -> None:
     """Each run of `width` columns is normalized apart. The norm's weight covers one run, or all."""
-    runs, columns = x.shape[1] // width, triton.next_power_of_2(width)
+    runs, columns = x.shape[1] // width, next_power_of_2(width)
     tiles = batch.shared.tiles
     columns = columns if tiles.interpreted else max(256, columns)
     rows = min(tiles.rows(1, len(x) * runs), 2**20 // columns)
     delta = (added.delta, float(added.scale), 1) if added else (x, 0.0, 0)
     bias = (norm.weight, 0) if norm.bias is None else (norm.bias, 1)
-    _normalize[(triton.cdiv(len(x) * runs, rows),)](
+    _normalize[(cdiv(len(x) * runs, rows),)](
         *(x, *delta, out, x.stride(0), len(x), runs, width, batch.tables.tokens),
         *(
             norm.weight,
@@ -157,8 +158,8 @@ def _normalize(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     token, start, column = row // runs, row % runs * width, tl.arange(0, COLUMNS)[None, :]
     place, inside = token * stride + start + column, (token < count) & (column < width)
-    y = tl.load(x + place, inside, other=0.0)
-    y += delta_scale * tl.load(delta + place, inside & (has_delta != 0), other=0.0)
+    y = tl.load(x + place, inside, other=0.0).to(tl.float32)
+    y += delta_scale * tl.load(delta + place, inside & (has_delta != 0), other=0.0).to(tl.float32)
     tl.store(x + place, y, inside & (has_delta != 0))
     if centered != 0:
         y = tl.where(inside, y - tl.sum(y, 1, keep_dims=True) / width, 0.0)
@@ -194,8 +195,8 @@ def _activate(
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (token < count) & (column < width)
-    y = activated(tl.load(x + token * x_stride + column, inside, other=0.0), ACTIVATION)
-    y *= tl.load(factors + token * factors_stride + column, inside & (gated != 0), other=1.0)
+    y = activated(tl.load(x + token * x_stride + column, inside, other=0.0).to(tl.float32), ACTIVATION)
+    y *= tl.load(factors + token * factors_stride + column, inside & (gated != 0), other=1.0).to(tl.float32)
     tl.store(out + token * out_stride + column, y, inside)
 
 
@@ -232,7 +233,8 @@ def _clamped_swiglu(
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     place, inside = token * width + column, (token < count) & (column < width)
-    gates, up = tl.load(x + 2 * place, inside, other=0.0), tl.load(x + 2 * place + 1, inside, other=0.0)
+    gates = tl.load(x + 2 * place, inside, other=0.0).to(tl.float32)
+    up = tl.load(x + 2 * place + 1, inside, other=0.0).to(tl.float32)
     gates = tl.where(gates > limit, limit, gates)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
     tl.store(out + place, gates / (1 + tl.exp(-alpha * gates)) * (up + 1), inside)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from graft_server.kernels.interface import Activation, ScanConfig
 from graft_server.kernels.reference import recurrent
-from graft_server.kernels.triton.batch import COUNT, FIRST, SEQUENCE_WORDS, START, STATE_SLOT, TritonBatch
+from graft_server.kernels.triton.batch import TritonBatch
 from graft_server.kernels.triton.ops.pointwise import activated
+from graft_server.kernels.triton.tables import COUNT, FIRST, SEQUENCE_WORDS, START, STATE_SLOT
+from graft_server.kernels.triton.tiles import cdiv, next_power_of_2
 
 L2_EPSILON = tl.constexpr(recurrent.L2_EPSILON)
 # A program holds [keys, this many values] of a head's state in registers.
@@ -29,8 +31,8 @@ def causal_conv1d(
     batch: TritonBatch,
 ) -> None:
     sequences, (taps, channels) = batch.tables.sequences, weight.shape
-    rows = batch.shared.tiles.rows(max(CONV_ROWS, triton.next_power_of_2(taps)), batch.num_tokens)
-    _causal_conv1d[(len(sequences), triton.cdiv(channels, CONV_COLUMNS))](
+    rows = batch.shared.tiles.rows(max(CONV_ROWS, next_power_of_2(taps)), batch.num_tokens)
+    _causal_conv1d[(len(sequences), cdiv(channels, CONV_COLUMNS))](
         x, weight, bias, state, out, sequences, taps, channels, activation, rows, CONV_COLUMNS
     )
 
@@ -58,15 +60,15 @@ class Scan:
         config, sequences, heads = self.config, batch.tables.sequences, len(self.heads)
         # The interpreter pays for each token of each program, so there one program takes all of the state.
         whole = batch.shared.tiles.interpreted
-        together = triton.next_power_of_2(heads) if whole else 1
-        columns = triton.next_power_of_2(config.value_size) if whole else STATE_COLUMNS
+        together = next_power_of_2(heads) if whole else 1
+        columns = next_power_of_2(config.value_size) if whole else STATE_COLUMNS
         beta = self.dt if self.beta is None else self.beta
-        _scan[(len(sequences), triton.cdiv(heads, together), triton.cdiv(config.value_size, columns))](
+        _scan[(len(sequences), cdiv(heads, together), cdiv(config.value_size, columns))](
             *(self.qkv, self.qkv.stride(0), self.dt, self.dt.stride(0), beta, beta.stride(0)),
             *(self.state, self.out, sequences, self.heads, heads),
             *((len(config.head_bounds) - 1) * config.key_size, config.key_size, config.value_size),
             *(float(config.dt_limit[0]), min(float(config.dt_limit[1]), 3e38)),
-            *(self.beta is not None, together, triton.next_power_of_2(config.key_size), columns),
+            *(self.beta is not None, together, next_power_of_2(config.key_size), columns),
         )
 
 

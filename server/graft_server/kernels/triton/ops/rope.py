@@ -5,19 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from graft_server.kernels.reference.attention import CacheMemory, PagedCache
-from graft_server.kernels.triton.batch import BLOCK_TABLE, POSITION, TOKEN_WORDS, TritonBatch
+from graft_server.kernels.triton.batch import TritonBatch
 from graft_server.kernels.triton.dtypes import to_fp8
 from graft_server.kernels.triton.ops.attention import BLOCK, cache_tensors
+from graft_server.kernels.triton.tables import BLOCK_TABLE, POSITION, TOKEN_WORDS
+from graft_server.kernels.triton.tiles import cdiv, next_power_of_2
 
 
 def rope_and_cache(
     qkv: Tensor, cos_sin: Tensor | None, cache: PagedCache, interleaved: bool, batch: TritonBatch
 ) -> None:
     size = cache.keys.shape[2]
-    heads, pairs = qkv.shape[1] // size, max(32, triton.next_power_of_2(size) // 2)
+    heads, pairs = qkv.shape[1] // size, max(32, next_power_of_2(size) // 2)
     rows = batch.shared.tiles.rows(8, len(qkv) * heads)
     rotary = (qkv, 0) if cos_sin is None else (cos_sin, cos_sin.shape[1] // 2)
-    _rope_and_cache[(triton.cdiv(len(qkv) * heads, rows),)](
+    _rope_and_cache[(cdiv(len(qkv) * heads, rows),)](
         *(qkv, qkv.stride(0), len(qkv), heads, batch.tables.tokens, *rotary, int(interleaved)),
         *(
             *cache_tensors(cache),
@@ -92,8 +94,8 @@ def _rope_and_cache(
         x, y = to_fp8(x / scale), to_fp8(y / scale)
     position = tl.load(tokens + token * TOKEN_WORDS + POSITION, token < count, other=0)
     address = tl.load(tokens + token * TOKEN_WORDS + BLOCK_TABLE, token < count, other=-1)
-    entry = address.to(tl.pointer_type(tl.int32)) + position // BLOCK * groups + group
-    slot = tl.load(entry, address > 0, other=-1).to(tl.int64) * BLOCK + position % BLOCK
+    entry = address.to(tl.pointer_type(tl.int64)) + position // BLOCK * groups + group
+    slot = tl.load(entry, address > 0, other=-1) * BLOCK + position % BLOCK
     is_cached = (head >= first_key) & (slot >= 0) & (slot < slots)
     is_key, is_value = is_cached & (head < first_value), is_cached & (head >= first_value)
     place = slot * slot_stride + tl.where(head < first_value, head - first_key, head - first_value) * size

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from graft_server.kernels.triton.batch import BLOCK_TABLE, TOKEN_WORDS
-from graft_server.kernels.triton.tiles import MAX_EXPERTS, Tiles
+from graft_server.kernels.triton.tables import BLOCK_TABLE, TOKEN_WORDS, Tables
+from graft_server.kernels.triton.tiles import MAX_EXPERTS, Tiles, cdiv
 
 LOWEST = tl.constexpr(-3e38)
 
@@ -19,34 +19,57 @@ class Routing:
     # For each pair, its expert and its weight in the token's sum.
     experts: Tensor
     shares: Tensor
-    # [tokens, experts]: the pair that joins the two, or -1.
-    pairs: Tensor
-    # [experts, tokens]: each expert's pairs, of which the first `counts` hold.
+    # [experts, tokens]: each expert's pairs, of which the first `counts` hold. They are sorted by adapter.
     members: Tensor
     counts: Tensor
+    # [experts, tokens + 1]: how many of an expert's members come before each place of `Tables.by_adapter`.
+    members_before: Tensor
+
+    @property
+    def num_tokens(self) -> int:
+        return self.members.shape[1]
+
+    def members_on_host(self) -> list[tuple[int, Tensor]]:
+        """Each expert that has any, with its pairs. This waits for the device."""
+        counts = enumerate(self.counts.tolist())
+        return [(expert, self.members[expert, :count].long()) for expert, count in counts if count]
 
 
-def route(scores: Tensor, tokens: Tensor, top_k: int, renormalize: bool, tiles: Tiles) -> Routing:
+def route(scores: Tensor, tables: Tables, top_k: int, renormalize: bool, tiles: Tiles) -> Routing:
     count, experts = scores.shape
 
     def indices(*shape: int) -> Tensor:
         return scores.new_empty(shape, dtype=torch.int32)
 
     chosen, shares = indices(count * top_k), scores.new_empty(count * top_k)
-    pairs, members, counts = indices(count, experts), indices(experts, count), indices(experts)
+    # The pair that joins a token and an expert, or -1.
+    pairs = indices(count, experts)
+    members, counts, before = indices(experts, count), indices(experts), indices(experts, count + 1)
     rows = tiles.rows(1, count)
-    _topk_softmax[(triton.cdiv(count, rows),)](
-        scores, tokens, chosen, shares, pairs, count, experts, top_k, int(renormalize), rows, MAX_EXPERTS
+    _topk_softmax[(cdiv(count, rows),)](
+        scores,
+        tables.tokens,
+        chosen,
+        shares,
+        pairs,
+        count,
+        experts,
+        top_k,
+        int(renormalize),
+        rows,
+        MAX_EXPERTS,
     )
-    _sort_by_expert[(experts,)](pairs, members, counts, count, experts, 1024)
-    return Routing(top_k, chosen, shares, pairs, members, counts)
+    _sort_by_expert[(experts,)](pairs, tables.by_adapter, members, counts, before, count, experts, 1024)
+    return Routing(top_k, chosen, shares, members, counts, before)
 
 
-def to_every_expert(count: int, experts: int, like: Tensor) -> Routing:
+def to_every_expert(tables: Tables, experts: int) -> Routing:
     """Each token has a row for each expert. It has no weights, so it is not for `combine`."""
-    pairs = torch.arange(count * experts, dtype=torch.int32, device=like.device)
-    by_token, counts = pairs.view(count, experts), pairs.new_full((experts,), count)
-    return Routing(experts, pairs % experts, like.new_empty(0), by_token, by_token.T.contiguous(), counts)
+    order, count = tables.by_adapter.int(), len(tables.by_adapter)
+    places = torch.arange(max(count + 1, experts), dtype=torch.int32, device=order.device)
+    members, before = order * experts + places[:experts, None], places[: count + 1].repeat(experts, 1)
+    no_shares, counts = order.new_empty(0, dtype=torch.float32), order.new_full((experts,), count)
+    return Routing(experts, places[:experts].repeat(count), no_shares, members, counts, before)
 
 
 def combine(results: Tensor, routing: Routing, out: Tensor, tiles: Tiles) -> None:
@@ -95,19 +118,24 @@ def _topk_softmax(
 @triton.jit(do_not_specialize=["count", "experts"])
 def _sort_by_expert(
     pairs: tl.tensor,
+    by_adapter: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    members_before: tl.tensor,
     count: tl.tensor,
     experts: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
     expert = tl.program_id(0).to(tl.int64)
     found = 0
-    for first in range(0, count, ROWS):
-        token = first + tl.arange(0, ROWS).to(tl.int64)
-        pair = tl.load(pairs + token * experts + expert, token < count, other=-1)
+    for first in range(0, count + 1, ROWS):
+        place = first + tl.arange(0, ROWS)
+        token = tl.load(by_adapter + place, place < count, other=0)
+        pair = tl.load(pairs + token * experts + expert, place < count, other=-1)
         is_member = (pair >= 0).to(tl.int32)
-        tl.store(members + expert * count + found + tl.cumsum(is_member, 0) - 1, pair, pair >= 0)
+        before = found + tl.cumsum(is_member, 0) - is_member
+        tl.store(members + expert * count + before, pair, pair >= 0)
+        tl.store(members_before + expert * (count + 1) + place, before, place <= count)
         found += tl.sum(is_member, 0)
     tl.store(counts + expert, found)
 
@@ -130,5 +158,5 @@ def _combine(
     for choice in range(top_k):
         pair = token * top_k + choice
         share = tl.load(shares + pair, token < count, other=0.0)
-        total += share * tl.load(results + pair * width + column, inside, other=0.0)
+        total += share * tl.load(results + pair * width + column, inside, other=0.0).to(tl.float32)
     tl.store(out + token * width + column, total, inside)
