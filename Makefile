@@ -8,6 +8,7 @@ export CARGO_PROFILE_RELEASE_LTO ?= off
 
 VENV ?= .venv
 PORT ?= 3000
+REPORT_DIR ?= build/gpu-report
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
@@ -34,7 +35,7 @@ FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,rele
 	integration-tests/models/test_long_context.py integration-tests/project/test_doc_links.py
 
 .PHONY: install run test test-fast test-docker test-install test-nodes test-arm test-targets test-gpu soak
-.PHONY: bench families bench-gpu lint lint-python lint-rust format proto docs lock tools
+.PHONY: bench families bench-gpu gpu-report lint lint-python lint-rust format proto docs lock tools
 
 install: $(VENV)/graft.stamp
 
@@ -80,9 +81,13 @@ families: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.families --table docs/reference/families.md $(FAMILIES_FLAGS)
 
 test-targets: install
-	COMPILE_TURNS=1 $(BIN)/python -m pytest -s server/tests/gpu/test_portability.py -k compile
+	TRITON_INTERPRET=0 $(BIN)/python server/tests/gpu/compile_kernels.py
+	ALL_GPU_CASES=1 $(PYTEST) server/tests/gpu -k triton
 
-# These two need no installation, and so no network and no Rust.
+# These three need no installation, and so no network and no Rust.
+gpu-report:
+	$(FROM_CHECKOUT) -m benchmarks.gpu.report $(REPORT_DIR) $(REPORT_FLAGS)
+
 test-gpu:
 	@$(FROM_CHECKOUT) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This needs a GPU.")'
 	$(FROM_CHECKOUT) -m pytest server/tests/gpu server/tests/kernels/test_sampling.py -k triton

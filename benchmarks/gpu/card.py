@@ -6,19 +6,24 @@ from dataclasses import dataclass
 
 import torch
 
+# Dense, in 16 bits, from NVIDIA's data sheets. For other cards, torch's rate on a large matmul stands in.
+NOMINAL_FLOP_PER_SECOND = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}
 
-def seconds(job: Callable[[], object], device: torch.device) -> float:
-    """The median of a graph's replays, with the L2 cache cleared between them."""
+
+def seconds(job: Callable[[], object], device: torch.device, as_graph: bool = True) -> float:
+    """The median of many runs, with the L2 cache cleared between them."""
     start = time.perf_counter()
     job()
     if device.type != "cuda":
         return time.perf_counter() - start
     from triton.testing import do_bench
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        job()
-    return float(do_bench(graph.replay, return_mode="median")) / 1e3
+    if as_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            job()
+        job = graph.replay
+    return float(do_bench(job, warmup=10, rep=30, return_mode="median")) / 1e3
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,13 @@ class Card:
 
 
 def measure_card(device: torch.device, dtype: torch.dtype) -> Card:
-    """Bandwidth is the card's nominal one, and arithmetic is torch's rate on a large matmul."""
+    """Bandwidth is the card's nominal one."""
     side = 8192 if device.type == "cuda" else 64
     square = torch.randn(side, side, dtype=dtype, device=device)
     flop_per_second = 2 * side**3 / seconds(lambda: square @ square.T, device)
     if device.type != "cuda":
         return Card(device, dtype, square.nbytes / seconds(square.sum, device), flop_per_second)
     gpu = torch.cuda.get_device_properties(device)
+    flop_per_second = NOMINAL_FLOP_PER_SECOND.get(gpu.name, flop_per_second)
     # The clock is in kHz, and memory moves on both of its edges.
     return Card(device, dtype, 2e3 * gpu.memory_clock_rate * gpu.memory_bus_width / 8, flop_per_second)

@@ -1,24 +1,24 @@
 """Whole steps through the runner, sampling and the host's work included."""
 
 import time
-from itertools import count
-from types import SimpleNamespace
-from typing import Any, cast
+from collections.abc import Iterator
+from itertools import count, islice, pairwise
+from statistics import median_low
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
 
 from benchmarks.gpu.card import Card
-from benchmarks.gpu.kernels import fill_at_random
+from benchmarks.gpu.models import RandomCheckpoint, fill_at_random
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import BLOCK_SIZE, AdapterTensors, Kernels, LoraWeights
+from graft_server.kernels.quantized import QuantType
 from graft_server.layers.binder import Binder
 from graft_server.models.config import ModelConfig
 from graft_server.models.decoder import Decoder
-from graft_server.sampling.params import Watermark
+from graft_server.sampling.params import SamplingParams, Watermark
 from graft_server.spec.cache_groups import cache_groups
-from graft_server.weights.layout import WeightSlice
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.step import LAST_SAMPLED, NewRequest, Step, StepRow
 from graft_server.worker.tasks import TaskDefaults
@@ -26,91 +26,102 @@ from graft_server.worker.tasks import TaskDefaults
 RANK = 16
 
 
-class RandomCheckpoint:
-    quantization = SimpleNamespace(fp8_cache=False, table_quantizer=None)
-
-    def __init__(self, card: Card) -> None:
-        self._card = card
-
-    def packed(self, part: WeightSlice) -> Tensor:
-        shape, card = (len(part.rows), len(part.columns)), self._card
-        return torch.randn(shape, dtype=card.dtype, device=card.device).mul_(shape[1] ** -0.5)
-
-    matrix = table = packed
-
-    def parameter(self, modules: object, name: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.ones(shape)
-
-    def cache_scales(self, keys: object, values: object, kv_heads: int) -> None:
-        return None
+class StepCost(NamedTuple):
+    seconds: float
+    moved_bytes: float
+    flop: float
 
 
 class Steps:
     def __init__(
-        self, card: Card, kernels: Kernels, config: ModelConfig, max_rows: int, context: int, steps: int
+        self,
+        card: Card,
+        kernels: Kernels,
+        config: ModelConfig,
+        max_rows: int,
+        context: int,
+        steps: int,
+        prompt_tokens: int = 0,
+        quantized: QuantType | None = None,
     ) -> None:
-        """Holds `max_rows` requests that decode `steps` tokens after `context`."""
+        """Holds `max_rows` requests that decode `steps` tokens after `context`, or one prompt."""
         self._card, self._kernels, self._spec = card, kernels, config.spec
-        self._context, self._steps = context, steps
-        blocks_per_group = -(-(context + steps) // BLOCK_SIZE)
-        self._blocks_each = blocks_per_group * len(cache_groups(config.spec))
+        self._context, self._steps, self._prompt_tokens = context, steps, prompt_tokens
+        self._groups = len(cache_groups(config.spec))
+        blocks = max(max_rows * _blocks(context + steps), _blocks(prompt_tokens))
         self._model = Decoder(config.spec, config.ropes, ParallelState(0, (0, config.spec.num_heads)))
-        binder = Binder(kernels, cast(Any, RandomCheckpoint(card)), max(max_rows, context))
-        self._model.load(binder, context + steps, max_rows * blocks_per_group)
+        binder = Binder(kernels, cast(Any, RandomCheckpoint(card, quantized)), max(max_rows, prompt_tokens))
+        self._model.load(binder, max(context + steps, prompt_tokens), blocks)
+        # A step reads only a few rows of the embedding.
+        self._read_bytes = (
+            binder.weight_bytes - config.spec.vocab_size * config.spec.hidden_size * card.dtype.itemsize
+        )
         for cache in binder.caches.values():
             fill_at_random(cache)
         self._model.capture_graph(max_rows, RANK)
-        self._runner = ModelRunner(self._model, kernels, Watermark(), TaskDefaults())
+        self.runner = ModelRunner(self._model, kernels, Watermark(), TaskDefaults())
         self._adapter = self._random_adapter()
         self._handles = count(1)
 
-    def prompt(self) -> tuple[float, float, float]:
-        """Seconds, bytes and arithmetic."""
-        spec, tokens = self._spec, self._context
-        row = StepRow(0, 0, [1] * tokens, range(self._blocks_each), samples=True)
-        for _ in range(2):
+    def prompt(self, with_adapter: bool) -> StepCost:
+        spec, tokens, handles = self._spec, self._prompt_tokens, self._install(with_adapter)
+        row = StepRow(0, 0, [1] * tokens, range(_blocks(tokens) * self._groups), samples=True)
+        times = []
+        for _ in range(min(5, self._steps)):
             start = time.perf_counter()
-            self._runner.run(Step([row], [NewRequest(0)]))
+            self.runner.run(Step([row], [NewRequest(0, handles[0] if handles else 0)]))
+            times.append(time.perf_counter() - start)
+        self.runner.run(Step(dropped_requests=[0], evicted_adapters=handles))
         attention = 2 * spec.num_layers * spec.num_heads * spec.head_size * tokens**2
         flop = 2 * tokens * self._body_parameters(spec.num_experts_per_tok) + attention
-        return time.perf_counter() - start, self._weight_bytes(tokens), flop
+        return StepCost(median_low(times[1:]), self._weight_bytes(tokens), flop)
 
-    def decode(self, rows: int, adapters: int) -> tuple[float, float, float]:
-        """The same for one of many steps, each of which starts while the one before is running."""
-        spec, runner, each = self._spec, self._runner, self._blocks_each
-        handles = [next(self._handles) for _ in range(adapters)]
-        for handle in handles:
-            runner.add_adapter(handle, self._adapter)
+    def decode_steps(self, rows: int, adapters: int, params: SamplingParams) -> Iterator[Step]:
+        """Runs the requests' first step, and yields their others."""
+        handles, free = self._install(adapters), count()
+
+        def new_blocks(start: int, end: int) -> list[int]:
+            return list(islice(free, (_blocks(end) - _blocks(start)) * self._groups))
+
         added = [
-            NewRequest(row, handles[row % adapters] if adapters else 0, cached_tokens=[1] * self._context)
+            NewRequest(
+                row, handles[row % adapters] if adapters else 0, params, cached_tokens=[1] * self._context
+            )
             for row in range(rows)
         ]
         first = [
-            StepRow(r, self._context, [r + 1], range(r * each, (r + 1) * each), True) for r in range(rows)
+            StepRow(row, self._context, [row % 63 + 1], new_blocks(0, self._context + 1), True)
+            for row in range(rows)
         ]
-        runner.run(Step(first, added, installed_adapters=handles))
-        start = time.perf_counter()
-        for position in range(self._context + 1, self._context + self._steps):
-            last = runner.start(
-                Step([StepRow(row, position, [LAST_SAMPLED], (), True) for row in range(rows)])
+        self.runner.run(Step(first, added))
+        for at in range(self._context + 1, self._context + self._steps):
+            yield Step(
+                [StepRow(row, at, [LAST_SAMPLED], new_blocks(at, at + 1), True) for row in range(rows)]
             )
-        last.results()
-        elapsed = (time.perf_counter() - start) / (self._steps - 1)
-        runner.run(Step(evicted_adapters=handles))
-        cached = (
-            rows
-            * (self._context + self._steps / 2)
-            * spec.num_layers
-            * 2
-            * spec.num_kv_heads
-            * spec.head_size
-        )
+        self.runner.run(Step(dropped_requests=range(rows), evicted_adapters=handles))
+
+    def decode(self, rows: int, adapters: int) -> StepCost:
+        """For one of many steps, each of which starts while the one before is running."""
+        spec, ends = self._spec, []
+        for step in self.decode_steps(rows, adapters, SamplingParams()):
+            # It returns once the step before has ended.
+            self.runner.start(step)
+            ends.append(time.perf_counter())
+        keys = rows * (self._context + self._steps / 2) * spec.num_layers * spec.num_kv_heads * spec.head_size
         moved = (
             self._weight_bytes(rows)
-            + cached * self._card.dtype.itemsize
+            + 2 * keys * self._card.dtype.itemsize
             + adapters * self._adapter.packed.nbytes
         )
-        return elapsed, moved, 2 * rows * self._body_parameters(spec.num_experts_per_tok)
+        flop = 2 * rows * self._body_parameters(spec.num_experts_per_tok)
+        return StepCost(median_low(end - start for start, end in pairwise(ends)), moved, flop)
+
+    def _install(self, adapters: int) -> list[int]:
+        handles = list(islice(self._handles, adapters))
+        for handle in handles:
+            self.runner.add_adapter(handle, self._adapter)
+        self.runner.run(Step(installed_adapters=handles))
+        return handles
 
     def _body_parameters(self, experts: float) -> float:
         spec = self._spec
@@ -123,9 +134,8 @@ class Steps:
         reached = spec.num_experts and spec.num_experts * (
             1 - (1 - spec.num_experts_per_tok / spec.num_experts) ** tokens
         )
-        return (
-            self._body_parameters(reached) + spec.vocab_size * spec.hidden_size
-        ) * self._card.dtype.itemsize
+        unread = self._body_parameters(spec.num_experts) - self._body_parameters(reached)
+        return self._read_bytes - unread * self._card.dtype.itemsize
 
     def _random_adapter(self) -> LoadedAdapter:
         """On every projection but the head and the experts. Each installation is a copy of its own."""
@@ -142,3 +152,7 @@ class Steps:
         return LoadedAdapter(
             self._kernels.pack_adapter(AdapterTensors(loras)), self._spec.vocab_size, False, [], []
         )
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
