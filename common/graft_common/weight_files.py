@@ -26,6 +26,11 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
     return links or _standard(SAFETENSORS, names, folder) or sorted(loose) or _standard(PICKLE, names, folder)
 
 
+def dense_folder(embedding_dim: int) -> str:
+    """Where an embedder with several output sizes keeps the last layer for this one."""
+    return f"2_Dense_{embedding_dim}"
+
+
 def is_weight_file(name: str) -> bool:
     return name.removesuffix(".index.json").endswith((".safetensors", ".bin", GGUF_LINK))
 

@@ -55,6 +55,14 @@ def test_a_hub_adapter_is_served_without_a_download(hub, store):
     assert (adapter.digest, contents(adapter), repository.downloads) == (HUB_DIGEST, HUB_FILES, [])
 
 
+def test_a_copy_that_was_made_without_its_heads_is_not_taken_for_the_whole(hub, store, monkeypatch):
+    repository = hub.publish(HUB_ID, dict(HUB_FILES))
+    monkeypatch.setattr(type(repository), "commit", repository.commit)
+    # The same commit, with files that the release did not copy.
+    repository.files.update({"config.json": b"c", "medusa_lm_head.safetensors": b"m"})
+    assert contents(store.fetch("hub", HUB_ID)) == repository.files
+
+
 def test_a_hub_adapters_earlier_version_can_still_be_pinned(hub, store):
     hub.publish(HUB_ID, adapter_files(b"newer weights"))
     assert contents(store.fetch("hub", HUB_ID, digest=HUB_DIGEST)) == HUB_FILES

@@ -67,6 +67,15 @@ def test_sentence_transformers_files_come_with_an_adapter(store, hub, tmp_path):
     assert contents(store.fetch("hub", "org/sentences")) == wanted
 
 
+@pytest.mark.parametrize("lora", [{}, adapter_files()], ids=["alone", "with LoRA"])
+def test_medusa_heads_come_with_their_config(store, hub, tmp_path, lora):
+    wanted = lora | {"config.json": b"c", "medusa_lm_head.safetensors": b"m"}
+    files = wanted | {"medusa_lm_head.pt": b"p", "model.safetensors": b"w"}
+    hub.publish(f"org/medusa{len(lora)}", files)
+    assert contents(store.fetch("local", write(tmp_path, files))) == wanted
+    assert contents(store.fetch("hub", f"org/medusa{len(lora)}")) == wanted
+
+
 def test_one_file_of_weights_is_taken_by_preference(store, tmp_path):
     preferred = [
         "adapter_model.bin",
@@ -387,9 +396,11 @@ def test_an_offline_store_serves_what_was_downloaded_ahead(hub, tmp_path):
     hub.publish("org/ahead", adapter_files())
     hub.publish("org/ahead", {f"sub/{name}": body for name, body in adapter_files(b"v1").items()}, "v1")
     command = [GRAFT, "--download-only", "--model-id", "org/base", "--preloaded-adapter-ids", "org/ahead"]
-    command += ["--adapter-id", "org/ahead/sub@v1"]
+    command += ["--adapter-id", "org/ahead/sub@v1", "--preloaded-adapter-ids", "org/heads"]
+    heads = hub.publish("org/heads", {"config.json": b"c", "medusa_lm_head.safetensors": b"m"}).files
     subprocess.run(command, env={**os.environ, **hub.environment(tmp_path)}, check=True)
     with run_store(tmp_path, hub.environment(tmp_path) | {"HF_HUB_OFFLINE": "1"}) as store:
         assert contents(store.fetch("hub", "org/ahead")) == adapter_files()
         assert contents(store.fetch("hub", "org/ahead/sub@v1")) == adapter_files(b"v1")
+        assert contents(store.fetch("hub", "org/heads")) == heads
         assert "HF_HUB_OFFLINE" in store.refusal("hub", "org/behind")

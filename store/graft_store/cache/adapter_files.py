@@ -14,6 +14,9 @@ WEIGHTS_BY_PREFERENCE = (
     "adapters.safetensors",
     "adapter_model.pt",
 )
+# Beside an adapter, it describes Medusa heads or names a classifier's labels.
+MODEL_CONFIG = "config.json"
+MEDUSA_WEIGHTS = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 TORCHTUNE_EPOCH = re.compile(r"adapter_([0-9]{1,9})\.pt")
 # The only folders that a refusal lists. Others may be other callers' adapters.
 CHECKPOINT = re.compile(r"(checkpoint|epoch|step|global_step|final|best|last)[\w.-]*")
@@ -77,6 +80,10 @@ def select_adapter_files(
     adapter_id: str, names: Collection[str], read: Reader, id_of: Callable[[str, str], str] = subfolder_id
 ) -> list[str]:
     """Choose among `names`, which are relative paths. `read` and `id_of` only serve to explain a refusal."""
+    medusa = [name for name in MEDUSA_WEIGHTS if name in names][:1]
+    head_files = [MODEL_CONFIG] * (MODEL_CONFIG in names) + medusa
+    if CONFIG not in names and medusa:
+        return head_files
     if CONFIG not in names:
         inner_ids = [
             id_of(adapter_id, folder) for folder in adapter_folders(names) if CHECKPOINT.fullmatch(folder)
@@ -98,7 +105,7 @@ def select_adapter_files(
         raise AdapterError(
             f"Adapter {adapter_id!r} has over {MAX_FILES} tokenizer and module files: remove some templates."
         )
-    return sorted([CONFIG, weights[0], *text_files])
+    return sorted([CONFIG, weights[0], *head_files, *text_files])
 
 
 def check_size(adapter_id: str, size: int, limit: int) -> None:
@@ -117,8 +124,8 @@ def _why_no_adapter(names: Collection[str], inner_ids: list[str], read: Reader) 
         more = f" and {len(inner_ids) - len(shown)} more" if len(shown) < len(inner_ids) else ""
         listed = ", ".join(map(repr, shown))
         return f"has no {CONFIG} at its top. Name one of the adapters in it: {listed}{more}."
-    if "config.json" not in names:
+    if MODEL_CONFIG not in names:
         return f"has no {CONFIG}: name a folder or repository that PEFT's save_pretrained wrote."
-    if b'"medusa_num_heads"' in next(iter(read("config.json")), b""):
-        return "is a Medusa adapter, a kind that is not served: only LoRA adapters are."
+    if b'"medusa_num_heads"' in next(iter(read(MODEL_CONFIG)), b""):
+        return f"has the config of Medusa heads but not their weights: add {MEDUSA_WEIGHTS[0]}."
     return f"has a config.json but no {CONFIG}, so it looks like a whole model: serve it with --model-id."

@@ -15,6 +15,8 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from graft_store.cache.adapter_files import (
     CONFIG,
+    MEDUSA_WEIGHTS,
+    MODEL_CONFIG,
     MODULES,
     adapter_folders,
     read_chunks,
@@ -91,10 +93,11 @@ class Hub:
 
         names = select_adapter_files(adapter_id, listing.sizes, read, _subfolder_id)
         place = f"hub:{constants.ENDPOINT}/{where.repository}/{where.prefix}"
+        has_heads = not {MODEL_CONFIG, *MEDUSA_WEIGHTS}.isdisjoint(names)
         return RemoteVersion(
             name=f"{place}@{where.revision or 'main'}",
-            # A cache may hold a copy of this commit that was made without sentence-transformers' files.
-            origin=f"{place}#{commit}" + "+modules" * (MODULES in names),
+            # A cache may hold a copy of this commit that an earlier release made without these files.
+            origin=f"{place}#{commit}" + "+modules" * (MODULES in names) + "+heads" * has_heads,
             sizes={name: listing.sizes[name] for name in names},
             read=read,
             is_public=listing.is_public,
@@ -114,7 +117,11 @@ class OfflineHub:
 
     async def fetch(self, adapter_id: str, token: str | None, digest: str | None) -> CachedAdapter:
         where = HubId.parse(adapter_id)
-        folder = cached_snapshot(where.repository, where.prefix + CONFIG, where.revision, self._hub_cache)
+        snapshots = (
+            cached_snapshot(where.repository, where.prefix + name, where.revision, self._hub_cache)
+            for name in (CONFIG, *MEDUSA_WEIGHTS)
+        )
+        folder = next(filter(None, snapshots), None)
         if folder is None:
             raise AdapterError(
                 f"Adapter {adapter_id!r} is not in the Hub cache, and HF_HUB_OFFLINE is set: "
@@ -150,7 +157,8 @@ def download_to_hub_cache(adapter_id: str, token: str | None, hub_cache: Path) -
         names = select_adapter_files(
             adapter_id, listing.sizes, lambda name: read_chunks(download(name)), _subfolder_id
         )
-        return {name: download(name) for name in names}[CONFIG].parent
+        files = {name: download(name) for name in names}
+        return next(file.parent for name, file in files.items() if "/" not in name)
 
     return FOR_MODELS.run(download_all)
 
