@@ -11,11 +11,11 @@ OK = 200
 MAX_QUOTED_BYTES = 500
 
 
-def generation_request(arguments: Mapping[str, Any], stream: bool) -> Request:
+def generation_request(arguments: Mapping[str, Any], stream: bool) -> dict[str, Any]:
     """`arguments` are the `locals()` of a generate call, whose keywords are named as the parameters are."""
     values = {name: value for name, value in arguments.items() if name in Parameters.model_fields}
     parameters = Parameters(stop=arguments["stop_sequences"] or [], **values)
-    return Request(inputs=arguments["prompt"], parameters=parameters, stream=stream)
+    return Request(inputs=arguments["prompt"], parameters=parameters, stream=stream).model_dump(by_alias=True)
 
 
 def read_reply(status: int, body: bytes) -> Any:

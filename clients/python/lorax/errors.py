@@ -83,6 +83,8 @@ def parse_error(
     status_code: int, payload: Mapping[str, Any], headers: Mapping[str, str] | None = None
 ) -> Exception:
     """The exception for a failed reply. `headers` is accepted for lorax-client's callers, and not read."""
-    message = str(payload.get("error", ""))
+    error = payload.get("error", "")
+    # The routes of OpenAI and vLLM nest it.
+    message = str(error.get("message", error) if isinstance(error, dict) else error)
     kind = _BY_ERROR_TYPE.get(str(payload.get("error_type"))) or _BY_STATUS.get(status_code)
     return kind(message) if kind else UnknownError(message, status_code)

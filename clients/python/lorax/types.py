@@ -1,9 +1,10 @@
 """Requests and replies. A value that breaks a rule raises `lorax.errors.ValidationError`."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from typing_extensions import TypedDict
 
 from lorax.errors import ValidationError
 
@@ -204,3 +205,35 @@ class EmbedResponse(BaseModel):
 
 class ClassifyResponse(BaseModel):
     entities: list[dict[str, Any]] | None
+
+
+class PoolingOptions(TypedDict, total=False):
+    """The keywords of every call that embeds, classifies or scores."""
+
+    adapter_id: str | None
+    adapter_source: str | None
+    merged_adapters: MergedAdapters | None
+    api_token: str | None
+    prompt_name: str | None
+    instruction: str | None
+    truncate: bool | None
+
+
+PoolingTask = Literal["embed", "classify", "token_embed", "token_classify"]
+
+
+class Classification(BaseModel):
+    # The likeliest.
+    label: str
+    probs: list[float]
+
+
+class Prediction(BaseModel):
+    label: str
+    score: float
+
+
+class RerankResult(BaseModel):
+    index: int
+    document: str
+    relevance_score: float

@@ -102,6 +102,16 @@ def test_encoder_calls(call, server):
     assert [path for path, _, _ in server.received] == ["/embed", "/classify", "/classify_batch"]
 
 
+def test_a_call_that_pools_names_its_adapter_and_keeps_the_servers_message(call, server):
+    server.replies.append((400, {"error": {"message": "no head"}, "error_type": "generation"}))
+    with pytest.raises(errors.GenerationError, match=r"^no head$"):
+        call("rerank", "q", ["a"], merged_adapters=MergedAdapters(**MERGE), truncate=True)
+    [(path, _, body)] = server.received
+    assert (path, body["truncate"], body["parameters"]["merged_adapters"]["ids"]) == ("/rerank", True, ["a"])
+    with pytest.raises(TypeError, match="adapter"):
+        call("embed", "a", adapter="org/a")
+
+
 @pytest.mark.parametrize("method", ["generate", "generate_stream"])
 @pytest.mark.parametrize(
     ("status", "reply", "error"),
