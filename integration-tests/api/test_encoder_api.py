@@ -105,7 +105,7 @@ def test_model_names_an_adapter_unless_it_stands_for_the_base(embedder, tmp_path
     [
         ("/v1/embeddings", {"model": "", "input": [5] * 600}, 400, "512"),
         ("/v1/embeddings", {"model": "", "input": []}, 400, "`input` must have from 1 to 2048"),
-        ("/v1/embeddings", {"model": "", "input": "a", "dimensions": 8}, 400, "384"),
+        ("/v1/embeddings", {"model": "", "input": "a", "dimensions": 385}, 400, "384"),
         ("/generate", {"inputs": "a"}, 424, "/embed"),
     ],
 )

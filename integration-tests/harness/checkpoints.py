@@ -13,6 +13,7 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     PreTrainedTokenizerFast,
 )
@@ -114,6 +115,9 @@ ENCODERS = {
     "bert": ENCODER,
     "xlm-roberta": ENCODER,
     "distilbert": {"hidden_dim": 101, "max_position_embeddings": 130},
+    "modernbert": ENCODER
+    | {"num_hidden_layers": 3, "local_attention": 40, "global_attn_every_n_layers": 2}
+    | {"classifier_pooling": "mean", "cls_token_id": 0, "sep_token_id": 2},
 }
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 MLP = ["gate_proj", "up_proj", "down_proj"]
@@ -135,13 +139,13 @@ def byte_tokenizer():
     )
 
 
-def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides):
-    """An encoder with `labels` classifies tokens."""
+def write_model(folder, family, *, labels=(), kind=None, max_shard_size="1GB", **overrides):
+    """With `labels` it classifies tokens, unless `kind` is another of transformers' auto classes."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **COMMON | (DECODERS | ENCODERS).get(family, DECODER) | overrides)
     if labels:
         config.id2label = dict(enumerate(labels))
-    kind = (
+    kind = kind or (
         AutoModelForTokenClassification
         if labels
         else AutoModel
@@ -164,16 +168,17 @@ def write_model(folder, family, *, labels=(), max_shard_size="1GB", **overrides)
     return folder
 
 
-def load_model(model, vocab_size=None, kind=None):
+def load_model(model, vocab_size=None, kind=None, **config):
     architecture = AutoConfig.from_pretrained(model).architectures[0]
     kinds = dict.fromkeys(["ForCausalLM", "LMHeadModel"], AutoModelForCausalLM)
     kinds["ForConditionalGeneration"] = AutoModelForImageTextToText
+    kinds["ForSequenceClassification"] = AutoModelForSequenceClassification
     kinds["ForTokenClassification"] = AutoModelForTokenClassification
     kind = kind or next((kind for ending, kind in kinds.items() if architecture.endswith(ending)), AutoModel)
     # Only the eager attention has soft caps.
     attention = "eager" if architecture.startswith("Gemma2") else None
     loaded = kind.from_pretrained(
-        model, dtype=torch.float32, experts_implementation="eager", attn_implementation=attention
+        model, dtype=torch.float32, experts_implementation="eager", attn_implementation=attention, **config
     ).eval()
     if vocab_size:
         loaded.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -214,7 +219,12 @@ def write_adapter(folder, model, *, seed=0, spread=0.08, vocab_size=None, **lora
     defaults = {"r": 4, "lora_alpha": 8} | (
         {} if "target_parameters" in lora_config else {"target_modules": "all-linear"}
     )
-    adapted = get_peft_model(load_model(model, vocab_size), LoraConfig(**defaults | lora_config))
+    return save_trained(
+        folder, get_peft_model(load_model(model, vocab_size), LoraConfig(**defaults | lora_config)), spread
+    )
+
+
+def save_trained(folder, adapted, spread=0.08):
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data += spread * torch.randn_like(parameter)

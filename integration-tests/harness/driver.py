@@ -45,6 +45,7 @@ class Generation:
 class Embedding:
     prompt: list
     adapter: int = NO_ADAPTER
+    task: str = "embed"
     # One for each row that had a result.
     vectors: list = field(default_factory=list)
 
@@ -95,7 +96,7 @@ class Driver:
         for i, each in enumerate(requests):
             if isinstance(each, Embedding):
                 added.append(
-                    NewRequest(i, each.adapter, prompt_length=len(each.prompt), task="embed", state_slot=i)
+                    NewRequest(i, each.adapter, prompt_length=len(each.prompt), task=each.task, state_slot=i)
                 )
                 rows = _rows(i, each.prompt, 1, chunk, free)
                 schedules.append(replace(row, samples=False, prompt_logprob_targets=()) for row in rows)
@@ -116,9 +117,9 @@ class Driver:
             added = []
         return requests
 
-    def encode(self, inputs):
+    def encode(self, inputs, task=None, **fields):
         added = [
-            NewRequest(index, adapter, prompt_length=len(tokens), task=self.shard.spec.task)
+            NewRequest(index, adapter, prompt_length=len(tokens), task=task or self.shard.spec.task, **fields)
             for index, (tokens, adapter) in enumerate(inputs)
         ]
         rows = [StepRow(index, 0, tokens) for index, (tokens, _) in enumerate(inputs)]

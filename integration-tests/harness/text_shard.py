@@ -40,14 +40,15 @@ class TextShard:
         return Tokenizer.from_file(str(self._files[adapter]))
 
     def embed(self, texts, adapter=NO_ADAPTER):
-        tokenizer, stated = self.tokenizer(adapter), self.settings[adapter]["embedding_input"]
+        tokenizer, stated = self.tokenizer(adapter), self.settings[adapter]["pooling_input"]
+        prompt = stated["default_prompt"] if stated else ""
         if stated:
-            direction = "left" if stated["truncate_left"] else "right"
-            tokenizer.enable_truncation(stated["max_tokens"], direction=direction)
-            texts = [stated["prefix"] + text for text in texts]
-        rows = [StepRow(index, 0, tokenizer.encode(text).ids) for index, text in enumerate(texts)]
-        added = [
-            NewRequest(row.request, adapter, prompt_length=len(row.tokens), task="embed") for row in rows
-        ]
+            cut = stated["truncation"]
+            tokenizer.enable_truncation(cut["max_tokens"], direction="left" if cut["left"] else "right")
+        rows = [StepRow(index, 0, tokenizer.encode(prompt + text).ids) for index, text in enumerate(texts)]
+        # With the token before it.
+        length = len(tokenizer.encode(prompt, add_special_tokens=False)) + 1 if prompt else 0
+        fields = {"task": "embed", "instruction_length": length}
+        added = [NewRequest(row.request, adapter, prompt_length=len(row.tokens), **fields) for row in rows]
         results = self._shard.runner.run(Step(rows, added))
         return torch.tensor([result.values for result in results])

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import typer
@@ -82,7 +83,8 @@ def _check(flags: Flags, variables: Sequence[str]) -> tuple[ModelName, int]:
         logger.info("From the environment: %s", ", ".join(variables))
     check_flags(flags)
     shards = shard_count(flags.model.execution, os.environ)
-    return ModelName.parse(flags.model.model_id, flags.model.revision, flags.model.source), shards
+    name = ModelName.parse(flags.model.model_id, flags.model.revision, flags.model.source)
+    return replace(name, embedding_dim=flags.model.embedding_dim), shards
 
 
 def _prepare(flags: Flags, name: ModelName, shards: int) -> None:

@@ -34,7 +34,6 @@ LORAX_WORKING_FLAGS = """
 LORAX_INTERNALS = [
     "--backend flashinfer",
     "--compile-batch-size 1",
-    "--speculation-max-batch-size 1",
     "--chunked-prefill false",
     "--eager-prefill true",
     "--waiting-served-ratio 1.2",
@@ -99,7 +98,6 @@ def test_a_flag_with_no_effect_says_so_without_its_value(line):
 @pytest.mark.parametrize(
     "line",
     [
-        "--embedding-dim 256",
         "--ngrok",
         "--otlp-endpoint http://a:4318/v1/traces",
         "--otlp-endpoint https://user:secret@a",

@@ -32,7 +32,7 @@ EIGHT_BILLION = {
     "heads": 32,
     "kv_shapes": [{"heads": 8, "head_size": 128}],
 }
-ENCODER = {"task": TASK_EMBED, "max_positions": 1024}
+ENCODER = {"task": TASK_EMBED, "is_encoder": True, "max_positions": 1024}
 HYBRID = {
     "layers": 24,
     "heads": 8,

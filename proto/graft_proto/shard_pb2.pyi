@@ -34,7 +34,11 @@ class _TaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Task.ValueType],
     TASK_EMBED: _Task.ValueType  # 1
     """One vector, pooled over all of the prompt's chunks."""
     TASK_CLASSIFY_TOKENS: _Task.ValueType  # 2
-    """The classes' probabilities for one token after another, over all of the prompt's chunks."""
+    """The classes' logits for one token after another, over all of the prompt's chunks."""
+    TASK_CLASSIFY: _Task.ValueType  # 3
+    """The classes' logits for the whole prompt."""
+    TASK_EMBED_TOKENS: _Task.ValueType  # 4
+    """The hidden state of one token after another."""
 
 class Task(_Task, metaclass=_TaskEnumTypeWrapper):
     """What a request wants. Requests with different tasks share a step."""
@@ -44,8 +48,84 @@ TASK_GENERATE: Task.ValueType  # 0
 TASK_EMBED: Task.ValueType  # 1
 """One vector, pooled over all of the prompt's chunks."""
 TASK_CLASSIFY_TOKENS: Task.ValueType  # 2
-"""The classes' probabilities for one token after another, over all of the prompt's chunks."""
+"""The classes' logits for one token after another, over all of the prompt's chunks."""
+TASK_CLASSIFY: Task.ValueType  # 3
+"""The classes' logits for the whole prompt."""
+TASK_EMBED_TOKENS: Task.ValueType  # 4
+"""The hidden state of one token after another."""
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+class _Activation:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ActivationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Activation.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ACTIVATION_IDENTITY: _Activation.ValueType  # 0
+    ACTIVATION_SIGMOID: _Activation.ValueType  # 1
+    ACTIVATION_SOFTMAX: _Activation.ValueType  # 2
+    ACTIVATION_TANH: _Activation.ValueType  # 3
+
+class Activation(_Activation, metaclass=_ActivationEnumTypeWrapper):
+    """What turns a head's logits into scores."""
+
+ACTIVATION_IDENTITY: Activation.ValueType  # 0
+ACTIVATION_SIGMOID: Activation.ValueType  # 1
+ACTIVATION_SOFTMAX: Activation.ValueType  # 2
+ACTIVATION_TANH: Activation.ValueType  # 3
+Global___Activation: _TypeAlias = Activation  # noqa: Y015
+
+@_typing.final
+class Head(_message.Message):
+    """A task that a model or an adapter serves. TASK_GENERATE has none of the other fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    READS_LAST_TOKEN_ONLY_FIELD_NUMBER: _builtins.int
+    NORMALIZES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    ACTIVATION_FIELD_NUMBER: _builtins.int
+    SCORE_ACTIVATION_FIELD_NUMBER: _builtins.int
+    PAD_TOKEN_FIELD_NUMBER: _builtins.int
+    task: Global___Task.ValueType
+    width: _builtins.int
+    """The values of its output, or of each token's."""
+    reads_last_token_only: _builtins.bool
+    """Then its requests may take earlier tokens from the prefix cache."""
+    normalizes: _builtins.bool
+    """Whether its output has length one."""
+    activation: Global___Activation.ValueType
+    """As in transformers' pipelines, and as in sentence-transformers' CrossEncoder."""
+    score_activation: Global___Activation.ValueType
+    pad_token: _builtins.int
+    """transformers reads the last token other than this one, so the router drops it from a prompt's end."""
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest is for classifiers. The name of each class."""
+
+    def __init__(
+        self,
+        *,
+        task: Global___Task.ValueType = ...,
+        width: _builtins.int = ...,
+        reads_last_token_only: _builtins.bool = ...,
+        normalizes: _builtins.bool = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        activation: Global___Activation.ValueType = ...,
+        score_activation: Global___Activation.ValueType = ...,
+        pad_token: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pad_token", b"_pad_token", "pad_token", b"pad_token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pad_token", b"_pad_token", "activation", b"activation", "labels", b"labels", "normalizes", b"normalizes", "pad_token", b"pad_token", "reads_last_token_only", b"reads_last_token_only", "score_activation", b"score_activation", "task", b"task", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__pad_token: _TypeAlias = _typing.Literal["pad_token"]  # noqa: Y015
+    _WhichOneofArgType__pad_token: _TypeAlias = _typing.Literal["_pad_token", b"_pad_token"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pad_token) -> _WhichOneofReturnType__pad_token | None: ...
+
+Global___Head: _TypeAlias = Head  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
@@ -107,6 +187,7 @@ class Description(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _builtins.int
     STATE_LAYERS_FIELD_NUMBER: _builtins.int
     MODEL_IMPL_FIELD_NUMBER: _builtins.int
+    IS_ENCODER_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -114,6 +195,7 @@ class Description(_message.Message):
     free_memory_bytes: _builtins.int
     """On a CPU, within the cgroup's limit and shared by all ranks of the node."""
     task: Global___Task.ValueType
+    """What the checkpoint was made for."""
     model_type: _builtins.str
     dtype: _builtins.str
     """The checkpoint's own: "float32", "float16" or "bfloat16"."""
@@ -144,6 +226,7 @@ class Description(_message.Message):
     """What recurrent layers keep for one request, on all ranks together, and which layers those are."""
     model_impl: _builtins.str
     """"native" or "transformers"."""
+    is_encoder: _builtins.bool
     @_builtins.property
     def kv_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvShape]:
         """Each that some layer caches. A block has room for the widest."""
@@ -184,10 +267,11 @@ class Description(_message.Message):
         state_bytes: _builtins.int = ...,
         state_layers: _abc.Iterable[_builtins.int] | None = ...,
         model_impl: _builtins.str = ...,
+        is_encoder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "is_encoder", b"is_encoder", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,8 +335,9 @@ class ExportTokenizerRequest(_message.Message):
       text.json       {"eos_token_ids": [int], "special_tokens": {"bos_token": str, ...},
                        "chat_templates": {"default": str, "tool_use": str, ...},
                        "added_tokens": {str: int},
-                       "embedding_input": {"prefix": str, "max_tokens": int, "truncate_left": bool} or null}
-                      The shards also keep "adds_bos" and "prompt_tokens" there.
+                       "framing": {...}, "pooling_input": {...} or null}
+                      The router's text/framing.rs and text/pooling_input.rs document the last two.
+                      The shards also keep "adds_bos" there.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -520,7 +605,7 @@ class ShardState(_message.Message):
     PLAN_DIGEST_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     DEVICE_TYPE_FIELD_NUMBER: _builtins.int
-    TASKS_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     STEPS_IN_FLIGHT_FIELD_NUMBER: _builtins.int
@@ -528,7 +613,6 @@ class ShardState(_message.Message):
     KV_BYTES_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     NOTICES_FIELD_NUMBER: _builtins.int
-    LABELS_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
     ROPE_FIXED_UNTIL_FIELD_NUMBER: _builtins.int
     ROPE_HAS_TWO_REGIMES_FIELD_NUMBER: _builtins.int
@@ -558,16 +642,12 @@ class ShardState(_message.Message):
         """As loaded: `dtype`, `model_impl` and `state_slots` are those in use, and `kernels` names the variant."""
 
     @_builtins.property
-    def tasks(self) -> _containers.RepeatedScalarFieldContainer[Global___Task.ValueType]:
-        """Those that a request may have. Never empty."""
+    def heads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Head]:
+        """The base model's. Never empty."""
 
     @_builtins.property
     def notices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Fallbacks and their causes, a line each, for the start-up log."""
-
-    @_builtins.property
-    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """TASK_CLASSIFY_TOKENS: the name of each class."""
 
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
@@ -580,7 +660,7 @@ class ShardState(_message.Message):
         plan_digest: _builtins.str = ...,
         plan: Global___Plan | None = ...,
         device_type: _builtins.str = ...,
-        tasks: _abc.Iterable[Global___Task.ValueType] | None = ...,
+        heads: _abc.Iterable[Global___Head] | None = ...,
         block_size: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
         steps_in_flight: _builtins.int = ...,
@@ -588,7 +668,6 @@ class ShardState(_message.Message):
         kv_bytes: _builtins.int = ...,
         threads: _builtins.int = ...,
         notices: _abc.Iterable[_builtins.str] | None = ...,
-        labels: _abc.Iterable[_builtins.str] | None = ...,
         epoch: _builtins.int = ...,
         rope_fixed_until: _builtins.int = ...,
         rope_has_two_regimes: _builtins.bool = ...,
@@ -597,7 +676,7 @@ class ShardState(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "copies_states", b"copies_states", "device_type", b"device_type", "epoch", b"epoch", "kv_bytes", b"kv_bytes", "labels", b"labels", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "tasks", b"tasks", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "copies_states", b"copies_states", "device_type", b"device_type", "epoch", b"epoch", "heads", b"heads", "kv_bytes", b"kv_bytes", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -710,10 +789,14 @@ class PreparedAdapter(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     INVOCATION_TOKENS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    MEDUSA_HEADS_FIELD_NUMBER: _builtins.int
     bytes: _builtins.int
     """What it occupies on this rank."""
     vocab_size: _builtins.int
     """For its requests, token ids are below this, and the logits are this wide."""
+    medusa_heads: _builtins.int
+    """How many tokens its Medusa heads propose, or zero."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For the log: a different base model's name, say."""
@@ -726,6 +809,10 @@ class PreparedAdapter(_message.Message):
     def text(self) -> Global___AdapterText:
         """From rank 0."""
 
+    @_builtins.property
+    def heads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Head]:
+        """Empty if it has the base model's."""
+
     def __init__(
         self,
         *,
@@ -734,10 +821,12 @@ class PreparedAdapter(_message.Message):
         vocab_size: _builtins.int = ...,
         invocation_tokens: _abc.Iterable[_builtins.int] | None = ...,
         text: Global___AdapterText | None = ...,
+        heads: _abc.Iterable[Global___Head] | None = ...,
+        medusa_heads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "invocation_tokens", b"invocation_tokens", "text", b"text", "vocab_size", b"vocab_size", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "heads", b"heads", "invocation_tokens", b"invocation_tokens", "medusa_heads", b"medusa_heads", "text", b"text", "vocab_size", b"vocab_size", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -860,6 +949,8 @@ class NewRequest(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     STATE_SLOT_FIELD_NUMBER: _builtins.int
+    SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_LENGTH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
@@ -869,11 +960,17 @@ class NewRequest(_message.Message):
     traceparent: _builtins.str
     """W3C's header, if the request is traced. Each rank then adds a span for the steps that it is in."""
     task: Global___Task.ValueType
-    """Any but TASK_GENERATE starts at position zero, and has nothing scored or sampled."""
+    """Any but TASK_GENERATE has nothing scored or sampled, and starts at position zero unless its head
+    reads the last token only.
+    """
     state_slot: _builtins.int
     """Its own until it is dropped, if the model keeps a state. A row at position zero starts it anew, and
     any other goes on from what it holds, so such a model takes no draft tokens.
     """
+    second_segment: _builtins.int
+    """For a pair of texts: the first position whose token type is 1. Zero if none is."""
+    instruction_length: _builtins.int
+    """How many of its first tokens are an instruction, which some poolers leave out."""
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     @_builtins.property
@@ -892,14 +989,42 @@ class NewRequest(_message.Message):
         traceparent: _builtins.str = ...,
         task: Global___Task.ValueType = ...,
         state_slot: _builtins.int = ...,
+        second_segment: _builtins.int = ...,
+        instruction_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "prompt_length", b"prompt_length", "sampling", b"sampling", "state_slot", b"state_slot", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "instruction_length", b"instruction_length", "prompt_length", b"prompt_length", "sampling", b"sampling", "second_segment", b"second_segment", "state_slot", b"state_slot", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NewRequest: _TypeAlias = NewRequest  # noqa: Y015
+
+@_typing.final
+class Proposal(_message.Message):
+    """Asks for the next draft tokens of a row that samples."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROW_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    row: _builtins.int
+    """An index into the step's rows."""
+    adapter: _builtins.int
+    """An installed adapter with Medusa heads. It need not be the request's own."""
+    def __init__(
+        self,
+        *,
+        row: _builtins.int = ...,
+        adapter: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "row", b"row"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
 
 @_typing.final
 class StateCopy(_message.Message):
@@ -973,6 +1098,7 @@ class Step(_message.Message):
     PROMPT_LOGPROB_TARGETS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     SAVED_STATES_FIELD_NUMBER: _builtins.int
+    PROPOSALS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -1044,6 +1170,10 @@ class Step(_message.Message):
     def saved_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCopy]:
         """From requests' slots to snapshots, in order, once the rows have run."""
 
+    @_builtins.property
+    def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
+        """In the order of their rows."""
+
     def __init__(
         self,
         *,
@@ -1067,10 +1197,11 @@ class Step(_message.Message):
         prompt_logprob_targets: _abc.Iterable[_builtins.int] | None = ...,
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
         saved_states: _abc.Iterable[Global___StateCopy] | None = ...,
+        proposals: _abc.Iterable[Global___Proposal] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "requests", b"requests", "restored_states", b"restored_states", "samples", b"samples", "saved_states", b"saved_states", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "proposals", b"proposals", "requests", b"requests", "restored_states", b"restored_states", "samples", b"samples", "saved_states", b"saved_states", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1119,6 +1250,28 @@ class PoolingOutput(_message.Message):
 Global___PoolingOutput: _TypeAlias = PoolingOutput  # noqa: Y015
 
 @_typing.final
+class DraftTokens(_message.Message):
+    """What may follow the last token that a row has sampled after drafts that were all right."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftTokens: _TypeAlias = DraftTokens  # noqa: Y015
+
+@_typing.final
 class StepReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1131,6 +1284,7 @@ class StepReply(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -1157,6 +1311,10 @@ class StepReply(_message.Message):
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PoolingOutput]:
         """One for each row that ends the prompt of a request whose task is not TASK_GENERATE, even if it fails."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTokens]:
+        """One for each of the step's proposals."""
+
     def __init__(
         self,
         *,
@@ -1169,10 +1327,11 @@ class StepReply(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         failures: _abc.Iterable[Global___RowFailure] | None = ...,
         outputs: _abc.Iterable[Global___PoolingOutput] | None = ...,
+        drafts: _abc.Iterable[Global___DraftTokens] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,7 @@
 import codecs
 import json
 import time
+from dataclasses import replace
 
 import pytest
 import typer
@@ -80,6 +81,16 @@ def test_small_files_come_first_and_then_one_copy_of_the_weights(hub, tmp_path):
     model.fetch_weights()
     open_named("org/model", tmp_path).fetch_weights()
     assert sorted(repository.downloads) == sorted({**SMALL_FILES, **WEIGHTS})
+
+
+def test_embedding_dim_fetches_its_layer_alone_and_one_that_is_missing_is_explained(hub, tmp_path):
+    layers = {f"2_Dense_{size}/model.safetensors": b"d" for size in (256, 512)}
+    repository = hub.publish("org/model", {"config.json": b"{}", **layers})
+    name = replace(ModelName.parse("org/model", None, "hub"), embedding_dim=256)
+    model = open_model(name, tmp_path, None, with_code=False)
+    assert sorted(repository.downloads) == ["2_Dense_256/model.safetensors", "config.json"]
+    with pytest.raises(LaunchError, match=r"needs 2_Dense_300/model\.safetensors"):
+        ModelOverrides(None, None, 300).apply(model.folder, tmp_path / "view")
 
 
 def test_trusted_code_comes_with_the_small_files_even_for_a_model_that_is_cached(hub, tmp_path):

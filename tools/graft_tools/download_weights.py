@@ -1,14 +1,13 @@
 """`graft-server download-weights`: fills the Hub cache. It needs no torch."""
 
 import logging
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
 
 from graft_common.errors import LaunchError
 from graft_common.logs import LEVELS, configure_logging, exit_on_failure, set_level
-from graft_launcher.config.checks import refuse_unserved
-from graft_launcher.config.flags.lorax import RefusedFlags
 from graft_store.downloads import download_ahead
 from graft_store.models.name import ModelName
 from graft_store.settings import Source
@@ -30,7 +29,9 @@ def download_weights(
     adapter_id: Annotated[str | None, typer.Option(help="An adapter to download too.")] = None,
     adapter_source: Annotated[Source, typer.Option(help="Where the adapter is.")] = "hub",
     api_token: Annotated[str | None, typer.Option(help="A Hub token. HF_TOKEN is safer.")] = None,
-    embedding_dim: Annotated[int | None, typer.Option(help="Not served yet.")] = None,
+    embedding_dim: Annotated[
+        int | None, typer.Option(help="Fetch the layer in 2_Dense_N too.", min=1)
+    ] = None,
     logger_level: Annotated[str | None, typer.Option(help="debug, info, warning or error.")] = None,
     json_output: Annotated[bool, typer.Option("--json-output", help="Write logs as JSON lines.")] = False,
 ) -> None:
@@ -47,7 +48,6 @@ def download_weights(
             logger.warning("--extension .bin has no effect. Pickles are fetched only if there is no other.")
         if auto_convert:
             logger.warning("--auto-convert has no effect. Pickled base weights are read as they are.")
-        refuse_unserved(RefusedFlags(embedding_dim=embedding_dim))
         adapters = [(adapter_source, adapter_id)] if adapter_id else []
-        name = ModelName.parse(model_id, revision, source)
+        name = replace(ModelName.parse(model_id, revision, source), embedding_dim=embedding_dim)
         download_ahead(name, adapters, hub_cache_folder(None), api_token or server_token(), with_code=False)

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_tools.cli import app
-from harness.checkpoints import byte_tokenizer, write_adapter
+from harness.checkpoints import byte_tokenizer, load_model, write_adapter
+from harness.heads import MedusaHeads, write_task_adapter
 from harness.mock_hub import mock_hub
 from harness.s3_server import s3_server
 from harness.server import GRAFT
@@ -61,6 +62,14 @@ def test_a_folder_of_many_is_described_and_marked(tiny, adapters):
         verdict = verdicts(output)[str(adapters / name)]
         assert change in "; ".join(verdict["changes"]), name
         assert [reason in each for each in verdict["differs_from_lorax"]] == [True] * bool(reason), name
+
+
+def test_heads_are_described(tiny, tmp_path):
+    write_task_adapter(tmp_path / "topics", tiny("llama"), "classify", 3)
+    MedusaHeads(load_model(tiny("llama")).lm_head, 1).save(tmp_path / "medusa")
+    found = verdicts(check(tiny("llama"), tmp_path / "topics", tmp_path / "medusa", "--json")[1])
+    phrases = [each["changes"][-1] for each in found.values()]
+    assert phrases == ["classifies texts with 3 labels", "Medusa version 1, which drafts 3 ahead"]
 
 
 def test_the_memory_is_what_a_shard_takes(tiny, adapters):

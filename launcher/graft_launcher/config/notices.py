@@ -30,7 +30,7 @@ def flag_notices(flags: Flags) -> list[str]:
         f"{flag_name(field)} has no effect. {help_text(IgnoredFlags, field)}"
         for field in changed_flags(flags.ignored)
     ]
-    adapters, batching = flags.adapters, flags.batching
+    adapters = flags.adapters
     if adapters.preloaded_adapter_source and not adapters.preloaded_adapter_ids:
         notices.append("--preloaded-adapter-source has no effect without --preloaded-adapter-ids.")
     if adapters.merge_adapter_weights:
@@ -38,8 +38,6 @@ def flag_notices(flags: Flags) -> list[str]:
             "--merge-adapter-weights gives the merged model's outputs, but the adapter stays separate "
             "from the base weights."
         )
-    if "speculation_max_batch_size" in changed_flags(batching) and not batching.speculative_tokens:
-        notices.append("--speculation-max-batch-size has no effect. It needs --speculative-tokens.")
     return notices + _node_notices(flags)
 
 

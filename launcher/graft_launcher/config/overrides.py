@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from graft_common.errors import LaunchError
 from graft_common.files import read_json
-from graft_common.weight_files import is_weight_file
+from graft_common.weight_files import SAFETENSORS, dense_folder, is_weight_file
 from graft_launcher.config.flags.model import ModelFlags
 
 
@@ -44,20 +44,24 @@ class RopeScaling:
 class ModelOverrides:
     weights_folder: Path | None
     rope_scaling: RopeScaling | None
+    embedding_dim: int | None = None
 
     @classmethod
     def read(cls, flags: ModelFlags, environment: Mapping[str, str]) -> Self:
-        return cls(flags.weights_cache_override, _read_rope_scaling(environment))
+        return cls(flags.weights_cache_override, _read_rope_scaling(environment), flags.embedding_dim)
 
     def apply(self, model_folder: Path, new_folder: Path) -> Path:
         """Return a folder that holds the changed model: `new_folder`, if there is anything to change."""
-        if self.weights_folder is None and self.rope_scaling is None:
+        if not (self.weights_folder or self.rope_scaling or self.embedding_dim):
             return model_folder
         files = list(model_folder.iterdir())
         if self.weights_folder:
             files = [file for file in files if not is_weight_file(file.name)]
             files += [file for file in self.weights_folder.iterdir() if is_weight_file(file.name)]
         new_folder.mkdir()
+        if self.embedding_dim:
+            _write_modules(model_folder, new_folder, self.embedding_dim)
+            files = [file for file in files if not (new_folder / file.name).exists()]
         for file in files:
             if self.rope_scaling and file.name == "config.json":
                 (new_folder / file.name).write_text(
@@ -66,6 +70,29 @@ class ModelOverrides:
             else:
                 (new_folder / file.name).symlink_to(file.absolute())
         return new_folder
+
+
+def _write_modules(model_folder: Path, new_folder: Path, embedding_dim: int) -> None:
+    """States LoRAX's embedder in sentence-transformers' terms, in place of the model's own modules."""
+    dense = dense_folder(embedding_dim)
+    weights = model_folder / dense / SAFETENSORS
+    if not weights.is_file():
+        raise LaunchError(
+            f"--embedding-dim {embedding_dim} needs {dense}/{SAFETENSORS}, which the model lacks. "
+            "Use the number in the name of one of its 2_Dense folders, or leave the flag out."
+        )
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": dense}
+    files = {
+        "modules.json": [
+            {"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()
+        ],
+        "1_Pooling/config.json": {"pooling_mode": "mean"},
+        f"{dense}/config.json": {"out_features": embedding_dim, "activation_function": "torch.nn.Identity"},
+    }
+    for name, content in files.items():
+        (new_folder / name).parent.mkdir(exist_ok=True)
+        (new_folder / name).write_text(json.dumps(content))
+    (new_folder / dense / SAFETENSORS).symlink_to(weights.absolute())
 
 
 def _read_config(file: Path) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def make_plan(
     ranks_per_node = len(descriptions) // flags.nodes.nnodes
     ranks_per_device = ranks_per_node if on_cpu else 1
     heads_by_rank, layers_by_stage = _partition(flags.nodes, descriptions, ranks_per_device)
-    is_decoder = model.task == TASK_GENERATE
+    is_decoder = not model.is_encoder
     limits = (_decoder_limits if is_decoder else _encoder_limits)(flags, model.max_positions, defaults)
     step_bytes = model.step_fixed_bytes + limits.step * model.step_bytes_per_token
     held_dtype = "float32" if dtype == "bfloat16" and model.lacks_bfloat16 else dtype
@@ -133,7 +133,7 @@ def _partition(
             f"--pipeline-stages {stages} must divide the {len(descriptions)} shards of all nodes: "
             "change it, or --num-shard."
         )
-    if stages > 1 and model.task != TASK_GENERATE:
+    if stages > 1 and model.is_encoder:
         raise LaunchError("An encoder is not split into stages: use --pipeline-stages 1.")
     free = [description.free_memory_bytes // ranks_per_device for description in descriptions]
     memories = [
@@ -277,11 +277,9 @@ def _notices(flags: PlanFlags, model: Description, limits: TokenLimits) -> list[
         notices.append(f"--max-step-tokens is lowered to --max-batch-prefill-tokens {limits.step}.")
     if model.task != TASK_GENERATE and (batching.speculative_tokens or batching.max_token_gap_s):
         notices.append(
-            "--speculative-tokens and --max-token-gap-s have no effect: an encoder does not decode."
+            "--speculative-tokens and --max-token-gap-s have no effect: this model does not decode."
         )
-    if model.task != TASK_GENERATE and (
-        batching.max_batch_total_tokens or batching.memory_wiggle_room is not None
-    ):
+    if model.is_encoder and (batching.max_batch_total_tokens or batching.memory_wiggle_room is not None):
         notices.append(
             "--max-batch-total-tokens and --memory-wiggle-room have no effect: an encoder has no KV cache."
         )

@@ -24,7 +24,8 @@ class PrivateFolder:
 
     def keep(self, subfolder: Path) -> None:
         """Remembers the files and links that it holds now."""
-        found = {it: it.readlink() if it.is_symlink() else it.read_bytes() for it in subfolder.iterdir()}
+        entries = [entry for entry in subfolder.rglob("*") if entry.is_symlink() or entry.is_file()]
+        found = {it: it.readlink() if it.is_symlink() else it.read_bytes() for it in entries}
         self._kept = self._kept | found  # A new one, since another thread may be restoring.
 
     def restore(self) -> None:
@@ -53,7 +54,7 @@ def private_folder() -> Iterator[PrivateFolder]:
 
 
 def _put_back(file: Path, kept: bytes | Path) -> None:
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(kept, Path):
         file.symlink_to(kept)
     else:  # By a rename, so that a full disk leaves no half of it.

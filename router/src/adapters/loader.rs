@@ -16,6 +16,7 @@ use crate::telemetry::{Span, metrics};
 use crate::text::{AdapterTokenizer, TextModels};
 use crate::types::AdapterHandle;
 use crate::types::error::{ErrorKind, RequestError, Result};
+use crate::types::proto::Head;
 
 pub struct Loader {
     messages: mpsc::UnboundedSender<Message>,
@@ -27,6 +28,9 @@ pub struct Loaded {
     pub handle: AdapterHandle,
     pub invocation: Vec<u32>,
     pub text: Option<AdapterTokenizer>,
+    /// Empty if it has the base model's.
+    pub heads: Vec<Arc<Head>>,
+    pub has_medusa: bool,
     bytes: u64,
 }
 
@@ -225,7 +229,14 @@ async fn prepare(
     let text = text.map_err(|error| {
         ErrorKind::Unservable.because(format!("its text settings are not valid: {error}"))
     })?;
-    Ok(Loaded { handle, invocation: prepared.invocation_tokens, text, bytes: prepared.bytes })
+    Ok(Loaded {
+        handle,
+        invocation: prepared.invocation_tokens,
+        text,
+        heads: prepared.heads.into_iter().map(Arc::new).collect(),
+        has_medusa: prepared.medusa_heads > 0,
+        bytes: prepared.bytes,
+    })
 }
 
 /// The store's and the shards' messages are written for the caller. `refusal` is what it means when

@@ -29,10 +29,10 @@ use crate::scheduler::InstalledAdapter;
 use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
 use crate::text::{AdapterTokenizer, TextModels};
-use crate::types::AdapterName;
 use crate::types::error::{ErrorKind, RequestError, Result};
 use crate::types::options::AdapterOptions;
-use crate::types::proto::{AdapterLocation, Merge, StoredAdapter};
+use crate::types::proto::{AdapterLocation, Head, Merge, StoredAdapter};
+use crate::types::{AdapterHandle, AdapterName};
 
 /// Well within the minute for which the store keeps whatever it has just handed out.
 const HOLD_PERIOD: Duration = Duration::from_secs(5);
@@ -65,6 +65,15 @@ impl Lease {
 
     pub fn tokenizer(&self) -> Option<&AdapterTokenizer> {
         self.pin.loaded.text.as_ref()
+    }
+
+    /// `None` if it serves the base model's tasks.
+    pub fn heads(&self) -> Option<&[Arc<Head>]> {
+        Some(self.pin.loaded.heads.as_slice()).filter(|heads| !heads.is_empty())
+    }
+
+    fn medusa(&self) -> Option<AdapterHandle> {
+        self.pin.loaded.has_medusa.then_some(self.pin.loaded.handle)
     }
 
     /// `None` for an activated adapter that this prompt does not invoke.
@@ -170,6 +179,12 @@ impl Adapters {
             .filter(|(_, digest)| digests.contains(digest))
             .map(|(id, _)| id.clone())
             .collect()
+    }
+
+    /// The adapter whose Medusa heads serve a request: its own, or else the one for requests that name none.
+    pub fn medusa_for(&self, lease: Option<&Lease>) -> Option<AdapterHandle> {
+        let default = self.permanent.first().filter(|_| self.fallback.is_some());
+        lease.into_iter().chain(default).find_map(Lease::medusa)
     }
 
     pub async fn in_memory(&self) -> Vec<AdapterUse> {

@@ -128,6 +128,7 @@ impl EngineCore {
             Command::Submit(id, submitted) => {
                 let (request, listener) = *submitted;
                 self.restore_if_lost(listener.adapter);
+                self.restore_if_lost(listener.medusa);
                 self.scheduler.submit(id, request);
                 self.listeners.insert(id, listener);
             }
@@ -250,7 +251,8 @@ impl EngineCore {
         self.scheduler.begin_epoch(epoch);
         self.link = Link::open(&self.shards);
         (self.lost_at, self.unproven) = (None, true);
-        for handle in self.listeners.values().map(|listener| listener.adapter).collect::<Vec<_>>() {
+        let needed = self.listeners.values().flat_map(|listener| [listener.adapter, listener.medusa]);
+        for handle in needed.collect::<Vec<_>>() {
             self.restore_if_lost(handle);
         }
     }

@@ -69,6 +69,7 @@ enum Command {
 struct Listener {
     pub index: usize,
     pub adapter: Option<AdapterHandle>,
+    pub medusa: Option<AdapterHandle>,
     pub outputs: mpsc::UnboundedSender<EngineOutput>,
     pub start: Arc<Start>,
     pub last_token_at: Option<Instant>,
@@ -137,6 +138,7 @@ impl Engine {
             let listener = Listener {
                 index,
                 adapter: request.adapter.as_ref().map(|adapter| adapter.handle),
+                medusa: request.medusa,
                 outputs: sender.clone(),
                 start: start.clone(),
                 last_token_at: None,

@@ -1,4 +1,4 @@
-//! The HTTP routes: LoRAX's native API, OpenAI's, the server's status and the playground.
+//! The HTTP routes: LoRAX's native API, OpenAI's, those that score, the server's status and the playground.
 
 mod admin;
 mod errors;
@@ -8,6 +8,7 @@ mod mutations;
 mod native;
 mod openai;
 mod playground;
+mod pooling;
 mod replies;
 mod server;
 mod status;
@@ -54,7 +55,6 @@ type AppState = axum::extract::State<Arc<App>>;
         native::invocations,
         native::tokenize,
         native::encoders::embed,
-        native::encoders::classify,
         native::encoders::classify_batch,
         openai::models,
         openai::completions::complete,
@@ -81,7 +81,7 @@ pub fn routes(
     reporter: Reporter,
 ) -> anyhow::Result<Router> {
     let info = Info::new(options, shards, &inference);
-    let document = ApiDocument::openapi();
+    let document = ApiDocument::openapi().merge_from(pooling::document());
     let app = Arc::new(App {
         inference,
         info,
@@ -101,11 +101,11 @@ pub fn routes(
         .route("/generate", post(native::generate))
         .route("/generate_stream", post(native::generate_stream))
         .route("/embed", post(native::encoders::embed))
-        .route("/classify", post(native::encoders::classify))
         .route("/classify_batch", post(native::encoders::classify_batch))
         .route("/v1/completions", post(openai::completions::complete))
         .route("/v1/chat/completions", post(openai::chat::chat))
         .route("/v1/embeddings", post(openai::embeddings::embed))
+        .merge(pooling::routes())
         .route_layer(map_request(reports::count));
     Ok(inference_routes
         .route("/tokenize", post(native::tokenize))

@@ -77,7 +77,14 @@ impl Headers {
 
 /// A reply with top logprobs or embeddings runs to megabytes, so it is written on another thread.
 pub async fn json(headers: Headers, body: impl Serialize + Send + 'static) -> Response {
-    let response = tokio::task::spawn_blocking(move || (headers.0, Json(body)).into_response()).await;
+    json_of(headers, || body).await
+}
+
+pub async fn json_of<Body: Serialize>(
+    headers: Headers,
+    body: impl FnOnce() -> Body + Send + 'static,
+) -> Response {
+    let response = tokio::task::spawn_blocking(move || (headers.0, Json(body())).into_response()).await;
     response.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 

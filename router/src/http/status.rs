@@ -28,6 +28,9 @@ pub struct Info {
     /// Whose code runs the model: `native` or `transformers`.
     #[schema(example = "native")]
     model_impl: String,
+    /// The base model's. An adapter may have others.
+    #[schema(example = json!(["generate"]))]
+    tasks: Vec<&'static str>,
     /// The back end, with its variant.
     #[schema(example = "cpu-avx2")]
     kernels: String,
@@ -61,6 +64,7 @@ impl Info {
             model_device_type: shards.state.device_type.clone(),
             model_pipeline_tag: options.model_pipeline_tag.clone(),
             model_impl: shards.plan.model_impl.clone(),
+            tasks: inference.heads.iter().map(|head| head.task().name()).collect(),
             kernels: shards.plan.kernels.clone(),
             notices: shards.state.notices.clone(),
             max_concurrent_requests: options.limits.max_concurrent_requests,
@@ -136,8 +140,12 @@ fn readiness(app: &App) -> Result<()> {
     (status = 500, description = "It failed", body = NativeErrorBody),
 ))]
 pub(super) async fn startup(State(app): AppState) -> Response {
-    let probe =
-        Request { task: app.inference.tasks[0], prompt: vec![0], max_new_tokens: 1, ..Request::default() };
+    let probe = Request {
+        task: app.inference.heads[0].task(),
+        prompt: vec![0],
+        max_new_tokens: 1,
+        ..Request::default()
+    };
     let mut submission = app.inference.engine.submit(vec![(probe, None)], &Span::default());
     let error = match submission.next().await.map(|update| update.event) {
         Some(Event::Failed(cause)) => ErrorKind::Generation.because(cause),

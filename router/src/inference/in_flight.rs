@@ -10,6 +10,7 @@ use crate::scheduler::{Event, Request};
 use crate::telemetry::{Report, Stage, Stopwatch, metrics};
 use crate::text::{Grammar, TextModel};
 use crate::types::error::{ErrorKind, Result};
+use crate::types::proto::Head;
 use crate::types::stats::Timings;
 
 /// When a request that has no first token yet is turned away.
@@ -36,6 +37,8 @@ pub struct Admission {
     pub admitted: Instant,
     pub lease: Option<Lease>,
     pub text: Arc<TextModel>,
+    /// The one that serves it.
+    pub head: Arc<Head>,
     pub report: Report,
     /// Runs until the request is launched.
     pub validating: Option<Stopwatch>,

@@ -25,28 +25,6 @@ impl Input {
             Self::Chat(conversation) => conversation.bytes(),
         }
     }
-
-    /// Its checked tokens, as sentence-transformers makes them if the model has that library's files.
-    pub(super) fn tokenize_to_embed(
-        self,
-        field: &str,
-        model: &TextModel,
-        longest: usize,
-    ) -> Result<Vec<u32>> {
-        let tokens = match (self, model.embedding_input()) {
-            (Self::Tokens(tokens), _) => tokens,
-            (Self::Text(text), Some(settings)) => {
-                let text = settings.prefix.clone() + &text;
-                model.encode_truncated(&text, settings.max_tokens, settings.truncate_left)?
-            }
-            (Self::Text(text), None) => {
-                check_length(field, &text, model, longest)?;
-                model.encode(&text, true)?
-            }
-            (Self::Chat(_), _) => return Err(invalid(field, "must be a text or tokens")),
-        };
-        check_tokens(field, &tokens, model, longest).map(|()| tokens)
-    }
 }
 
 /// The caller's names for the fields that can only be checked after tokenizing.
@@ -123,8 +101,6 @@ impl Job {
                 let request = Request {
                     task: Task::Generate,
                     prompt: prompt.tokens.clone(),
-                    adapter: None,
-                    group: None,
                     cache_salt: self.caller.cache_salt(&self.cache_salt),
                     sampling: Sampling {
                         seed: self.sampling.seed.wrapping_add(copy),
@@ -139,6 +115,7 @@ impl Job {
                     end_tokens: end_tokens.clone(),
                     prompt_logprobs: self.prompt_logprobs && copy == 0,
                     first_mask: grammar.as_ref().map(|grammar| grammar.first_mask.clone()),
+                    ..Request::default()
                 };
                 let grammar = grammar.as_ref().map(Grammar::fork);
                 sequences.push(PlannedSequence { prompt: prompt.clone(), request, grammar });
@@ -225,7 +202,7 @@ pub(super) fn check_tokens(field: &str, tokens: &[u32], model: &TextModel, longe
     check_ids(field, tokens, model)
 }
 
-fn too_long(field: &str, complaint: String) -> RequestError {
+pub(super) fn too_long(field: &str, complaint: String) -> RequestError {
     ErrorKind::ContextLength.in_field(field, complaint)
 }
 

@@ -2,9 +2,12 @@
 
 mod concurrency;
 mod generation;
+mod heads;
 mod in_flight;
 mod job;
 mod output;
+mod pooling;
+mod scores;
 mod workers;
 
 use std::collections::VecDeque;
@@ -15,40 +18,32 @@ use self::concurrency::ConcurrencyLimiter;
 pub use self::generation::Generation;
 use self::in_flight::{Admission, InFlightRequest, QueueDeadline};
 pub use self::job::{FieldNames, Input, Job, Prompt};
-use self::job::{check_length, check_tokens};
 pub use self::output::{Ending, Output, Piece, Token};
+pub use self::pooling::{Pooled, PoolingInput, PoolingJob};
+pub use self::scores::ActivationChoice;
 pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::engine::Engine;
-use crate::scheduler::{Event, Request};
-use crate::telemetry::{Report, RequestLog, Span, Stage, metrics};
-use crate::text::{Entity, GrammarSource, TextModel, TextModels, find_entities};
+use crate::scheduler::Request;
+use crate::telemetry::{Report, RequestLog, Span, Stage};
+use crate::text::{GrammarSource, TextModel, TextModels};
 use crate::types::error::{ErrorKind, Result};
 use crate::types::identity::Identity;
 use crate::types::options::{Limits, Options};
-use crate::types::proto::{ShardState, Task};
-use crate::types::stats::Timings;
+use crate::types::proto::{Head, ShardState, Task};
 
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 
 pub struct Inference {
     pub limits: Limits,
-    pub tasks: Vec<Task>,
+    /// The base model's.
+    pub heads: Vec<Arc<Head>>,
     pub adapters: Arc<Adapters>,
     pub engine: Engine,
     pub request_log: Option<Arc<RequestLog>>,
     pub workers: Workers,
     texts: Arc<TextModels>,
-    labels: Vec<String>,
     limiter: Arc<ConcurrencyLimiter>,
-}
-
-/// The results of a task other than generation, one for each input.
-pub struct Pooled<T> {
-    pub results: Vec<T>,
-    pub token_count: usize,
-    pub timings: Timings,
-    pub adapter_digest: Option<String>,
 }
 
 impl Inference {
@@ -62,12 +57,11 @@ impl Inference {
     ) -> Self {
         Self {
             limits: options.limits,
-            tasks: shard.tasks().collect(),
+            heads: shard.heads.iter().cloned().map(Arc::new).collect(),
             texts,
             adapters,
             engine,
             request_log: request_log.map(Arc::new),
-            labels: shard.labels.clone(),
             limiter: ConcurrencyLimiter::new(
                 options.limits.max_concurrent_requests,
                 options.limits.max_requests_per_adapter,
@@ -99,7 +93,7 @@ impl Inference {
     ) -> Result<T> {
         let is_plain = self.adapters.name(&adapter).is_none() && adapter.digest.is_none();
         let admission =
-            if is_plain { None } else { Some(self.admit(self.tasks[0], 1, adapter, caller, report).await?) };
+            if is_plain { None } else { Some(self.admit(&[], 1, adapter, caller, report).await?) };
         let text = admission.as_ref().map_or(&self.texts.base, |admission| &admission.text).clone();
         self.workers.read(bytes, move || work(&text)).await
     }
@@ -122,7 +116,7 @@ impl Inference {
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
         let admission = self
-            .admit(Task::Generate, sequence_count, std::mem::take(&mut job.adapter), &job.caller, report)
+            .admit(&[Task::Generate], sequence_count, std::mem::take(&mut job.adapter), &job.caller, report)
             .await?;
         let stops = std::mem::take(&mut job.stops);
         let (include_stop_sequence, copies, limits) = (job.include_stop_sequence, job.copies, self.limits);
@@ -158,12 +152,13 @@ impl Inference {
         let scoring = sequences.iter().enumerate().filter(|(_, planned)| planned.request.prompt_logprobs);
         let unscored = scoring.map(|(index, _)| (index, Vec::new())).collect();
 
+        let medusa = self.adapters.medusa_for(admission.lease.as_ref());
         let (outputs, requests) = sequences
             .into_iter()
             .map(|planned| {
                 let output =
                     Output::new(planned.prompt, &planned.request.sampling, &stops, include_stop_sequence);
-                (output, (planned.request, planned.grammar))
+                (output, (Request { medusa, ..planned.request }, planned.grammar))
             })
             .unzip();
         Ok(Generation {
@@ -178,107 +173,36 @@ impl Inference {
         })
     }
 
-    pub async fn embed(
-        &self,
-        field: &'static str,
-        inputs: Vec<Input>,
-        adapter: AdapterChoice,
-        caller: &Identity,
-        report: Report,
-    ) -> Result<Pooled<Vec<f32>>> {
-        let admission = self.admit(Task::Embed, 1, adapter, caller, report).await?;
-        if let Some(Input::Text(text)) = inputs.first() {
-            admission.report.note_prompt(text);
-        }
-        let (bytes, longest) = (inputs.iter().map(Input::bytes).sum(), self.limits.max_input_length);
-        let tokenize = move |text: &TextModel| {
-            inputs.into_iter().map(|input| input.tokenize_to_embed(field, text, longest)).collect()
-        };
-        let prompts = self.tokenize(&admission, bytes, tokenize).await?;
-        self.pool(Task::Embed, prompts, admission).await
-    }
-
-    pub async fn classify(
-        &self,
-        inputs: Vec<String>,
-        adapter: AdapterChoice,
-        caller: &Identity,
-        report: Report,
-    ) -> Result<Pooled<Vec<Entity>>> {
-        let admission = self.admit(Task::ClassifyTokens, 1, adapter, caller, report).await?;
-        admission.report.note_prompt(inputs.first().map_or("", String::as_str));
-        let (bytes, longest) = (inputs.iter().map(String::len).sum(), self.limits.max_input_length);
-        let tokenize = move |text: &TextModel| {
-            let read = |input: String| {
-                check_length("inputs", &input, text, longest)?;
-                let encoding = text.encode_with_offsets(&input, true)?;
-                check_tokens("inputs", encoding.get_ids(), text, longest)?;
-                Ok((encoding, input))
-            };
-            inputs.into_iter().map(read).collect()
-        };
-        let inputs: Vec<_> = self.tokenize(&admission, bytes, tokenize).await?;
-        let prompts = inputs.iter().map(|(encoding, _)| encoding.get_ids().to_vec()).collect();
-        let Pooled { results, token_count, timings, adapter_digest } =
-            self.pool(Task::ClassifyTokens, prompts, admission).await?;
-        let entities = std::iter::zip(inputs, results)
-            .map(|((encoding, input), scores)| find_entities(&input, &encoding, &scores, &self.labels))
-            .inspect(|entities| metrics::observe_entities(entities.len()));
-        Ok(Pooled { results: entities.collect(), token_count, timings, adapter_digest })
-    }
-
-    async fn pool(
-        &self,
-        task: Task,
-        prompts: Vec<Vec<u32>>,
-        admission: Admission,
-    ) -> Result<Pooled<Vec<f32>>> {
-        metrics::observe_inputs(prompts.iter().map(Vec::len));
-        let token_count = prompts.iter().map(Vec::len).sum();
-        admission.report.note_prompt_tokens(token_count);
-        let mut results = vec![Vec::new(); prompts.len()];
-        let requests =
-            prompts.into_iter().map(|prompt| (Request { task, prompt, ..Request::default() }, None));
-        let mut in_flight = InFlightRequest::launch(&self.engine, admission, requests.collect(), 1).await?;
-        for _ in 0..results.len() {
-            if let (index, Event::Pooled(values)) = in_flight.next().await? {
-                results[index] = values;
-            }
-        }
-        in_flight.succeed();
-        let adapter_digest = in_flight.admission.lease.as_ref().map(|lease| lease.digest().into());
-        Ok(Pooled { results, token_count, timings: in_flight.timings, adapter_digest })
-    }
-
+    /// For any one of `tasks`, or with none for whatever the adapter serves.
     async fn admit(
         &self,
-        task: Task,
+        tasks: &[Task],
+
         slots: usize,
         adapter: AdapterChoice,
         caller: &Identity,
         report: Report,
     ) -> Result<Admission> {
         let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
-        if !self.tasks.contains(&task) {
-            return Err(ErrorKind::Unservable.because(match self.tasks[0] {
-                Task::Generate => "this model only generates text. Use /generate or /v1/chat/completions",
-                Task::Embed => "this model only makes embeddings. Use /embed or /v1/embeddings",
-                Task::ClassifyTokens => "this model only classifies tokens. Use /classify or /classify_batch",
-            }));
-        }
         let name = self.adapters.name(&adapter);
-        report.note_work(task, name.clone());
+        // Only an adapter can bring a head that the model lacks.
+        if name.is_none() {
+            heads::choose(&self.heads, tasks, None)?;
+        }
+        report.note_work(tasks.first().copied().unwrap_or(self.heads[0].task()), name.clone());
         let slots =
             self.limiter.take(caller.name.clone(), name.as_ref().map(|name| name.id.clone()), slots)?;
         let waiting = name.map(|_| report.time(Stage::Adapter));
         let span = waiting.as_ref().map_or_else(Span::default, |waiting| waiting.span.clone());
         let lease = deadline.wait_for("its adapter", self.adapters.lease(adapter, &span)).await?;
-        let text = deadline.wait_for("its adapter", self.text_model(lease.as_ref())).await?;
         if let Some(lease) = &lease {
             report.note_digest(lease.digest());
         }
+        let heads = lease.as_ref().and_then(Lease::heads).unwrap_or(&self.heads);
+        let head = heads::choose(heads, tasks, lease.as_ref().map(|lease| &lease.name))?;
+        let text = deadline.wait_for("its adapter", self.text_model(lease.as_ref())).await?;
         drop((waiting, span));
         let validating = Some(report.time(Stage::Validation));
-        Ok(Admission { deadline, admitted: Instant::now(), lease, text, report, validating, slots })
+        Ok(Admission { deadline, admitted: Instant::now(), lease, text, head, report, validating, slots })
     }
 }

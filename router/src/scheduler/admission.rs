@@ -71,21 +71,27 @@ impl Scheduler {
     }
 
     /// The oldest request of the adapter that has the fewest running, so that none takes the server.
+    /// Within an adapter, a query to pool likewise passes another call's batch.
     fn next_in_line(&self, longest: usize) -> Option<RequestId> {
         if self.waiting.is_empty() {
             return None;
         }
-        let mut running_by_adapter = HashMap::new();
+        let (mut running_by_adapter, mut running_by_group) = (HashMap::new(), HashMap::new());
         for sequence in self.running.values() {
             *running_by_adapter.entry(sequence.adapter()).or_insert(0) += 1;
+            if let Some(group) = sequence.pooled_group() {
+                *running_by_group.entry(group).or_insert(0) += 1;
+            }
         }
         // Blocks that another request is computing are worth the wait: that is how copies share a prompt.
         let coming = self.running.values().filter_map(Sequence::next_prompt_block);
         let coming = coming.filter(|(_, hash)| !self.pool.has(&(0, *hash)));
         let coming: Vec<_> = coming.chain(self.coming_snapshots()).collect();
-        let (mut next, mut fewest) = (None, usize::MAX);
+        let (mut next, mut fewest) = (None, (usize::MAX, 0));
         for (&id, sequence) in &self.waiting {
-            let running = running_by_adapter.get(&sequence.adapter()).copied().unwrap_or(0);
+            let of_its_group = sequence.pooled_group().and_then(|group| running_by_group.get(&group));
+            let of_its_adapter = running_by_adapter.get(&sequence.adapter());
+            let running = (of_its_adapter.copied().unwrap_or(0), of_its_group.copied().unwrap_or(0));
             // The costly checks come last, so that few requests of a long queue reach them.
             if running < fewest
                 && sequence.num_unscheduled_tokens() <= longest

@@ -5,9 +5,12 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{CacheGroup, Config, Request};
-use crate::types::proto::{NewRequest, PoolingOutput, RowFailure, StateCopy, Step, StepReply, Task};
+use crate::types::proto::{
+    DraftTokens, NewRequest, PoolingOutput, RowFailure, StateCopy, Step, StepReply, Task,
+};
 
 pub const VOCABULARY: u32 = 4;
+const FAVOURITE: u32 = 1;
 
 fn mix(state: u64, value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
@@ -34,7 +37,7 @@ fn sample(state: u64, seed: u64, mask: Option<&[u8]>) -> u32 {
     let allowed: Vec<u32> =
         (0..VOCABULARY).filter(|id| mask.is_none_or(|mask| mask[0] >> id & 1 == 1)).collect();
     // Mostly the same token, so that drafts are often right.
-    let (draw, favourite) = (mix(state, seed) as usize, 1);
+    let (draw, favourite) = (mix(state, seed) as usize, FAVOURITE as usize);
     allowed[if seed == 0 || (draw >> 8).is_multiple_of(4) { draw } else { favourite } % allowed.len()]
 }
 
@@ -136,7 +139,9 @@ impl FakeShard {
             }
             held.table.extend(blocks.by_ref().take(step.new_block_counts[row] as usize));
             if held.request.task() != Task::Generate {
-                assert!(held.request.cached_tokens.is_empty() && !step.samples[row]);
+                // In these tests only classifiers read the last token alone.
+                assert!(held.request.cached_tokens.is_empty() || held.request.task() == Task::Classify);
+                assert!(!step.samples[row]);
                 let is_whole = held.states.len() == held.request.prompt_length as usize;
                 assert!(is_whole || self.config.has_kv_cache());
                 reply
@@ -176,6 +181,10 @@ impl FakeShard {
             }
         }
         assert!(tokens.next().is_none() && blocks.next().is_none() && targets.next().is_none());
+        for proposal in &step.proposals {
+            assert!(self.adapters.contains(&proposal.adapter) && step.samples[proposal.row as usize]);
+            reply.drafts.push(DraftTokens { tokens: vec![FAVOURITE; 3] });
+        }
         self.copy_states(&step.saved_states);
         reply
     }

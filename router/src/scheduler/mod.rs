@@ -266,6 +266,7 @@ impl Scheduler {
             partial_prefills.into_iter().for_each(|id| self.add_prefill_chunk(id));
             self.admit_in_turn();
         }
+        self.add_proposals();
         self.save_snapshots();
         let Step {
             requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..

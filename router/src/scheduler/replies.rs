@@ -19,7 +19,8 @@ impl Scheduler {
         ensure!(
             reply.tokens.len() == positions
                 && reply.logprobs.len() == positions
-                && reply.outputs.len() == outputs,
+                && reply.outputs.len() == outputs
+                && reply.drafts.len() == rows.iter().filter(|row| row.proposes).count(),
             "a shard's reply to step {number} does not match its rows"
         );
         if !rows.is_empty() {
@@ -28,11 +29,12 @@ impl Scheduler {
 
         let mut events = Vec::with_capacity(rows.len());
         let mut scored_tokens = unpack_tokens(&reply).into_iter();
-        let mut outputs = reply.outputs.into_iter();
+        let (mut outputs, mut proposals) = (reply.outputs.into_iter(), reply.drafts.into_iter());
         for (index, row) in rows.iter().enumerate() {
             let scores: Vec<_> = scored_tokens.by_ref().take(row.scores).collect();
             let sampled: Vec<_> = scored_tokens.by_ref().take(row.sampled_positions()).collect();
             let output = row.pools.then(|| outputs.next()).flatten();
+            let proposal = row.proposes.then(|| proposals.next()).flatten();
             let id = row.request;
             let sequence = self.running.get_mut(&id).filter(|found| found.was_placed_by(number));
             let failure = reply.failures.iter().find(|failure| failure.row as usize == index);
@@ -44,12 +46,16 @@ impl Scheduler {
             if let Some(failure) = failure {
                 events.push((id, Event::Failed(failure.message.clone())));
             } else if let Some(output) = output {
+                if self.config.has_kv_cache() {
+                    sequence.settle_blocks(&mut self.pool, row.end);
+                }
                 events.push((id, Event::Pooled(output.values)));
             } else {
                 if !scores.is_empty() {
                     events.push((id, sequence.accept_prompt_logprobs(scores)));
                 }
                 let tokens = sequence.accept_tokens(sampled, &row.drafts);
+                sequence.proposed = proposal.unwrap_or_default().tokens;
                 let accepted = tokens.len().saturating_sub(1);
                 self.totals.draft_tokens += row.drafts.len() as u64;
                 self.totals.accepted_draft_tokens += accepted as u64;

@@ -28,6 +28,12 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// A request that starts with a mask waits for a new one after each token.
     pub first_mask: Option<TokenBitmask>,
+    /// The adapter whose Medusa heads propose its draft tokens.
+    pub medusa: Option<AdapterHandle>,
+    /// The rest is for tasks other than generation. The protocol documents it.
+    pub reads_last_token_only: bool,
+    pub second_segment: usize,
+    pub instruction_length: usize,
 }
 
 impl Request {
@@ -38,10 +44,7 @@ impl Request {
 
     /// A hit skips the states of its tokens, which some tasks need.
     pub fn may_use_prefix_cache(&self) -> bool {
-        match self.task {
-            Task::Generate => true,
-            Task::Embed | Task::ClassifyTokens => false,
-        }
+        self.generates() || self.reads_last_token_only
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Row {
     /// Whether it yields the output of a task other than generation.
     pub pools: bool,
     pub drafts: Vec<u32>,
+    /// Whether Medusa heads propose the drafts of the next row.
+    pub proposes: bool,
     /// If its request's state is saved after it.
     pub snapshot: Option<SnapshotPoint>,
 }
@@ -55,6 +57,8 @@ pub struct Sequence {
     /// A recurrent model's output is never cached, since only prompts have snapshots.
     most_hashed_blocks: usize,
     prompt_lookup: PromptLookup,
+    /// What Medusa heads expect after the last token.
+    pub proposed: Vec<u32>,
     placement: Placement,
     blocks: BlockTable,
     pub state: Option<HeldState>,
@@ -66,6 +70,7 @@ struct Placement {
     first_step: u64,
     /// Drafts count only once they are accepted.
     num_scheduled_tokens: usize,
+    /// Whether a row in flight checks drafts or proposes them.
     has_drafts_in_flight: bool,
     samples_in_flight: usize,
 }
@@ -97,6 +102,7 @@ impl Sequence {
             },
             state: None,
             prompt_lookup: PromptLookup::default(),
+            proposed: Vec::new(),
             placement: Placement::default(),
             blocks: BlockTable::new(config.cache_groups, config.block_size.max(1)),
             request,
@@ -114,14 +120,19 @@ impl Sequence {
         self.request.group.unwrap_or(self.id + 1)
     }
 
+    /// Those inputs of one call that are pooled take turns with other calls' as one.
+    pub fn pooled_group(&self) -> Option<RequestId> {
+        self.request.group.filter(|_| !self.request.generates())
+    }
+
     pub fn prompt_length(&self) -> usize {
         self.request.prompt.len()
     }
 
     /// Whether a later prompt is likely to go on from this one. Those that are scored or pooled come
-    /// with others of their kind, which cannot use the cache.
+    /// with others of their kind, which share a beginning at most.
     pub fn may_be_continued(&self) -> bool {
-        self.request.may_use_prefix_cache() && !self.request.prompt_logprobs
+        self.request.generates() && !self.request.prompt_logprobs
     }
 
     pub fn note_crash(&mut self) {
@@ -166,12 +177,23 @@ impl Sequence {
     }
 
     /// A constrained request has a mask for one position only, so it never drafts.
-    pub fn drafts_worth_trying(&mut self, most: usize) -> usize {
-        if most == 0 || self.constrained || self.generated() == 0 {
-            return 0;
+    pub fn drafts_worth_trying(&mut self, most_looked_up: usize) -> usize {
+        let mut drafts = self.proposed.len();
+        if drafts == 0 && most_looked_up > 0 && !self.constrained && self.generated() > 0 {
+            self.prompt_lookup.follow(&self.tokens);
+            drafts = most_looked_up.min(self.prompt_lookup.confidence());
         }
-        self.prompt_lookup.follow(&self.tokens);
-        most.min(self.prompt_lookup.confidence()).min(self.request.max_new_tokens - self.generated() - 1)
+        drafts.min(self.request.max_new_tokens - self.generated() - 1)
+    }
+
+    /// The adapter that may propose drafts after its last row, if the output has room for any.
+    pub fn proposer(&self) -> Option<AdapterHandle> {
+        let has_room = self.generated() + self.placement.samples_in_flight + 1 < self.request.max_new_tokens;
+        self.request.medusa.filter(|_| has_room && !self.constrained)
+    }
+
+    pub fn await_proposal(&mut self) {
+        self.placement.has_drafts_in_flight = true;
     }
 
     /// False for a step that was sent before the sequence was last preempted.
@@ -286,6 +308,8 @@ impl Sequence {
             sampling: Some(self.request.sampling.clone()),
             prompt_length: self.request.prompt.len() as u32,
             cached_tokens: self.tokens[..self.placement.num_scheduled_tokens].to_vec(),
+            second_segment: self.request.second_segment as u32,
+            instruction_length: self.request.instruction_length as u32,
             ..NewRequest::default()
         });
     }
@@ -296,8 +320,13 @@ impl Sequence {
         self.write(step, length, samples, Vec::new())
     }
 
-    pub fn write_decode_row(&mut self, step: &mut Step, drafts: usize) -> Row {
-        self.write(step, 1, true, self.prompt_lookup.propose(&self.tokens, drafts))
+    pub fn write_decode_row(&mut self, step: &mut Step, count: usize) -> Row {
+        let mut drafts = std::mem::take(&mut self.proposed);
+        if drafts.is_empty() {
+            drafts = self.prompt_lookup.propose(&self.tokens, count);
+        }
+        drafts.truncate(count);
+        self.write(step, 1, true, drafts)
     }
 
     fn write(&mut self, step: &mut Step, length: usize, samples: bool, drafts: Vec<u32>) -> Row {
@@ -326,7 +355,16 @@ impl Sequence {
         placement.samples_in_flight += usize::from(samples);
         placement.has_drafts_in_flight = !drafts.is_empty();
         let pools = !self.request.generates() && end == self.request.prompt.len();
-        Row { request: self.id, end, scores: scored_positions.len(), samples, pools, drafts, snapshot: None }
+        Row {
+            request: self.id,
+            end,
+            scores: scored_positions.len(),
+            samples,
+            pools,
+            drafts,
+            proposes: false,
+            snapshot: None,
+        }
     }
 
     pub fn accept_prompt_logprobs(&mut self, scores: Vec<TokenLogprobs>) -> Event {
@@ -354,7 +392,7 @@ impl Sequence {
         if let Some(accepted) = events.len().checked_sub(1) {
             self.placement.num_scheduled_tokens += accepted;
             self.placement.samples_in_flight -= 1;
-            self.placement.has_drafts_in_flight = false;
+            self.placement.has_drafts_in_flight &= self.placement.samples_in_flight > 0;
             self.mask = None;
             self.samples_since_crash += 1;
             if self.samples_since_crash == SAMPLES_THAT_CLEAR {

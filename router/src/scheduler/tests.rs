@@ -167,6 +167,8 @@ prop_compose! {
         (prompt_logprobs, constrained) in (prop::bool::weighted(0.2), prop::bool::weighted(0.2)),
         (can_end, fails) in (any::<bool>(), prop::bool::weighted(0.05)),
         start in prop_oneof![Just(0), 0..LONGEST_PROMPT],
+        // The last of these is never installed.
+        medusa in prop::option::weighted(0.3, 1..5_u64),
     ) -> Request {
         Request {
             adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
@@ -175,6 +177,7 @@ prop_compose! {
             sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
             end_tokens: if can_end { vec![0] } else { Vec::new() },
             prompt_logprobs,
+            medusa,
             first_mask: constrained.then(|| mask_after(0)),
             ..request(std::iter::repeat_n(1, shared).chain(own), max_new_tokens)
         }
@@ -425,6 +428,15 @@ fn an_encoders_query_does_not_wait_behind_batches() {
     world.send();
     world.submit(embedding([1; 8]));
     assert_eq!(admission_order(&mut world)[..5], [0, 100, 200, 1, 101]);
+}
+
+#[test]
+fn a_decoders_query_does_not_wait_behind_a_batch_to_pool() {
+    let mut world = World::new(Config { max_step_tokens: 16, ..CONFIG });
+    (0..20).for_each(|_| world.submit(Request { group: Some(20), ..embedding([1; 8]) }));
+    world.send();
+    world.submit(embedding([1; 8]));
+    assert_eq!(admission_order(&mut world)[..5], [0, 1, 2, 20, 3]);
 }
 
 #[test]

@@ -19,7 +19,7 @@ pub struct Entity {
     end: usize,
 }
 
-/// `probabilities` has one value for each label, for one token after another.
+/// `probabilities` has one value for each label, for one token after another, without the special ones.
 pub fn find_entities(
     text: &str,
     encoding: &Encoding,
@@ -32,11 +32,11 @@ pub fn find_entities(
         score: f32,
         offsets: (usize, usize),
     }
-    let tokens = encoding.get_offsets().iter().zip(encoding.get_special_tokens_mask());
-    let tagged: Vec<Tagged> = tokens
+    let tagged: Vec<Tagged> = encoding
+        .get_offsets()
+        .iter()
         .zip(probabilities.chunks_exact(labels.len().max(1)))
-        .filter(|((_, special), _)| **special == 0)
-        .filter_map(|((&offsets, _), scores)| {
+        .filter_map(|(&offsets, scores)| {
             let (label, &score) = labels.iter().zip(scores).max_by(|a, b| a.1.total_cmp(b.1))?;
             let group = label.strip_prefix("B-").or(label.strip_prefix("I-")).unwrap_or(label);
             Some(Tagged { group, begins: label.starts_with("B-"), score, offsets })

@@ -1,7 +1,5 @@
 //! Texts with more tokens than are wanted, at a cost that follows the tokens wanted and not the text.
 
-use tokenizers::{Encoding, PostProcessor, TruncationDirection};
-
 use super::{TextModel, tokenizer_failure};
 use crate::types::error::{ErrorKind, Result};
 
@@ -17,6 +15,14 @@ const MAX_WORD_BYTES: usize = 128 << 10;
 fn windows(text: &str, tokens: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(Some((tokens + MARGIN) * BYTES_PER_TOKEN), |bytes| Some(bytes * 2))
         .take_while(|&bytes| bytes < text.len())
+}
+
+fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let piece;
+        (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+        Some(piece).filter(|piece| !piece.is_empty())
+    })
 }
 
 /// At least the text's last `bytes`, from the start of a word: how a number is split, say, depends on that.
@@ -39,34 +45,44 @@ impl TextModel {
         if text.len() <= most.max(PIECE_BYTES) {
             return Ok(false);
         }
-        let (mut rest, mut fewest) = (text, 0);
-        while !rest.is_empty() && fewest <= most {
-            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+        let mut fewest = 0;
+        for piece in pieces(text) {
             fewest += self.encode(piece, false)?.len().saturating_sub(MARGIN);
-            rest = after;
+            if fewest > most {
+                return Ok(true);
+            }
         }
-        Ok(fewest > most)
+        Ok(false)
     }
 
-    /// At most `most` tokens, cut as the tokenizers library does it: the special ones all stay.
-    pub fn encode_truncated(&self, text: &str, most: usize, cut_left: bool) -> Result<Vec<u32>> {
-        let tokenizer = &self.lexicon.tokenizer;
-        let mut encoding = Encoding::default();
+    /// Without special tokens: all of the text's, or well over `most` from its start or its end.
+    pub(super) fn encode_part(&self, text: &str, most: usize, from_end: bool) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
         for bytes in windows(text, most).chain([text.len()]) {
-            let part = match cut_left {
-                true => tail(text, bytes)?,
-                false => &text[..text.floor_char_boundary(bytes)],
-            };
-            encoding = tokenizer.encode_fast(part, false).map_err(tokenizer_failure)?;
-            if encoding.len() > most + MARGIN {
+            let part = if from_end { tail(text, bytes)? } else { &text[..text.floor_char_boundary(bytes)] };
+            tokens = self.encode(part, false)?;
+            if tokens.len() > most + MARGIN {
                 break;
             }
         }
-        let special = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
-        let side = if cut_left { TruncationDirection::Left } else { TruncationDirection::Right };
-        encoding.truncate(most.saturating_sub(special), 0, side);
-        encoding.take_overflowing();
-        Ok(tokenizer.post_process(encoding, None, true).map_err(tokenizer_failure)?.get_ids().to_vec())
+        Ok(tokens)
+    }
+
+    /// The start of the text that its first `most` tokens spell.
+    pub(super) fn first_tokens_of<'a>(&self, text: &'a str, most: usize) -> Result<&'a str> {
+        for bytes in windows(text, most).chain([text.len()]) {
+            let part = &text[..text.floor_char_boundary(bytes)];
+            let encoding = self.lexicon.tokenizer.encode(part, false).map_err(tokenizer_failure)?;
+            if encoding.len() > most + if bytes < text.len() { MARGIN } else { 0 } {
+                return Ok(&text[..text.floor_char_boundary(encoding.get_offsets()[most.max(1) - 1].1)]);
+            }
+        }
+        Ok(text)
+    }
+
+    /// Piece by piece, so for a very long text it may be off by a token at each cut.
+    pub(super) fn count_tokens(&self, text: &str) -> Result<usize> {
+        pieces(text).map(|piece| Ok(self.encode(piece, false)?.len())).sum()
     }
 
     /// The text's last `kept` tokens.

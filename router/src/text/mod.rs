@@ -4,8 +4,10 @@ mod adapter_tokenizers;
 mod chat;
 mod detokenizer;
 mod entities;
+mod framing;
 mod grammar;
 mod long_texts;
+mod pooling_input;
 mod reply;
 mod stop_sequences;
 mod vocabulary;
@@ -23,8 +25,12 @@ pub use self::adapter_tokenizers::{AdapterTokenizer, TextModels};
 pub use self::chat::{CALL_ID_LENGTH, ChatTemplates, Conversation, Tools};
 pub use self::detokenizer::Detokenizer;
 pub use self::entities::{Entity, find_entities};
+use self::framing::Framing;
+pub use self::framing::PoolingPrompt;
 use self::grammar::GrammarCompiler;
 pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar, GrammarSource, Shape};
+use self::pooling_input::PoolingSettings;
+pub use self::pooling_input::{InputOptions, Instruction, PoolingEncoder};
 pub use self::reply::{CallChoice, Function, ReplyPart, ReplyRules, StoppingParser};
 pub use self::stop_sequences::{Scan, StopMatcher};
 pub use self::vocabulary::Vocabulary;
@@ -70,16 +76,8 @@ struct TextSettings {
     special_tokens: serde_json::Map<String, serde_json::Value>,
     #[serde(default)]
     chat_templates: BTreeMap<String, String>,
-    embedding_input: Option<EmbeddingInput>,
-}
-
-/// What sentence-transformers does to a text before the model sees it.
-#[derive(Clone, PartialEq, Deserialize)]
-pub struct EmbeddingInput {
-    pub prefix: String,
-    /// With the special tokens.
-    pub max_tokens: usize,
-    pub truncate_left: bool,
+    framing: Framing,
+    pooling_input: Option<PoolingSettings>,
 }
 
 impl TextModel {
@@ -103,10 +101,6 @@ impl TextModel {
 
     pub fn eos_token_ids(&self) -> &[u32] {
         &self.settings.eos_token_ids
-    }
-
-    pub fn embedding_input(&self) -> Option<&EmbeddingInput> {
-        self.settings.embedding_input.as_ref()
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {

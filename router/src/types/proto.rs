@@ -8,6 +8,23 @@ use tonic::transport::Endpoint;
 
 tonic::include_proto!("graft.v1");
 
+impl Task {
+    /// As in vLLM.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Generate => "generate",
+            Self::Embed => "embed",
+            Self::Classify => "classify",
+            Self::EmbedTokens => "token_embed",
+            Self::ClassifyTokens => "token_classify",
+        }
+    }
+
+    pub fn is_per_token(self) -> bool {
+        matches!(self, Self::EmbedTokens | Self::ClassifyTokens)
+    }
+}
+
 /// For the notes that outlive a router.
 impl Serialize for StoredAdapter {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -331,10 +331,11 @@ Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bou
       Query queries[kTaskQueries];
       for (int i = begin; i < end; ++i) {
         const int token = row->first_token + i / group, column = (head_bounds[head] + i % group) * size;
-        const int through = batch.positions[token] + 1;
-        queries[i - begin] = {
-            qkv[token] + column, out[token] + column, window ? std::max(0, through - window) : 0,
-            causal ? through : row->start + row->length, sinks.empty() ? nullptr : &sinks[column / size]};
+        const int through = batch.positions[token] + 1, length = row->start + row->length;
+        const int reach = window ? window : length;
+        queries[i - begin] = {qkv[token] + column, out[token] + column, std::max(0, through - reach),
+                              causal ? through : through + std::min(length - through, reach - 1),
+                              sinks.empty() ? nullptr : &sinks[column / size]};
       }
       const int count = end - begin, kv_head = head;
       const int* blocks = cache->block_table(*row).data();

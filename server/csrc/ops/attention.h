@@ -85,8 +85,8 @@ Op rope(View queries, View cos_sin, int head_size);
 Op rope_and_cache(View qkv, std::optional<View> cos_sin, std::shared_ptr<KvCache> cache, bool interleaved);
 
 // KV head h serves query heads [head_bounds[h], head_bounds[h + 1]). A token sees at most
-// `window` tokens, itself included, or all if that is zero. A soft cap of zero is none. `sinks` is empty, or
-// has for each query head a score that joins its softmax.
+// `window` tokens, itself included, or all if that is zero; unless `causal`, it sees as far ahead as behind.
+// A soft cap of zero is none. `sinks` is empty, or has for each query head a score that joins its softmax.
 Op attention(View qkv, std::shared_ptr<KvCache> cache, std::vector<int> head_bounds, float scale, int window,
              bool causal, float soft_cap, std::vector<float> sinks, View out);
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from graft_server.adapters.peft.tensors import Module
-from graft_server.spec.model import ModelSpec
+from graft_server.spec.model import ModelSpec, TaskName
 from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.layout import ModelLayout, matrix
 
@@ -58,6 +58,12 @@ class TableChange:
 @dataclass
 class AdapterChanges:
     vocab_size: int
+    # What it was trained for, unless that is the base model's task.
+    task: TaskName | None = None
+    # Whether its requests may use the LM head, if the model has one.
+    keeps_lm_head: bool = True
+    # By the part's name in `ClassifierSpec.parts`.
+    classifier: dict[str, MatrixChange] = field(default_factory=dict)
     # By the parameter's name.
     matrices: dict[str, MatrixChange] = field(default_factory=dict)
     norms: dict[str, Module] = field(default_factory=dict)
@@ -68,7 +74,7 @@ class AdapterChanges:
 
     def is_plain_lora(self, base: BaseModel) -> bool:
         """Whether it does nothing but add scale * BA to weights."""
-        loras = [*self.matrices.values(), self.embedding.lora, self.head.lora]
+        loras = [*self.matrices.values(), *self.classifier.values(), self.embedding.lora, self.head.lora]
         replaces = (
             self.norms or self.embedding.rows or self.head.rows or self.vocab_size != base.spec.vocab_size
         )

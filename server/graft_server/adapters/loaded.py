@@ -1,11 +1,12 @@
 """An adapter that is ready for steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from graft_server.kernels.interface import Adapter
-from graft_server.pooling.pooler import Pooler
+from graft_server.kernels.interface import Adapter, Kernels
+from graft_server.layers.medusa import Medusa
+from graft_server.pooling.pooler import Heads
 from graft_server.text.adapter_tokenizer import AdapterTokenizer
 
 
@@ -22,9 +23,15 @@ class LoadedAdapter:
     # Only rank 0 has it.
     text: AdapterTokenizer | None = None
     # For these two, None stands for the base model's.
-    pooler: Pooler | None = None
+    heads: Heads | None = None
     suppressed_tokens: list[int] | None = None
+    medusa: Medusa | None = None
 
     @property
     def nbytes(self) -> int:
-        return self.packed.nbytes + (self.pooler.nbytes if self.pooler else 0)
+        return sum(each.nbytes for each in (self.packed, self.heads, self.medusa) if each)
+
+    def uploaded(self, kernels: Kernels) -> "LoadedAdapter":
+        """The copy that steps use."""
+        medusa = self.medusa.uploaded(kernels) if self.medusa else None
+        return replace(self, packed=kernels.upload_adapter(self.packed), medusa=medusa)

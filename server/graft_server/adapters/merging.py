@@ -11,11 +11,12 @@ from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange
+from graft_server.adapters.medusa import is_medusa_alone
 from graft_server.adapters.peft.reader import read_adapter
 
 STRATEGIES = ("linear", "ties", "dare_linear", "dare_ties")
 SIGN_METHODS = ("total", "frequency")
-EMBEDDING, HEAD = "embedding", "head"
+EMBEDDING, HEAD, CLASSIFIER = "embedding", "head", "classifier "
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,12 @@ def read_merge(merge: Merge, base: BaseModel) -> AdapterChanges:
     first_names: dict[tuple[object, ...], str] = {}
     for number, (folder, weight) in enumerate(zip(merge.folders, merge.weights, strict=True), 1):
         changes = _read_plain(folder, base, f"Adapter {number} of the merge")
+        if number == 1:
+            merged.task, merged.keeps_lm_head = changes.task, changes.keeps_lm_head
+        elif (changes.task, changes.keeps_lm_head) != (merged.task, merged.keeps_lm_head):
+            raise RefusalError(
+                f"Adapter {number} of the merge has another task than the first. Serve it alone."
+            )
         merged.warnings += changes.warnings
         matrices = {
             first_names.setdefault(_identity(name, base), name): each
@@ -49,6 +56,7 @@ def read_merge(merge: Merge, base: BaseModel) -> AdapterChanges:
         }
         for name, each in (
             *matrices.items(),
+            *((CLASSIFIER + part, each) for part, each in changes.classifier.items()),
             (EMBEDDING, changes.embedding.lora),
             (HEAD, changes.head.lora),
         ):
@@ -65,6 +73,8 @@ def read_merge(merge: Merge, base: BaseModel) -> AdapterChanges:
         )
     combined = {name: _sum(each) if is_sum else _pruned(name, each, merge) for name, each in terms.items()}
     merged.embedding.lora, merged.head.lora = combined.pop(EMBEDDING, None), combined.pop(HEAD, None)
+    for name in [name for name in combined if name.startswith(CLASSIFIER)]:
+        merged.classifier[name.removeprefix(CLASSIFIER)] = combined.pop(name)
     merged.matrices = combined
     return merged
 
@@ -74,6 +84,8 @@ def _identity(parameter: str, base: BaseModel) -> tuple[object, ...]:
 
 
 def _read_plain(folder: Path, base: BaseModel, which: str) -> AdapterChanges:
+    if is_medusa_alone(folder):
+        raise RefusalError(f"{which} is Medusa heads alone, which have no update to merge. Leave it out.")
     try:
         _, changes = read_adapter(folder, base)
     except RefusalError as error:

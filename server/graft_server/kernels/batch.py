@@ -48,6 +48,8 @@ class ForwardBatch(Generic[AdapterT]):
 
     # Each of the step's adapters with its index, in that order.
     adapters: dict[AdapterT, int] = field(default_factory=dict)
+    # The indices of the tokens whose type is 1, as those of a pair's second text are for BERT.
+    second_segment_tokens: list[int] = field(default_factory=list)
 
     @staticmethod
     def one_token_each(adapters: Sequence[AdapterT | None]) -> "ForwardBatch[AdapterT]":

@@ -113,7 +113,7 @@ class AttentionConfig:
     # KV head h serves query heads [head_bounds[h], head_bounds[h + 1]).
     head_bounds: tuple[int, ...]
     scale: float
-    # How many tokens a token sees, itself included.
+    # How many tokens a token sees, itself included. Unless causal, it sees as far ahead as behind.
     sliding_window: int | None = None
     causal: bool = True
     # A scaled score s becomes soft_cap * tanh(s / soft_cap).

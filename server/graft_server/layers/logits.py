@@ -62,6 +62,13 @@ class LogitsHead:
         """For tokens of the last pass, by their place in it. Comes in runs of rows of one width."""
         return self.run(self.prepare(tokens, adapters))
 
+    def compute_logits_of(self, states: Tensor, adapters: Sequence[HeadAdapter | None]) -> Iterator[Tensor]:
+        """The same, for states other than the last pass's."""
+        tiles = self.prepare(range(len(states)), adapters)
+        return self.run(
+            [tile._replace(source=own) for tile, own in zip(tiles, states.split(self._tile), strict=True)]
+        )
+
     def prepare(self, tokens: Sequence[int], adapters: Sequence[HeadAdapter | None]) -> list[PreparedTile]:
         tiles = (slice(first, first + self._tile) for first in range(0, len(tokens), self._tile))
         return [self._prepare_tile(tokens[tile], adapters[tile]) for tile in tiles]

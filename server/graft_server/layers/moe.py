@@ -157,14 +157,14 @@ class MoeBesideMlp:
                 "post_feedforward_layernorm_2",
             )
         ]
-        self._router_norm = layout.add_norm([], (spec.hidden_size,))
+        self._rfinal_norm = layout.add_norm([], (spec.hidden_size,))
 
     def bind(self, binder: Binder, residual: Tensor, out: Tensor) -> list[Op]:
         """`out` holds the plain MLP's whole result, and gets the whole sum."""
         spec, kernels, hidden = self._spec, binder.kernels, self._spec.hidden_size
         after_mlp, before, after = (binder.norm(place, spec) for place in self._norms)
         scale = binder.floats(spec.names.in_layer(self._layer, "router.scale"), hidden) * hidden**-0.5
-        of_router = NormWeights(scale, None, spec.norm_epsilon, False, self._router_norm.module_id)
+        of_router = NormWeights(scale, None, spec.norm_epsilon, False, self._rfinal_norm.module_id)
         normed, routed = (binder.matmul_input(name, hidden) for name in ("normed", "router input"))
         mixed = binder.matmul_output("experts", hidden)
         return [

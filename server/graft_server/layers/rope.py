@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graft_server.kernels.interface import Op
+from graft_server.layers.binder import Binder
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -33,6 +36,16 @@ class Rope:
         width, lengths = 2 * len(self.inv_freq), torch.arange(self.fixed_until, longest)[:, None] + 1
         stretch = self.growth * lengths / self.fixed_until - (self.growth - 1)
         return default_inv_freq(self.base * stretch ** (width / (width - 2)), width)
+
+
+def bind_cos_sin(binder: Binder, ropes: Sequence[Rope], max_seq_len: int) -> tuple[list[Op], list[Tensor]]:
+    """The ops that compute each distinct RoPE's angles once, and for each of `ropes` its buffer."""
+    kernels, ops, buffers = binder.kernels, [], dict[Rope, Tensor]()
+    for rope in dict.fromkeys(ropes):
+        buffers[rope] = binder.buffer(f"cos_sin {len(buffers)}", 2 * len(rope.inv_freq))
+        table = rope.table(max_seq_len).to(kernels.device)
+        ops.append(kernels.rope_cos_sin(table, rope.attention_scaling, buffers[rope]))
+    return ops, [buffers[rope] for rope in ropes]
 
 
 def length_regimes(ropes: Sequence[Rope]) -> tuple[int, bool]:

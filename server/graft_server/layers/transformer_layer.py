@@ -34,8 +34,9 @@ class TransformerLayer:
             self._beside_mlp = MoeBesideMlp(spec, experts, layer, parallel, layout) if experts else None
         elif experts:
             self._mlp = SparseMoe(spec, experts, layer, parallel, layout)
+        mixer_norm = None if layer in spec.unnormed_layers else names.attention_norm
         self._mixer_norm, self._mixer_output_norm = norms(
-            self._mixer, names.attention_norm, names.attention_output_norm
+            self._mixer, mixer_norm, names.attention_output_norm
         )
         self._mlp_norm, self._mlp_output_norm = norms(self._mlp, names.mlp_norm, names.mlp_output_norm)
         self._per_layer_input = PerLayerInput(spec, layer, layout) if spec.per_layer_input_size else None
@@ -54,7 +55,7 @@ class TransformerLayer:
         cache: Cache | None,
         delta: Tensor,
     ) -> tuple[list[Op], Tensor | None]:
-        """A decoder's layer. It adds what is pending to the residual, and says what it leaves pending.
+        """With norms first. It adds what is pending to the residual, and says what it leaves pending.
 
         An addition waits for the next norm, whose kernel does both in one pass.
         """
@@ -93,7 +94,7 @@ class TransformerLayer:
         return [*ops, kernels.add(delta, None, residual, float(scalar))], None
 
     def bind_post_norm(self, binder: Binder, states: Tensor, cache: Cache, delta: Tensor) -> list[Op]:
-        """An encoder's layer."""
+        """BERT's layer."""
         assert self._mlp
         return [
             *self._mix(binder, states, None, cache, delta),

@@ -48,21 +48,26 @@ class VocabParallelEmbedding:
 
 
 def bind_positions(binder: Binder, spec: ModelSpec, out: Tensor) -> Op:
-    """Looks up learned positions. Every rank has the whole table."""
-    names = spec.names
-
-    def read(name: str, entries: int) -> Tensor:
-        return binder.checkpoint.matrix(matrix(names.in_body(name), entries, spec.hidden_size)).float()
-
-    assert names.position_embedding
-    table = read(names.position_embedding, spec.first_position + spec.max_positions)
-    if names.token_type_embedding:
-        # An input is one segment, so every token has the first type.
-        table = table + read(names.token_type_embedding, spec.type_vocab_size)[0]
+    """Looks up learned positions, with the first token type added. Every rank has the whole table."""
+    assert spec.names.position_embedding
+    table = _whole_table(
+        binder, spec, spec.names.position_embedding, spec.first_position + spec.max_positions
+    )
+    if (types := token_types(binder, spec)) is not None:
+        table = table + types[0]
     positions = binder.pack([table], None, EMBEDDING_MODULE_ID)
     return binder.kernels.embed(
         positions, out, first=-spec.first_position, scale=1, module_id=None, by_position=True
     )
+
+
+def token_types(binder: Binder, spec: ModelSpec) -> Tensor | None:
+    name = spec.names.token_type_embedding
+    return _whole_table(binder, spec, name, spec.type_vocab_size) if name else None
+
+
+def _whole_table(binder: Binder, spec: ModelSpec, name: str, entries: int) -> Tensor:
+    return binder.checkpoint.matrix(matrix(spec.names.in_body(name), entries, spec.hidden_size)).float()
 
 
 class ParallelLmHead:

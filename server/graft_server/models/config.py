@@ -10,23 +10,23 @@ import torch
 from graft_common.errors import RefusalError
 from graft_common.files import read_json
 from graft_server.layers.rope import Rope, length_regimes
+from graft_server.models.checkpoint_task import with_task
 from graft_server.models.families import FAMILIES
 from graft_server.models.footprint import step_bytes_per_token, step_fixed_bytes
 from graft_server.models.rope_config import read_ropes
 from graft_server.models.transformers_impl.source import find_source, parse_config
 from graft_server.models.transformers_impl.spec import SurveyedSpec, surveyed_spec
 from graft_server.models.transformers_impl.survey import Survey, survey
-from graft_server.pooling.config import EmbeddingConfig, read_embedding_config
+from graft_server.pooling.config import MODULES, PoolingConfig
 from graft_server.spec.model import ModelSpec
 from graft_server.text.generation_config import read_suppressed_tokens
 from graft_server.text.options import ExportOptions
 from graft_server.weights.quantization.config import QuantizationConfig, read_quantization_config
 
-ARCHITECTURE_ENDINGS = {
-    "generate": ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"),
-    "embed": ("Model", "ForMaskedLM", "ForPreTraining"),
-    "token_classify": ("ForTokenClassification",),
-}
+OWN_CODE_NOTICE = (
+    "The model has code of its own (auto_map), which is not run. Its results are those of transformers "
+    "without trust_remote_code."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ModelConfig:
     # For each layer; empty if no layer has RoPE.
     ropes: tuple[Rope, ...]
     # None unless sentence-transformers saved it.
-    embedding: EmbeddingConfig | None
+    pooling: PoolingConfig | None
     quantization: QuantizationConfig
     suppressed_tokens: tuple[int, ...] = ()
     # None for a native family.
@@ -65,8 +65,8 @@ class ModelConfig:
 
     @property
     def export_options(self) -> ExportOptions:
-        spec, embedding = self.spec, self.embedding.input if self.embedding else None
-        return ExportOptions(spec.task == "generate", spec.vocab_size, spec.max_positions, embedding)
+        spec, pooling_input = self.spec, self.pooling.input if self.pooling else None
+        return ExportOptions(spec.task == "generate", spec.vocab_size, spec.max_positions, pooling_input)
 
 
 def read_config(
@@ -89,7 +89,8 @@ def read_config(
     try:
         return _read_native(folder, config, quantize)
     except RefusalError as refusal:
-        if model_impl == "native":
+        # transformers' code would only generate.
+        if model_impl == "native" or (folder / MODULES).exists():
             raise
         try:
             fallback = _read_for_transformers(folder, quantize, trust_remote_code)
@@ -128,26 +129,22 @@ def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
         )
     spec = FAMILIES[config.model_type](config)
     # transformers follows this for every family, outside its modelling code.
-    if spec.task == "generate" and any(getattr(each, "is_causal", None) is False for each in (config, text)):
+    if not spec.is_encoder and any(getattr(each, "is_causal", None) is False for each in (config, text)):
         raise RefusalError(
             "A decoder is served with causal attention only, and this config has is_causal: false. "
-            "To embed text, serve an encoder."
+            "To attend both ways, serve an encoder."
         )
-    for architecture in config.architectures or ():
-        if not architecture.endswith(ARCHITECTURE_ENDINGS[spec.task]):
-            raise RefusalError(
-                f"{architecture} is not served. Graft serves causal language models, and encoders that embed "
-                "text or classify tokens."
-            )
+    spec, pooling = with_task(spec, config, folder)
     ropes, quantization = _ropes(text, spec), _quantization(folder, config, quantize)
     return ModelConfig(
         config.model_type,
         replace(spec, max_positions=max([spec.max_positions, *(rope.max_positions for rope in ropes)])),
         _dtype(config, quantization),
         ropes,
-        read_embedding_config(folder) if spec.task == "embed" else None,
+        pooling,
         quantization,
         tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
+        notices=(OWN_CODE_NOTICE,) * (spec.task != "generate" and bool(getattr(config, "auto_map", None))),
     )
 
 

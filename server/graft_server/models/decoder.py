@@ -13,7 +13,7 @@ from graft_server.kernels.interface import BLOCK_SIZE, HEAD_PADDING, Adapter, Ca
 from graft_server.layers.binder import Binder, CachePlacement
 from graft_server.layers.logits import LogitsHead
 from graft_server.layers.per_layer_inputs import PerLayerEmbedding
-from graft_server.layers.rope import Rope
+from graft_server.layers.rope import Rope, bind_cos_sin
 from graft_server.layers.transformer_layer import TransformerLayer
 from graft_server.layers.vocabulary import ParallelLmHead, VocabParallelEmbedding, bind_positions
 from graft_server.spec.cache_groups import cache_groups
@@ -56,14 +56,13 @@ class Decoder:
                 layout.other_stage_modules.update(range(first_module_id, layout.num_modules))
         # The head is linear, so its scale can ride on the last norm.
         self._last_norm = layout.add_norm(
-            spec.names.in_body(spec.names.outer_norm), (spec.hidden_size,), scale=spec.logit_scale
+            spec.names.in_body(spec.names.final_norm), (spec.hidden_size,), scale=spec.logit_scale
         )
-        self._head = ParallelLmHead(spec, parallel, layout)
+        self._head = ParallelLmHead(spec, parallel, layout) if spec.task == "generate" else None
         self._parallel = parallel
         self.cache_groups = cache_groups(spec)
         self.is_last_stage = parallel.is_last_stage
         self.logits_head: LogitsHead | None = None
-        self.class_logits: Tensor | None = None
         for table, is_own in ((layout.embedding, parallel.is_first_stage), (layout.head, self.is_last_stage)):
             if table and not is_own:
                 layout.other_stage_modules.add(table.module_id)
@@ -82,7 +81,7 @@ class Decoder:
         spec, ropes, kernels = self.spec, self._ropes, binder.kernels
         residual, normed = (binder.buffer(name, spec.hidden_size) for name in ("residual", "normed"))
         delta = binder.matmul_output("delta", spec.hidden_size)
-        head_weight = self._head.load(binder, self._embedding) if self.is_last_stage else None
+        head_weight = self._head.load(binder, self._embedding) if self._head and self.is_last_stage else None
         ops, pending = [], None
         if self._parallel.is_first_stage:
             table = head_weight if spec.tie_word_embeddings and head_weight else self._embedding.load(binder)
@@ -91,14 +90,8 @@ class Decoder:
                 ops.append(bind_positions(binder, spec, pending := delta))
             if self._per_layer_embedding:
                 ops += self._per_layer_embedding.bind(binder, residual)
-        cos_sin: dict[Rope, Tensor] = {}
-        for rope in dict.fromkeys(ropes):
-            cos_sin[rope] = binder.buffer(f"cos_sin {len(cos_sin)}", 2 * len(rope.inv_freq))
-            ops.append(
-                kernels.rope_cos_sin(
-                    rope.table(max_seq_len).to(kernels.device), rope.attention_scaling, cos_sin[rope]
-                )
-            )
+        angles, cos_sin = bind_cos_sin(binder, ropes, max_seq_len)
+        ops += angles
         # Experts and attention take scratch memory that other layers do not.
         profiled = max(
             min(filter(kind, self._layers), default=min(self._layers))
@@ -108,7 +101,7 @@ class Decoder:
         for layer, transformer_layer in self._layers.items():
             cache = caches.get(self._kv_layers.get(layer, layer))
             own, pending = transformer_layer.bind(
-                binder, residual, pending, cos_sin[ropes[layer]] if ropes else None, cache, delta
+                binder, residual, pending, cos_sin[layer] if ropes else None, cache, delta
             )
             ops += own
             if layer == profiled:
@@ -121,7 +114,7 @@ class Decoder:
         self._kernels = kernels
         self._body = kernels.sequence(ops)
         self._residual, self._states, self._recurrent_states = residual, normed, binder.states
-        if head_weight:
+        if self._head and head_weight:
             self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed)
 
     def _new_caches(self, binder: Binder, kv_blocks: int) -> dict[int, Cache]:

@@ -28,6 +28,4 @@ def new_model(config: ModelConfig, parallel: ParallelState, dtype: torch.dtype =
     """Its layout only: it has no weights until it is loaded."""
     if config.survey:
         return TransformersModel(config.spec, config.survey, parallel, dtype)
-    if config.spec.task == "generate":
-        return Decoder(config.spec, config.ropes, parallel)
-    return Encoder(config.spec, parallel)
+    return (Encoder if config.spec.is_encoder else Decoder)(config.spec, config.ropes, parallel)

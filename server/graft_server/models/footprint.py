@@ -15,7 +15,7 @@ def step_bytes_per_token(spec: ModelSpec) -> int:
     mlp += 2 * spec.num_layers * spec.per_layer_input_size + 3 * spec.moe_latent_size
     mlp += spec.num_experts_per_tok * (3 * spec.moe_intermediate_size + spec.hidden_size)
     # At worst each token of an encoder's step is an input of its own, with a whole block.
-    own_cache = 0 if spec.task == "generate" else 2 * BLOCK_SIZE * spec.num_kv_heads * spec.head_size
+    own_cache = 2 * BLOCK_SIZE * spec.num_kv_heads * spec.head_size if spec.is_encoder else 0
     # Twice over, for the back end's scratch memory and what the collectives gather.
     return FLOAT_BYTES * (2 * (3 * spec.hidden_size + mixers + mlp) + own_cache)
 

@@ -9,18 +9,19 @@ from graft_server.kernels.interface import Adapter
 from graft_server.layers.binder import Binder
 from graft_server.layers.logits import LogitsHead
 from graft_server.spec.cache_groups import CacheGroup
+from graft_server.spec.model import ModelSpec
 from graft_server.weights.layout import ModelLayout
 
 
 class Model(Protocol):
+    spec: ModelSpec
     layout: ModelLayout
     # Without any, it keeps nothing between steps, and takes each prompt whole.
     cache_groups: list[CacheGroup]
     # Only the last stage of a pipeline has outputs.
     is_last_stage: bool
-    # These two are None where it has no such head. The second is a buffer with a row for each token.
+    # None where it has no LM head.
     logits_head: LogitsHead | None
-    class_logits: Tensor | None
 
     def load(self, binder: Binder, max_seq_len: int, kv_blocks: int) -> None: ...
 

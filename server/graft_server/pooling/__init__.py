@@ -1,1 +1,1 @@
-"""From tokens' hidden states to one embedding, as sentence-transformers' files state it."""
+"""The heads other than the LM head: from hidden states to an embedding, or to classes' logits."""

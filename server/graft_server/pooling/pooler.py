@@ -1,101 +1,65 @@
-"""How an input's hidden states are pooled, and the modules that the pooled vector then goes through."""
+"""A head for any task but generation: how hidden states are pooled, and the layers that come after."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graft_common.errors import RefusalError
-from graft_server.pooling.config import EmbeddingConfig, Module
-from graft_server.weights.files import TensorFiles
+from graft_server.spec.model import TaskName
 
-ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid", "LeakyReLU", "ELU", "Mish", "Softplus")
+Layer: TypeAlias = Callable[[Tensor], Tensor]
 
-Layer = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Classes:
+    """The protocol's `Head` documents the fields."""
+
+    labels: tuple[str, ...]
+    activation: str
+    score_activation: str
+    pad_token: int | None = None
 
 
 @dataclass(frozen=True)
 class Pooler:
-    """The defaults are LoRAX's: the first token's state as it is."""
-
-    modes: tuple[str, ...] = ("cls",)
-    # Those of a prompt that is left out.
-    skipped_tokens: int = 0
+    # Without any, each token has an output of its own.
+    modes: tuple[str, ...]
+    # Of an output.
+    width: int
     layers: Sequence[Layer] = ()
-    truncate_dim: int | None = None
     # Of the layers' weights.
     nbytes: int = 0
+    include_instruction: bool = True
+    normalizes: bool = False
+    # Whether it takes the LM head's logits in place of the hidden state.
+    reads_logits: bool = False
+    classes: Classes | None = None
 
-    def finish(self, pooled: Sequence[Tensor]) -> Tensor:
-        """From a vector for each mode to the embedding."""
-        vector = torch.cat(list(pooled)).cpu()
+    @property
+    def reads_last_token_only(self) -> bool:
+        return self.modes == ("lasttoken",)
+
+    def project(self, pooled: Tensor) -> Tensor:
+        """From a vector, or a row for each token. The layers are small, and stay on the host."""
+        pooled = pooled.cpu()
         for layer in self.layers:
-            vector = layer(vector)
-        return vector[: self.truncate_dim]
+            pooled = layer(pooled)
+        return pooled
 
 
-def load_pooler(config: EmbeddingConfig, folder: Path, hidden_size: int, prompt_tokens: int) -> Pooler:
-    width, nbytes = hidden_size * len(config.pooling_modes), 0
-    layers: list[Layer] = []
-    for module in config.after_pooling:
-        if module.kind == "Normalize":
-            layers.append(lambda vector: nn.functional.normalize(vector, dim=0))
-        elif module.kind != "Dropout":
-            layer = _load_layer(module, folder, width)
-            layers.append(layer)
-            width = len(layer(torch.zeros(width)))
-            nbytes += sum(each.nbytes for each in layer.parameters())
-    skipped = 0 if config.include_prompt else prompt_tokens
-    return Pooler(config.pooling_modes, skipped, layers, config.truncate_dim, nbytes)
+@dataclass(frozen=True)
+class Heads:
+    """The tasks that a model or an adapter serves."""
 
+    generates: bool = True
+    poolers: Mapping[TaskName, Pooler] = field(default_factory=dict)
 
-class Dense(nn.Module):
-    def __init__(self, module: Module, inputs: int) -> None:
-        super().__init__()
-        settings, outputs = module.settings, module.settings.get("out_features")
-        if type(outputs) is not int or not 0 < outputs < 2**31:
-            raise RefusalError("Its config.json needs out_features, a number from 1 up. Save it again.")
-        activation = str(settings.get("activation_function", "torch.nn.Tanh"))
-        if not activation.startswith("torch.nn.") or activation.rpartition(".")[2] not in ACTIVATIONS:
-            raise RefusalError(
-                f"The activation_function {activation} is not served. Of torch's, these are: "
-                f"{', '.join(ACTIVATIONS)}."
-            )
-        self.linear = nn.Linear(inputs, outputs, bias=bool(settings.get("bias", True)))
-        self.activation: Layer = getattr(nn, activation.rpartition(".")[2])()
-        self.residual: Layer | None = None
-        if settings.get("use_residual"):
-            self.residual = nn.Identity() if inputs == outputs else nn.Linear(inputs, outputs, bias=False)
+    @property
+    def tasks(self) -> list[TaskName]:
+        generate: list[TaskName] = ["generate"] if self.generates else []
+        return [*generate, *self.poolers]
 
-    def forward(self, vector: Tensor) -> Tensor:
-        out = self.activation(self.linear(vector))
-        return out if self.residual is None else out + self.residual(vector)
-
-
-class LayerNorm(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm: Layer = nn.LayerNorm(width)
-
-    def forward(self, vector: Tensor) -> Tensor:
-        return self.norm(vector)
-
-
-def _load_layer(module: Module, folder: Path, inputs: int) -> nn.Module:
-    """The layers' attributes are named as the tensors in their files."""
-    try:
-        # Without memory, until the files have shown that the stated sizes are real.
-        with torch.device("meta"):
-            layer = Dense(module, inputs) if module.kind == "Dense" else LayerNorm(inputs)
-        files = TensorFiles(folder / module.path)
-        weights = {
-            name: files.floats(name, each.shape).to(torch.float32, copy=True)
-            for name, each in layer.named_parameters()
-        }
-        files.require_all_read(harmless="^$")
-    except RefusalError as error:
-        raise RefusalError(f"In {module.path}: {error}") from error
-    layer.load_state_dict(weights, assign=True)
-    return layer.requires_grad_(False)
+    @property
+    def nbytes(self) -> int:
+        return sum(pooler.nbytes for pooler in self.poolers.values())

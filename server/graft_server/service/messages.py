@@ -10,6 +10,7 @@ from typing import Any
 from graft_proto import shard_pb2 as pb
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge
+from graft_server.pooling.pooler import Heads
 from graft_server.sampling.params import SamplingParams
 from graft_server.spec.cache_groups import CacheGroup
 from graft_server.spec.model import TaskName
@@ -19,6 +20,8 @@ from graft_server.worker.step import NewRequest, RowResult, Step, StepRow
 TASKS: dict[TaskName, pb.Task.ValueType] = {
     "generate": pb.TASK_GENERATE,
     "embed": pb.TASK_EMBED,
+    "classify": pb.TASK_CLASSIFY,
+    "token_embed": pb.TASK_EMBED_TOKENS,
     "token_classify": pb.TASK_CLASSIFY_TOKENS,
 }
 TASK_NAMES = {number: name for name, number in TASKS.items()}
@@ -44,12 +47,29 @@ def write_adapter(adapter: LoadedAdapter) -> pb.PreparedAdapter:
         warnings=[each.encode(errors="replace").decode() for each in adapter.warnings],
         vocab_size=adapter.vocab_size,
         invocation_tokens=adapter.invocation_tokens,
+        heads=write_heads(adapter.heads) if adapter.heads else (),
+        medusa_heads=len(adapter.medusa.blocks) if adapter.medusa else 0,
     )
     if adapter.text:
         message.text.settings = json.dumps(adapter.text.settings)
         if own := adapter.text.tokenizer:
             message.text.tokenizer_file, message.text.tokenizer_digest = str(own.file), own.digest
     return message
+
+
+def write_heads(heads: Heads) -> list[pb.Head]:
+    messages = {task: pb.Head(task=TASKS[task]) for task in heads.tasks}
+    for task, pooler in heads.poolers.items():
+        message = messages[task]
+        message.width, message.normalizes = pooler.width, pooler.normalizes
+        message.reads_last_token_only = pooler.reads_last_token_only
+        if classes := pooler.classes:
+            message.labels.extend(classes.labels)
+            message.activation = pb.Activation.Value(f"ACTIVATION_{classes.activation.upper()}")
+            message.score_activation = pb.Activation.Value(f"ACTIVATION_{classes.score_activation.upper()}")
+            if classes.pad_token is not None:
+                message.pad_token = classes.pad_token
+    return list(messages.values())
 
 
 def write_cache_groups(groups: Sequence[CacheGroup]) -> list[pb.CacheGroup]:
@@ -96,6 +116,8 @@ def read_step(message: pb.Step) -> Step:
             new.adapter_start,
             TASK_NAMES[new.task],
             new.state_slot,
+            new.second_segment,
+            new.instruction_length,
         )
         for new in message.added_requests
     ]
@@ -108,6 +130,7 @@ def read_step(message: pb.Step) -> Step:
         message.offloaded_adapters,
         [(copy.source, copy.target) for copy in message.restored_states],
         [(copy.source, copy.target) for copy in message.saved_states],
+        [(proposal.row, proposal.adapter) for proposal in message.proposals],
     )
 
 
@@ -126,6 +149,7 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
             pb.RowFailure(row=row, message=each.failure) for row, each in enumerate(results) if each.failure
         ],
         outputs=[pb.PoolingOutput(values=each.values) for each in results if each.values is not None],
+        drafts=[pb.DraftTokens(tokens=each.drafts) for each in results if each.drafts is not None],
     )
 
 

@@ -33,6 +33,7 @@ from graft_server.service.messages import (
     read_step,
     write_adapter,
     write_cache_groups,
+    write_heads,
     write_reply,
 )
 from graft_server.service.mirror import Mirror
@@ -80,6 +81,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             device_name=device_name(device),
             free_memory_bytes=free_memory(device),
             task=TASKS[spec.task],
+            is_encoder=spec.is_encoder,
             model_type=config.model_type,
             model_impl=config.model_impl,
             dtype=dtype_name(default_dtype(config.dtype, config.model_type, read_traits(device))),
@@ -183,7 +185,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             plan_digest=shard.plan_digest,
             plan=pb.Plan(**asdict(shard.plan)),
             device_type=self._device.type,
-            tasks=[TASKS[shard.spec.task]],
+            heads=write_heads(shard.heads),
             block_size=BLOCK_SIZE,
             vocab_size=shard.spec.vocab_size,
             rope_fixed_until=shard.rope_fixed_until,
@@ -193,7 +195,6 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             kv_bytes=shard.kv_bytes,
             threads=shard.threads,
             notices=shard.notices,
-            labels=shard.spec.labels,
             epoch=self._epoch,
             cache_groups=write_cache_groups(shard.cache_groups),
             copies_states=shard.copies_states,

@@ -19,7 +19,7 @@ class CacheGroup:
 
 def cache_groups(spec: ModelSpec) -> list[CacheGroup]:
     """Groups of about one size, since a block is as large as the largest group needs."""
-    if spec.task != "generate":
+    if spec.is_encoder:
         return []
     by_window: dict[int | None, list[int]] = defaultdict(list)
     for layer in spec.kv_shapes:

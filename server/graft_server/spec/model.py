@@ -2,14 +2,31 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from graft_server.kernels.interface import Activation, ClampedSwiglu
+from graft_server.spec.classifiers import (
+    DECODER_SEQUENCE_CLASSIFIER,
+    DECODER_TOKEN_CLASSIFIER,
+    ClassifierConfig,
+    ClassifierSpec,
+)
 from graft_server.spec.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec, ScanSpec, ShortConvSpec
 from graft_server.spec.names import ExpertNames, ModuleNames
 
-TaskName: TypeAlias = Literal["generate", "embed", "token_classify"]
+TaskName: TypeAlias = Literal["generate", "embed", "classify", "token_embed", "token_classify"]
+
+
+def architecture_task(name: str) -> TaskName | None:
+    """What one of transformers' classes is for. A body without a head embeds."""
+    endings: dict[TaskName, tuple[str, ...]] = {
+        "generate": ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"),
+        "classify": ("ForSequenceClassification",),
+        "token_classify": ("ForTokenClassification",),
+        "embed": ("ForMaskedLM", "ForPreTraining", *["Model"] * ("For" not in name)),
+    }
+    return next((task for task in endings if name.endswith(endings[task])), None)
 
 
 @dataclass(frozen=True)
@@ -25,8 +42,18 @@ class ModelSpec:
     max_positions: int
     activation: Activation
     norm_epsilon: float
-    # What the checkpoint was made for.
+    # What the checkpoint was made for. Only one that generates has an LM head.
     task: TaskName = "generate"
+    # An encoder's tokens see each other both ways, so it keeps no cache.
+    is_encoder: bool = False
+    # The heads that the checkpoint or an adapter may have.
+    sequence_classifier: ClassifierSpec | None = DECODER_SEQUENCE_CLASSIFIER
+    token_classifier: ClassifierSpec | None = DECODER_TOKEN_CLASSIFIER
+    classifier_config: ClassifierConfig = field(default_factory=ClassifierConfig)
+    # Whether norms come after the mixer and the MLP, as in BERT.
+    post_norm: bool = False
+    # Layers whose mixer takes its input without a norm.
+    unnormed_layers: tuple[int, ...] = ()
     # For each layer, where None is no mixer; empty if all have attention with the heads above.
     mixers: tuple[MixerSpec | None, ...] = ()
     layer_norm: bool = False
@@ -93,7 +120,11 @@ class ModelSpec:
     # The row of the position embedding that the first token takes.
     first_position: int = 0
     type_vocab_size: int = 0
-    labels: tuple[str, ...] = ()
+
+    def classifier(self, task: TaskName | None) -> ClassifierSpec | None:
+        if task == "classify":
+            return self.sequence_classifier
+        return self.token_classifier if task == "token_classify" else None
 
     def mixer(self, layer: int) -> MixerSpec | None:
         if self.mixers:

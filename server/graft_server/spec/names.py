@@ -51,8 +51,9 @@ class ModuleNames:
     embedding: str = "embed_tokens"
     position_embedding: str | None = None
     token_type_embedding: str | None = None
-    # After a decoder's last layer, or before an encoder's first.
-    outer_norm: str = "norm"
+    # Before the first layer, and after the last unless norms come after each part.
+    embedding_norm: str | None = None
+    final_norm: str = "norm"
     # Matches tensors that have no effect on the result.
     unused: str = r"rotary_emb\.inv_freq$"
     # What PEFT adapts when an adapter names no targets.

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from graft_common.errors import RefusalError
-from graft_server.pooling.config import InputConfig
 from graft_server.text.files import read_templates
 from graft_server.text.generation_config import read_stop_ids
+from graft_server.text.options import ExportOptions
 from graft_server.text.tokenizer_cache import ExportedTokenizer, TokenizerCache
 
 
@@ -17,33 +17,31 @@ class AdapterTokenizer:
     tokenizer: ExportedTokenizer | None
     # As in text.json.
     settings: dict[str, Any]
-    # How many tokens the prefix of a text to embed takes.
-    prompt_tokens: int
     # Which of "tokenizer", "chat template" and "stop tokens" differ from the base's.
     differences: list[str]
 
 
 def read_adapter_tokenizer(
-    folder: Path, vocab_size: int, tokenizers: TokenizerCache, embedding: InputConfig | None
+    folder: Path, vocab_size: int, tokenizers: TokenizerCache, options: ExportOptions
 ) -> AdapterTokenizer:
-    base, own = tokenizers.base, tokenizers.get(folder, embedding)
+    base, own = tokenizers.base, tokenizers.get(folder, options)
+    # Without sentence-transformers' files of its own, a limit in its tokenizer only served its training.
+    keeps_input = options.pooling_input is tokenizers.options.pooling_input
     settings = {
-        "eos_token_ids": _stop_ids(folder, own, base, vocab_size) if tokenizers.options.generates else [],
+        "eos_token_ids": _stop_ids(folder, own, base, vocab_size) if options.generates else [],
         "special_tokens": own.settings["special_tokens"],
         "chat_templates": read_templates(folder) or base.settings["chat_templates"],
-        # Without sentence-transformers' files, a limit in its tokenizer only served its training.
-        "embedding_input": (own if embedding else base).settings["embedding_input"],
+        "framing": own.settings["framing"],
+        "pooling_input": (base if keeps_input else own).settings["pooling_input"],
     }
+    stops_otherwise = set(settings["eos_token_ids"]) != set(base.settings["eos_token_ids"])
     differs = {
         "tokenizer": own.digest != base.digest,
         "chat template": settings["chat_templates"] != base.settings["chat_templates"],
-        "stop tokens": set(settings["eos_token_ids"]) != set(base.settings["eos_token_ids"]),
+        "stop tokens": options.generates and stops_otherwise,
     }
     return AdapterTokenizer(
-        own if differs["tokenizer"] else None,
-        settings,
-        own.settings["prompt_tokens"],
-        [part for part in differs if differs[part]],
+        own if differs["tokenizer"] else None, settings, [part for part in differs if differs[part]]
     )
 
 

@@ -11,11 +11,16 @@ from transformers import AutoTokenizer
 
 from graft_common.errors import RefusalError, first_line
 from graft_common.files import read_object
-from graft_server.pooling.config import InputConfig
+from graft_server.pooling.input_config import InputConfig
 from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
 from graft_server.text.generation_config import read_stop_ids, token_ids
 from graft_server.text.options import ExportOptions
-from graft_server.text.special_tokens import SpecialTokens, read_special_tokens, set_special_tokens
+from graft_server.text.special_tokens import (
+    SpecialTokens,
+    read_pair_tokens,
+    read_special_tokens,
+    set_special_tokens,
+)
 from graft_server.text.tiktoken_conversion import from_tiktoken
 
 # Each makes transformers read a special token's name in a prompt as plain text.
@@ -51,9 +56,11 @@ def export_tokenizer(
     added_tokens = tokenizer.get_added_vocab()
     eos_id = backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
     stop_ids = _stop_ids(folder, added_tokens, eos_id, options) if options.generates else []
+    # Before a prompt's own rules apply.
+    framing = _framing(tokenizer, options)
     if options.generates:
         _set_prompt_special_tokens(tokenizer, stop_ids, read_object(folder / CONFIG) | override, options)
-    if options.embedding and options.embedding.do_lower_case:
+    if options.pooling_input and options.pooling_input.do_lower_case:
         backend.normalizer = normalizers.Sequence(
             [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
         )
@@ -64,11 +71,11 @@ def export_tokenizer(
         "eos_token_ids": stop_ids,
         "special_tokens": special,
         "chat_templates": templates,
-        "embedding_input": options.embedding and _embedding_input(tokenizer, options.embedding, options),
+        "framing": framing,
+        "pooling_input": options.pooling_input and _pooling_input(framing, options.pooling_input, options),
         # The rest is for the shards.
         "added_tokens": added_tokens,
         "adds_bos": tokenizer.bos_token_id in read_special_tokens(backend).before,
-        "prompt_tokens": _prompt_tokens(tokenizer, options.embedding.prompt) if options.embedding else 0,
     }
     (output / "text.json").write_text(json.dumps(text), encoding="utf-8")
 
@@ -138,15 +145,24 @@ def _set_prompt_special_tokens(
         set_special_tokens(tokenizer.backend_tokenizer, SpecialTokens(before, after))
 
 
-def _embedding_input(tokenizer: Any, stated: InputConfig, options: ExportOptions) -> dict[str, Any]:
+def _framing(tokenizer: Any, options: ExportOptions) -> dict[str, Any]:
+    pair, second_segment = read_pair_tokens(tokenizer.backend_tokenizer)
     return {
-        "max_tokens": int(min(stated.max_seq_length or tokenizer.model_max_length, options.max_positions)),
-        "truncate_left": tokenizer.truncation_side == "left",
-        "prefix": stated.prompt,
+        "single": read_special_tokens(tokenizer.backend_tokenizer),
+        "pair": pair,
+        "second_segment": second_segment if "token_type_ids" in tokenizer.model_input_names else None,
+        "truncation": {
+            "max_tokens": int(min(tokenizer.model_max_length, options.max_positions)),
+            "left": tokenizer.truncation_side == "left",
+        },
     }
 
 
-def _prompt_tokens(tokenizer: Any, prompt: str) -> int:
-    """As sentence-transformers counts them: with the token before the text, and without the one after."""
-    ids = tokenizer.backend_tokenizer.encode(prompt).ids if prompt else []
-    return len(ids) - (bool(ids) and ids[-1] in tokenizer.all_special_ids)
+def _pooling_input(framing: dict[str, Any], stated: InputConfig, options: ExportOptions) -> dict[str, Any]:
+    limit = {"max_tokens": min(stated.max_seq_length, options.max_positions)} if stated.max_seq_length else {}
+    return {
+        "truncation": framing["truncation"] | limit,
+        "prompts": stated.prompts,
+        "default_prompt": stated.default_prompt,
+        "messages": stated.messages,
+    }

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from graft_server.pooling.config import InputConfig
+from graft_server.pooling.input_config import InputConfig
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class ExportOptions:
     generates: bool
     vocab_size: int
     max_positions: int
-    embedding: InputConfig | None = None
+    pooling_input: InputConfig | None = None
     # For an adapter's tokenizer: whether the base model's starts a prompt with BOS.
     base_adds_bos: bool = False
 
@@ -22,4 +22,5 @@ class ExportOptions:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         fields = json.loads(text)
-        return cls(**fields | {"embedding": fields["embedding"] and InputConfig(**fields["embedding"])})
+        stated = fields["pooling_input"]
+        return cls(**fields | {"pooling_input": stated and InputConfig(**stated)})

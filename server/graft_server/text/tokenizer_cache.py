@@ -18,13 +18,12 @@ from typing import Any
 
 from graft_common.errors import RefusalError
 from graft_common.files import read_json, read_object
-from graft_server.pooling.config import InputConfig
 from graft_server.text.files import COMPANIONS, CONFIG, VOCABULARIES, clean_bytes, is_spare
 from graft_server.text.options import ExportOptions
 
 # Settings that do not change how one text is split.
 IRRELEVANT = ("chat_template", "auto_map", "max_length", "padding_side")
-# These matter only where texts are cut to be embedded.
+# These matter only where texts are cut to be pooled.
 TRUNCATION = ("model_max_length", "truncation_side")
 BUILD_SECONDS = 120
 KEPT_UNUSED = 16
@@ -51,13 +50,11 @@ class TokenizerCache:
         self._recent: deque[ExportedTokenizer] = deque(maxlen=KEPT_UNUSED)
         self._building = threading.Lock()
 
-    def get(self, folder: Path, embedding: InputConfig | None) -> ExportedTokenizer:
-        """`embedding` is the adapter's own, if it has one."""
-        if not embedding and not any(
-            (folder / name).exists() for name in (*VOCABULARIES, *COMPANIONS, CONFIG)
-        ):
+    def get(self, folder: Path, options: ExportOptions) -> ExportedTokenizer:
+        """`options` are this cache's, with what the adapter changes."""
+        has_files = any((folder / name).exists() for name in (*VOCABULARIES, *COMPANIONS, CONFIG))
+        if not has_files and options.pooling_input == self.options.pooling_input:
             return self.base
-        options = replace(self.options, embedding=embedding or self.options.embedding)
         files = self._files(folder, options)
         key = _key(files, options)
         if key == self._base_key:
@@ -84,7 +81,7 @@ class TokenizerCache:
         has_vocabulary = any((folder / name).exists() for name in VOCABULARIES)
         sources = [folder] if has_vocabulary and (folder / CONFIG).exists() else [self._model_folder, folder]
         config = {key: value for source in sources for key, value in read_object(source / CONFIG).items()}
-        irrelevant = IRRELEVANT if options.embedding else IRRELEVANT + TRUNCATION
+        irrelevant = IRRELEVANT + TRUNCATION * (options.generates and not options.pooling_input)
         # Paths in a config could name any file on this machine.
         kept = {
             key: config[key]

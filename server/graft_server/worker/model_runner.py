@@ -1,7 +1,6 @@
 """Runs steps. All that it holds, the router can rebuild from tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from graft_server.sampling.position import SamplingPosition, TokenOutput
 from graft_server.sampling.sampler import Sampler
 from graft_server.worker.async_output import AsyncStepOutput
 from graft_server.worker.decode_batch import DecodeBatch
+from graft_server.worker.proposals import propose_drafts
 from graft_server.worker.request_state import RequestState
 from graft_server.worker.step import NO_ADAPTER, RowResult, Step, StepRow
 from graft_server.worker.tasks import LogitsRequest, Task, TaskDefaults, new_task
@@ -65,6 +65,8 @@ class ModelRunner:
         for source, target in step.restored_states:
             self._model.copy_state(source, target)
         started = self._execute(step.rows) if step.rows else AsyncStepOutput([])
+        if step.proposals and self._model.is_last_stage:
+            propose_drafts(step, started.results(), self._tasks, self._installed, self._model, self._kernels)
         for source, target in step.saved_states:
             self._model.copy_state(source, target)
         return started
@@ -82,8 +84,7 @@ class ModelRunner:
         for handle in (*step.evicted_adapters, *step.offloaded_adapters):
             self._installed.pop(handle, None)
         for handle in step.installed_adapters:
-            on_host = self._on_host[handle]
-            self._installed[handle] = replace(on_host, packed=self._kernels.upload_adapter(on_host.packed))
+            self._installed[handle] = self._on_host[handle].uploaded(self._kernels)
         for new in step.added_requests:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
             self._tasks[new.id] = new_task(new, adapter, self._model, self._defaults)

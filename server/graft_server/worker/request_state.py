@@ -18,6 +18,8 @@ class RequestState:
     # One for each cache group.
     block_tables: list[list[int]]
     state_slot: int
+    # The first position whose token type is 1, or zero.
+    second_segment: int = 0
     # Negative while it is still on the device: see `ForwardBatch.token_ids`.
     last_sampled: int = 0
 
@@ -28,6 +30,11 @@ class RequestState:
         self.tokens[start:] = tokens
         if row.new_blocks:
             self.add_blocks(row.new_blocks)
+        if self.second_segment:
+            first = len(batch.token_ids)
+            batch.second_segment_tokens += range(
+                first + max(0, self.second_segment - start), first + len(tokens)
+            )
         if (plain := self.adapter_start - start) > 0:
             batch.add_row(tokens[:plain], start, tables, None, self.prompt_length, self.state_slot)
             tokens, start = tokens[plain:], start + plain

@@ -11,7 +11,6 @@ from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.loader import load_adapter
 from graft_server.adapters.merging import Merge
-from graft_server.adapters.settings import with_adapter_settings
 from graft_server.distributed.parallel_state import ParallelState, Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import choose_kernels
@@ -21,7 +20,7 @@ from graft_server.models.config import read_config
 from graft_server.models.factory import new_model, open_checkpoint
 from graft_server.models.transformers_impl.model import TransformersModel
 from graft_server.platforms.device import thread_count, use_device, use_expandable_segments
-from graft_server.pooling.pooler import Pooler, load_pooler
+from graft_server.pooling.heads import load_heads
 from graft_server.sampling.params import Watermark
 from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.weight_cache import WeightCacheSettings
@@ -84,6 +83,7 @@ class Shard:
         self.model = model = new_model(config, parallel, choice.dtype)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         model.load(binder, plan.max_total_tokens, plan.kv_blocks)
+        self.heads = load_heads(self.spec, config.pooling, folder, checkpoint)
         checkpoint.require_all_read(harmless="|".join([self.spec.names.unused, *model.other_stage_tensors()]))
         self.cache_groups = model.cache_groups
         if isinstance(model, TransformersModel):
@@ -91,7 +91,7 @@ class Shard:
         self._plan_caches(plan.kv_blocks)
         self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
-        defaults = TaskDefaults(self._pooler(folder), config.suppressed_tokens)
+        defaults = TaskDefaults(self.heads, config.suppressed_tokens)
         self.runner = ModelRunner(model, choice.kernels, watermark, defaults, self.is_async)
         parallel.connect(rendezvous or Rendezvous(), device)
         # What loading left in the allocator would count toward the measured peak.
@@ -105,12 +105,6 @@ class Shard:
             # A slot takes no memory beyond its request's tokens then, and each request has a block.
             slots = slots if slots and self.spec.state_sizes else max(1, kv_blocks)
         self.plan = replace(self.plan, kv_blocks=kv_blocks, state_slots=slots)
-
-    def _pooler(self, folder: Path) -> Pooler | None:
-        if not self._config.embedding:
-            return Pooler() if self.spec.task == "embed" else None
-        prompt_tokens = self._tokenizers.base.settings["prompt_tokens"] if self._tokenizers else 0
-        return load_pooler(self._config.embedding, folder, self.spec.hidden_size, prompt_tokens)
 
     @property
     def plan_digest(self) -> str:
@@ -149,12 +143,10 @@ class Shard:
         self.capture_graphs()
         longest = min(BLOCK_SIZE, self.plan.max_step_tokens, self.plan.max_total_tokens, self.spec.vocab_size)
         blocks = range(len(self.cache_groups))
-        results = []
+        results, task = [], self.heads.tasks[0]
         for length in (longest, 1):
-            row = StepRow(0, 0, list(range(length)), blocks, samples=self.spec.task == "generate")
-            results += self.runner.run(
-                Step([row], [NewRequest(0, prompt_length=length, task=self.spec.task)])
-            )
+            row = StepRow(0, 0, list(range(length)), blocks, samples=task == "generate")
+            results += self.runner.run(Step([row], [NewRequest(0, prompt_length=length, task=task)]))
         self.runner.reset()
         if any(result.failure for result in results):
             raise RefusalError(
@@ -163,8 +155,6 @@ class Shard:
             )
 
     def prepare_adapter(self, handle: int, files: Path | Merge) -> LoadedAdapter:
-        adapter = load_adapter(files, self.base, self.kernels)
-        folder = files.folders[0] if isinstance(files, Merge) else files
-        adapter = with_adapter_settings(adapter, folder, self.spec, self._tokenizers)
+        adapter = load_adapter(files, self.base, self.kernels, self._tokenizers)
         self.runner.add_adapter(handle, adapter)
         return adapter

@@ -25,6 +25,8 @@ class NewRequest:
     adapter_start: int = 0
     task: TaskName = "generate"
     state_slot: int = 0
+    second_segment: int = 0
+    instruction_length: int = 0
 
 
 @dataclass(slots=True)
@@ -52,6 +54,8 @@ class Step:
     # Each is from one state slot to another.
     restored_states: Sequence[tuple[int, int]] = ()
     saved_states: Sequence[tuple[int, int]] = ()
+    # Each is a row's index, and the adapter whose Medusa heads propose its next draft tokens.
+    proposals: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)
@@ -61,3 +65,5 @@ class RowResult:
     # Of a task other than generation, in the row that ends its prompt.
     values: list[float] | None = None
     failure: str | None = None
+    # For a row among the step's proposals.
+    drafts: list[int] | None = None

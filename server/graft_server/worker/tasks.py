@@ -1,16 +1,16 @@
 """What a request wants of the model, and how that adds up over its chunks. All kinds share a step."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.models.interface import Model
 from graft_server.pooling.accumulator import PoolingAccumulator
-from graft_server.pooling.pooler import Pooler
+from graft_server.pooling.pooler import Heads, Pooler
 from graft_server.sampling.params import SamplingParams
 from graft_server.sampling.position import SamplingPosition
 from graft_server.worker.request_state import RequestState
@@ -74,78 +74,78 @@ class Generate(Task):
 class PoolingTask(Task):
     """Has one result, in the row that ends the prompt."""
 
-    @abstractmethod
+    def __init__(self, request: RequestState, model: Model, pooler: Pooler) -> None:
+        super().__init__(request)
+        self._model, self._pooler = model, pooler
+
     def add(self, start: int, end: int) -> None:
         """Takes in these tokens of the batch."""
 
     @abstractmethod
-    def total(self) -> Tensor: ...
+    def output(self, end: int) -> Tensor:
+        """The prompt's last token lies just before `end` in the batch."""
 
     def collect(
         self, row: StepRow, end: int, result: RowResult, logits_requests: list[LogitsRequest]
     ) -> None:
         self.add(end - len(row.tokens), end)
         if len(self.request.tokens) == self.request.prompt_length:
-            total = self.total()
-            result.values = total.flatten().tolist()
-            result.failure = None if total.isfinite().all() else NOT_FINITE
+            result.values = values = self.output(end).tolist()
+            result.failure = None if math.isfinite(sum(values)) else NOT_FINITE
 
 
-class Embed(PoolingTask):
-    """Reduces the chunks' hidden states to one vector."""
-
-    def __init__(self, request: RequestState, model: Model, pooler: Pooler) -> None:
-        super().__init__(request)
-        self._model = model
+class PoolAllTokens(PoolingTask):
+    def __init__(self, request: RequestState, model: Model, pooler: Pooler, instruction_length: int) -> None:
+        super().__init__(request, model, pooler)
         # A prompt that cannot come in chunks needs no tiles.
         tile_tokens = POOLING_TILE if model.cache_groups else request.prompt_length
-        self._accumulator = PoolingAccumulator(pooler, request.prompt_length, tile_tokens)
+        self._accumulator = PoolingAccumulator(pooler, request.prompt_length, tile_tokens, instruction_length)
 
     def add(self, start: int, end: int) -> None:
         self._accumulator.add(self._model.hidden_states(start, end))
 
-    def total(self) -> Tensor:
-        return self._accumulator.embedding()
+    def output(self, end: int) -> Tensor:
+        return self._accumulator.output()
 
 
-class ClassifyTokens(PoolingTask):
-    """Joins the chunks' probabilities."""
+class PoolLastToken(PoolingTask):
+    """Nothing adds up, so earlier tokens may come from the prefix cache."""
 
-    def __init__(self, request: RequestState, class_logits: Tensor) -> None:
-        super().__init__(request)
-        self._class_logits = class_logits
-        self._chunks: list[Tensor] = []
-
-    def add(self, start: int, end: int) -> None:
-        self._chunks.append(self._class_logits[start:end].softmax(dim=-1))
-
-    def total(self) -> Tensor:
-        return torch.cat(self._chunks)
+    def output(self, end: int) -> Tensor:
+        if self._pooler.reads_logits:
+            assert self._model.logits_head
+            (last,) = self._model.logits_head.compute_logits([end - 1], [self.request.adapter])
+        else:
+            last = self._model.hidden_states(end - 1, end)
+        # A copy is aligned alike in any batch, on which a matmul's bits may depend.
+        return self._pooler.project(last[0].clone())
 
 
 @dataclass(frozen=True)
 class TaskDefaults:
     """The base model's settings. An adapter may have its own."""
 
-    pooler: Pooler | None = None
+    heads: Heads = field(default_factory=Heads)
     suppressed_tokens: Sequence[int] = ()
 
 
 def new_task(new: NewRequest, adapter: LoadedAdapter | None, model: Model, defaults: TaskDefaults) -> Task:
     tables: list[list[int]] = [[] for _ in model.cache_groups]
     tokens = list(new.cached_tokens)
-    request = RequestState(adapter, new.adapter_start, new.prompt_length, tokens, tables, new.state_slot)
-    # An earlier stage of a pipeline has no heads, and never collects.
-    if new.task == "generate" and (model.logits_head or not model.is_last_stage):
+    request = RequestState(
+        adapter, new.adapter_start, new.prompt_length, tokens, tables, new.state_slot, new.second_segment
+    )
+    heads = (adapter and adapter.heads) or defaults.heads
+    if new.task == "generate" and heads.generates:
         own = adapter.suppressed_tokens if adapter else None
         return Generate(
             request, _suppressing(new.sampling, defaults.suppressed_tokens if own is None else own)
         )
-    if new.task == "embed" and (pooler := (adapter and adapter.pooler) or defaults.pooler):
-        return Embed(request, model, pooler)
-    if new.task == "token_classify" and model.class_logits is not None:
-        return ClassifyTokens(request, model.class_logits)
-    raise ValueError(f"this model does not serve the task {new.task}")
+    if not (pooler := heads.poolers.get(new.task)):
+        raise ValueError(f"this model does not serve the task {new.task}")
+    if pooler.reads_last_token_only:
+        return PoolLastToken(request, model, pooler)
+    return PoolAllTokens(request, model, pooler, new.instruction_length)
 
 
 def _suppressing(params: SamplingParams, tokens: Sequence[int]) -> SamplingParams:

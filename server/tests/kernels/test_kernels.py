@@ -110,8 +110,9 @@ def test_experts(name, hidden, inner, count, top_k, lengths, lopsided):
     st.lists(
         st.tuples(st.sampled_from([0, 15, 16, 255, 256, 530]), st.integers(1, 40)), min_size=1, max_size=3
     ),
+    st.booleans(),
 )
-def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
+def test_attention(name, dtype, size, bounds, window, starts_and_lengths, causal):
     def compute(kernels):
         kv_heads = len(bounds) - 1
         cache, tables = kernels.new_cache(120, kv_heads, size), torch.randperm(120).view(3, 40).tolist()
@@ -129,7 +130,7 @@ def test_attention(name, dtype, size, bounds, window, starts_and_lengths):
             qkv.copy_(8 * exact(*qkv.shape))
             batch = prepare(kernels, [Row([0] * length, start, table, None) for start, length, table in step])
             write(batch)
-        kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, window), out)(batch)
+        kernels.attention(qkv, cache, AttentionConfig(bounds, size**-0.5, window, causal), out)(batch)
         return out
 
     assert_same(name, dtype, compute, tolerance_of(name, dtype, 1.5e-2))

@@ -130,9 +130,9 @@ def test_a_saved_head_wins_over_a_tied_config(tiny, tmp_path):
     [
         ({"model_type": "unheard_of"}, {}, "'unheard_of' is not served: transformers .* does not know"),
         (
-            {"architectures": ["LlamaForSequenceClassification"]},
+            {"architectures": ["LlamaForQuestionAnswering"]},
             {},
-            "LlamaForSequenceClassification is not served",
+            "LlamaForQuestionAnswering is not served",
         ),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "quantized by aqlm is not served"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, {}, "'spiral'"),

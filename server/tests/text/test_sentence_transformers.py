@@ -7,7 +7,8 @@ import string
 import pytest
 import torch
 from peft import LoraConfig
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import (
     Dense,
     Dropout,
@@ -16,11 +17,12 @@ from sentence_transformers.sentence_transformer.modules import (
     Pooling,
     Transformer,
 )
-from transformers import BertTokenizer
+from transformers import AutoModel, BertTokenizer
 
 from graft_common.errors import RefusalError
 from graft_server.pooling.config import POOLING_SWITCHES
 from harness.checkpoints import write_adapter, write_model
+from harness.driver import Driver, Embedding
 from harness.text_shard import TextShard
 
 WIDTH = 72
@@ -138,6 +140,8 @@ def test_a_plain_adapter_keeps_the_bases_settings_whatever_its_tokenizer_was_tra
     [
         (MODEL, {"model_type": "SparseEncoder"}, "model_type SparseEncoder"),
         (MODEL, {"default_prompt_name": "absent"}, "default_prompt_name 'absent'"),
+        (MODEL, {"model_type": "CrossEncoder"}, "only scores is served"),
+        (MODEL, {"prompts": ["query"]}, "an object of texts"),
         (MODEL, {"truncate_dim": 0}, "truncate_dim is 0"),
         (TRANSFORMER, {"transformer_task": "fill-mask"}, "transformer_task"),
         (TRANSFORMER, {"modality_config": {"message": {"method": "forward"}}}, "modality_config.message"),
@@ -175,7 +179,40 @@ def test_a_module_that_is_not_served_is_refused_by_name(saved, tmp_path, positio
         TextShard(tmp_path)
 
 
-def test_an_adapter_with_modules_is_refused_by_a_model_that_does_not_embed(tiny, saved, tmp_path):
-    shutil.copy(saved / "modules.json", write_adapter(tmp_path, tiny("llama")))
-    with pytest.raises(RefusalError, match="this model does not embed"):
-        TextShard(tiny("llama")).install(tmp_path)
+def test_a_decoder_embeds_as_qwen3_embedding_does(tmp_path):
+    """Its config names an LM head, its tensors have no root, and its files are from before templates."""
+    body = write_model(tmp_path / "body", "qwen3", kind=AutoModel)
+    (body / "chat_template.jinja").unlink()
+    folder = save(tmp_path / "saved", body, Pooling(WIDTH, "lasttoken"), Normalize())
+    restate(folder / "config.json", {"architectures": ["Qwen3ForCausalLM"]})
+    (folder / TRANSFORMER).unlink()
+    model, driver = reference(folder), Driver(folder)
+    requests = driver.generate([Embedding(model.tokenizer.encode(text)) for text in TEXTS], chunk=50)
+    assert_same(torch.tensor([each.vectors[0] for each in requests]), model)
+    assert driver.shard.heads.tasks == ["embed", "token_embed"]
+
+
+def cross_encoder(kind, bert, llama):
+    if kind == "classifier":
+        return CrossEncoder(str(bert), activation_fn=torch.nn.Tanh())
+    if kind == "pooled":
+        last = Dense(9, 1, activation_function=None, module_output_name="scores")
+        modules = [Transformer(str(bert)), Pooling(WIDTH, "cls"), Dense(WIDTH, 9), LayerNorm(9), last]
+    else:
+        modules = [Transformer(str(llama), transformer_task="text-generation"), LogitScore(70, 80)]
+    return CrossEncoder(modules=modules, activation_fn=torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("kind", ["classifier", "pooled", "next token"])
+def test_every_kind_of_cross_encoder_gives_its_logit(bert, tiny, tmp_path, kind):
+    model, pair = cross_encoder(kind, bert, tiny("granite")), ("What is it", "A long Text")
+    model.save(str(tmp_path), create_model_card=False)
+    inputs, driver = model.preprocess([pair]), Driver(tmp_path)
+    tokens, types = inputs["input_ids"][0].tolist(), inputs.get("token_type_ids")
+    if kind == "next token":
+        (logit,) = driver.generate([Embedding(tokens, task="classify")], chunk=8)[0].vectors[0]
+    else:
+        logit = driver.encode([(tokens, 0)], "classify", second_segment=types[0].tolist().index(1))[0].item()
+    assert logit == pytest.approx(model.predict(pair, activation_fn=torch.nn.Identity()), abs=1e-4)
+    assert driver.shard.heads.poolers["classify"].classes.score_activation == "tanh"
+    assert driver.shard.heads.generates == (kind == "next token")

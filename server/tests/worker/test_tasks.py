@@ -5,7 +5,7 @@ import torch
 
 from graft_server.pooling.accumulator import PoolingAccumulator
 from graft_server.pooling.config import POOLING_SWITCHES
-from graft_server.pooling.pooler import Pooler
+from graft_server.pooling.pooler import Heads, Pooler
 from graft_server.sampling.params import Watermark
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.step import NewRequest, Step, StepRow
@@ -18,7 +18,8 @@ from harness.expected import reference_model
 def decoder_that_embeds(model, kernels="auto"):
     driver = Driver(model, kernels)
     shard = driver.shard
-    shard.runner = ModelRunner(shard.model, shard.kernels, Watermark(), TaskDefaults(Pooler(("mean",))))
+    heads = Heads(True, {"embed": Pooler(("mean",), shard.spec.hidden_size)})
+    shard.runner = ModelRunner(shard.model, shard.kernels, Watermark(), TaskDefaults(heads))
     return driver
 
 
@@ -59,14 +60,17 @@ def test_each_task_gives_the_same_bits_in_any_chunks_and_beside_the_other(tiny, 
 
 @pytest.mark.parametrize("skipped", [0, 11, 99])
 def test_every_pooling_mode_adds_up_over_chunks(skipped):
-    pooler = Pooler(tuple(POOLING_SWITCHES), skipped)
+    pooler = Pooler(tuple(POOLING_SWITCHES), 36, include_instruction=False)
     states = torch.randn(45, 6, generator=torch.Generator().manual_seed(0))
 
     def pooled(chunk, tile_tokens):
-        accumulator, buffer = PoolingAccumulator(pooler, len(states), tile_tokens), torch.empty_like(states)
+        accumulator, buffer = (
+            PoolingAccumulator(pooler, len(states), tile_tokens, skipped),
+            torch.empty_like(states),
+        )
         for each in states.split(chunk):
             accumulator.add(buffer[: len(each)].copy_(each))
-        return accumulator.embedding()
+        return accumulator.output()
 
     torch.testing.assert_close(pooled(45, 8), pooled(45, 45))
     assert all(torch.equal(pooled(chunk, 8), pooled(45, 8)) for chunk in (1, 5, 8, 20))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from graft_common.errors import LaunchError
 from graft_common.files import read_json
-from graft_common.weight_files import INDEXES, weight_files
+from graft_common.weight_files import INDEXES, SAFETENSORS, dense_folder, weight_files
 from graft_store.cache import adapter_files
 from graft_store.models.gguf.file_names import models_among
 
@@ -47,12 +47,13 @@ class RemoteModel(ABC):
     def _fetch_weight_file(self, file: str) -> None:
         self._fetch(file)
 
-    def fetch_small_files(self, with_code: bool) -> None:
+    def fetch_small_files(self, with_code: bool, embedding_dim: int | None = None) -> None:
         for file in self._files:
             is_code = with_code and file.endswith(CODE_SUFFIXES) and "/" not in file
             if file in SETTINGS_FILES or adapter_files.is_tokenizer_file(file) or is_code:
                 self._fetch(file)
-        for file in self._module_files():
+        chosen = [f"{dense_folder(embedding_dim)}/{SAFETENSORS}"] if embedding_dim else self._module_files()
+        for file in filter(self._files.__contains__, chosen):
             self._fetch(file)
 
     def fetch_weights(self) -> None:

@@ -20,6 +20,8 @@ class ModelName:
     # Which GGUF file of a repository on the Hub: what follows the colon in org/repo:Q4_K_M.
     quant: str | None = None
     is_gguf: bool = False
+    # Which of an embedder's output layers is wanted, in place of those that its modules.json lists.
+    embedding_dim: int | None = None
 
     @classmethod
     def parse(cls, model_id: str, revision: str | None, source: str) -> Self:

@@ -44,7 +44,7 @@ def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: b
         return PresentModel(name.id, Path(name.id).expanduser().absolute())
     if name.source == "s3":
         in_s3 = S3Model(name.id, hub_cache)
-        in_s3.fetch_small_files(with_code)
+        in_s3.fetch_small_files(with_code, name.embedding_dim)
         return in_s3
     snapshot = cached_snapshot(name.id, CONFIG, name.revision, hub_cache)
     timeout = CACHED_TIMEOUT_SECONDS if snapshot else huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
@@ -53,7 +53,7 @@ def open_model(name: ModelName, hub_cache: Path, token: str | None, with_code: b
         with passing_faults(name):
             info = huggingface_hub.model_info(name.id, revision=name.revision, token=token, timeout=timeout)
             on_hub = HubModel(name, info, hub_cache, token)
-            on_hub.fetch_small_files(with_code)
+            on_hub.fetch_small_files(with_code, name.embedding_dim)
         return on_hub
 
     try:

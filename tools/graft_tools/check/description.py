@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from graft_server.adapters.changes import AdapterChanges, BaseModel, MatrixChange
+from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.peft.config import LoraConfig
 
 
@@ -31,6 +32,21 @@ def describe_changes(config: LoraConfig, changes: AdapterChanges, base: BaseMode
         phrases.append(f"a vocabulary of {changes.vocab_size:,} tokens, from {base.spec.vocab_size:,}")
     if changes.invocation_tokens:
         phrases.append("applies only from its invocation tokens on")
+    return phrases
+
+
+def describe_heads(adapter: LoadedAdapter) -> list[str]:
+    phrases = []
+    for task, pooler in adapter.heads.poolers.items() if adapter.heads else ():
+        if task == "embed":
+            phrases.append(f"embeds in {pooler.width:,} dimensions")
+        elif pooler.classes:
+            labels = "one score" if pooler.width == 1 else f"{pooler.width:,} labels"
+            phrases.append(f"classifies {'texts' if pooler.modes else 'tokens'} with {labels}")
+    if medusa := adapter.medusa:
+        phrases.append(
+            f"Medusa version {1 if medusa.outputs else 2}, which drafts {len(medusa.blocks)} ahead"
+        )
     return phrases
 
 

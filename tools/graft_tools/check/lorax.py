@@ -33,6 +33,7 @@ def lorax_differences(
         "saved or trained token rows": has_rows and not config.modules_to_save,
         "LoRA on the embedding": changes.embedding.lora,
         "trained biases": biased_modules(changes),
+        "an adapter's classifier": changes.classifier,
         "alora_invocation_tokens": changes.invocation_tokens,
         **{f"an adapter's own {part}": True for part in own_text},
     }

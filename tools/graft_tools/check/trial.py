@@ -11,20 +11,21 @@ import torch
 from graft_common.errors import LaunchError, RefusalError
 from graft_server.adapters.changes import BaseModel
 from graft_server.adapters.loader import load_adapter
+from graft_server.adapters.medusa import is_medusa_alone
 from graft_server.adapters.peft.reader import read_adapter
-from graft_server.adapters.settings import with_adapter_settings
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
 from graft_server.models.factory import new_model, open_checkpoint
+from graft_server.pooling.config import MODULES
 from graft_server.spec.model import ModelSpec
 from graft_server.text.export import export_tokenizer
 from graft_server.text.tokenizer_cache import TokenizerCache
 from graft_server.weights.checkpoint import Checkpoint
 from graft_store.cache.adapters import CachedAdapter
 from graft_store.models.sources import ModelFiles
-from graft_tools.check.description import describe_changes
+from graft_tools.check.description import describe_changes, describe_heads
 from graft_tools.check.lorax import lorax_differences
 from graft_tools.check.verdict import Verdict
 
@@ -65,6 +66,15 @@ class Trial:
         return replace(verdict, digest=adapter.digest)
 
     def _load(self, adapter_id: str, folder: Path, base: BaseModel) -> Verdict:
+        if is_medusa_alone(folder):
+            loaded = load_adapter(folder, base, self._kernels)
+            return Verdict(
+                adapter_id,
+                loads=True,
+                memory_bytes=loaded.nbytes,
+                changes=describe_heads(loaded),
+                warnings=loaded.warnings,
+            )
         config, changes = read_adapter(folder, base)
         # Only the weights show whether a head that the config ties really is tied.
         if (
@@ -73,16 +83,17 @@ class Trial:
             and (changes.embedding or changes.head)
         ):
             raise WeightsNeededError
-        loaded = with_adapter_settings(
-            load_adapter(folder, base, self._kernels), folder, base.spec, self._tokenizers
-        )
-        own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * bool(loaded.pooler)
+        loaded = load_adapter(folder, base, self._kernels, self._tokenizers)
+        own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * (
+            folder / MODULES
+        ).exists()
+        own_parts = [f"its own {part}" for part in own_text]
         return Verdict(
             adapter_id,
             loads=True,
             memory_bytes=loaded.nbytes,
-            changes=describe_changes(config, changes, base) + [f"its own {part}" for part in own_text],
-            warnings=changes.warnings,
+            changes=describe_changes(config, changes, base) + describe_heads(loaded) + own_parts,
+            warnings=loaded.warnings,
             differs_from_lorax=lorax_differences(folder, config, changes, base, own_text),
         )
 

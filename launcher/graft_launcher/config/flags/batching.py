@@ -52,7 +52,7 @@ class BatchingFlags:
         ),
     ] = 0
     speculation_max_batch_size: Annotated[
-        int, memory("Speculative decoding pauses while more requests than this are running.", min=0)
+        int, memory("Prompt lookup and Medusa pause while more requests than this are running.", min=0)
     ] = 32
     max_batch_total_tokens: Annotated[
         int | None,

@@ -41,8 +41,4 @@ class IgnoredFlags:
 
 @dataclass(frozen=True, repr=False)
 class RefusedFlags:
-    embedding_dim: Annotated[
-        int | None,
-        refused("Qwen2 embedders are not served yet; use a BERT or XLM-RoBERTa model without this flag."),
-    ] = None
     ngrok: Annotated[bool, refused(NO_TUNNEL, "--ngrok")] = False

@@ -117,6 +117,14 @@ class ModelFlags:
         Path | None,
         model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
     ] = None
+    embedding_dim: Annotated[
+        int | None,
+        model(
+            "Embed with the mean hidden state and the linear layer in the model's folder 2_Dense_N, where N "
+            "is this number.",
+            min=1,
+        ),
+    ] = None
     download_only: Annotated[
         bool, model("Download the model and the start-up Hub adapters, then exit.", "--download-only")
     ] = False

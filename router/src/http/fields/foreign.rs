@@ -125,7 +125,7 @@ pub const FOREIGN_FIELDS: &[Group] = &[
            use_activation softmax activation raw_scores=false prompt_name pooling pooling_type dimensions
            embed_dtype="float32" endianness="native"="little" messages prompt content add_special=true
            parse_special=true with_pieces=false return_token_strs=false aggregation_strategy="simple"
-           ignore_labels=["O"] stride"#,
+           ignore_labels=["O"] stride max_chunks_per_doc max_tokens_per_query=0 rank_fields=["text"]"#,
     ),
     group(
         Scope::Within("structured_outputs"),

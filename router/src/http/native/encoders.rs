@@ -1,4 +1,4 @@
-//! LoRAX's routes for embeddings and for classifying tokens.
+//! LoRAX's routes for embeddings and for classifying tokens. `pooling` has `/classify`, which it shares.
 
 use axum::Extension;
 use axum::extract::State;
@@ -6,34 +6,36 @@ use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::adapters::AdapterChoice;
 use crate::http::errors::NativeErrorBody;
-use crate::http::fields::adapter::AdapterFields;
-use crate::http::fields::controls::{check_entries, non_empty};
-use crate::http::replies::{self, Headers};
+use crate::http::fields::controls::{check_entries, count, non_empty};
+use crate::http::pooling::fields::{MAX_INPUTS, PoolingFields};
+use crate::http::pooling::reply::Envelope;
 use crate::http::server::body::JsonBody;
-use crate::http::server::caller::Caller;
 use crate::http::server::reports::ItsReport;
 use crate::http::{App, AppState};
-use crate::inference::Input;
+use crate::inference::{Input, Pooled, PoolingInput, PoolingJob};
 use crate::telemetry::Report;
 use crate::text::Entity;
 use crate::types::error::Result;
-
-pub const MAX_INPUTS: usize = 2048;
+use crate::types::proto::Task;
 
 #[derive(Deserialize, ToSchema)]
-struct EncodeRequest {
+struct EmbedRequest {
     #[schema(min_length = 1)]
     inputs: String,
-    parameters: Option<AdapterFields>,
+    /// Keeps this many of the embedding's first values.
+    #[schema(minimum = 1)]
+    dimensions: Option<i64>,
+    #[serde(flatten)]
+    shared: PoolingFields,
 }
 
 #[derive(Deserialize, ToSchema)]
 struct BatchRequest {
     #[schema(min_items = 1, max_items = 2048)]
     inputs: Vec<String>,
-    parameters: Option<AdapterFields>,
+    #[serde(flatten)]
+    shared: PoolingFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,7 +44,7 @@ struct EmbedResponse {
 }
 
 /// Embed a text
-#[utoipa::path(post, path = "/embed", tag = "Native", request_body = EncodeRequest, responses(
+#[utoipa::path(post, path = "/embed", tag = "Native", request_body = EmbedRequest, responses(
     (status = 200, description = "The embedding", body = EmbedResponse),
     (status = "4XX", description = "The request is refused", body = NativeErrorBody),
 ))]
@@ -51,34 +53,14 @@ pub(in crate::http) async fn embed(
     Extension(report): ItsReport,
     body: JsonBody,
 ) -> Result<Response> {
-    let EncodeRequest { inputs, parameters } = body.parse()?;
-    let caller = body.into_caller();
-    let adapter = parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
-    let headers = headers(&app, &adapter, inputs.chars().count());
-    let inputs = vec![Input::Text(non_empty("inputs", inputs)?)];
-    let mut encoded = app.inference.embed("inputs", inputs, adapter, &caller.identity, report).await?;
-    let response = EmbedResponse { embeddings: encoded.results.remove(0) };
-    Ok(replies::json(
-        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
-        response,
-    )
-    .await)
-}
-
-/// Find the entities in a text
-#[utoipa::path(post, path = "/classify", tag = "Native", request_body = EncodeRequest, responses(
-    (status = 200, description = "The entities", body = Vec<Entity>),
-    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
-))]
-pub(in crate::http) async fn classify(
-    State(app): AppState,
-    Extension(report): ItsReport,
-    body: JsonBody,
-) -> Result<Response> {
-    let EncodeRequest { inputs, parameters } = body.parse()?;
-    let batch = BatchRequest { inputs: vec![inputs], parameters };
-    let (headers, mut entities) = classify_all(&app, batch, body.into_caller(), report).await?;
-    Ok(replies::json(headers, entities.remove(0)).await)
+    PoolingFields::check(&body)?;
+    let EmbedRequest { inputs, dimensions, shared } = body.parse()?;
+    let mut job = shared.into_job("inputs", &app, body)?;
+    job.output.dimensions = count("dimensions", dimensions, 1..)?;
+    let envelope = Envelope::new(&app, &job, [&inputs]);
+    let inputs = vec![PoolingInput::One(Input::Text(non_empty("inputs", inputs)?))];
+    let pooled = app.inference.pool(&[Task::Embed], inputs, job, report).await?;
+    Ok(envelope.send(pooled, |_, mut pooled| EmbedResponse { embeddings: pooled.results.remove(0) }).await)
 }
 
 /// Find the entities in each of several texts
@@ -91,28 +73,20 @@ pub(in crate::http) async fn classify_batch(
     Extension(report): ItsReport,
     body: JsonBody,
 ) -> Result<Response> {
-    let (headers, entities) = classify_all(&app, body.parse()?, body.into_caller(), report).await?;
-    Ok(replies::json(headers, entities).await)
+    PoolingFields::check(&body)?;
+    let BatchRequest { inputs, shared } = body.parse()?;
+    let (envelope, pooled) =
+        find_entities(&app, inputs, shared.into_job("inputs", &app, body)?, report).await?;
+    Ok(envelope.send(pooled, |_, pooled| pooled.results).await)
 }
 
-async fn classify_all(
+pub(in crate::http) async fn find_entities(
     app: &App,
-    batch: BatchRequest,
-    caller: Caller,
+    texts: Vec<String>,
+    job: PoolingJob,
     report: Report,
-) -> Result<(Headers, Vec<Vec<Entity>>)> {
-    check_entries("inputs", batch.inputs.len(), MAX_INPUTS)?;
-    let inputs =
-        batch.inputs.into_iter().map(|text| non_empty("inputs", text)).collect::<Result<Vec<_>>>()?;
-    let adapter = batch.parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
-    let headers = headers(app, &adapter, inputs.iter().map(|text| text.chars().count()).sum());
-    let encoded = app.inference.classify(inputs, adapter, &caller.identity, report).await?;
-    Ok((
-        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
-        encoded.results,
-    ))
-}
-
-fn headers(app: &App, adapter: &AdapterChoice, input_characters: usize) -> Headers {
-    Headers::new(&app.info.model_id, app.inference.adapters.name(adapter).as_ref(), input_characters)
+) -> Result<(Envelope, Pooled<Vec<Entity>>)> {
+    check_entries("inputs", texts.len(), MAX_INPUTS)?;
+    let texts = texts.into_iter().map(|text| non_empty("inputs", text)).collect::<Result<Vec<_>>>()?;
+    Ok((Envelope::new(app, &job, &texts), app.inference.find_entities(texts, job, report).await?))
 }

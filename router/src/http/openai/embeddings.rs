@@ -3,44 +3,29 @@
 use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::request::Prompts;
+use crate::http::AppState;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
-use crate::http::fields::adapter::AdapterFields;
-use crate::http::fields::controls::short;
-use crate::http::native::encoders::MAX_INPUTS;
-use crate::http::replies::{self, Headers};
+use crate::http::fields::controls::count;
+use crate::http::pooling::fields::{InputFields, PoolingFields};
+use crate::http::pooling::reply::{EncodingFormat, Envelope, PooledUsage, Values, texts_of};
 use crate::http::server::body::JsonBody;
 use crate::http::server::reports::ItsReport;
-use crate::http::{App, AppState};
-use crate::inference::Input;
-use crate::types::error::{Result, invalid};
-
-const OPENAI_MODELS: [&str; 3] =
-    ["text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large"];
+use crate::types::error::Result;
+use crate::types::proto::Task;
 
 #[derive(Deserialize, ToSchema)]
 struct EmbeddingRequest {
-    /// An adapter's id, or the base model's. An `adapter_id` wins over it.
-    model: String,
-    input: Prompts,
     #[serde(flatten)]
-    adapter: AdapterFields,
-    /// LoRAX's place for the adapter's fields.
-    parameters: Option<AdapterFields>,
+    texts: InputFields,
     encoding_format: Option<EncodingFormat>,
-    /// If given, it must be the model's own.
+    /// Keeps this many of each embedding's first values.
+    #[schema(minimum = 1)]
     dimensions: Option<i64>,
-}
-
-#[derive(Deserialize, PartialEq, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum EncodingFormat {
-    Float,
-    Base64,
+    #[serde(flatten)]
+    shared: PoolingFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -51,28 +36,14 @@ struct EmbeddingList {
     /// LoRAX's name for `data`. It is left out with base64, which LoRAX never sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     embeddings: Option<Vec<Embedding>>,
-    usage: EmbeddingUsage,
+    usage: PooledUsage,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
 struct Embedding {
     object: &'static str,
     index: usize,
-    embedding: Vector,
-}
-
-#[derive(Clone, Serialize, ToSchema)]
-#[serde(untagged)]
-enum Vector {
-    Numbers(Vec<f32>),
-    /// Of little-endian 32-bit floats.
-    Base64(String),
-}
-
-#[derive(Serialize, ToSchema)]
-struct EmbeddingUsage {
-    prompt_tokens: usize,
-    total_tokens: usize,
+    embedding: Values,
 }
 
 /// Embed one text or several
@@ -89,53 +60,24 @@ pub(in crate::http) async fn embed(
     body: Result<JsonBody>,
 ) -> Result<Response, OpenAiError> {
     let body = body?;
-    body.parse::<AdapterFields>()?;
+    PoolingFields::check(&body)?;
+    body.parse::<InputFields>()?;
     let request: EmbeddingRequest = body.parse()?;
-    let fields = request.parameters.unwrap_or_default().or(request.adapter);
-    let caller = body.into_caller();
-    let mut choice = fields.into_choice(caller.bearer_token)?;
-    if choice.id.as_deref().is_none_or(str::is_empty) {
-        choice.id = short("model", Some(request.model))?.filter(|id| !stands_for_the_base(&app, id));
-    }
-    let adapter = app.inference.adapters.name(&choice);
-    let inputs = request.input.into_inputs("input", MAX_INPUTS)?;
-    let characters = |input: &Input| if let Input::Text(text) = input { text.chars().count() } else { 0 };
-    let headers = Headers::new(&app.info.model_id, adapter.as_ref(), inputs.iter().map(characters).sum());
-
-    let encoded = app.inference.embed("input", inputs, choice, &caller.identity, report).await?;
-    let size = encoded.results[0].len();
-    if request.dimensions.is_some_and(|dimensions| dimensions != size as i64) {
-        return Err(invalid("dimensions", format!("must be this model's own, {size}")).into());
-    }
-    let as_base64 = request.encoding_format == Some(EncodingFormat::Base64);
-    let embedding = |(index, numbers): (usize, Vec<f32>)| {
-        let embedding = if as_base64 {
-            Vector::Base64(
-                BASE64_STANDARD.encode(numbers.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
-            )
-        } else {
-            Vector::Numbers(numbers)
+    let (field, inputs) = request.texts.into_inputs()?;
+    let mut job = request.shared.into_job(field, &app, body)?;
+    job.output.dimensions = count("dimensions", request.dimensions, 1..)?;
+    let (envelope, format) =
+        (Envelope::new(&app, &job, texts_of(&inputs)), request.encoding_format.unwrap_or_default());
+    let pooled = app.inference.pool(&[Task::Embed], inputs, job, report).await?;
+    let reply = envelope.send(pooled, move |model, pooled| {
+        let embedding = |(index, numbers)| Embedding {
+            object: "embedding",
+            index,
+            embedding: format.encode(numbers, None),
         };
-        Embedding { object: "embedding", index, embedding }
-    };
-    let data: Vec<Embedding> = encoded.results.into_iter().enumerate().map(embedding).collect();
-    let list = EmbeddingList {
-        object: "list",
-        model: adapter.map_or_else(|| app.info.model_id.clone(), |adapter| adapter.id),
-        embeddings: (!as_base64).then(|| data.clone()),
-        data,
-        usage: EmbeddingUsage { prompt_tokens: encoded.token_count, total_tokens: encoded.token_count },
-    };
-    Ok(replies::json(
-        headers.with_digest(encoded.adapter_digest.as_deref()).with_timings(encoded.timings),
-        list,
-    )
-    .await)
-}
-
-/// LoRAX never read `model` on this route, so its callers leave their client's default, or shorten the id.
-fn stands_for_the_base(app: &App, id: &str) -> bool {
-    let base = app.info.model_id.as_str();
-    let is_base = id == base || base.trim_end_matches('/').rsplit('/').next() == Some(id);
-    (is_base || OPENAI_MODELS.contains(&id)) && !app.inference.adapters.public_ids().contains(id)
+        let data: Vec<Embedding> = pooled.results.into_iter().enumerate().map(embedding).collect();
+        let embeddings = (format == EncodingFormat::Float).then(|| data.clone());
+        EmbeddingList { object: "list", model, data, embeddings, usage: PooledUsage::new(pooled.token_count) }
+    });
+    Ok(reply.await)
 }

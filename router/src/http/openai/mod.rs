@@ -19,6 +19,8 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+pub(super) use self::messages::{Message, for_template};
+pub(super) use self::request::Prompts;
 use super::errors::OpenAiError;
 use super::{App, AppState};
 use crate::types::error::ErrorKind;
@@ -70,6 +72,6 @@ pub(super) fn unix_time() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
-fn random_id(length: usize) -> String {
+pub(super) fn random_id(length: usize) -> String {
     Alphanumeric.sample_string(&mut rand::rng(), length)
 }

@@ -56,6 +56,14 @@ fn copies_compute_their_prompt_once_even_without_the_prefix_cache() {
 }
 
 #[test]
+fn only_a_head_that_reads_the_last_token_takes_a_prefix_from_the_cache() {
+    let mut world = World::new(CONFIG);
+    let classified = Request { task: Task::Classify, reads_last_token_only: true, ..embedding([1; 21]) };
+    let costs = [classified.clone(), classified, embedding([1; 21])].map(|request| world.cost_of(request));
+    assert_eq!(costs, [21, 1, 21]);
+}
+
+#[test]
 fn a_pipelines_stages_each_get_a_share_of_the_streams() {
     let mut world = World::new(Config { stages: 3, steps_in_flight: 3, ..CONFIG });
     (0..6).for_each(|_| world.submit(request([1], 4)));
@@ -65,19 +73,20 @@ fn a_pipelines_stages_each_get_a_share_of_the_streams() {
 
 #[test]
 fn right_drafts_save_steps_unless_the_batch_is_too_large() {
-    let steps = |requests, steps_in_flight| {
-        let speculation = Speculation { tokens: 3, max_batch_size: 1 };
+    let steps = |requests, steps_in_flight, medusa: Option<AdapterHandle>| {
+        let speculation = Speculation { tokens: if medusa.is_some() { 0 } else { 3 }, max_batch_size: 1 };
         let mut world = World::new(Config { speculation, steps_in_flight, max_step_tokens: 64, ..CONFIG });
         let sampling = Sampling { seed: 1, ..Sampling::default() };
-        (0..requests)
-            .for_each(|_| world.submit(Request { sampling: sampling.clone(), ..request([1; 3], 100) }));
+        (0..requests).for_each(|_| {
+            world.submit(Request { sampling: sampling.clone(), medusa, ..request([1; 3], 100) })
+        });
         world.run_until_idle();
         (rows_per_step(&world).len(), world.scheduler.totals.accepted_draft_tokens as usize)
     };
-    for steps_in_flight in [1, 2] {
-        let (count, accepted) = steps(1, steps_in_flight);
+    for (steps_in_flight, medusa) in [(1, None), (2, None), (1, Some(1)), (2, Some(1))] {
+        let (count, accepted) = steps(1, steps_in_flight, medusa);
         assert!(count + accepted == 100 && accepted > 20, "{count} steps and {accepted} drafts");
-        assert_eq!(steps(2, steps_in_flight), (100, 0));
+        assert_eq!(steps(2, steps_in_flight, medusa), (100, 0));
     }
 }
 

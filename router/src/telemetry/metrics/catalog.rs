@@ -106,8 +106,8 @@ pub fn describe() {
 pub fn start_at_zero(task: Task) {
     let (methods, model_failure): (&[&str], _) = match task {
         Task::Generate => (&["prefill", "decode"], "generation"),
-        Task::Embed => (&["embed"], "embedding_failure"),
-        Task::ClassifyTokens => (&["classify"], "classification_failure"),
+        Task::Embed | Task::EmbedTokens => (&["embed"], "embedding_failure"),
+        Task::Classify | Task::ClassifyTokens => (&["classify"], "classification_failure"),
     };
     let labelled: [(&str, &str, &[&str]); 7] = [
         ("lorax_request_failure", "err", &["bad_request", "validation", "template", "overloaded"]),

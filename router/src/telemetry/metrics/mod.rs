@@ -32,8 +32,8 @@ impl StepShape {
         let method = match only_task.unwrap_or(Task::Generate) {
             Task::Generate if admitted == 0 && step.tokens.len() == rows + drafts => "decode",
             Task::Generate => "prefill",
-            Task::Embed => "embed",
-            Task::ClassifyTokens => "classify",
+            Task::Embed | Task::EmbedTokens => "embed",
+            Task::Classify | Task::ClassifyTokens => "classify",
         };
         Self { method, rows, admitted }
     }

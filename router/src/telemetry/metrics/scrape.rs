@@ -66,7 +66,7 @@ impl Metrics {
             }
         });
         catalog::describe();
-        state.tasks().for_each(catalog::start_at_zero);
+        state.heads.iter().for_each(|head| catalog::start_at_zero(head.task()));
         let gateway = Gateway {
             kv_blocks: plan.kv_blocks as usize,
             block_size: state.block_size as usize,

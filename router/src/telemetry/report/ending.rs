@@ -59,8 +59,8 @@ impl Facts {
             ErrorKind::MissingAdapter => "download_adapter",
             ErrorKind::Unservable | ErrorKind::Generation if lacks_its_adapter => "load_adapter",
             ErrorKind::Unservable | ErrorKind::Generation => match self.task {
-                Some(Task::Embed) => "embedding_failure",
-                Some(Task::ClassifyTokens) => "classification_failure",
+                Some(Task::Embed | Task::EmbedTokens) => "embedding_failure",
+                Some(Task::Classify | Task::ClassifyTokens) => "classification_failure",
                 Some(Task::Generate) | None => "generation",
             },
             ErrorKind::Overloaded => "overloaded",

@@ -76,6 +76,13 @@ impl ChatTemplates {
         Ok(())
     }
 
+    /// As transformers' `apply_chat_template` does by default: no turn is begun after the messages.
+    pub fn render_as_given(&self, messages: Vec<Value>, mut variables: Map<String, Value>) -> Result<String> {
+        variables.entry("add_generation_prompt").or_insert(false.into());
+        self.check(false, &variables)?;
+        self.render(messages, None, &variables)
+    }
+
     /// Unless the variables say otherwise, it ends with the start of the assistant's next turn.
     pub(super) fn render(
         &self,

@@ -9,6 +9,7 @@ from typing import Any
 from graft_common.errors import RefusalError
 from graft_common.files import read_json
 from graft_server.adapters.peft.matching import Matcher, Targets
+from graft_server.spec.model import TaskName, architecture_task
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -25,11 +26,17 @@ OTHER_KINDS = {
 HARMLESS_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # Fields that matter in training alone, or whose effect shows in the tensors.
 IGNORED_FIELDS = frozenset(
-    """astra_config auto_mapping bias corda_config eva_config fan_in_fan_out
+    """astra_config bias corda_config eva_config fan_in_fan_out
     inference_mode loftq_config lora_dropout lora_ga_config megatron_config megatron_core merge_weights
-    monteclora_config qalora_group_size quantization_config revision runtime_config task_type
+    monteclora_config qalora_group_size quantization_config revision runtime_config
     use_cache use_gradient_checkpointing use_reentrant velora_config""".split()  # noqa: SIM905
 )
+TASK_TYPES: dict[str, TaskName] = {
+    "CAUSAL_LM": "generate",
+    "FEATURE_EXTRACTION": "embed",
+    "SEQ_CLS": "classify",
+    "TOKEN_CLS": "token_classify",
+}
 # How PEFT and its forks name a field that turns on a variant of LoRA, or sets its scale.
 VARIANT_FIELD = re.compile(r"^(use|enable|apply)_|_config$|alpha|scal(e|ing)", re.IGNORECASE)
 
@@ -60,6 +67,8 @@ class LoraConfig:
     b_grouped_by_expert: bool
     peft_version: str
     base_model: str
+    # As stated, which may be wrong.
+    task: TaskName | None
     unknown_fields: list[str]
     _matcher: Matcher = field(default_factory=Matcher)
 
@@ -136,6 +145,7 @@ def parse_config(stated: dict[str, Any], default_targets: tuple[str, ...]) -> Lo
         b_grouped_by_expert=_b_layout(fields) == "grouped_by_expert",
         peft_version=fields.take("peft_version", str, ""),
         base_model=fields.take("base_model_name_or_path", str, ""),
+        task=_task(fields),
         unknown_fields=[name for name, value in fields.left.items() if value and name not in IGNORED_FIELDS],
     )
     for name in filter(VARIANT_FIELD.search, config.unknown_fields):
@@ -207,6 +217,14 @@ def _initialisation(fields: _Fields) -> bool | str:
             "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
         )
     return name
+
+
+def _task(fields: _Fields) -> TaskName | None:
+    """Where it is given no task_type, PEFT notes the model's class."""
+    task_type, mapping = fields.left.pop("task_type", None), fields.left.pop("auto_mapping", None)
+    if task_type or not isinstance(mapping, dict):
+        return TASK_TYPES.get(str(task_type).upper())
+    return architecture_task(str(mapping.get("base_model_class")))
 
 
 def _trainable_tokens(fields: _Fields) -> dict[str, list[int]]:

@@ -9,6 +9,7 @@ from graft_server.adapters.peft.config import LoraConfig, parse_config, read_con
 from graft_server.adapters.peft.conversion import as_peft
 from graft_server.adapters.peft.shapes import Shapes, matrix_change, require_shapes, stacked_change
 from graft_server.adapters.peft.tables import read_tables
+from graft_server.adapters.peft.task import adapter_task, has_root, take_classifier
 from graft_server.adapters.peft.tensors import Module, by_module, read_tensors
 from graft_server.weights.layout import ModelLayout
 
@@ -17,15 +18,18 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
     names, layout = base.spec.names, base.layout
     stated, tensors = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
     config = parse_config(stated, names.default_targets)
-    modules = {
-        name: each
-        for name, each in by_module(tensors).items()
-        if not re.search(names.unused, f"{name}.weight")
-    }
-    if not modules:
+    modules = by_module(tensors)
+    task = adapter_task(modules, config, base.spec)
+    keeps_lm_head = task == "generate" or (task == "embed" and has_root(modules, base.spec))
+    head = base.spec.classifier(task)
+    classifier = take_classifier(modules, head, config, base.spec) if head else {}
+    modules = {name: each for name, each in modules.items() if not re.search(names.unused, f"{name}.weight")}
+    if not modules and not classifier:
         raise RefusalError("None of the adapter's tensors affects this model's output.")
 
-    changes = read_tables(modules, config, base)
+    changes = read_tables(modules, config, base, with_head=keeps_lm_head)
+    changes.task = None if task == base.spec.task else task
+    changes.keeps_lm_head, changes.classifier = keeps_lm_head, classifier
     if base.spec.per_layer_input_size and changes.vocab_size > base.spec.per_layer_vocab_size:
         raise RefusalError(
             "The adapter adds tokens, for which this model's embed_tokens_per_layer has no rows. "
@@ -81,7 +85,12 @@ def _read_matrix(
 
 def _refuse_zero_scale(changes: AdapterChanges, config: LoraConfig) -> None:
     """No gradient reaches B at a scale of zero, so a trained B was trained at another."""
-    loras = [*changes.matrices.values(), changes.embedding.lora, changes.head.lora]
+    loras = [
+        *changes.matrices.values(),
+        *changes.classifier.values(),
+        changes.embedding.lora,
+        changes.head.lora,
+    ]
     loras_with_b = [each for each in loras if each and "b" in each.tensors]
     if not any(each.scale == 0 and each.tensors["b"].any() for each in loras_with_b):
         return
@@ -114,8 +123,10 @@ def _refuse_fixed_modules(changes: AdapterChanges, config: LoraConfig, base: Bas
 def _invocation(config: LoraConfig, changes: AdapterChanges, base: BaseModel) -> list[int]:
     if not config.invocation_tokens:
         return []
-    if base.spec.task != "generate" or changes.embedding or not changes.is_plain_lora(base):
-        raise RefusalError("Activated LoRA is served only as plain LoRA on a decoder's projections.")
+    if base.spec.task != "generate" or changes.task or changes.embedding or not changes.is_plain_lora(base):
+        raise RefusalError(
+            "Activated LoRA is served only as plain LoRA on the projections of a decoder that generates."
+        )
     if any(each.slice.absorbed for name in changes.matrices for each in base.layout.placements[name]):
         raise RefusalError(
             "Activated LoRA on kv_b_proj is not served, since the cache holds that projection's input. "

@@ -22,12 +22,14 @@ class Side:
     is_head: bool
 
 
-def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel) -> AdapterChanges:
+def read_tables(
+    modules: dict[str, Module], config: LoraConfig, base: BaseModel, with_head: bool
+) -> AdapterChanges:
     names = base.spec.names
     aliases = names.in_body(names.embedding)
     name = next((each for each in aliases if each in modules), aliases[0])
     sides = [Side(name, modules.get(name, {}), is_head=False)]
-    if base.layout.head:
+    if with_head := with_head and bool(base.layout.head):
         sides.append(Side(names.head, modules.get(names.head, {}), is_head=True))
 
     weights = [_saved_weight(side, sides, config, base) for side in sides]
@@ -45,10 +47,8 @@ def read_tables(modules: dict[str, Module], config: LoraConfig, base: BaseModel)
         )
         for side, weight in zip(sides, weights, strict=True)
     ]
-    changes = AdapterChanges(
-        sizes[0], embedding=tables[0], head=tables[1] if base.layout.head else TableChange()
-    )
-    if _ties_lora(config, base) and (lora := changes.embedding.lora):
+    changes = AdapterChanges(sizes[0], embedding=tables[0], head=tables[1] if with_head else TableChange())
+    if with_head and _ties_lora(config, base) and (lora := changes.embedding.lora):
         if "magnitude" in lora.tensors:
             raise RefusalError(
                 "DoRA on a tied embedding with ensure_weight_tying is not served. Train it without."

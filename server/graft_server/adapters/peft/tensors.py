@@ -37,6 +37,8 @@ WRAPPERS = re.compile(r"^(?:base_model\.model\.|_orig_mod\.|module\.)+|(?<=\.)_o
 # What PEFT saves and never reads in inference.
 SPARE = re.compile(
     r"\.(original_module|modules_to_save)\.(weight|bias)$|\.lora_(velora_embed|monteclora_sampler)"
+    # With bias="all", further copies of the biases inside a saved module, such as RoBERTa's classifier.
+    r"|\.(original_module|modules_to_save\.\w+)\.\w+\.bias$"
 )
 
 
@@ -67,7 +69,11 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         raise RefusalError(
             "The adapter has no adapter_model.safetensors. Save it with PEFT's save_pretrained."
         )
-    file, pickled = files[0], files[0].suffix != ".safetensors"
+    return read_tensor_file(files[0])
+
+
+def read_tensor_file(file: Path) -> dict[str, Tensor]:
+    pickled = file.suffix != ".safetensors"
     refuse_lfs_pointer(file)
     try:
         tensors = (

@@ -108,7 +108,7 @@ def _attend_tile(
         if config.causal:
             scores = scores.masked_fill(distance < 0, -torch.inf)
         if config.sliding_window:
-            scores = scores.masked_fill(distance >= config.sliding_window, -torch.inf)
+            scores = scores.masked_fill(distance.abs() >= config.sliding_window, -torch.inf)
 
         new_highest = torch.maximum(highest, scores.amax(dim=-1, keepdim=True))
         weights, decay = (scores - new_highest).exp(), (highest - new_highest).exp()

@@ -133,7 +133,7 @@ class Attention:
             head_bounds=self._own.bounds,
             scale=spec.attention_scales[layer] if spec.attention_scales else self._mixer.head_size**-0.5,
             sliding_window=spec.sliding_windows[layer] if spec.sliding_windows else None,
-            causal=spec.task == "generate",
+            causal=not spec.is_encoder,
             soft_cap=spec.attn_logit_softcapping,
         )
         if not spec.names.attention_sinks:

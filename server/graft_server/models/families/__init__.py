@@ -76,4 +76,5 @@ FAMILIES: dict[str, Family] = {
     "distilbert": bert.distilbert,
     "roberta": bert.roberta,
     "xlm-roberta": bert.roberta,
+    "modernbert": bert.modernbert,
 }

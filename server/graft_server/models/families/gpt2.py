@@ -10,7 +10,7 @@ NAMES = ModuleNames(
     roots=("transformer.", ""),
     embedding="wte",
     position_embedding="wpe",
-    outer_norm="ln_f",
+    final_norm="ln_f",
     # The causal mask, which old versions saved.
     unused=r"\.attn\.(masked_)?bias$",
     default_targets=("c_attn",),

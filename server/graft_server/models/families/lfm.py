@@ -10,7 +10,7 @@ from graft_server.spec.model import ModelSpec
 from graft_server.spec.names import ExpertNames, ModuleNames
 
 NAMES = ModuleNames(
-    outer_norm="embedding_norm",
+    final_norm="embedding_norm",
     default_targets=(),
     attention_norm="operator_norm",
     query_norm="self_attn.q_layernorm",

@@ -17,7 +17,7 @@ from graft_server.spec.names import ExpertNames, MlpNames, ModuleNames
 NAMES = ModuleNames(
     roots=("model.", "backbone."),
     embedding="embeddings",
-    outer_norm="norm_f",
+    final_norm="norm_f",
     unused=r"^mtp\.",
     default_targets=("q_proj", "k_proj", "v_proj", "o_proj"),
     attention_norm="norm",

@@ -10,7 +10,7 @@ from graft_server.spec.names import ModuleNames
 
 def phi(config: Any) -> ModelSpec:
     names = ModuleNames(
-        outer_norm="final_layernorm",
+        final_norm="final_layernorm",
         default_targets=("q_proj", "v_proj", "fc1", "fc2"),
         attention_output="self_attn.dense",
         mlp_norm=None,

@@ -44,7 +44,6 @@ EXPLANATIONS = {
 
 class TransformersModel:
     is_last_stage = True
-    class_logits: Tensor | None = None
 
     def __init__(self, spec: ModelSpec, survey: Survey, parallel: ParallelState, dtype: torch.dtype) -> None:
         if parallel.tp_size * parallel.pp_size > 1:
@@ -58,6 +57,9 @@ class TransformersModel:
         self._embedding = VocabParallelEmbedding(replace(spec, vocab_size=rows, hidden_size=width), parallel)
         self.layout = layout = ModelLayout(self._embedding.table)
         self._projections = {each: layout.add(*each.slices, biased=each.biased) for each in anatomy.matrices}
+        # An adapter that was trained on the body alone has names without the root.
+        root = f"{anatomy.model.base_model_prefix}."
+        layout.placements |= {name.removeprefix(root): each for name, each in layout.placements.items()}
         self._head = ParallelLmHead(spec, parallel, layout)
         self._limit_adapters(set(survey.read_directly))
         layout.serves_alora = bool(survey.attention_layers) or survey.reads_tokens_once

@@ -5,6 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from graft_server.models.transformers_impl.survey import Survey
+from graft_server.pooling.classifier_config import read_pad_token
+from graft_server.spec.classifiers import (
+    DECODER_SEQUENCE_CLASSIFIER,
+    DECODER_TOKEN_CLASSIFIER,
+    ClassifierConfig,
+)
 from graft_server.spec.mixers import AttentionSpec
 from graft_server.spec.model import ModelSpec
 from graft_server.spec.names import ModuleNames
@@ -75,6 +81,9 @@ def surveyed_spec(survey: Survey) -> SurveyedSpec:
         norm_epsilon=0,
         mixers=tuple(mixers),
         sliding_windows=tuple(each.window for each in layers),
+        sequence_classifier=DECODER_SEQUENCE_CLASSIFIER if survey.exposes_hidden_states else None,
+        token_classifier=DECODER_TOKEN_CLASSIFIER if survey.exposes_hidden_states else None,
+        classifier_config=ClassifierConfig(pad_token_id=read_pad_token(survey.source.config.to_dict())),
         head_bias=head.bias is not None,
         tie_word_embeddings=anatomy.ties_head,
         quantizable_shapes=tuple(shapes.items()),

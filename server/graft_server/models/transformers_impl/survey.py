@@ -1,6 +1,7 @@
 """Learns what serving a model takes from a few passes over blank weights, before any are downloaded."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,8 @@ class Survey:
     adapts_embedding: bool
     # Of the tensors that stay with torch, in float32.
     torch_parameters: int
+    # Whether its head takes the body's last_hidden_state as it is. Embeddings and classifiers need that.
+    exposes_hidden_states: bool
 
 
 def survey(source: ModelSource) -> Survey:
@@ -94,6 +97,7 @@ def _survey(source: ModelSource) -> Survey:
         tuple(sorted(network.read_directly)),
         adapts_embedding,
         sum(each.numel() for each in kept),
+        _exposes_hidden_states(network),
     )
 
 
@@ -141,6 +145,18 @@ def _only_scales(embedding: Any) -> bool:
     """PEFT adds an embedding's LoRA after the module, times `embed_scale`. Graft adds it to the table."""
     expected = torch.as_tensor(BlankWeights.VALUE * getattr(embedding, "embed_scale", 1)).float()
     return torch.allclose(embedding(torch.zeros(1, 1, dtype=torch.long)), expected)
+
+
+def _exposes_hidden_states(network: Network) -> bool:
+    outputs: list[Any] = []
+    bodies = {network.model.base_model, network.model.get_decoder()}
+    with ExitStack() as hooks:
+        for body in bodies:
+            hooks.enter_context(body.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        states = network.run([0, 1]).states
+    # The same memory, since blank weights would hide a scale.
+    last = getattr(outputs[-1], "last_hidden_state", None) if outputs else None
+    return last is not None and last.data_ptr() == states.data_ptr() and last.numel() == states.numel()
 
 
 def _takes_added_tokens(network: Network, vocab_size: int) -> bool:
