@@ -52,6 +52,10 @@ class ScriptedServer:
         response = self.post(template, messages, **{"max_tokens": 1} | fields)
         return self._records.get(timeout=60)["input"] if response.ok else response.json()["error"]
 
+    def last_prompt(self):
+        """Of a request that was sent in another way."""
+        return self._records.get(timeout=60)["input"]
+
     def reply(self, template, messages, **fields):
         """The reasoning, the content and the calls."""
         response = self.post(template, messages, **fields)

@@ -73,7 +73,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=None, stderr=None):
+def launch(
+    model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=None, stderr=None, as_vllm=False
+):
     """Start `graft` without waiting for it. Later flags override the harness's own.
 
     Callers may name any folder, unless `--adapter-root` is given or `env` has an empty ADAPTER_ROOT.
@@ -86,7 +88,7 @@ def launch(model, *flags, env=None, prefix=(), program=GRAFT, cold=False, cwd=No
         command = [
             *prefix,
             program,
-            "--model-id",
+            "serve" if as_vllm else "--model-id",
             model,
             "--hostname",
             "127.0.0.1",

@@ -17,6 +17,7 @@ from graft_launcher.config.command_line import build_command
 from graft_launcher.config.environment import variables_in_effect
 from graft_launcher.config.network import check_port, listen_address
 from graft_launcher.config.notices import flag_notices
+from graft_launcher.config.serve_command import Translation, translate
 from graft_launcher.reports.bug_report import bug_report
 from graft_launcher.reports.dry_run import dry_run
 from graft_launcher.supervisor.server import run_server
@@ -30,19 +31,27 @@ USAGE_ERROR_STATUS = 2
 
 
 def main() -> None:
-    if sys.argv[1:2] in (["bench"], ["check"]):  # The tools may import torch, which the launcher never does.
+    if sys.argv[1:2] in (["batch"], ["bench"], ["check"], ["key"]):
+        # The tools may import torch, which the launcher never does.
         os.execv(sys.executable, [sys.executable, "-P", "-m", "graft_tools", *sys.argv[1:]])
     # gRPC writes a line of its own to stderr for every closed connection and failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     command = build_command()
+    line = Translation(sys.argv[1:])
+    if sys.argv[1:2] == ["serve"]:
+        configure_logging(json_output="--json-output" in sys.argv)
+        with exit_on_failure():
+            line = translate(sys.argv[2:], command.options, os.environ)
     try:
-        flags = command.main(prog_name="graft", standalone_mode=False)
+        flags = command.main(line.arguments, prog_name="graft", standalone_mode=False)
     except typer.TyperException as error:
         configure_logging(json_output="--json-output" in sys.argv)
         logger.error("%s\nSee graft --help.", _usage_message(error))
         sys.exit(USAGE_ERROR_STATUS)
     if isinstance(flags, Flags):  # Not so after --help.
         configure_logging(flags.telemetry.json_output)
+        for notice in line.notices:
+            logger.warning("%s", notice)
         try:
             with exit_on_failure():
                 launch(flags, variables_in_effect(command.from_environment))

@@ -877,6 +877,10 @@ class Sampling(_message.Message):
     RAW_LOGPROBS_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKENS_FIELD_NUMBER: _builtins.int
     do_sample: _builtins.bool
     """Sample from the distribution; otherwise take the likeliest token."""
     seed: _builtins.int
@@ -905,6 +909,20 @@ class Sampling(_message.Message):
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def allowed_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, no other token is chosen."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenList]:
+        """The last token of each is ruled out wherever the output ends with the others."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget: ...
+    @_builtins.property
+    def logprob_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Sampled positions report these tokens in place of the likeliest."""
+
     def __init__(
         self,
         *,
@@ -925,14 +943,71 @@ class Sampling(_message.Message):
         raw_logprobs: _builtins.bool = ...,
         min_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        allowed_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        bad_words: _abc.Iterable[Global___TokenList] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
+        logprob_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["do_sample", b"do_sample", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_tokens", b"allowed_tokens", "bad_words", b"bad_words", "do_sample", b"do_sample", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprob_tokens", b"logprob_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "openai_penalties", b"openai_penalties", "presence_penalty", b"presence_penalty", "raw_logprobs", b"raw_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p", "typical_p", b"typical_p", "watermark", b"watermark"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
+
+@_typing.final
+class TokenList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenList: _TypeAlias = TokenList  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """Reasoning that has reached this many tokens is made to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    @_builtins.property
+    def open(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty if the prompt has opened it."""
+
+    @_builtins.property
+    def close(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its first token alone shows that the reasoning has ended."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        open: _abc.Iterable[_builtins.int] | None = ...,
+        close: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "open", b"open", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class NewRequest(_message.Message):
@@ -1285,6 +1360,7 @@ class StepReply(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
     @_builtins.property
@@ -1315,6 +1391,10 @@ class StepReply(_message.Message):
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTokens]:
         """One for each of the step's proposals."""
 
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each scored position: how many tokens are at least as likely as its own."""
+
     def __init__(
         self,
         *,
@@ -1328,10 +1408,11 @@ class StepReply(_message.Message):
         failures: _abc.Iterable[Global___RowFailure] | None = ...,
         outputs: _abc.Iterable[Global___PoolingOutput] | None = ...,
         drafts: _abc.Iterable[Global___DraftTokens] | None = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "ranks", b"ranks", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

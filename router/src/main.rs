@@ -75,9 +75,10 @@ async fn start(options: &Options, reporter: Reporter, logs: &Logs, notes: &Notes
     let (engine, engine_failure) = Engine::start(&shards, options);
     let adapters =
         Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone(), notes).await?;
-    let inference = Inference::new(options, &shards.state, texts, adapters, engine, request_log.clone());
-    let routes = http::routes(options, &shards, inference, metrics, reporter)?;
-    let outcome = http::serve(options, routes, engine_failure).await;
+    let inference =
+        Inference::new(options, &shards.state, texts, adapters, engine.clone(), request_log.clone());
+    let routes = http::routes(options, &shards, inference, metrics, reporter, notes)?;
+    let outcome = http::serve(options, routes, &engine, engine_failure).await;
     if let Some(request_log) = request_log {
         request_log.flush().await;
     }

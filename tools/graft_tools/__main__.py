@@ -1,11 +1,12 @@
-"""`graft bench` and `graft check`, which the launcher hands over to this program."""
+"""The commands that the launcher hands over to this program."""
 
 import sys
+from importlib import import_module
 
-from graft_tools.bench.command import app as bench
-from graft_tools.cli import main
+# Only the one that is wanted is imported, since some take a second.
+COMMANDS = {"batch": "batch.command", "bench": "bench.command", "key": "key"}
 
-if sys.argv[1:2] == ["bench"]:
-    bench(sys.argv[2:], prog_name="graft bench")
+if module := COMMANDS.get("".join(sys.argv[1:2])):
+    import_module(f"graft_tools.{module}").app(sys.argv[2:], prog_name=f"graft {sys.argv[1]}")
 else:
-    main()
+    import_module("graft_tools.cli").main()

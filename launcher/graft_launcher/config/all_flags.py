@@ -12,6 +12,7 @@ from graft_launcher.config.flags.declaration import (
 from graft_launcher.config.flags.lorax import IgnoredFlags, RefusedFlags
 from graft_launcher.config.flags.model import ModelFlags
 from graft_launcher.config.flags.nodes import NodeFlags
+from graft_launcher.config.flags.openai import OpenAiFlags
 from graft_launcher.config.flags.server import CorsFlags, LimitFlags, ServerFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.plan_flags import PlanFlags
@@ -22,6 +23,7 @@ class Flags:
     model: ModelFlags
     server: ServerFlags
     adapters: AdapterFlags
+    openai: OpenAiFlags
     limits: LimitFlags
     batching: BatchingFlags
     nodes: NodeFlags

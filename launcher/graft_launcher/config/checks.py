@@ -1,5 +1,6 @@
 """What can be decided from the flags alone, before anything is started or downloaded."""
 
+import ipaddress
 import re
 from collections.abc import Mapping
 
@@ -14,7 +15,8 @@ from graft_launcher.config.flags.declaration import (
 from graft_launcher.config.flags.lorax import RefusedFlags
 from graft_launcher.config.flags.model import ExecutionFlags, ModelFlags
 from graft_launcher.config.flags.nodes import NodeFlags
-from graft_launcher.config.network import collector_url
+from graft_launcher.config.network import collector_url, listen_address
+from graft_launcher.config.sampling_defaults import read_overrides
 
 SHORTEST_SECRET = 16
 
@@ -25,6 +27,8 @@ def check_flags(flags: Flags) -> None:
     _check_keys("api_key", flags.server.api_key, without="let anyone call")
     _check_keys("admin_key", flags.adapters.admin_key, without="close the admin routes")
     _check_adapter_flags(flags.adapters)
+    _check_access(flags)
+    read_overrides(flags.openai)
     _check_node_flags(flags.nodes, will_serve=not (flags.model.dry_run or flags.model.download_only))
     collector_url(flags.telemetry)
     _check_model_files(flags.model)
@@ -63,6 +67,24 @@ def _check_keys(field: str, keys: list[str] | None, without: str) -> None:
             )
 
 
+def _check_access(flags: Flags) -> None:
+    tenants, roots = flags.server.tenants, flags.adapters.store.adapter_root or ()
+    if tenants and not tenants.is_file():
+        raise LaunchError(
+            f"--tenants {tenants} is not a file. Make one with `graft key NAME --tenants FILE`."
+        )
+    if not flags.adapters.open_admin:
+        return
+    if tenants:
+        raise LaunchError("--open-admin would let each tenant change the others' adapters: use --admin-key.")
+    is_confined = roots and all(root.resolve() != root.resolve().parent for root in roots)
+    if not (is_confined or ipaddress.ip_address(listen_address(flags.server)).is_loopback):
+        raise LaunchError(
+            "--open-admin would let anyone on the network load any folder: listen on 127.0.0.1, or name the "
+            "trainer's folder with --adapter-root."
+        )
+
+
 def _check_adapter_flags(flags: AdapterFlags) -> None:
     if flags.memory.adapter_memory is not None and flags.memory.adapter_memory_fraction is not None:
         raise LaunchError("--adapter-memory and --adapter-memory-fraction set the same thing: drop one.")
@@ -74,12 +96,18 @@ def _check_adapter_flags(flags: AdapterFlags) -> None:
             raise LaunchError(f"--adapter-bucket {place!r} must be a bucket's name, or bucket/prefix.")
     if flags.adapter_names and not flags.adapter_names.is_file():
         raise LaunchError(f"--adapter-names {flags.adapter_names} is not a file.")
+    names = [module.partition("=")[0] for module in flags.lora_modules or ()]
+    for module in flags.lora_modules or ():
+        name, _, adapter_id = module.partition("=")
+        if not (name and adapter_id) or names.count(name) > 1:
+            raise LaunchError(f"--lora-modules {module!r} must be NAME=ID, with a name of its own.")
     if flags.merge_adapter_weights:
         if not flags.adapter_id:
             raise LaunchError("--merge-adapter-weights needs the adapter to merge: add --adapter-id.")
         others = {
             "--preloaded-adapter-ids": flags.preloaded_adapter_ids,
             "--adapter-names": flags.adapter_names,
+            "--lora-modules": flags.lora_modules,
             "--dynamic-adapters true": flags.dynamic_adapters == "true",
         }
         for name in filter(others.get, others):

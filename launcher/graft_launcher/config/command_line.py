@@ -40,8 +40,11 @@ class GroupedCommand(TyperCommand):
                 formatter.write_dl(records, col_max=26)
 
     def options_in(self, section: Section) -> list[TyperOption]:
-        options = [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
-        return [option for option in options if option.rich_help_panel == section]
+        return [option for option in self.options if option.rich_help_panel == section]
+
+    @property
+    def options(self) -> list[TyperOption]:
+        return [parameter for parameter in self.params if isinstance(parameter, TyperOption)]
 
 
 def build_command() -> GroupedCommand:
@@ -50,11 +53,21 @@ def build_command() -> GroupedCommand:
     def collect(**values: Any) -> Flags:
         """Serve one base model with many LoRA adapters, chosen per request.
 
+        \b
+        Examples:
+          graft --model-id HuggingFaceTB/SmolLM2-135M-Instruct --hostname 127.0.0.1
+          graft --model-id MODEL --quantize q4 --adapter-root ./adapters
+          graft --model-id MODEL --lora-modules sql=./sql --tenants tenants.json
+
+        \b
+        Other commands, each with a --help of its own:
+          graft serve MODEL    The same server, with the flags of `vllm serve`.
+          graft check ADAPTER  Try adapters without starting a server.
+          graft batch IN OUT   Run a file of requests in OpenAI's batch format.
+          graft key TENANT     Make a key for a tenant.
+          graft bench URL      Measure a running server.
+
         Each flag can also be set in the environment: --model-id as MODEL_ID, and so on.
-
-        To try adapters without starting a server, see: graft check --help
-
-        To measure a running server, see: graft bench --help
         """
         return Flags.from_values(**values)
 

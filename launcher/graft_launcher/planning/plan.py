@@ -158,7 +158,8 @@ def _step_tokens(batching: BatchingFlags, default: int) -> int:
 
 
 def _decoder_limits(flags: PlanFlags, max_positions: int, defaults: DeviceDefaults) -> TokenLimits:
-    total = flags.limits.max_total_tokens or min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    by_default = max_positions if flags.limits.full_context else min(DEFAULT_CONTEXT_TOKENS, max_positions)
+    total = flags.limits.max_total_tokens or by_default
     longest_input = flags.limits.max_input_length or total - 1
     if total > max_positions:
         raise LaunchError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from graft_common.sizes import format_bytes
+from graft_launcher.config.flags.adapters import AdapterFlags
 from graft_launcher.config.flags.server import ServerFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.network import collector_url
@@ -46,10 +47,14 @@ def summary_lines(
 
 
 def address_lines(
-    server: ServerFlags, admin_keys: Sequence[str] | None, telemetry: TelemetryFlags, address: str
+    server: ServerFlags, adapters: AdapterFlags, telemetry: TelemetryFlags, address: str
 ) -> list[str]:
     callers = f"on: callers need {_one_of(server.api_key)}" if server.api_key else "off: anyone may call"
-    operators = f"need {_one_of(admin_keys)}" if admin_keys else "are closed"
+    if server.tenants:
+        callers = "on: callers need a tenant's key" + " or an API key" * bool(server.api_key)
+    operators = f"need {_one_of(adapters.admin_key)}" if adapters.admin_key else "are closed"
+    if adapters.open_admin:
+        operators = "are open to every caller"
     rows = {
         "Keys": f"{callers}; the admin routes {operators}",
         "Pages": f"http://{address}/playground, /docs and /metrics",

@@ -7,9 +7,11 @@ from graft_launcher.config.all_flags import Flags
 from graft_launcher.config.flags.adapters import AdapterFlags
 from graft_launcher.config.flags.batching import BatchingFlags
 from graft_launcher.config.flags.lorax import IgnoredFlags
+from graft_launcher.config.flags.openai import OpenAiFlags
 from graft_launcher.config.flags.server import CorsFlags, LimitFlags, ServerFlags
 from graft_launcher.config.flags.telemetry import TelemetryFlags
 from graft_launcher.config.network import collector_url, listen_address
+from graft_launcher.config.sampling_defaults import sampling_defaults
 from graft_launcher.planning.plan import ServingPlan
 from graft_store.models.sources import ModelFiles
 
@@ -40,6 +42,7 @@ def router_arguments(
         **_limit_options(flags.limits),
         **_batching_options(flags.batching),
         **_adapter_options(flags.adapters),
+        **_openai_options(flags.openai, model.folder),
         **_telemetry_options(flags.telemetry),
         **_cors_options(flags.cors),
         **_ignored_options(flags.ignored),
@@ -72,6 +75,7 @@ def router_environment(flags: Flags, hub_token: str | None) -> dict[str, str]:
 def _server_options(flags: ServerFlags) -> Options:
     return {
         "hostname": listen_address(flags),
+        "tenants-file": flags.tenants,
         "step-timeout-s": flags.step_timeout_s,
         "recovery-timeout-s": flags.recovery_timeout_s,
         "validation-workers": flags.validation_workers,
@@ -100,8 +104,11 @@ def _batching_options(flags: BatchingFlags) -> Options:
 
 def _adapter_options(flags: AdapterFlags) -> Options:
     preloaded = flags.preloaded_adapter_ids
+    admin_scope = "confined" if flags.store.adapter_root else "any-adapter"
     return {
         "adapter-names-file": flags.adapter_names,
+        "lora-module": flags.lora_modules,
+        "open-admin": admin_scope if flags.open_admin else None,
         "max-active-adapters": flags.max_active_adapters,
         "adapter-cycle-time-s": flags.adapter_cycle_time_s,
         "default-adapter-source": flags.default_adapter_source or flags.adapter_source,
@@ -113,6 +120,16 @@ def _adapter_options(flags: AdapterFlags) -> Options:
         else None,
         "dynamic-adapters": flags.dynamic_adapters
         or ("false" if preloaded or flags.merge_adapter_weights else "true"),
+    }
+
+
+def _openai_options(flags: OpenAiFlags, model_folder: Path) -> Options:
+    return {
+        "served-model-name": flags.served_model_name,
+        "sampling-defaults": sampling_defaults(flags, model_folder),
+        "logprobs-mode": flags.logprobs_mode,
+        "max-logprobs": flags.max_logprobs,
+        "exclude-tools-when-tool-choice-none": flags.exclude_tools_when_tool_choice_none,
     }
 
 

@@ -152,9 +152,7 @@ class Supervisor:
         )
         await self._router.start(arguments, router_environment(flags, token), flags.server.port)
         assert self._router.address
-        summary += address_lines(
-            flags.server, flags.adapters.admin_key, flags.telemetry, self._router.address
-        )
+        summary += address_lines(flags.server, flags.adapters, flags.telemetry, self._router.address)
         for line in summary:
             logger.info("%s", line)
         announce(f"Graft is ready at http://{self._router.address}", flags.telemetry.json_output)

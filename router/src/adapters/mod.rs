@@ -11,6 +11,7 @@ mod tests;
 mod waiting;
 
 use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,7 @@ use crate::shards::Shards;
 use crate::telemetry::{Span, metrics};
 use crate::text::{AdapterTokenizer, TextModels};
 use crate::types::error::{ErrorKind, RequestError, Result};
+use crate::types::identity::Identity;
 use crate::types::options::AdapterOptions;
 use crate::types::proto::{AdapterLocation, Head, Merge, StoredAdapter};
 use crate::types::{AdapterHandle, AdapterName};
@@ -49,6 +51,8 @@ pub struct AdapterChoice {
     pub token: Option<String>,
     /// An OpenAI client's API key, which is often a placeholder or meant for somebody else.
     pub api_key: Option<String>,
+    /// Whether the id came as `model`, where a path needs no source.
+    pub may_be_path: bool,
 }
 
 /// The adapter stays installed while any clone of its lease lives.
@@ -100,6 +104,8 @@ pub struct Adapters {
     /// For requests that name no adapter.
     fallback: Option<AdapterName>,
     dynamic: bool,
+    /// What stands for the base model in the place of an adapter.
+    base_names: Vec<String>,
 }
 
 impl Adapters {
@@ -120,7 +126,9 @@ impl Adapters {
             id: id.clone(),
             source: source.as_ref().unwrap_or(&options.default_adapter_source).to_lowercase(),
         };
-        let model_id = shards.plan.model_id.clone();
+        let mut base_names = options.served_model_names.clone();
+        base_names.extend(["", "__base_model__"].map(String::from));
+        let reserved = [base_names.as_slice(), std::slice::from_ref(&shards.plan.model_id)].concat();
         let mut adapters = Self {
             budget,
             names: Names::recall(notes),
@@ -132,6 +140,7 @@ impl Adapters {
             permanent: Vec::new(),
             fallback: options.default_adapter_id.as_ref().map(|id| name(id, &options.startup_adapter_source)),
             dynamic: options.dynamic_adapters,
+            base_names,
         };
         let preloaded =
             options.preloaded_adapter_ids.iter().map(|id| name(id, &options.preloaded_adapter_source));
@@ -139,9 +148,15 @@ impl Adapters {
             let lease = adapters.load_permanent(name, notes).await?;
             adapters.permanent.push(lease);
         }
+        // After a restart, the launcher's notes say which of them are still named.
+        for (name, id) in options.lora_modules.iter().filter(|_| !notes.is_restart()) {
+            anyhow::ensure!(!reserved.contains(name), "--lora-modules: {name:?} stands for the base model");
+            let version = Version::new(id.clone(), adapters.source_of_path(id).await);
+            adapters.give_name(name.clone(), version, false, &Span::default()).await?;
+        }
         let adapters = Arc::new(adapters);
         if let Some(path) = &options.adapter_names_file {
-            adapters.follow_names_file(path.clone(), model_id, notes.is_restart()).await?;
+            adapters.follow_names_file(path.clone(), reserved, notes.is_restart()).await?;
         }
         tokio::spawn(adapters.clone().hold_on_disk());
         Ok(adapters)
@@ -155,7 +170,7 @@ impl Adapters {
         {
             return Ok(lease);
         }
-        let version = Version { id: name.id.clone(), source: Some(name.source.clone()), digest: None };
+        let version = Version::new(name.id.clone(), Some(name.source.clone()));
         let stored = self.fetch_for_operator(&name.id, version, &span).await?;
         let lease = self.pin(name, Files::single(stored.clone()), true, &span).await?;
         launcher::note(&key, Some(&stored));
@@ -196,8 +211,41 @@ impl Adapters {
         if let Some((ids, _)) = &choice.merge {
             return Some(AdapterName { id: ids.join(","), ..self.name_of(&ids[0], choice) });
         }
-        let id = choice.id.as_deref().filter(|id| !matches!(*id, "" | "__base_model__"));
+        let id = choice.id.as_deref().filter(|id| !self.is_base_name(id));
         id.map(|id| self.name_of(id, choice)).or_else(|| self.fallback.clone())
+    }
+
+    pub fn is_base_name(&self, id: &str) -> bool {
+        self.base_names.iter().any(|name| name == id)
+    }
+
+    /// Refuses a tenant what is not its own, before anything shows whether that exists. Then settles the source.
+    pub async fn check_choice(&self, choice: &mut AdapterChoice, caller: &Identity) -> Result<()> {
+        let merged = choice.merge.iter().flat_map(|(ids, _)| ids);
+        let own = choice.id.as_ref().filter(|id| choice.merge.is_none() && !self.is_base_name(id));
+        if let Some(id) = merged.chain(own).find(|id| !caller.may_use(id)) {
+            let cause = format!("it is not among the adapters of the tenant {}", caller.name);
+            return Err(naming(id, ErrorKind::Forbidden.because(cause)));
+        }
+        let is_public = |id: &&String| {
+            self.names.table().contains_key(*id) || self.permanent.iter().any(|it| it.name.id == **id)
+        };
+        if let Some(id) = own.filter(|id| choice.may_be_path && choice.source.is_none() && !is_public(id)) {
+            choice.source = self.source_of_path(id).await;
+        }
+        Ok(())
+    }
+
+    /// `None` unless the id is a path. As in transformers, a folder wins over a Hub repository of its name.
+    pub async fn source_of_path(&self, id: &str) -> Option<String> {
+        if id.starts_with("s3://") {
+            return Some("s3".into());
+        }
+        let config = Path::new(id).join("adapter_config.json");
+        // Nothing outside the working folder is looked at, so no reply shows what exists there.
+        let is_path = id.starts_with(['/', '.']) || id.split('/').any(|part| part == "..");
+        let is_local = self.default_source == "hub" && (is_path || tokio::fs::metadata(config).await.is_ok());
+        is_local.then(|| "local".into())
     }
 
     fn name_of(&self, id: &str, choice: &AdapterChoice) -> AdapterName {
@@ -269,9 +317,9 @@ impl Adapters {
 
     async fn fetch_for_operator(&self, name: &str, version: Version, span: &Span) -> Result<StoredAdapter> {
         let source = self.source_of(&version);
-        let token = self.hub_token.clone().filter(|_| source == "hub");
-        let location =
-            AdapterLocation { source, id: version.id, token, digest: version.digest, by_operator: true };
+        let by_operator = !version.confined;
+        let token = self.hub_token.clone().filter(|_| by_operator && source == "hub");
+        let location = AdapterLocation { source, id: version.id, token, digest: version.digest, by_operator };
         self.ask_store(name, location, span).await
     }
 

@@ -28,6 +28,16 @@ pub struct Version {
     pub source: Option<String>,
     /// Without it, the name follows new weights under the same id.
     pub digest: Option<String>,
+    /// Whether it was named with no admin key, so that it is read as any caller's adapter is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[schema(required = false)]
+    pub confined: bool,
+}
+
+impl Version {
+    pub fn new(id: String, source: Option<String>) -> Self {
+        Self { id, source, digest: None, confined: false }
+    }
 }
 
 #[derive(Clone, Deserialize, Serialize)]

@@ -31,10 +31,10 @@ impl Adapters {
     pub(super) async fn follow_names_file(
         self: &Arc<Self>,
         path: PathBuf,
-        model_id: String,
+        reserved: Vec<String>,
         is_restart: bool,
     ) -> anyhow::Result<()> {
-        let mut listing = match read_listing(&path, &model_id).await {
+        let mut listing = match read_listing(&path, &reserved).await {
             // The next look at the file reports the fault.
             Err(_) if is_restart => self.listed_names(),
             read => read?,
@@ -44,7 +44,7 @@ impl Adapters {
         tokio::spawn(async move {
             loop {
                 // A change ends the loads for the listing before it, however slow they are.
-                let mut change = std::pin::pin!(next_listing(&path, &model_id, listing));
+                let mut change = std::pin::pin!(next_listing(&path, &reserved, listing));
                 listing = tokio::select! {
                     changed = &mut change => changed,
                     () = adapters.roll_out(pending) => change.await,
@@ -98,11 +98,11 @@ impl Adapters {
     }
 }
 
-async fn next_listing(path: &Path, model_id: &str, current: Listing) -> Listing {
+async fn next_listing(path: &Path, reserved: &[String], current: Listing) -> Listing {
     let mut last_fault = String::new();
     loop {
         tokio::time::sleep(FILE_CHECK_PERIOD).await;
-        match read_listing(path, model_id).await.map_err(|error| format!("{error:#}")) {
+        match read_listing(path, reserved).await.map_err(|error| format!("{error:#}")) {
             Ok(read) if read != current => return read,
             Ok(_) => last_fault.clear(),
             Err(cause) if cause == last_fault => {}
@@ -114,8 +114,8 @@ async fn next_listing(path: &Path, model_id: &str, current: Listing) -> Listing 
     }
 }
 
-async fn read_listing(path: &Path, model_id: &str) -> anyhow::Result<Listing> {
-    let (path, reserved) = (path.to_owned(), ["", "__base_model__", model_id].map(str::to_owned));
+async fn read_listing(path: &Path, reserved: &[String]) -> anyhow::Result<Listing> {
+    let (path, reserved) = (path.to_owned(), reserved.to_vec());
     let read = move || {
         let context = || format!("cannot read the --adapter-names file {}", path.display());
         let bytes = std::fs::read(&path).with_context(context)?;
@@ -124,7 +124,7 @@ async fn read_listing(path: &Path, model_id: &str) -> anyhow::Result<Listing> {
             anyhow::bail!("{}: {name:?} stands for the base model. Choose another name", context());
         }
         let version = |entry| match entry {
-            Entry::Id(id) => Version { id, source: None, digest: None },
+            Entry::Id(id) => Version::new(id, None),
             Entry::Version(version) => version,
         };
         Ok(entries.into_iter().map(|(name, entry)| (name, version(entry))).collect())

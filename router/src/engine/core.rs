@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::{Command, Engine, EngineOutput, Listener};
 use crate::launcher;
@@ -24,19 +24,19 @@ use crate::types::{AdapterHandle, RequestId};
 const MASK_PATIENCE: Duration = Duration::from_millis(2);
 
 pub(super) struct EngineCore {
-    scheduler: Scheduler,
+    pub(super) scheduler: Scheduler,
     shards: Arc<Shards>,
     link: Link,
     timeouts: Timeouts,
     engine: Engine,
     commands: mpsc::UnboundedReceiver<Command>,
-    listeners: HashMap<RequestId, Listener>,
+    pub(super) listeners: HashMap<RequestId, Listener>,
     undelivered: Vec<(RequestId, Event)>,
     /// Fewer than the blocking pool's threads, which masks must not take from other requests.
     mask_workers: Arc<Semaphore>,
     awaited_masks: HashSet<RequestId>,
     mask_deadline: Instant,
-    in_flight: VecDeque<(Instant, StepShape, Permit)>,
+    pub(super) in_flight: VecDeque<(Instant, StepShape, Permit)>,
     last_reply: Instant,
     /// When the shards were lost, until they are back or overdue.
     lost_at: Option<Instant>,
@@ -47,6 +47,8 @@ pub(super) struct EngineCore {
     restoring: HashSet<AdapterHandle>,
     /// While a suspect has the shards, or waits for them.
     awaited_permit: Option<BoxFuture<'static, Permit>>,
+    /// Those who wait for a pause to take effect.
+    pub(super) pausing: Vec<oneshot::Sender<()>>,
 }
 
 impl EngineCore {
@@ -62,6 +64,7 @@ impl EngineCore {
             scheduler,
             link: Link::open(&shards),
             awaited_permit: None,
+            pausing: Vec::new(),
             shards,
             timeouts,
             engine,
@@ -117,7 +120,9 @@ impl EngineCore {
             state_slots_in_use: self.scheduler.state_slots_in_use(),
             snapshots: self.scheduler.snapshot_count(),
             totals: self.scheduler.totals,
+            is_paused: self.scheduler.paused_from.is_some(),
         });
+        self.confirm_pause();
         Ok(())
     }
 
@@ -163,10 +168,15 @@ impl EngineCore {
                 self.scheduler.evict_adapter(handle);
             }
             Command::Restored(handle, outcome) => self.take_restored(handle, outcome),
+            Command::Pause(mode, done) => self.pause(mode, done),
+            Command::Resume(done) => {
+                self.scheduler.paused_from = None;
+                self.pausing.push(done);
+            }
         }
     }
 
-    fn end(&mut self, id: RequestId, failure: Event) {
+    pub(super) fn end(&mut self, id: RequestId, failure: Event) {
         self.scheduler.cancel(id);
         self.undelivered.push((id, failure));
     }

@@ -1,16 +1,18 @@
 //! How the rest of the router hands requests and adapters to the engine core, which runs the steps.
 
 mod core;
+mod pause;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
 use self::core::EngineCore;
+pub use self::pause::PauseMode;
 use crate::scheduler::{CacheGroup, Config, Event, Request, RopeRegimes, Scheduler, StateConfig};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
@@ -64,6 +66,8 @@ enum Command {
     Evict(AdapterHandle),
     /// It was read again after a restart.
     Restored(AdapterHandle, Result<(), String>),
+    Pause(PauseMode, oneshot::Sender<()>),
+    Resume(oneshot::Sender<()>),
 }
 
 struct Listener {
@@ -104,6 +108,7 @@ impl Engine {
             prefix_caching: options.prefix_caching,
             speculation: options.speculation,
             max_token_gap: options.max_token_gap,
+            has_tenants: options.tenants_file.is_some(),
         });
         scheduler.begin_epoch(shards.state.epoch);
         let mut core = EngineCore::new(scheduler, shards.clone(), options.timeouts, engine.clone(), commands);
@@ -150,6 +155,19 @@ impl Engine {
         Submission { engine: self.clone(), ids, outputs, start }
     }
 
+    /// Returns once no step runs any more.
+    pub async fn pause(&self, mode: PauseMode) {
+        let (done, confirmed) = oneshot::channel();
+        self.send(Command::Pause(mode, done));
+        let _ = confirmed.await;
+    }
+
+    pub async fn resume(&self) {
+        let (done, confirmed) = oneshot::channel();
+        self.send(Command::Resume(done));
+        let _ = confirmed.await;
+    }
+
     pub fn install_adapter(&self, handle: AdapterHandle) {
         self.send(Command::Install(handle));
     }
@@ -181,6 +199,14 @@ impl Submission {
         self.outputs.recv().await
     }
 
+    /// Goes on with other requests, but keeps the start of the first that ran.
+    pub fn follow_with(&mut self, next: Self) {
+        let earlier = std::mem::replace(self, next);
+        if earlier.started_at().is_some() {
+            self.start = earlier.start.clone();
+        }
+    }
+
     pub fn started_at(&self) -> Option<Instant> {
         self.start.at.get().copied()
     }
@@ -192,7 +218,9 @@ impl Submission {
     }
 
     pub fn cancel(&self, index: usize) {
-        self.engine.send(Command::Cancel(self.ids.start + index as u64));
+        if let Some(id) = self.ids.clone().nth(index) {
+            self.engine.send(Command::Cancel(id));
+        }
     }
 }
 

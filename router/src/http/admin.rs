@@ -89,7 +89,7 @@ pub(super) struct Loaded {
     (status = "4XX", description = "The request or the adapter is refused", body = OpenAiErrorBody),
 ))]
 pub(super) async fn load(
-    _: Operator,
+    operator: Operator,
     State(app): AppState,
     Extension(report): ItsReport,
     body: Result<JsonBody>,
@@ -98,16 +98,18 @@ pub(super) async fn load(
     let required = |field, text| non_empty(field, short(field, Some(text))?.unwrap_or_default());
     let lora_name = required("lora_name", request.lora_name)?;
     report.note_lora_name(&lora_name);
-    if [app.info.model_id.as_str(), "__base_model__"].contains(&lora_name.as_str()) {
+    let adapters = &app.inference.adapters;
+    if lora_name == app.info.model_id || adapters.is_base_name(&lora_name) {
         return Err(invalid("lora_name", "must not be the base model's").into());
     }
-    let version = Version {
-        id: required("lora_path", request.lora_path)?,
-        source: short("adapter_source", request.adapter_source)?,
-        digest: short("adapter_digest", request.adapter_digest)?,
+    let id = required("lora_path", request.lora_path)?;
+    let source = match short("adapter_source", request.adapter_source)? {
+        None => adapters.source_of_path(&id).await,
+        stated => stated,
     };
+    let digest = short("adapter_digest", request.adapter_digest)?;
+    let version = Version { id, source, digest, confined: operator.is_confined };
     let replace = request.load_inplace == Some(true);
-    let adapters = &app.inference.adapters;
     let adapter_digest = adapters.give_name(lora_name.clone(), version, replace, report.span()).await?;
     report.note_digest(&adapter_digest);
     Ok(Json(Loaded { lora_name, adapter_digest }))

@@ -16,20 +16,33 @@ pub struct NativeErrorBody {
 
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiErrorBody {
-    error: OpenAiErrorDetails,
+    pub error: OpenAiErrorDetails,
     /// As in the native API.
     error_type: &'static str,
 }
 
 #[derive(Serialize, ToSchema)]
-struct OpenAiErrorDetails {
+pub struct OpenAiErrorDetails {
     message: String,
     r#type: &'static str,
     param: Option<String>,
     code: &'static str,
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct AnthropicErrorBody {
+    r#type: &'static str,
+    error: AnthropicErrorDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AnthropicErrorDetails {
+    r#type: &'static str,
+    message: String,
+}
+
 pub struct OpenAiError(RequestError);
+pub struct AnthropicError(RequestError);
 
 fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
     match kind {
@@ -50,6 +63,7 @@ fn native_status_and_type(kind: ErrorKind) -> (StatusCode, &'static str) {
         }
         ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
         ErrorKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+        ErrorKind::Aborted => (StatusCode::SERVICE_UNAVAILABLE, "aborted"),
         ErrorKind::Incomplete => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation"),
         ErrorKind::Unhealthy => (StatusCode::SERVICE_UNAVAILABLE, "healthcheck"),
     }
@@ -73,7 +87,7 @@ pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
         ErrorKind::MissingAdapter => ("invalid_request_error", "model_not_found"),
         ErrorKind::ContextLength => ("invalid_request_error", "context_length_exceeded"),
         ErrorKind::Overloaded => ("rate_limit_error", error_type),
-        ErrorKind::Generation | ErrorKind::Incomplete | ErrorKind::Unavailable => {
+        ErrorKind::Generation | ErrorKind::Incomplete | ErrorKind::Unavailable | ErrorKind::Aborted => {
             ("server_error", error_type)
         }
         _ => ("invalid_request_error", error_type),
@@ -85,6 +99,24 @@ pub fn openai_body(error: RequestError) -> OpenAiErrorBody {
     };
     let details = OpenAiErrorDetails { message, r#type, param: error.field, code };
     OpenAiErrorBody { error: details, error_type }
+}
+
+pub fn anthropic_body(error: RequestError) -> AnthropicErrorBody {
+    let r#type = match openai_status(error.kind) {
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::FORBIDDEN => "permission_error",
+        StatusCode::NOT_FOUND => "not_found_error",
+        StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        status if status.is_server_error() || error.kind == ErrorKind::Generation => "api_error",
+        _ => "invalid_request_error",
+    };
+    let message = match error.kind {
+        // Anthropic's own words for it, which agents may look for.
+        ErrorKind::ContextLength => format!("prompt is too long: {error}"),
+        _ => error.message,
+    };
+    AnthropicErrorBody { r#type: "error", error: AnthropicErrorDetails { r#type, message } }
 }
 
 /// The error goes along for the request's report.
@@ -118,6 +150,18 @@ impl IntoResponse for OpenAiError {
     }
 }
 
+impl From<RequestError> for AnthropicError {
+    fn from(error: RequestError) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for AnthropicError {
+    fn into_response(self) -> Response {
+        respond(openai_status(self.0.kind), self.0, anthropic_body)
+    }
+}
+
 pub async fn no_such_route(method: Method, uri: Uri) -> Response {
     let error = ErrorKind::NoSuchRoute.because(format!("there is no {method} {}. See /docs", uri.path()));
     refuse(&uri, error)
@@ -129,5 +173,9 @@ pub async fn wrong_method(method: Method, uri: Uri) -> Response {
 
 /// In the shape of the API that the path belongs to.
 pub fn refuse(uri: &Uri, error: RequestError) -> Response {
-    if uri.path().starts_with("/v1/") { OpenAiError(error).into_response() } else { error.into_response() }
+    match uri.path() {
+        path if path.starts_with("/v1/messages") => AnthropicError(error).into_response(),
+        path if path.contains("/v1/") => OpenAiError(error).into_response(),
+        _ => error.into_response(),
+    }
 }

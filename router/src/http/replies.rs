@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::inference::{Generation, Piece};
 use crate::telemetry::Report;
@@ -33,6 +34,23 @@ impl Headers {
             headers.set_text("x-adapter-source", &adapter.source);
         }
         headers
+    }
+
+    pub fn of(model_id: &str, generation: &Generation) -> Self {
+        let prompts = generation.outputs.iter().step_by(generation.copies);
+        let characters = prompts.map(|output| output.prompt.text.chars().count()).sum();
+        Self::new(model_id, generation.adapter_name(), characters).with_digest(generation.adapter_digest())
+    }
+
+    /// For a generation of one sequence that has ended.
+    pub fn with_result(self, generation: &Generation) -> Self {
+        let output = &generation.outputs[0];
+        self.with_tokens(
+            generation.timings(),
+            output.prompt.tokens.len(),
+            output.token_count,
+            output.skipped_count,
+        )
     }
 
     pub fn with_digest(mut self, digest: Option<&str>) -> Self {
@@ -92,6 +110,11 @@ pub fn json_event(data: impl Serialize) -> Event {
     Event::default().json_data(data).expect("replies have string keys, so they serialize")
 }
 
+/// An event that is named after its `type`.
+pub fn typed_event(data: &Value) -> Event {
+    Event::default().event(data["type"].as_str().unwrap_or_default()).data(data.to_string())
+}
+
 /// The events that `render` makes of each piece. An error is the last item.
 pub fn events(
     generation: Generation,
@@ -105,17 +128,49 @@ pub fn events(
 }
 
 pub fn event_stream<ErrorBody: Serialize + 'static>(
-    mut headers: Headers,
+    headers: Headers,
     events: impl Stream<Item = Result<Event>> + Send + 'static,
     error_body: fn(RequestError) -> ErrorBody,
     report: Report,
 ) -> Response {
-    headers.set_text("x-accel-buffering", "no");
     report.note_stream();
     let last_event = move |error: RequestError| {
         report.note_error(error.clone());
         json_event(error_body(error))
     };
-    let events = events.map(move |event| Ok::<_, Infallible>(event.unwrap_or_else(&last_event)));
-    (headers.0, Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE_PERIOD))).into_response()
+    respond_with(headers, events.map(move |event| event.unwrap_or_else(&last_event)))
+}
+
+/// Turns a generation into an API's events.
+pub trait EventWriter: Send + 'static {
+    fn piece(&mut self, generation: &Generation, piece: Piece) -> Vec<Event>;
+    /// The stream's last events.
+    fn failure(&mut self, generation: &Generation, error: RequestError) -> Vec<Event>;
+}
+
+/// `first` are sent before any token has come.
+pub fn written_stream(
+    headers: Headers,
+    generation: Generation,
+    writer: impl EventWriter,
+    first: Vec<Event>,
+) -> Response {
+    generation.report().note_stream();
+    let batches = stream::unfold(Some((generation, writer)), |state| async move {
+        let (mut generation, mut writer) = state?;
+        match generation.next().await {
+            Ok(piece) => Some((writer.piece(&generation, piece?), Some((generation, writer)))),
+            Err(error) => {
+                generation.report().note_error(error.clone());
+                Some((writer.failure(&generation, error), None))
+            }
+        }
+    });
+    respond_with(headers, stream::iter(first).chain(batches.flat_map(stream::iter)))
+}
+
+fn respond_with(mut headers: Headers, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    headers.set_text("x-accel-buffering", "no");
+    let events = Sse::new(events.map(Ok::<_, Infallible>));
+    (headers.0, events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE_PERIOD))).into_response()
 }

@@ -139,6 +139,7 @@ impl Drop for Generation {
             Ending::Eos => "eos_token",
             Ending::StopSequence => "stop_sequence",
             Ending::Length => "length",
+            Ending::Repetition => "repetition",
         });
         let tokens = self.outputs.iter().map(|output| output.token_count).sum();
         self.report().note_output(tokens, &first.text, finish);

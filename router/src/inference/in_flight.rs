@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::concurrency::Slots;
+use super::quotas::Claim;
 use crate::adapters::Lease;
 use crate::engine::{Engine, EngineOutput, Submission};
-use crate::scheduler::{Event, Request};
-use crate::telemetry::{Report, Stage, Stopwatch, metrics};
+use crate::scheduler::{Event, Request, Share};
+use crate::telemetry::{Report, Span, Stage, Stopwatch, metrics};
 use crate::text::{Grammar, TextModel};
 use crate::types::error::{ErrorKind, Result};
 use crate::types::proto::Head;
@@ -43,6 +44,25 @@ pub struct Admission {
     /// Runs until the request is launched.
     pub validating: Option<Stopwatch>,
     pub slots: Slots,
+    pub claim: Option<Claim>,
+    pub share: Share,
+}
+
+impl Admission {
+    /// Gives the requests their adapter and their tenant, who pays for each prompt once.
+    pub(super) fn adopt(&mut self, requests: &mut [(Request, Option<Grammar>)], copies: usize) -> Result<()> {
+        for (request, _) in requests.iter_mut() {
+            request.adapter = self.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
+            request.share = self.share.clone();
+        }
+        let tokens = requests.iter().map(|(request, _)| request.prompt.len()).sum();
+        if let Some(claim) = &self.claim {
+            claim.spend_on_prompts(tokens / copies)?;
+        }
+        self.slots.weigh(tokens);
+        self.report.note_prompt_tokens(tokens / copies);
+        Ok(())
+    }
 }
 
 pub(super) struct InFlightRequest {
@@ -67,14 +87,25 @@ impl InFlightRequest {
         mut requests: Vec<(Request, Option<Grammar>)>,
         copies: usize,
     ) -> Result<Self> {
-        for (request, _) in &mut requests {
-            request.adapter = admission.lease.as_ref().and_then(|lease| lease.installed(&request.prompt));
+        admission.adopt(&mut requests, copies)?;
+        let deadline = admission.deadline;
+        let mut in_flight = Self::new(engine, admission, requests, copies);
+        if deadline.allowed.is_some() {
+            in_flight.first_event = Some(deadline.wait_for("its first token", in_flight.next()).await?);
         }
-        admission.slots.weigh(requests.iter().map(|(request, _)| request.prompt.len()).sum());
+        Ok(in_flight)
+    }
+
+    /// For requests that the admission has adopted.
+    pub fn new(
+        engine: &Engine,
+        mut admission: Admission,
+        requests: Vec<(Request, Option<Grammar>)>,
+        copies: usize,
+    ) -> Self {
         let timings = Timings { validation: admission.admitted.elapsed(), ..Timings::default() };
         admission.validating = None;
-        let deadline = admission.deadline;
-        let mut in_flight = Self {
+        Self {
             launched: Instant::now(),
             submission: engine.submit(requests, admission.report.span()),
             admission,
@@ -83,11 +114,13 @@ impl InFlightRequest {
             first_token_at: None,
             landed: None,
             first_event: None,
-        };
-        if deadline.allowed.is_some() {
-            in_flight.first_event = Some(deadline.wait_for("its first token", in_flight.next()).await?);
         }
-        Ok(in_flight)
+    }
+
+    /// Further requests, once all before them have ended.
+    pub fn submit_again(&mut self, engine: &Engine, requests: Vec<Request>) {
+        let requests = requests.into_iter().map(|request| (request, None)).collect();
+        self.submission.follow_with(engine.submit(requests, &Span::default()));
     }
 
     /// Never yields a failure as an event: one sequence's is the whole request's.
@@ -103,7 +136,14 @@ impl InFlightRequest {
                 .because(format!(
                     "the output cannot go on within its schema, pattern or tools: {cause}. Simplify them"
                 ))),
+            Some(EngineOutput { event: Event::Aborted, .. }) => {
+                Err(ErrorKind::Aborted
+                    .because("the server was paused, which ended this request. Send it again"))
+            }
             Some(EngineOutput { index, event }) => {
+                if let (Event::Token { .. }, Some(claim)) = (&event, &self.admission.claim) {
+                    claim.spend(1);
+                }
                 self.note_times(&event);
                 Ok((index, event))
             }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::RepetitionLimit;
 use crate::adapters::AdapterChoice;
 use crate::scheduler::Request;
 use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 use crate::types::identity::Identity;
 use crate::types::options::Limits;
-use crate::types::proto::{Sampling, Task};
+use crate::types::proto::{Sampling, Task, ThinkingBudget};
 
 pub enum Input {
     Text(String),
@@ -34,6 +35,24 @@ pub struct FieldNames {
     pub max_new_tokens: &'static str,
 }
 
+/// How many of a prompt's tokens are kept.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Truncation {
+    First(usize),
+    Last(usize),
+}
+
+/// How tokens become text, and what in that ends the output.
+#[derive(Clone, Default)]
+pub struct OutputRules {
+    pub stops: Vec<String>,
+    /// They end the output as the model's end tokens do, even where those are ignored.
+    pub stop_token_ids: Vec<u32>,
+    pub include_stop_sequence: bool,
+    pub keeps_special_tokens: bool,
+    pub repetition: Option<RepetitionLimit>,
+}
+
 #[derive(Default)]
 pub struct Job {
     pub inputs: Vec<Input>,
@@ -43,14 +62,17 @@ pub struct Job {
     pub sampling: Sampling,
     /// Unset: as many as the limit on all tokens allows.
     pub max_new_tokens: Option<usize>,
-    /// Keeps this many of a prompt's last tokens.
-    pub truncate: Option<usize>,
+    /// Whether that is lowered to what the prompt leaves, and not refused.
+    pub fits_max_new_tokens: bool,
+    pub truncate: Option<Truncation>,
     /// Unset: for a text, but not for a chat, whose template writes its own.
     pub add_special_tokens: Option<bool>,
-    pub stops: Vec<String>,
-    /// They end the output as the model's end tokens do, even where those are ignored.
-    pub stop_token_ids: Vec<u32>,
-    pub include_stop_sequence: bool,
+    pub output: OutputRules,
+    pub bad_words: Vec<String>,
+    /// The most tokens of reasoning, and the field that says so.
+    pub thinking_budget: Option<(u32, &'static str)>,
+    /// If it is set, the copies are the beams of a search.
+    pub beam_length_penalty: Option<f64>,
     pub ignore_eos: bool,
     pub prompt_logprobs: bool,
     pub constraint: Option<Constraint>,
@@ -67,7 +89,7 @@ pub struct Prompt {
     /// Whether the output is a text of its own, as a chat's reply is, and not the rest of this one.
     pub output_stands_alone: bool,
     pub reply: Arc<ReplyRules>,
-    pub stop_token_ids: Vec<u32>,
+    thinking_budget: Option<ThinkingBudget>,
 }
 
 pub(super) struct PlannedSequence {
@@ -77,11 +99,33 @@ pub(super) struct PlannedSequence {
 }
 
 impl Job {
+    /// A limit that the caller has stated replaces the default, and must fit.
+    pub fn limit_output(&mut self, stated: Option<usize>) {
+        if stated.is_some() {
+            (self.max_new_tokens, self.fits_max_new_tokens) = (stated, false);
+        }
+    }
+
     /// Templates, tokenizes and checks the inputs. This is slow.
     pub(super) fn read_inputs(&mut self, text: &TextModel, limits: &Limits) -> Result<Vec<Prompt>> {
         check_ids("logit_bias", self.sampling.logit_bias.keys(), text)?;
-        check_ids("stop_token_ids", &self.stop_token_ids, text)?;
+        check_ids("stop_token_ids", &self.output.stop_token_ids, text)?;
+        check_ids("allowed_token_ids", &self.sampling.allowed_tokens, text)?;
+        check_ids("logprob_token_ids", &self.sampling.logprob_tokens, text)?;
+        self.sampling.bad_words = text.bad_words(&self.bad_words)?;
         std::mem::take(&mut self.inputs).into_iter().map(|input| self.read(input, text, limits)).collect()
+    }
+
+    /// A grammar may allow just one token, such as the end, so nothing else may rule tokens out.
+    pub(super) fn check_beside_grammar(&self, field: &str) -> Result<()> {
+        let rivals = [
+            ("min_tokens", self.sampling.min_tokens > 0),
+            ("allowed_token_ids", !self.sampling.allowed_tokens.is_empty()),
+            ("bad_words", !self.bad_words.is_empty()),
+            ("use_beam_search", self.beam_length_penalty.is_some()),
+        ];
+        let rival = rivals.into_iter().find(|(_, is_set)| *is_set);
+        rival.map_or(Ok(()), |(name, _)| Err(invalid(name, format!("must be left out with `{field}`"))))
     }
 
     /// This is slow if there is a grammar to copy.
@@ -93,7 +137,8 @@ impl Job {
     ) -> Vec<PlannedSequence> {
         // A finished grammar allows nothing but the end.
         let ignore_eos = self.ignore_eos && grammar.is_none();
-        let end_tokens = [if ignore_eos { &[] } else { text.eos_token_ids() }, &self.stop_token_ids].concat();
+        let end_tokens =
+            [if ignore_eos { &[] } else { text.eos_token_ids() }, &self.output.stop_token_ids].concat();
 
         let mut sequences = Vec::new();
         for prompt in prompts.into_iter().map(Arc::new) {
@@ -109,6 +154,7 @@ impl Job {
                         } else {
                             Vec::new()
                         },
+                        thinking_budget: prompt.thinking_budget.clone(),
                         ..self.sampling.clone()
                     },
                     max_new_tokens: prompt.max_new_tokens,
@@ -132,7 +178,8 @@ impl Job {
         let encode = |text: String, is_raw: bool| {
             let add_special_tokens = self.add_special_tokens.unwrap_or(is_raw);
             let tokens = match self.truncate {
-                Some(kept) => model.encode_tail(&text, add_special_tokens, kept)?,
+                Some(Truncation::First(kept)) => model.encode_head(&text, add_special_tokens, kept)?,
+                Some(Truncation::Last(kept)) => model.encode_tail(&text, add_special_tokens, kept)?,
                 None => {
                     check_length(field, &text, model, longest)?;
                     model.encode(&text, add_special_tokens)?
@@ -145,20 +192,25 @@ impl Job {
             Input::Chat(conversation) => {
                 // A pattern decides for itself whether the output starts with a space.
                 output_stands_alone = !conversation.continues_final_message
-                    && !matches!(shape, Some(Shape::Regex(_) | Shape::Choice(_)));
+                    && !matches!(shape, Some(Shape::Regex(_) | Shape::Choice(_) | Shape::Grammar(_)));
                 let text;
                 (text, reply) = conversation.render(&model.templates, shape)?;
                 encode(text, false)?
             }
             Input::Tokens(mut tokens) => {
-                tokens.drain(..self.truncate.map_or(0, |kept| tokens.len().saturating_sub(kept)));
+                match self.truncate {
+                    Some(Truncation::First(kept)) => tokens.truncate(kept),
+                    Some(Truncation::Last(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
+                    None => {}
+                }
                 check_tokens(field, &tokens, model, longest)?;
                 model.decode(&tokens).map(|text| (tokens, text))?
             }
         };
 
         let room = limits.max_total_tokens - tokens.len();
-        let max_new_tokens = self.max_new_tokens.unwrap_or(room);
+        let max_new_tokens =
+            self.max_new_tokens.filter(|&most| most <= room || !self.fits_max_new_tokens).unwrap_or(room);
         if max_new_tokens > room {
             let (used, total) = (tokens.len(), limits.max_total_tokens);
             let complaint = format!(
@@ -174,9 +226,9 @@ impl Job {
                 format!("must be at most {max_new_tokens}, the output's limit"),
             ));
         }
-        let stop_token_ids = self.stop_token_ids.clone();
+        let budget = self.thinking_budget.map(|(tokens, field)| model.thinking_budget(field, tokens, &reply));
         Ok(Prompt {
-            stop_token_ids,
+            thinking_budget: budget.transpose()?.flatten(),
             text,
             tokens,
             max_new_tokens,
@@ -206,7 +258,7 @@ pub(super) fn too_long(field: &str, complaint: String) -> RequestError {
     ErrorKind::ContextLength.in_field(field, complaint)
 }
 
-fn check_ids<'a>(field: &str, ids: impl IntoIterator<Item = &'a u32>, model: &TextModel) -> Result<()> {
+pub fn check_ids<'a>(field: &str, ids: impl IntoIterator<Item = &'a u32>, model: &TextModel) -> Result<()> {
     match ids.into_iter().find(|&&id| id as usize >= model.logit_count) {
         Some(id) => {
             Err(invalid(field, format!("must have token ids below {}, but has {id}", model.logit_count)))

@@ -1,5 +1,6 @@
 //! A request's path between its API and the scheduler: admission, adapter, tokens, then results.
 
+mod beam_search;
 mod concurrency;
 mod generation;
 mod heads;
@@ -7,6 +8,8 @@ mod in_flight;
 mod job;
 mod output;
 mod pooling;
+mod quotas;
+mod repetition;
 mod scores;
 mod workers;
 
@@ -17,14 +20,16 @@ use std::time::{Duration, Instant};
 use self::concurrency::ConcurrencyLimiter;
 pub use self::generation::Generation;
 use self::in_flight::{Admission, InFlightRequest, QueueDeadline};
-pub use self::job::{FieldNames, Input, Job, Prompt};
-pub use self::output::{Ending, Output, Piece, Token};
+pub use self::job::{FieldNames, Input, Job, OutputRules, Prompt, Truncation, check_ids};
+pub use self::output::{Ending, Output, Piece, StopReason, Token};
 pub use self::pooling::{Pooled, PoolingInput, PoolingJob};
+use self::quotas::Quotas;
+pub use self::repetition::RepetitionLimit;
 pub use self::scores::ActivationChoice;
 pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::engine::Engine;
-use crate::scheduler::Request;
+use crate::scheduler::{Request, Share};
 use crate::telemetry::{Report, RequestLog, Span, Stage};
 use crate::text::{GrammarSource, TextModel, TextModels};
 use crate::types::error::{ErrorKind, Result};
@@ -44,6 +49,7 @@ pub struct Inference {
     pub workers: Workers,
     texts: Arc<TextModels>,
     limiter: Arc<ConcurrencyLimiter>,
+    quotas: Quotas,
 }
 
 impl Inference {
@@ -66,6 +72,7 @@ impl Inference {
                 options.limits.max_concurrent_requests,
                 options.limits.max_requests_per_adapter,
             ),
+            quotas: Quotas::default(),
             workers: Workers::new(options.validation_workers.get()),
         }
     }
@@ -118,24 +125,18 @@ impl Inference {
         let admission = self
             .admit(&[Task::Generate], sequence_count, std::mem::take(&mut job.adapter), &job.caller, report)
             .await?;
-        let stops = std::mem::take(&mut job.stops);
-        let (include_stop_sequence, copies, limits) = (job.include_stop_sequence, job.copies, self.limits);
-        let bytes = job.inputs.iter().map(Input::bytes).sum();
+        let (rules, copies, limits) = (job.output.clone(), job.copies, self.limits);
+        let beam_length_penalty = job.beam_length_penalty;
+        let bytes = job.inputs.iter().map(Input::bytes).chain(job.bad_words.iter().map(String::len)).sum();
         let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
         let (prompts, mut job) = self.tokenize(&admission, bytes, read).await?;
         admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
-        admission.report.note_prompt_tokens(prompts.iter().map(|prompt| prompt.tokens.len()).sum());
         let text = admission.text.clone();
         let sequences = match GrammarSource::new(job.constraint.take(), prompts[0].reply.clone()) {
             None => job.plan(prompts, None, &text),
             Some(source) => {
                 let field = source.field();
-                // A grammar that is complete allows nothing but the end.
-                if job.sampling.min_tokens > 0 {
-                    return Err(
-                        ErrorKind::Validation.in_field("min_tokens", format!("must be 0 with `{field}`"))
-                    );
-                }
+                job.check_beside_grammar(field)?;
                 let plan = move || {
                     source.check_copies(sequence_count)?;
                     Ok(job.plan(prompts, Some(text.compile(&source)?), &text))
@@ -156,19 +157,25 @@ impl Inference {
         let (outputs, requests) = sequences
             .into_iter()
             .map(|planned| {
-                let output =
-                    Output::new(planned.prompt, &planned.request.sampling, &stops, include_stop_sequence);
+                let output = Output::new(planned.prompt, &planned.request.sampling, &rules);
                 (output, (Request { medusa, ..planned.request }, planned.grammar))
             })
             .unzip();
+        let vocabulary = admission.text.vocabulary();
+        let (in_flight, released) = match beam_length_penalty {
+            None => {
+                (InFlightRequest::launch(&self.engine, admission, requests, copies).await?, VecDeque::new())
+            }
+            Some(penalty) => beam_search::run(&self.engine, admission, requests, copies, penalty).await?,
+        };
         Ok(Generation {
             outputs,
             copies,
-            vocabulary: admission.text.vocabulary(),
+            vocabulary,
             unfinished: sequence_count,
             unscored,
-            released: VecDeque::new(),
-            in_flight: InFlightRequest::launch(&self.engine, admission, requests, copies).await?,
+            released,
+            in_flight,
             request_log: self.request_log.clone(),
         })
     }
@@ -177,19 +184,21 @@ impl Inference {
     async fn admit(
         &self,
         tasks: &[Task],
-
         slots: usize,
-        adapter: AdapterChoice,
+        mut adapter: AdapterChoice,
         caller: &Identity,
         report: Report,
     ) -> Result<Admission> {
         let deadline = QueueDeadline { arrived: Instant::now(), allowed: self.limits.max_queue_time };
+        self.adapters.check_choice(&mut adapter, caller).await?;
         let name = self.adapters.name(&adapter);
         // Only an adapter can bring a head that the model lacks.
         if name.is_none() {
             heads::choose(&self.heads, tasks, None)?;
         }
         report.note_work(tasks.first().copied().unwrap_or(self.heads[0].task()), name.clone());
+        let claim = self.quotas.claim(caller, slots)?;
+        let share = caller.tenant.as_ref().map(|it| Share { tenant: caller.name.clone(), weight: it.weight });
         let slots =
             self.limiter.take(caller.name.clone(), name.as_ref().map(|name| name.id.clone()), slots)?;
         let waiting = name.map(|_| report.time(Stage::Adapter));
@@ -203,6 +212,7 @@ impl Inference {
         let text = deadline.wait_for("its adapter", self.text_model(lease.as_ref())).await?;
         drop((waiting, span));
         let validating = Some(report.time(Stage::Validation));
-        Ok(Admission { deadline, admitted: Instant::now(), lease, text, head, report, validating, slots })
+        let (admitted, share) = (Instant::now(), share.unwrap_or_default());
+        Ok(Admission { deadline, admitted, lease, text, head, report, validating, slots, claim, share })
     }
 }

@@ -218,7 +218,6 @@ impl Inference {
             return Err(invalid(job.field, complaint));
         }
         metrics::observe_inputs(prompts.iter().map(|prompt| prompt.tokens.len()));
-        admission.report.note_prompt_tokens(token_count);
 
         let mut results = vec![Vec::new(); prompts.len()];
         let cache_salt = job.caller.cache_salt(&job.cache_salt);

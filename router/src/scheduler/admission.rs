@@ -64,15 +64,17 @@ impl Scheduler {
                 self.add_prefill_chunk(id);
             }
         } else {
-            while !self.admit(id, 0) && !self.running.is_empty() {
-                self.preempt_youngest();
+            while !self.admit(id, 0)
+                && let Some(victim) = self.next_to_preempt(0)
+            {
+                self.preempt(victim);
             }
         }
     }
 
     /// The oldest request of the adapter that has the fewest running, so that none takes the server.
     /// Within an adapter, a query to pool likewise passes another call's batch.
-    fn next_in_line(&self, longest: usize) -> Option<RequestId> {
+    pub(super) fn next_in_line(&self, longest: usize) -> Option<RequestId> {
         if self.waiting.is_empty() {
             return None;
         }
@@ -104,14 +106,16 @@ impl Scheduler {
         next
     }
 
-    fn can_start(&self, id: RequestId) -> bool {
+    pub(super) fn can_start(&self, id: RequestId) -> bool {
         let sequence = &self.waiting[&id];
         let has_adapter = sequence.adapter().is_none_or(|handle| self.installed.contains(&handle));
-        has_adapter && sequence.may_run_last_token()
+        let is_its_turn =
+            self.fair_queue.is_turn_of(sequence) && self.paused_from.is_none_or(|first| id < first);
+        has_adapter && is_its_turn && sequence.may_run_last_token()
     }
 
     /// Gives a waiting request its first row, if there is room for it and `spare` more blocks.
-    fn admit(&mut self, id: RequestId, spare: usize) -> bool {
+    pub(super) fn admit(&mut self, id: RequestId, spare: usize) -> bool {
         let fits = match self.config.has_kv_cache() {
             true => self.take_cache(id, spare),
             false => self.waiting[&id].num_unscheduled_tokens() <= self.budget_left(),

@@ -26,8 +26,8 @@ impl Scheduler {
                     spare_tokens -= room - 1;
                     self.pending_rows.push(sequence.write_decode_row(&mut self.pending_step, room - 1));
                 } else if !sequence.has_sample_in_flight() {
-                    // Rows are added oldest first, so the youngest has none in this step yet.
-                    self.preempt_youngest();
+                    // Rows are added oldest first, so younger requests have none in this step yet.
+                    self.preempt(self.next_to_preempt(id + 1).unwrap_or(id));
                     continue;
                 }
             }

@@ -4,6 +4,7 @@ mod admission;
 mod block_table;
 mod blocks;
 mod decode;
+mod fair_queue;
 #[cfg(test)]
 mod fake_shard;
 mod prefill_budget;
@@ -21,6 +22,8 @@ use std::time::Duration;
 
 pub use self::block_table::CacheGroup;
 use self::blocks::BlockPool;
+use self::fair_queue::FairQueue;
+pub use self::fair_queue::Share;
 use self::prefill_budget::PrefillBudget;
 pub use self::request::{Event, InstalledAdapter, Request, TokenLogprobs};
 use self::sequence::{Row, Sequence};
@@ -49,6 +52,8 @@ pub struct Config {
     pub speculation: Speculation,
     /// The longest that a step should take while streams wait for it, if it is not the default.
     pub max_token_gap: Option<Duration>,
+    /// Then steps stay short even while no stream waits, since a tenant's request may come at any time.
+    pub has_tenants: bool,
 }
 
 impl Config {
@@ -113,7 +118,8 @@ impl RopeRegimes {
 struct SentStep {
     number: u64,
     rows: Vec<Row>,
-    prompt_tokens: usize,
+    /// Unset if the streams sat it out, so that its time says nothing about other steps.
+    prompt_tokens: Option<usize>,
 }
 
 pub struct Scheduler {
@@ -135,6 +141,9 @@ pub struct Scheduler {
     /// The most tokens that the next step may take.
     budget: usize,
     prefill_budget: PrefillBudget,
+    fair_queue: FairQueue,
+    /// While the server is paused, requests from this one on wait. At zero, those that run stand still too.
+    pub paused_from: Option<RequestId>,
     in_flight: VecDeque<SentStep>,
 }
 
@@ -155,6 +164,8 @@ impl Scheduler {
             pending_rows: Vec::new(),
             budget: config.max_step_tokens,
             prefill_budget: PrefillBudget::new(config.max_token_gap),
+            fair_queue: FairQueue::default(),
+            paused_from: None,
             in_flight: VecDeque::new(),
         }
     }
@@ -182,6 +193,7 @@ impl Scheduler {
 
     /// It waits until its adapter is installed, which must then stay until the request ends.
     pub fn submit(&mut self, id: RequestId, request: Request) {
+        self.forgive_if_idle();
         self.waiting.insert(id, Sequence::new(id, request, self.config));
     }
 
@@ -249,23 +261,8 @@ impl Scheduler {
             return None;
         }
         self.budget = self.config.max_step_tokens;
-        let mut decode_tokens = 0;
-        if let Some(id) = self.next_suspect() {
-            self.try_suspect(id);
-        } else if !self.config.has_kv_cache() {
-            self.admit_whole_prompts();
-        } else {
-            self.add_decode_rows(0, RequestId::MAX);
-            decode_tokens = self.pending_step.tokens.len();
-            if self.running.values().any(Sequence::is_decoding) {
-                self.budget =
-                    self.budget.min(decode_tokens.saturating_add(self.prefill_budget.prompt_tokens));
-            }
-            let partial_prefills = self.partial_prefills();
-            self.admit_short_prompts();
-            partial_prefills.into_iter().for_each(|id| self.add_prefill_chunk(id));
-            self.admit_in_turn();
-        }
+        let prompt_tokens = self.add_rows();
+        self.charge_tenants();
         self.add_proposals();
         self.save_snapshots();
         let Step {
@@ -280,9 +277,44 @@ impl Scheduler {
         self.in_flight.push_back(SentStep {
             number: self.pending_step.number,
             rows: std::mem::take(&mut self.pending_rows),
-            prompt_tokens: self.pending_step.tokens.len() - decode_tokens,
+            prompt_tokens,
         });
         Some(std::mem::replace(&mut self.pending_step, next))
+    }
+
+    /// Returns how many of their tokens are from prompts, unless the step is one tenant's alone.
+    fn add_rows(&mut self) -> Option<usize> {
+        let mut decode_tokens = 0;
+        if self.paused_from == Some(0) {
+            return None;
+        } else if let Some(id) = self.next_suspect() {
+            self.try_suspect(id);
+        } else if !self.config.has_kv_cache() {
+            self.take_turns(|scheduler, _| scheduler.admit_whole_prompts());
+        } else if self.add_exclusive_rows() {
+            return None;
+        } else {
+            self.budget = self.config.max_step_tokens;
+            self.add_decode_rows(0, RequestId::MAX);
+            decode_tokens = self.pending_step.tokens.len();
+            if self.config.has_tenants || self.running.values().any(Sequence::is_decoding) {
+                self.budget =
+                    self.budget.min(decode_tokens.saturating_add(self.prefill_budget.prompt_tokens));
+            }
+            self.take_turns(Self::add_prompts);
+        }
+        Some(self.pending_step.tokens.len() - decode_tokens)
+    }
+
+    fn add_prompts(&mut self, only_begun: bool) {
+        let partial_prefills = self.partial_prefills();
+        if !only_begun {
+            self.admit_short_prompts();
+        }
+        partial_prefills.into_iter().for_each(|id| self.add_prefill_chunk(id));
+        if !only_begun {
+            self.admit_in_turn();
+        }
     }
 
     fn budget_left(&self) -> usize {
@@ -290,7 +322,8 @@ impl Scheduler {
     }
 
     fn partial_prefills(&self) -> Vec<RequestId> {
-        self.running.iter().filter(|(_, sequence)| sequence.is_prefilling()).map(|(&id, _)| id).collect()
+        let own = self.running.iter().filter(|(_, it)| it.is_prefilling() && self.fair_queue.is_turn_of(it));
+        own.map(|(&id, _)| id).filter(|id| !self.pending_step.requests.contains(id)).collect()
     }
 
     fn add_prefill_chunk(&mut self, id: RequestId) {
@@ -307,10 +340,8 @@ impl Scheduler {
         }
     }
 
-    fn preempt_youngest(&mut self) {
-        if let Some(&id) = self.running.keys().next_back()
-            && let Some(sequence) = self.take_off_shards(id)
-        {
+    fn preempt(&mut self, id: RequestId) {
+        if let Some(sequence) = self.take_off_shards(id) {
             self.totals.preemptions += 1;
             self.waiting.insert(id, sequence);
         }

@@ -23,15 +23,18 @@ impl Scheduler {
                 && reply.drafts.len() == rows.iter().filter(|row| row.proposes).count(),
             "a shard's reply to step {number} does not match its rows"
         );
-        if !rows.is_empty() {
+        if let Some(prompt_tokens) = prompt_tokens.filter(|_| !rows.is_empty()) {
             self.prefill_budget.observe(prompt_tokens, took);
         }
 
         let mut events = Vec::with_capacity(rows.len());
         let mut scored_tokens = unpack_tokens(&reply).into_iter();
         let (mut outputs, mut proposals) = (reply.outputs.into_iter(), reply.drafts.into_iter());
+        let mut ranks = reply.ranks.iter();
         for (index, row) in rows.iter().enumerate() {
-            let scores: Vec<_> = scored_tokens.by_ref().take(row.scores).collect();
+            let scores = scored_tokens.by_ref().take(row.scores);
+            let scores: Vec<_> =
+                scores.map(|it| TokenLogprobs { rank: ranks.next().copied(), ..it }).collect();
             let sampled: Vec<_> = scored_tokens.by_ref().take(row.sampled_positions()).collect();
             let output = row.pools.then(|| outputs.next()).flatten();
             let proposal = row.proposes.then(|| proposals.next()).flatten();
@@ -83,6 +86,7 @@ fn unpack_tokens(reply: &StepReply) -> Vec<TokenLogprobs> {
             id,
             logprob: finite(logprob),
             skipped: false,
+            rank: None,
             top_logprobs: top_logprobs.by_ref().take(counts.next().map_or(0, |&n| n as usize)).collect(),
         })
         .collect()

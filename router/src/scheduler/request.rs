@@ -1,5 +1,6 @@
 //! What goes into the scheduler, and what comes out.
 
+use super::Share;
 use crate::types::proto::{Sampling, Task};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
@@ -19,6 +20,7 @@ pub struct Request {
     pub adapter: Option<InstalledAdapter>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,
+    pub share: Share,
     /// For requests that came as one: the id after their last. They share blocks even if the prefix
     /// cache is off, and an encoder gives them one turn together.
     pub group: Option<RequestId>,
@@ -57,6 +59,8 @@ pub struct TokenLogprobs {
     pub top_logprobs: Vec<(u32, f32)>,
     /// Whether a right draft spared it a step of its own.
     pub skipped: bool,
+    /// For a prompt's token: how many are at least as likely.
+    pub rank: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -73,6 +77,8 @@ pub enum Event {
     Failed(String),
     /// No token mask could be made, which is no fault of the model's.
     GrammarFailed(String),
+    /// The operator ended it.
+    Aborted,
 }
 
 impl Event {
@@ -80,7 +86,7 @@ impl Event {
         match self {
             Self::PromptLogprobs(_) => false,
             Self::Token { is_end_token, at_limit, .. } => *is_end_token || *at_limit,
-            Self::Pooled(_) | Self::Failed(_) | Self::GrammarFailed(_) => true,
+            Self::Pooled(_) | Self::Failed(_) | Self::GrammarFailed(_) | Self::Aborted => true,
         }
     }
 }

@@ -1,12 +1,12 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
-use super::Config;
 use super::block_table::BlockTable;
 use super::blocks::{BlockHash, BlockPool};
 use super::prompt_lookup::PromptLookup;
 use super::request::{Event, Request, TokenLogprobs};
 use super::snapshots::{HeldState, SnapshotPoint};
 use super::state_slots::StatePool;
+use super::{Config, Share};
 use crate::types::proto::{NewRequest, Step, TokenMask};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
@@ -113,6 +113,10 @@ impl Sequence {
 
     pub fn adapter(&self) -> Option<AdapterHandle> {
         self.request.adapter.as_ref().map(|adapter| adapter.handle)
+    }
+
+    pub fn share(&self) -> &Share {
+        &self.request.share
     }
 
     /// The first id that did not come with this one.

@@ -1,3 +1,4 @@
+mod fairness;
 mod recurrent;
 mod savings;
 
@@ -25,6 +26,7 @@ const CONFIG: Config = Config {
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
     max_token_gap: None,
+    has_tenants: false,
 };
 
 #[derive(Default)]
@@ -91,7 +93,7 @@ impl World {
                     self.due_masks.extend(request.first_mask.as_ref().map(|_| (id, mask_after(token.id))));
                 }
                 Event::Pooled(vector) => outcome.vector = vector,
-                Event::Failed(_) | Event::GrammarFailed(_) => outcome.failed = true,
+                Event::Failed(_) | Event::GrammarFailed(_) | Event::Aborted => outcome.failed = true,
             }
         }
         true
@@ -154,6 +156,7 @@ enum Move {
     Send,
     Receive,
     GiveMask,
+    PauseFrom(Option<RequestId>),
     Crash,
 }
 
@@ -169,10 +172,13 @@ prop_compose! {
         start in prop_oneof![Just(0), 0..LONGEST_PROMPT],
         // The last of these is never installed.
         medusa in prop::option::weighted(0.3, 1..5_u64),
+        tenant in prop_oneof![Just(0), 0..3_u8],
     ) -> Request {
         Request {
             adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
             cache_salt: salt.to_string(),
+            // So light that a few tokens put a tenant far ahead.
+            share: Share { tenant: tenant.to_string().into(), weight: 0.01 * f64::from(1 + tenant) },
             group: (seed > 0).then_some(salt.into()),
             sampling: Sampling { seed, top_k: salt, watermark: fails, ..Sampling::default() },
             end_tokens: if can_end { vec![0] } else { Vec::new() },
@@ -192,6 +198,7 @@ fn any_move() -> impl Strategy<Value = Move> {
         8 => Just(Move::Send),
         6 => Just(Move::Receive),
         2 => Just(Move::GiveMask),
+        1 => prop::option::weighted(0.3, prop_oneof![Just(0), 0..30_u64]).prop_map(Move::PauseFrom),
     ]
 }
 
@@ -214,7 +221,7 @@ prop_compose! {
         max_step_tokens in 1..24_usize,
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
-        (is_pipeline, state) in (any::<bool>(), any_state()),
+        (is_pipeline, has_tenants, state) in (any::<bool>(), any::<bool>(), any_state()),
         windows in vec(prop::option::of(1..12_usize), 1..4),
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
         max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
@@ -232,6 +239,7 @@ prop_compose! {
             prefix_caching,
             speculation: Speculation { tokens, max_batch_size },
             max_token_gap,
+            has_tenants,
         }
     }
 }
@@ -255,8 +263,10 @@ proptest! {
                 Move::Receive => _ = world.receive(),
                 Move::Crash => world.crash(),
                 Move::GiveMask => _ = world.give_mask(),
+                Move::PauseFrom(first) => world.scheduler.paused_from = first,
             }
         }
+        world.scheduler.paused_from = None;
         world.run_until_idle();
         for (request, outcome) in &world.requests {
             let (scores, tokens) = expected_output(request);

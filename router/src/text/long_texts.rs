@@ -85,6 +85,19 @@ impl TextModel {
         pieces(text).map(|piece| Ok(self.encode(piece, false)?.len())).sum()
     }
 
+    /// The text's first `kept` tokens.
+    pub fn encode_head(&self, text: &str, add_special_tokens: bool, kept: usize) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        for bytes in windows(text, kept).chain([text.len()]) {
+            tokens = self.encode(&text[..text.floor_char_boundary(bytes)], add_special_tokens)?;
+            if tokens.len() > kept + MARGIN {
+                break;
+            }
+        }
+        tokens.truncate(kept);
+        Ok(tokens)
+    }
+
     /// The text's last `kept` tokens.
     pub fn encode_tail(&self, text: &str, add_special_tokens: bool, kept: usize) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();

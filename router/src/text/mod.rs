@@ -10,6 +10,7 @@ mod long_texts;
 mod pooling_input;
 mod reply;
 mod stop_sequences;
+mod token_rules;
 mod vocabulary;
 
 use std::collections::BTreeMap;

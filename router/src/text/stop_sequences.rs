@@ -16,6 +16,7 @@ pub struct Scan {
 pub struct Found {
     /// Where it ends in the latest piece.
     pub end: usize,
+    pub stop: String,
 }
 
 impl StopMatcher {
@@ -30,7 +31,7 @@ impl StopMatcher {
         let mut text = std::mem::take(&mut self.held) + piece;
         let matches = self.stops.iter().filter_map(|stop| text.find(stop).map(|at| (at + stop.len(), at)));
         if let Some((end, start)) = matches.min() {
-            let found = Found { end: end - held_before };
+            let found = Found { end: end - held_before, stop: text[start..end].into() };
             text.truncate(start);
             return Scan { cleared: text, found: Some(found) };
         }

@@ -31,6 +31,8 @@ pub enum ErrorKind {
     /// The server itself failed before the result was complete.
     Incomplete,
     Unhealthy,
+    /// The operator paused the server, and ended what was running.
+    Aborted,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

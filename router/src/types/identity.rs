@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-/// Says which of the server's keys was sent, and never holds a caller's text, so it is safe as a label.
+use super::tenant::Tenant;
+
+/// A tenant, or which of the server's keys was sent. It never holds a caller's text, so it is safe as a label.
 pub type CallerName = Arc<str>;
 
 #[derive(Clone)]
 pub struct Identity {
     pub name: CallerName,
+    pub tenant: Option<Arc<Tenant>>,
     /// A hash of all that the caller has sent to prove who it is.
     secrets: blake3::Hash,
 }
@@ -20,7 +23,20 @@ impl Default for Identity {
 
 impl Identity {
     pub fn named(name: CallerName) -> Self {
-        Self { name, secrets: blake3::hash(b"") }
+        Self { name, tenant: None, secrets: blake3::hash(b"") }
+    }
+
+    /// All of a tenant's keys share its prefix cache.
+    pub fn of_tenant(name: CallerName, tenant: Arc<Tenant>) -> Self {
+        Self {
+            secrets: blake3::derive_key("graft tenant", name.as_bytes()).into(),
+            name,
+            tenant: Some(tenant),
+        }
+    }
+
+    pub fn may_use(&self, adapter: &str) -> bool {
+        self.tenant.as_ref().is_none_or(|tenant| tenant.may_use(adapter))
     }
 
     pub fn with_secret(self, secret: &str) -> Self {

@@ -5,6 +5,7 @@ pub mod identity;
 pub mod options;
 pub mod proto;
 pub mod stats;
+pub mod tenant;
 
 /// Increases with arrival, so it is also a request's age.
 pub type RequestId = u64;

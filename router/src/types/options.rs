@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction, Args, Parser};
+use clap::{ArgAction, Args, Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 /// Graft's HTTP front end and scheduler. Start it with `graft`, which also starts the shards.
 #[derive(Parser)]
@@ -54,6 +55,12 @@ pub struct Options {
     /// With any, every route but the health checks needs one.
     #[arg(long, env = "GRAFT_API_KEYS", hide_env_values = true, value_delimiter = '\n')]
     pub api_keys: Vec<String>,
+    /// Opens those routes to callers with no admin key.
+    #[arg(long)]
+    pub open_admin: Option<OpenAdmin>,
+    /// Gives tenants their keys, adapters and limits, and is read again when it changes.
+    #[arg(long)]
+    pub tenants_file: Option<PathBuf>,
     /// How long a client may take over its headers or its body, stay idle, or not read its reply.
     #[arg(long = "client-timeout-s", default_value = "60", value_parser = timeout)]
     pub client_timeout: Duration,
@@ -62,6 +69,8 @@ pub struct Options {
     #[command(flatten)]
     pub adapters: AdapterOptions,
     #[command(flatten)]
+    pub openai: OpenAiOptions,
+    #[command(flatten)]
     pub timeouts: Timeouts,
     #[command(flatten)]
     pub speculation: Speculation,
@@ -69,6 +78,47 @@ pub struct Options {
     pub cors: CorsOptions,
     #[command(flatten)]
     pub telemetry: TelemetryOptions,
+}
+
+/// Which adapters a caller with no admin key may name.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum OpenAdmin {
+    AnyAdapter,
+    /// Those that a request may name.
+    Confined,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct OpenAiOptions {
+    #[arg(long, default_value = "raw_logprobs")]
+    pub logprobs_mode: LogprobsMode,
+    #[arg(long, default_value_t = 20)]
+    pub max_logprobs: u16,
+    /// As JSON. With them, completions follow vLLM's defaults and not LoRAX's.
+    #[arg(long, value_parser = sampling_defaults)]
+    pub sampling_defaults: Option<SamplingDefaults>,
+    #[arg(long, action = ArgAction::Set, default_value_t = true)]
+    pub exclude_tools_when_tool_choice_none: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+pub enum LogprobsMode {
+    #[default]
+    RawLogprobs,
+    ProcessedLogprobs,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub max_new_tokens: Option<NonZeroUsize>,
 }
 
 #[derive(Args, Clone, Copy)]
@@ -104,6 +154,12 @@ pub struct AdapterOptions {
     /// Maps names to adapters, and is read again when it changes.
     #[arg(long)]
     pub adapter_names_file: Option<PathBuf>,
+    /// NAME=ID, loaded and named before the port opens.
+    #[arg(long = "lora-module", value_parser = lora_module)]
+    pub lora_modules: Vec<(String, String)>,
+    /// Further names for the base model. Replies have the first.
+    #[arg(long = "served-model-name")]
+    pub served_model_names: Vec<String>,
     #[arg(long)]
     pub max_active_adapters: usize,
     /// How long an adapter waits for room before busy ones stop taking new requests.
@@ -187,6 +243,14 @@ pub struct TelemetryOptions {
     pub otlp_certificate: Option<String>,
     #[arg(long, env = "OTEL_SERVICE_NAME")]
     pub service_name: Option<String>,
+}
+
+fn sampling_defaults(text: &str) -> serde_json::Result<SamplingDefaults> {
+    serde_json::from_str(text)
+}
+
+fn lora_module(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, id)| (name.into(), id.into())).ok_or("it must be NAME=ID")
 }
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {

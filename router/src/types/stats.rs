@@ -32,6 +32,7 @@ pub struct Load {
     pub state_slots_in_use: usize,
     pub snapshots: usize,
     pub totals: Totals,
+    pub is_paused: bool,
 }
 
 /// Since the start.

@@ -15,8 +15,11 @@ from torch import Tensor
 from graft_server.kernels.transfer import upload
 from graft_server.sampling.params import Watermark
 from graft_server.sampling.position import SamplingPosition
+from graft_server.sampling.token_rules import banned_tokens, closing_token
 
 WATERMARK_KEY = 15485863
+# Finite, so that where a grammar forbids the token for now, the others keep their order.
+FORCING_BIAS = 1e4
 
 
 def apply_processors(logits: Tensor, positions: Mapping[int, SamplingPosition], watermark: Watermark) -> None:
@@ -25,6 +28,8 @@ def apply_processors(logits: Tensor, positions: Mapping[int, SamplingPosition], 
     penalties: dict[int, Mapping[int, float]] = {}
     biases: dict[int, Mapping[int, float]] = {}
     bans: dict[int, Mapping[int, float]] = {}
+    closings: dict[int, Mapping[int, float]] = {}
+    allowed: dict[int, Collection[int]] = {}
     for row, position in positions.items():
         params = position.params
         if params.watermark:
@@ -35,13 +40,26 @@ def apply_processors(logits: Tensor, positions: Mapping[int, SamplingPosition], 
             penalties[row] = _count_penalties(position)
         if params.logit_bias:
             biases[row] = params.logit_bias
-        if len(position.tokens) - position.prompt_length < params.min_tokens:
-            bans[row] = dict.fromkeys(params.end_tokens, -math.inf)
+        if (params.min_tokens or params.bad_words) and (banned := banned_tokens(position)):
+            bans[row] = dict.fromkeys(banned, -math.inf)
+        if params.thinking_budget and (token := closing_token(position, params.thinking_budget)) is not None:
+            closings[row] = {token: FORCING_BIAS}
+        if params.allowed_tokens:
+            allowed[row] = params.allowed_tokens
     if repeating:
         _penalize_repetition(logits, repeating)
     # One after another, since a token may be in several.
-    for each in filter(None, (penalties, biases, bans)):
+    for each in filter(None, (penalties, biases, bans, closings)):
         _add_biases(logits, each)
+    if allowed:
+        _keep_only(logits, allowed)
+
+
+def _keep_only(logits: Tensor, tokens: Mapping[int, Collection[int]]) -> None:
+    places, _ = _upload_entries(logits, tokens, np.zeros(sum(map(len, tokens.values())), np.float32))
+    kept = logits.take(places)
+    logits.index_fill_(0, upload(torch.tensor(list(tokens)), logits.device), -math.inf)
+    logits.view(-1)[places] = kept
 
 
 def _add_watermark(logits: Tensor, previous_token: int, watermark: Watermark) -> None:

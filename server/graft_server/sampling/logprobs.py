@@ -1,7 +1,7 @@
 """Reports more than a sampled token's logprob. All rows are read at once, and nothing waits for a GPU."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -20,8 +20,11 @@ class LogprobsReport:
         self._raw_rows = [row for row, each in positions.items() if _needs_raw_copy(each)]
         # By how many each wants. Among equal logits, topk's choice depends on that number.
         self._top_rows: dict[int, list[int]] = {}
+        self._listed: dict[int, Sequence[int]] = {}
         for row, each in positions.items():
-            if each.params.top_logprobs:
+            if each.params.logprob_tokens and each.target is None:
+                self._listed[row] = each.params.logprob_tokens
+            elif each.params.top_logprobs:
                 self._top_rows.setdefault(min(each.params.top_logprobs, logits.shape[1]), []).append(row)
         if self._raw_rows:
             self._raw_index = self._upload(self._raw_rows)
@@ -37,16 +40,20 @@ class LogprobsReport:
             else:
                 tokens = self._upload([samples()[row][0] for row in self._raw_rows])
             self._raw_logits = download(self._raw.gather(1, tokens[:, None]).flatten())
-            if self._top_rows:
+            if self._top_rows or self._listed:
                 logits.index_copy_(0, self._raw_index, self._raw)
             del self._raw
         if self._targets:
             places = np.ravel_multi_index((list(self._targets), list(self._targets.values())), logits.shape)
-            self._target_logits = download(logits.take(self._upload(places.tolist())))
+            targets = logits.take(self._upload(places.tolist()))
+            self._target_logits = download(targets)
+            self._ranks = download((self._rows(list(self._targets)) >= targets[:, None]).sum(1))
+        if self._listed:
+            listed = [row * logits.shape[1] + token for row, own in self._listed.items() for token in own]
+            self._listed_logits = download(logits.take(self._upload(listed)))
         self._tops = []
         for count, rows in self._top_rows.items():
-            own = logits if len(rows) == len(logits) else logits.index_select(0, self._upload(rows))
-            top = own.topk(count)
+            top = self._rows(rows).topk(count)
             self._tops.append((rows, download(top.values), download(top.indices)))
         del self._logits
 
@@ -65,7 +72,18 @@ class LogprobsReport:
             for row, own_tokens, own_logits in zip(rows, tokens(), logits(), strict=True):
                 pairs = zip(own_tokens, (logit - samples[row][2] for logit in own_logits), strict=True)
                 outputs[row].top_logprobs = [pair for pair in pairs if math.isfinite(pair[1])]
+        if self._targets:
+            for row, rank in zip(self._targets, self._ranks(), strict=True):
+                outputs[row].rank = rank
+        if self._listed:
+            listed_logits = iter(self._listed_logits())
+            for row, own in self._listed.items():
+                outputs[row].top_logprobs = [(token, next(listed_logits) - samples[row][2]) for token in own]
         return outputs
+
+    def _rows(self, rows: list[int]) -> Tensor:
+        logits = self._logits
+        return logits if len(rows) == len(logits) else logits.index_select(0, self._upload(rows))
 
     def _upload(self, numbers: list[int]) -> Tensor:
         return upload(torch.from_numpy(np.array(numbers, np.int64)), self._logits.device)

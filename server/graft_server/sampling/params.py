@@ -6,6 +6,13 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int
+    open: list[int]
+    close: list[int]
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     do_sample: bool = False
     seed: int = 0
@@ -24,13 +31,22 @@ class SamplingParams:
     raw_logprobs: bool = False
     min_tokens: int = 0
     end_tokens: Sequence[int] = ()
+    allowed_tokens: Sequence[int] = ()
+    bad_words: Sequence[list[int]] = ()
+    thinking_budget: ThinkingBudget | None = None
+    logprob_tokens: Sequence[int] = ()
 
     @cached_property
     def has_processors(self) -> bool:
         has_penalties = (
             self.repetition_penalty not in (0, 1) or self.frequency_penalty or self.presence_penalty
         )
-        return bool(has_penalties or self.logit_bias or self.watermark or self.min_tokens)
+        has_rules = self.min_tokens or self.allowed_tokens or self.bad_words or self.thinking_budget
+        return bool(has_penalties or has_rules or self.logit_bias or self.watermark)
+
+    @cached_property
+    def lists_logprobs(self) -> bool:
+        return bool(self.top_logprobs or self.logprob_tokens)
 
     @cached_property
     def has_filters(self) -> bool:
@@ -39,7 +55,7 @@ class SamplingParams:
     @cached_property
     def is_plain(self) -> bool:
         """Whether it takes the likeliest token of the logits as they are, and reports only that."""
-        return not (self.do_sample or self.has_processors or self.has_filters or self.top_logprobs)
+        return not (self.do_sample or self.has_processors or self.has_filters or self.lists_logprobs)
 
 
 @dataclass(frozen=True)

@@ -23,3 +23,5 @@ class TokenOutput:
     # NaN if the logits were no distribution.
     logprob: float
     top_logprobs: list[tuple[int, float]]
+    # Of a scored token: how many are at least as likely.
+    rank: int | None = None

@@ -42,7 +42,7 @@ class Sampler:
         reporting = {
             row: each
             for row, each in special.items()
-            if each.params.raw_logprobs or each.params.top_logprobs or each.target is not None
+            if each.params.raw_logprobs or each.params.lists_logprobs or each.target is not None
         }
         report = LogprobsReport(logits, reporting) if reporting else None
         quantiles = self._process(logits, {row: each for row, each in special.items() if each.target is None})

@@ -11,7 +11,7 @@ from graft_proto import shard_pb2 as pb
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge
 from graft_server.pooling.pooler import Heads
-from graft_server.sampling.params import SamplingParams
+from graft_server.sampling.params import SamplingParams, ThinkingBudget
 from graft_server.spec.cache_groups import CacheGroup
 from graft_server.spec.model import TaskName
 from graft_server.worker.plan import Plan
@@ -145,6 +145,7 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
         top_counts=[len(output.top_logprobs) for output in outputs],
         top_tokens=[token for token, _ in top_logprobs],
         top_logprobs=[logprob for _, logprob in top_logprobs],
+        ranks=[output.rank for output in outputs if output.rank is not None],
         failures=[
             pb.RowFailure(row=row, message=each.failure) for row, each in enumerate(results) if each.failure
         ],
@@ -154,9 +155,19 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
 
 
 def _read_sampling(message: pb.Sampling) -> SamplingParams:
+    budget = message.thinking_budget
     return SamplingParams(
         **_values(
-            message, SamplingParams, logit_bias=dict(message.logit_bias), end_tokens=tuple(message.end_tokens)
+            message,
+            SamplingParams,
+            logit_bias=dict(message.logit_bias),
+            end_tokens=tuple(message.end_tokens),
+            allowed_tokens=tuple(message.allowed_tokens),
+            bad_words=[list(word.tokens) for word in message.bad_words],
+            thinking_budget=ThinkingBudget(budget.tokens, [*budget.open], [*budget.close])
+            if budget.close
+            else None,
+            logprob_tokens=tuple(message.logprob_tokens),
         )
     )
 

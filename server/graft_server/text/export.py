@@ -10,7 +10,7 @@ from tokenizers import models, normalizers
 from transformers import AutoTokenizer
 
 from graft_common.errors import RefusalError, first_line
-from graft_common.files import read_object
+from graft_common.files import read_object, read_text
 from graft_server.pooling.input_config import InputConfig
 from graft_server.text.files import CONFIG, read_templates, stage_tokenizer, templates_by_name
 from graft_server.text.generation_config import read_stop_ids, token_ids
@@ -46,7 +46,7 @@ def export_tokenizer(
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     # A tokenizer's own code may bring a template.
     templates = read_templates(folder) or templates_by_name(tokenizer.chat_template)
-    override = read_object(config_override) if config_override else {}
+    override = _read_override(config_override) if config_override else {}
     if "chat_template" in override:
         templates = templates_by_name(override["chat_template"])
     for name, token in override.items():
@@ -78,6 +78,10 @@ def export_tokenizer(
         "adds_bos": tokenizer.bos_token_id in read_special_tokens(backend).before,
     }
     (output / "text.json").write_text(json.dumps(text), encoding="utf-8")
+
+
+def _read_override(file: Path) -> dict[str, Any]:
+    return {"chat_template": read_text(file)} if file.suffix == ".jinja" else read_object(file)
 
 
 def _load(folder: Path, options: ExportOptions, trust_remote_code: bool) -> Any:

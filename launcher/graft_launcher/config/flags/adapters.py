@@ -110,9 +110,20 @@ class AdapterFlags:
     adapter_names: Annotated[
         Path | None, adapters("A JSON file of adapters' names and versions, read again when it changes.")
     ] = None
-    admin_key: Annotated[
-        list[str] | None, adapters("A bearer token for the routes that list, load and unload adapters.")
+    lora_modules: Annotated[
+        list[str] | None, adapters("NAME=ID: an adapter to load at start, which requests call by that name.")
     ] = None
+    admin_key: Annotated[
+        list[str] | None, adapters("A bearer token for the routes that name adapters and pause the server.")
+    ] = None
+    open_admin: Annotated[
+        bool,
+        adapters(
+            "Open those routes with no key, for a trainer. It needs a loopback --hostname or an "
+            "--adapter-root.",
+            "--open-admin",
+        ),
+    ] = False
     predibase_api_token: Annotated[str | None, adapters("The token for pbase requests that bring none.")] = (
         None
     )

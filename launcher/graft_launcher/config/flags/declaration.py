@@ -20,6 +20,7 @@ class Section(StrEnum):
     MODEL = "Model"
     SERVER = "Server"
     ADAPTERS = "Adapters"
+    OPENAI = "OpenAI's and Anthropic's APIs"
     LIMITS = "Request limits"
     MEMORY = "Batching and memory"
     NODES = "Across nodes"

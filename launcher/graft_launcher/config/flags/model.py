@@ -115,7 +115,10 @@ class ModelFlags:
     ] = None
     tokenizer_config_path: Annotated[
         Path | None,
-        model("A tokenizer_config.json whose chat templates and special tokens replace the model's."),
+        model(
+            "A tokenizer_config.json whose chat templates and special tokens replace the model's, or a "
+            "chat template in a .jinja file."
+        ),
     ] = None
     embedding_dim: Annotated[
         int | None,

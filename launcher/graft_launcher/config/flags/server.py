@@ -1,6 +1,7 @@
 """The HTTP server: where it listens, who may call it, and what a request may ask for."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from graft_launcher.config.flags.declaration import Section, Switch
@@ -27,6 +28,9 @@ class ServerFlags:
         server(
             "Callers must send one of these as a bearer token, except to health checks. API_KEY is safer."
         ),
+    ] = None
+    tenants: Annotated[
+        Path | None, server("A JSON file of tenants' keys, adapters and limits, read again when it changes.")
     ] = None
     step_timeout_s: Annotated[
         float, server("A step that takes longer counts as stalled, and the shards are restarted.", min=0.1)
@@ -65,6 +69,9 @@ class LimitFlags:
             min=2,
         ),
     ] = None
+    full_context: Annotated[
+        bool, limits("Make the model's whole context the default of --max-total-tokens.", "--full-context")
+    ] = False
     max_concurrent_requests: Annotated[int, limits("Requests beyond this many get status 429.", min=1)] = 1024
     max_requests_per_adapter: Annotated[
         int | None,

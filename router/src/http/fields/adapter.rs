@@ -62,6 +62,7 @@ impl AdapterFields {
             digest: short("adapter_digest", self.adapter_digest)?,
             token: short("api_token", self.api_token)?,
             api_key,
+            may_be_path: false,
         })
     }
 }

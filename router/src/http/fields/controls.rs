@@ -7,6 +7,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::types::error::{Result, invalid};
+use crate::types::options::SamplingDefaults;
 use crate::types::proto::Sampling;
 
 const MAX_STOP_BYTES: usize = 1024;
@@ -37,6 +38,14 @@ pub struct SamplingControls {
 }
 
 impl SamplingControls {
+    pub fn fill_in(&mut self, defaults: SamplingDefaults) {
+        self.temperature = self.temperature.or(defaults.temperature);
+        self.top_k = self.top_k.or(defaults.top_k);
+        self.top_p = self.top_p.or(defaults.top_p);
+        self.min_p = self.min_p.or(defaults.min_p);
+        self.repetition_penalty = self.repetition_penalty.or(defaults.repetition_penalty);
+    }
+
     /// Whether any control is set that only makes sense when sampling.
     pub fn mention_sampling(&self) -> bool {
         self.top_k.is_some()

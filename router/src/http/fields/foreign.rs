@@ -103,19 +103,19 @@ pub const FOREIGN_FIELDS: &[Group] = &[
          repetition_detection mirostat=0 dynatemp_range=0 dry_multiplier=0 xtc_probability=0 top_n_sigma=-1=0
          tfs_z=1 top_a=0 typ_p=1 samplers min_keep=0 n_indent=0 n_keep=0 penalty_alpha=0 adaptive_target=-1
          min_tokens=0 min_new_tokens=0 min_length=0 n=1 n_cmpl=1 best_of=1 num_return_sequences=1
-         watermark=false ignore_eos=false guidance_scale=1 epsilon_cutoff=0 eta_cutoff=0
+         watermark=false watermarking=false ignore_eos=false guidance_scale=1 epsilon_cutoff=0 eta_cutoff=0
          encoder_repetition_penalty=1 num_beam_groups=1 diversity_penalty=0 generation_config={}",
     ),
     // What the prompt and the reply hold.
     group(
         Scope::Generation,
         LEAVE_OUT,
-        r#"skip_special_tokens=true spaces_between_special_tokens=true no_stop_trim=false
+        r#"skip_special_tokens=true no_stop_trim=false
            include_stop_str_in_output=false return_token_ids=false return_tokens_as_token_ids=false
            return_tokens=false return_hidden_states=false return_routed_experts=false response_fields=[]
            preserved_tokens=[] parse_tool_calls=true truncation_side="left" echo=false suffix="" input_prefix=""
            input_suffix="" system_prompt="" system="" instructions="" web_search_options moderation session_params
-           kv_transfer_params previous_response_id continue_final_message=false tools=[] tool_choice="none"="auto"
+           kv_transfer_params truncation="disabled" continue_final_message=false tools=[] tool_choice="none"="auto"
            details=false decoder_input_details=false return_full_text=false"#,
     ),
     group(
@@ -129,10 +129,15 @@ pub const FOREIGN_FIELDS: &[Group] = &[
     ),
     group(
         Scope::Within("structured_outputs"),
-        "Use `json`, `regex` or `choice`",
-        "grammar structural_tag whitespace_pattern disable_additional_properties=false",
+        "Use `json`, `regex`, `choice` or `grammar`",
+        "structural_tag whitespace_pattern disable_additional_properties=false",
     ),
-    group(Scope::Within("stream_options"), LEAVE_OUT, "continuous_usage_stats=false"),
+    group(
+        Scope::Generation,
+        "Graft stores no responses, so send the whole conversation in `input`",
+        "previous_response_id conversation background=false",
+    ),
+    group(Scope::Generation, "Run tools in the client", "mcp_servers=[] container max_tool_calls"),
     group(
         Scope::Within("messages"),
         "A message has text and `tool_calls`, and `continue_final_message` goes on with the last",

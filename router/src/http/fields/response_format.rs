@@ -43,6 +43,7 @@ pub struct ConstraintFields {
     guided_json: Option<Value>,
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
+    guided_grammar: Option<String>,
     json_schema: Option<Value>,
     regex: Option<String>,
 }
@@ -56,6 +57,8 @@ struct StructuredOutputs {
     regex: Option<String>,
     /// The output is one of these.
     choice: Option<Vec<String>>,
+    /// In Lark or GBNF.
+    grammar: Option<String>,
 }
 
 impl ResponseFormat {
@@ -101,8 +104,11 @@ impl ConstraintFields {
         ];
         let choices =
             [("structured_outputs.choice", structured.choice), ("guided_choice", self.guided_choice)];
+        let grammars =
+            [("structured_outputs.grammar", structured.grammar), ("guided_grammar", self.guided_grammar)];
         let shapes = (schemas.into_iter().filter_map(|(field, it)| Some((field, read_schema(field, it?)))))
             .chain(patterns.into_iter().filter_map(|(field, it)| Some((field, Ok(Shape::Regex(it?))))))
+            .chain(grammars.into_iter().filter_map(|(field, it)| Some((field, Ok(Shape::Grammar(it?))))))
             .chain(choices.into_iter().filter_map(|(field, it)| Some((field, read_choices(field, it?)))));
         let format = self.response_format.map(|format| format.into_constraint("response_format"));
         only_one(

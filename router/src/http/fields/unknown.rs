@@ -42,14 +42,15 @@ impl Shape {
 }
 
 impl Route {
-    /// Where it takes a field: at the top, or in `parameters`.
+    /// Where it takes a field: at the top, or in an object of settings.
     fn place_of(&self, name: &str) -> Option<&'static str> {
-        let in_parameters = self.body.0.get("parameters").is_some_and(|shape| shape.0.contains_key(name));
-        in_parameters.then_some("in `parameters`").or(self
-            .body
-            .0
-            .contains_key(name)
-            .then_some("at the body's top"))
+        let is_in = |parent| self.body.0.get(parent).is_some_and(|shape: &Shape| shape.0.contains_key(name));
+        let places = [
+            (is_in("parameters"), "in `parameters`"),
+            (is_in("sampling_params"), "in `sampling_params`"),
+            (self.body.0.contains_key(name), "at the body's top"),
+        ];
+        places.into_iter().find_map(|(is_there, place)| is_there.then_some(place))
     }
 }
 
@@ -111,7 +112,7 @@ impl<'a> Check<'a> {
         shape: &Shape,
         path: &str,
     ) -> Result<Option<String>> {
-        let holds_settings = matches!(path, "" | "parameters");
+        let holds_settings = matches!(path, "" | "parameters" | "sampling_params");
         let applies = |scope: &Scope| match scope {
             Scope::Anywhere => holds_settings,
             Scope::Generation => holds_settings && self.route.generates,

@@ -1,4 +1,4 @@
-//! LoRAX's routes for generating and tokenizing text.
+//! LoRAX's routes for generating text.
 
 pub(super) mod encoders;
 mod request;
@@ -6,12 +6,10 @@ mod response;
 
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
+use axum::response::Response;
 use futures_util::{FutureExt, TryFutureExt, future};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use self::request::{GenerateRequest, ReplyOptions};
 use self::response::{GenerateResponse, StreamResponse};
@@ -24,10 +22,7 @@ use crate::http::server::body::JsonBody;
 use crate::http::server::reports::ItsReport;
 use crate::inference::{Generation, Job};
 use crate::telemetry::Report;
-use crate::types::error::{Result, invalid};
-
-/// Unless the model takes more. That many need some 40 MiB while their reply is made.
-const MAX_TOKENIZED: usize = 1 << 17;
+use crate::types::error::Result;
 
 /// A request whose body has parsed.
 struct Call {
@@ -156,53 +151,4 @@ pub(super) async fn generate_or_stream(
 ))]
 pub(super) async fn invocations(app: AppState, report: ItsReport, body: JsonBody) -> Result<Response> {
     generate_or_stream(app, report, body).await
-}
-
-#[derive(Deserialize, ToSchema)]
-struct TokenizeRequest {
-    inputs: String,
-    #[schema(default = true)]
-    add_special_tokens: Option<bool>,
-    /// An adapter may have a tokenizer of its own.
-    parameters: Option<AdapterFields>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct TokenSpan {
-    id: u32,
-    /// As the vocabulary spells it.
-    text: String,
-    /// In characters.
-    start: usize,
-    stop: usize,
-}
-
-/// Split text into tokens
-#[utoipa::path(post, path = "/tokenize", tag = "Native", request_body = TokenizeRequest, responses(
-    (status = 200, description = "The tokens", body = Vec<TokenSpan>),
-    (status = "4XX", description = "The request is refused", body = NativeErrorBody),
-))]
-pub(super) async fn tokenize(
-    State(app): AppState,
-    Extension(report): ItsReport,
-    body: JsonBody,
-) -> Result<Response> {
-    let TokenizeRequest { inputs, add_special_tokens, parameters } = body.parse()?;
-    let caller = body.into_caller();
-    let adapter = parameters.unwrap_or_default().into_choice(caller.bearer_token)?;
-    let most = MAX_TOKENIZED.max(app.inference.limits.max_total_tokens);
-    let response = app.inference.with_text(adapter, &caller.identity, report, inputs.len(), move |model| {
-        let too_long = || invalid("inputs", format!("may have at most {most} tokens. Send it in parts"));
-        if model.surely_exceeds(&inputs, most)? {
-            return Err(too_long());
-        }
-        let encoding = model.encode_with_offsets(&inputs, add_special_tokens.unwrap_or(true))?;
-        if encoding.len() > most {
-            return Err(too_long());
-        }
-        let spans = std::iter::zip(encoding.get_ids(), encoding.get_offsets())
-            .map(|(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop });
-        Ok(Json(spans.collect::<Vec<_>>()).into_response())
-    });
-    response.await
 }

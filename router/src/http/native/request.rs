@@ -8,7 +8,7 @@ use crate::http::fields::adapter::AdapterFields;
 use crate::http::fields::controls::{SamplingControls, checked_stops, count, non_empty, short};
 use crate::http::fields::response_format::{ResponseFormat, only_one};
 use crate::http::server::caller::Caller;
-use crate::inference::{FieldNames, Input, Job};
+use crate::inference::{FieldNames, Input, Job, OutputRules, Truncation};
 use crate::text::Conversation;
 use crate::types::error::{Result, invalid};
 use crate::types::options::Limits;
@@ -107,9 +107,13 @@ impl Parameters {
                 ..self.controls.to_sampling(self.do_sample == Some(true) || copies > 1, self.seed)?
             },
             max_new_tokens: count("max_new_tokens", self.max_new_tokens, 1..)?,
-            truncate: count("truncate", self.truncate, 1..=limits.max_input_length as i64)?,
-            stops: checked_stops(self.stop.unwrap_or_default(), limits.max_stop_sequences)?,
-            include_stop_sequence: true,
+            truncate: count("truncate", self.truncate, 1..=limits.max_input_length as i64)?
+                .map(Truncation::Last),
+            output: OutputRules {
+                stops: checked_stops(self.stop.unwrap_or_default(), limits.max_stop_sequences)?,
+                include_stop_sequence: true,
+                ..OutputRules::default()
+            },
             ignore_eos: self.ignore_eos_token == Some(true),
             prompt_logprobs,
             constraint: only_one(
@@ -177,10 +181,10 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn any_body_is_refused_or_within_the_limits(json in mutated(valid())) {
-            if let Some(Ok(Job { copies, stops, sampling, truncate, max_new_tokens, .. })) = json.map(read) {
+            if let Some(Ok(Job { copies, output, sampling, truncate, max_new_tokens, .. })) = json.map(read) {
                 prop_assert!((1..=LIMITS.max_best_of).contains(&copies));
-                prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
-                prop_assert!(truncate != Some(0) && max_new_tokens != Some(0));
+                prop_assert!(output.stops.iter().all(|stop| !stop.is_empty()));
+                prop_assert!(truncate != Some(Truncation::Last(0)) && max_new_tokens != Some(0));
                 prop_assert!(!sampling.do_sample || sampling.temperature.is_normal());
                 prop_assert!(sampling.repetition_penalty.is_finite() && sampling.top_p <= 1.0);
             }

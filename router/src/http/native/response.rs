@@ -174,6 +174,6 @@ fn finish_reason(output: &Output) -> FinishReason {
     match output.ending.filter(|_| output.token_count < output.prompt.max_new_tokens) {
         Some(Ending::Eos) => FinishReason::EosToken,
         Some(Ending::StopSequence) => FinishReason::StopSequence,
-        Some(Ending::Length) | None => FinishReason::Length,
+        Some(Ending::Length | Ending::Repetition) | None => FinishReason::Length,
     }
 }

@@ -4,55 +4,51 @@ use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use serde::Deserialize;
-use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::chat_reply::{ChatChoice, ChatChunk, ChatWriter};
+use super::conversation::{ConversationFields, read_conversation};
 use super::envelope::{self, Reply, Selection};
-use super::messages::{Message, for_template};
-use super::request::{MAX_TOP_LOGPROBS, SharedFields};
+use super::reporting::ReportingFields;
+use super::request::SharedFields;
 use super::tools::ToolFields;
 use crate::http::AppState;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::fields::controls::count;
 use crate::http::server::body::JsonBody;
 use crate::http::server::reports::ItsReport;
-use crate::inference::{FieldNames, Input, Job, Output};
-use crate::text::{Conversation, Tools};
+use crate::inference::{FieldNames, Input, Job};
 use crate::types::error::{Result, invalid};
 
-const REASONING_EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
-
 #[derive(Deserialize, ToSchema)]
+#[expect(dead_code, reason = "it describes the body, whose parts are read one by one")]
 struct ChatRequest {
+    #[serde(flatten)]
+    own: ChatFields,
+    #[serde(flatten)]
+    conversation: ConversationFields,
+    #[serde(flatten)]
+    tools: ToolFields,
     #[serde(flatten)]
     shared: SharedFields,
     #[serde(flatten)]
-    tools: ToolFields,
-    #[schema(min_items = 1)]
-    messages: Vec<Message>,
+    reporting: ReportingFields,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ChatFields {
     /// Wins over `max_tokens`.
     #[schema(minimum = 1)]
     max_completion_tokens: Option<i64>,
     logprobs: Option<bool>,
-    #[schema(minimum = 0, maximum = 20)]
+    #[schema(minimum = 0)]
     top_logprobs: Option<i64>,
-    /// Follows the last user message, when there are tools.
-    tool_prompt: Option<String>,
-    /// For templates that need one, such as ShieldGemma's.
-    guideline: Option<String>,
-    /// Further variables for the chat template.
-    #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<Map<String, Value>>,
-    /// The model goes on with the last message, and starts no new one.
-    continue_final_message: Option<bool>,
-    /// Whether the prompt ends with the start of the assistant's turn. The default is true.
-    add_generation_prompt: Option<bool>,
-    /// For templates that read it or `enable_thinking`, which `none` turns off.
-    reasoning_effort: Option<String>,
-    /// For templates that show them, each with a `title` and a `text`.
-    #[schema(value_type = Option<Vec<Object>>)]
-    documents: Option<Vec<Value>>,
+    /// False leaves the reasoning out of the reply.
+    include_reasoning: Option<bool>,
+    /// The answer begins with the last message, if that is the assistant's.
+    echo: Option<bool>,
+    /// Adds the prompt as the template wrote it.
+    return_prompt_text: Option<bool>,
 }
 
 /// Write the assistant's next message
@@ -68,55 +64,37 @@ pub(in crate::http) async fn chat(
 ) -> Result<Response, OpenAiError> {
     let mut body = body?;
     SharedFields::check(&body)?;
-    body.parse::<ToolFields>()?;
-    let request: ChatRequest = body.parse()?;
-    let definitions = body.json["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
-    let (copies, delivery) = (request.shared.choice_count()?, request.shared.delivery());
-    let logprobs = request.logprobs == Some(true);
-    let top_logprobs = count("top_logprobs", request.top_logprobs, 0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-    if top_logprobs > 0 && !logprobs {
+    let (shared, request) = (body.parse::<SharedFields>()?, body.parse::<ChatFields>()?);
+    let (reporting, conversation) =
+        (body.parse::<ReportingFields>()?, read_conversation(&mut body, &app.settings)?);
+    let (copies, delivery) = (shared.choice_count()?, shared.delivery());
+    let top_logprobs = count("top_logprobs", request.top_logprobs, app.settings.logprob_counts())?;
+    let logprobs = (request.logprobs == Some(true)).then(|| top_logprobs.unwrap_or(0));
+    if top_logprobs > Some(0) && logprobs.is_none() {
         return Err(invalid("top_logprobs", "needs `logprobs` to be true").into());
     }
     let (length_field, max_tokens) = match request.max_completion_tokens {
         Some(length) => ("max_completion_tokens", Some(length)),
-        None => ("max_tokens", request.shared.max_tokens),
+        None => ("max_tokens", shared.max_tokens),
     };
-
-    if request.reasoning_effort.as_deref().is_some_and(|effort| !REASONING_EFFORTS.contains(&effort)) {
-        return Err(
-            invalid("reasoning_effort", format!("must be one of {}", REASONING_EFFORTS.join(", "))).into()
-        );
-    }
-    let mut variables = request.chat_template_kwargs.unwrap_or_default();
-    variables.extend(request.guideline.map(|guideline| ("guideline".into(), guideline.into())));
-    variables.extend(request.add_generation_prompt.map(|adds| ("add_generation_prompt".into(), adds.into())));
-    let is_set = |name| variables.get(name) == Some(&Value::Bool(true));
-    let continues_final_message = request.continue_final_message.unwrap_or(is_set("continue_final_message"));
-    if continues_final_message && is_set("add_generation_prompt") {
-        return Err(invalid("add_generation_prompt", "must be false with `continue_final_message`").into());
-    }
-    let conversation = Conversation {
-        messages: for_template(request.messages)?,
-        tools: request.tools.into_choice()?.map(|choice| Tools {
-            definitions,
-            choice,
-            prompt: request.tool_prompt,
-        }),
-        variables,
-        reasoning_effort: request.reasoning_effort,
-        documents: request.documents,
-        continues_final_message,
-        separates_reasoning: true,
-    };
-    let limits = &app.inference.limits;
-    let job = Job {
+    let echoed =
+        conversation.messages.last().filter(|it| request.echo == Some(true) && it["role"] == "assistant");
+    let echo = echoed.and_then(|message| message["content"].as_str()).map(String::from);
+    let mut job = Job {
         inputs: vec![Input::Chat(conversation.into())],
         copies,
-        max_new_tokens: count(length_field, max_tokens, 1..)?,
         fields: FieldNames { input: "messages", max_new_tokens: length_field },
-        ..request.shared.into_job(&app.info.model_id, limits, body.into_caller(), true, top_logprobs)?
+        ..shared.into_job(&app.settings, body.into_caller(), true)?
     };
+    job.limit_output(count(length_field, max_tokens, 1..)?);
+    let writer = ChatWriter {
+        reporting: reporting.apply(&mut job, logprobs, &app.settings)?,
+        shows_reasoning: request.include_reasoning != Some(false),
+        shows_prompt_text: request.return_prompt_text == Some(true),
+        echo,
+        call_count: 0,
+    };
+    let selection = if job.beam_length_penalty.is_some() { Selection::All } else { Selection::Best(copies) };
     let generation = app.inference.generate(job, report).await?;
-    let new_writer = |_: &Output| ChatWriter::new(logprobs);
-    Ok(envelope::run(&app, generation, delivery, Selection::Best(copies), new_writer).await?)
+    Ok(envelope::run(&app, generation, delivery, selection, move |_| writer.clone()).await?)
 }

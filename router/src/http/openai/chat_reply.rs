@@ -3,18 +3,22 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::envelope::{ChoiceWriter, FinishReason};
+use super::envelope::{ChoiceWriter, Finish};
 use super::random_id;
+use super::reporting::{PromptReport, Reporting};
 use crate::inference::{Output, Piece};
 use crate::scheduler::TokenLogprobs;
 use crate::text::{CALL_ID_LENGTH, ReplyPart, Vocabulary};
 
-#[derive(Serialize, ToSchema)]
+#[derive(Default, Serialize, ToSchema)]
 pub struct ChatChoice {
     index: usize,
     message: AssistantMessage,
     logprobs: Option<ChatLogprobs>,
-    finish_reason: Option<FinishReason>,
+    #[serde(flatten)]
+    finish: Finish,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -22,7 +26,10 @@ pub struct ChatChunk {
     index: usize,
     delta: AssistantMessage,
     logprobs: Option<ChatLogprobs>,
-    finish_reason: Option<FinishReason>,
+    #[serde(flatten)]
+    finish: Finish,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Default, Serialize, ToSchema)]
@@ -67,7 +74,7 @@ struct ChatLogprobs {
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChosenToken {
+pub struct ChosenToken {
     #[serde(flatten)]
     chosen: TokenLogprob,
     top_logprobs: Vec<TokenLogprob>,
@@ -98,15 +105,14 @@ impl AssistantMessage {
     }
 }
 
+#[derive(Clone)]
 pub struct ChatWriter {
-    logprobs: bool,
-    call_count: usize,
-}
-
-impl ChatWriter {
-    pub fn new(logprobs: bool) -> Self {
-        Self { logprobs, call_count: 0 }
-    }
+    pub reporting: Reporting,
+    pub shows_reasoning: bool,
+    pub shows_prompt_text: bool,
+    /// Goes before the answer.
+    pub echo: Option<String>,
+    pub call_count: usize,
 }
 
 impl ChoiceWriter for ChatWriter {
@@ -118,9 +124,10 @@ impl ChoiceWriter for ChatWriter {
 
     fn write(&mut self, piece: Piece, output: &Output, vocabulary: &Vocabulary) -> ChatChunk {
         let role = (output.token_count == 1).then_some("assistant");
-        let mut delta = AssistantMessage { role, ..AssistantMessage::default() };
+        let mut delta = AssistantMessage { role, content: self.echo.take(), ..AssistantMessage::default() };
         for part in piece.parts.unwrap_or_else(|| vec![ReplyPart::Text(piece.text)]) {
             match part {
+                ReplyPart::Reasoning(_) if !self.shows_reasoning => {}
                 ReplyPart::Reasoning(text) => delta.add_reasoning(&text),
                 ReplyPart::Text(text) => *delta.content.get_or_insert_default() += &text,
                 ReplyPart::Call { name } => {
@@ -139,21 +146,34 @@ impl ChoiceWriter for ChatWriter {
                 }),
             }
         }
+        let token = &piece.token.scored;
+        let logprobs = |count| ChatLogprobs {
+            content: vec![ChosenToken::new(token, count, vocabulary, |id| self.reporting.id_name(id))],
+        };
         ChatChunk {
             index: piece.sequence,
             delta,
-            logprobs: self.logprobs.then(|| logprobs(&piece.token.scored, vocabulary)),
-            finish_reason: if output.has_called() {
-                Some(FinishReason::ToolCalls)
-            } else {
-                piece.ending.map(Into::into)
-            },
+            logprobs: self.reporting.logprobs.map(logprobs),
+            finish: Finish::of(output),
+            token_ids: self.reporting.token_ids.then(|| vec![token.id]),
         }
+    }
+
+    fn aborted(&self, index: usize) -> ChatChunk {
+        let logprobs = self.reporting.logprobs.map(|_| ChatLogprobs::default());
+        let token_ids = self.reporting.token_ids.then(Vec::new);
+        ChatChunk { index, delta: AssistantMessage::default(), logprobs, finish: Finish::ABORTED, token_ids }
+    }
+
+    fn report_prompt(&self, output: &Output, vocabulary: &Vocabulary) -> PromptReport {
+        let mut report = self.reporting.prompt(output, vocabulary);
+        report.prompt_text = self.shows_prompt_text.then(|| output.prompt.text.clone());
+        report
     }
 
     fn join(index: usize, chunks: Vec<ChatChunk>) -> ChatChoice {
         let message = AssistantMessage { role: Some("assistant"), ..AssistantMessage::default() };
-        let mut choice = ChatChoice { index, message, logprobs: None, finish_reason: None };
+        let mut choice = ChatChoice { index, message, ..ChatChoice::default() };
         let mut text = String::new();
         for chunk in chunks {
             text.extend(chunk.delta.content);
@@ -166,7 +186,10 @@ impl ChoiceWriter for ChatWriter {
             if let Some(more) = chunk.logprobs {
                 choice.logprobs.get_or_insert_default().content.extend(more.content);
             }
-            choice.finish_reason = chunk.finish_reason;
+            if let Some(more) = chunk.token_ids {
+                choice.token_ids.get_or_insert_default().extend(more);
+            }
+            choice.finish = chunk.finish;
         }
         for call in &mut choice.message.tool_calls {
             call.index = None;
@@ -177,12 +200,20 @@ impl ChoiceWriter for ChatWriter {
     }
 }
 
-fn logprobs(token: &TokenLogprobs, vocabulary: &Vocabulary) -> ChatLogprobs {
-    let describe = |&(id, logprob): &(u32, f32)| TokenLogprob {
-        token: vocabulary.text(id).into(),
-        logprob,
-        bytes: vocabulary.bytes(id).into(),
-    };
-    let top_logprobs = token.top_logprobs.iter().map(describe).collect();
-    ChatLogprobs { content: vec![ChosenToken { chosen: describe(&(token.id, token.logprob)), top_logprobs }] }
+impl ChosenToken {
+    /// With `count` of the likeliest. Unless `name` gives one, a token's name is its text.
+    pub fn new(
+        token: &TokenLogprobs,
+        count: usize,
+        vocabulary: &Vocabulary,
+        name: impl Fn(u32) -> Option<String>,
+    ) -> Self {
+        let describe = |&(id, logprob): &(u32, f32)| TokenLogprob {
+            token: name(id).unwrap_or_else(|| vocabulary.text(id).into()),
+            logprob,
+            bytes: vocabulary.bytes(id).into(),
+        };
+        let top_logprobs = token.top_logprobs.iter().take(count).map(describe).collect();
+        Self { chosen: describe(&(token.id, token.logprob)), top_logprobs }
+    }
 }

@@ -5,11 +5,11 @@ use axum::extract::State;
 use axum::response::Response;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-
 use utoipa::ToSchema;
 
-use super::envelope::{self, ChoiceWriter, FinishReason, Reply, Selection};
-use super::request::{Delivery, MAX_TOP_LOGPROBS, Prompts, SharedFields};
+use super::envelope::{self, ChoiceWriter, Finish, Reply, Selection};
+use super::reporting::{PromptReport, Reporting, ReportingFields};
+use super::request::{COMPLETION_TOKENS, Delivery, Prompts, SharedFields};
 use crate::http::AppState;
 use crate::http::errors::{OpenAiError, OpenAiErrorBody};
 use crate::http::fields::controls::count;
@@ -24,12 +24,13 @@ use crate::types::error::{Result, invalid};
 struct CompletionRequest {
     #[serde(flatten)]
     shared: SharedFields,
+    #[serde(flatten)]
+    reporting: ReportingFields,
     prompt: Prompts,
     /// Starts the text with the prompt. With `max_tokens` of zero, it only scores the prompt.
     echo: Option<bool>,
     /// Reports each token's log-probability, with this many of the likeliest tokens.
-    #[schema(minimum = 0, maximum = 20)]
-    logprobs: Option<i64>,
+    logprobs: Option<LogprobCount>,
     /// Samples this many sequences, and returns the best `n`. Not for streams.
     #[schema(minimum = 1)]
     best_of: Option<i64>,
@@ -37,12 +38,25 @@ struct CompletionRequest {
     suffix: Option<String>,
 }
 
+/// True is one, as it is for vLLM.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected an integer")]
+enum LogprobCount {
+    Number(i64),
+    Switch(bool),
+}
+
 #[derive(Default, Serialize, ToSchema)]
 struct CompletionChoice {
     index: usize,
     text: String,
     logprobs: Option<CompletionLogprobs>,
-    finish_reason: Option<FinishReason>,
+    #[serde(flatten)]
+    finish: Finish,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptReport,
 }
 
 /// A prompt's first token has no log-probabilities.
@@ -69,7 +83,8 @@ pub(in crate::http) async fn complete(
 ) -> Result<Response, OpenAiError> {
     let body = body?;
     SharedFields::check(&body)?;
-    let CompletionRequest { shared, prompt, echo, logprobs, best_of, suffix } = body.parse()?;
+    body.parse::<ReportingFields>()?;
+    let CompletionRequest { shared, reporting, prompt, echo, logprobs, best_of, suffix } = body.parse()?;
     if suffix.is_some_and(|suffix| !suffix.is_empty()) {
         return Err(invalid("suffix", "is not supported. Put the model's own markers in `prompt`").into());
     }
@@ -83,19 +98,26 @@ pub(in crate::http) async fn complete(
         return Err(invalid("best_of", "must equal `n` in a stream").into());
     }
     let echo = echo == Some(true);
-    let logprobs = count("logprobs", logprobs, 0..=MAX_TOP_LOGPROBS)?;
+    let logprobs = logprobs.and_then(|count| match count {
+        LogprobCount::Number(count) => Some(count),
+        LogprobCount::Switch(is_on) => is_on.then_some(1),
+    });
+    let logprobs = count("logprobs", logprobs, app.settings.logprob_counts())?;
     let max_tokens = count("max_tokens", shared.max_tokens, i64::from(!echo)..)?;
-    let do_sample = copies > 1 || shared.controls.temperature.is_some();
-    let job = Job {
+    let follows_vllm = app.settings.openai.sampling_defaults.is_some();
+    let do_sample = follows_vllm || copies > 1 || shared.controls.temperature.is_some();
+    let mut job = Job {
         inputs: prompt.into_inputs("prompt", limits.max_concurrent_requests)?,
         copies,
-        // Every sequence samples a token, even where it is thrown away.
-        max_new_tokens: max_tokens.map(|count| count.max(1)),
+        max_new_tokens: follows_vllm.then_some(COMPLETION_TOKENS),
         prompt_logprobs: echo && logprobs.is_some(),
         fields: FieldNames { input: "prompt", max_new_tokens: "max_tokens" },
-        ..shared.into_job(&app.info.model_id, limits, body.into_caller(), do_sample, logprobs.unwrap_or(0))?
+        ..shared.into_job(&app.settings, body.into_caller(), do_sample)?
     };
-    let writer = Writer { echo, logprobs: logprobs.is_some(), prompt_only: max_tokens == Some(0), offset: 0 };
+    // Every sequence samples a token, even where it is thrown away.
+    job.limit_output(max_tokens.map(|count| count.max(1)));
+    let reporting = reporting.apply(&mut job, logprobs, &app.settings)?;
+    let writer = Writer { echo, reporting, prompt_only: max_tokens == Some(0), offset: 0 };
     let selection = if copies > choices { Selection::Best(choices) } else { Selection::All };
     Ok(envelope::run(&app, app.inference.generate(job, report).await?, delivery, selection, move |_| writer)
         .await?)
@@ -105,28 +127,36 @@ pub(in crate::http) async fn complete(
 struct Writer {
     /// Cleared once the prompt has been written.
     echo: bool,
-    logprobs: bool,
+    reporting: Reporting,
     prompt_only: bool,
     offset: usize,
 }
 
 impl Writer {
+    fn empty_chunk(&self, index: usize, finish: Finish) -> CompletionChoice {
+        let logprobs = self.reporting.logprobs.map(|_| CompletionLogprobs::default());
+        let token_ids = self.reporting.token_ids.then(Vec::new);
+        CompletionChoice { index, logprobs, finish, token_ids, ..CompletionChoice::default() }
+    }
+
     fn report(
         &mut self,
         into: &mut CompletionLogprobs,
-        text: String,
+        (id, text): (u32, String),
         score: Option<&TokenLogprobs>,
         vocabulary: &Vocabulary,
     ) {
         into.text_offset.push(self.offset);
-        into.tokens.push(text);
+        into.tokens.push(self.reporting.id_name(id).unwrap_or(text));
         into.token_logprobs.push(score.map(|score| score.logprob));
         into.top_logprobs.push(score.map(|score| {
             let mut likeliest = IndexMap::new();
             let chosen = (score.id, score.logprob);
-            let is_listed = score.top_logprobs.iter().any(|(id, _)| *id == score.id);
-            for &(id, logprob) in score.top_logprobs.iter().chain((!is_listed).then_some(&chosen)) {
-                let (name, taken) = (token_name(vocabulary.bytes(id)), format!("token_id:{id}"));
+            let listed = score.top_logprobs.iter().take(self.reporting.logprobs.unwrap_or(0));
+            let is_listed = listed.clone().any(|(id, _)| *id == score.id);
+            for &(id, logprob) in listed.chain((!is_listed).then_some(&chosen)) {
+                let name = self.reporting.id_name(id).unwrap_or_else(|| token_name(vocabulary.bytes(id)));
+                let taken = format!("token_id:{id}");
                 likeliest.insert(if likeliest.contains_key(&name) { taken } else { name }, logprob);
             }
             likeliest
@@ -163,41 +193,53 @@ impl ChoiceWriter for Writer {
     type Choice = CompletionChoice;
 
     fn write(&mut self, piece: Piece, output: &Output, vocabulary: &Vocabulary) -> CompletionChoice {
-        let mut chunk = CompletionChoice {
-            index: piece.sequence,
-            text: String::new(),
-            logprobs: self.logprobs.then(CompletionLogprobs::default),
-            finish_reason: piece.ending.map(FinishReason::from),
-        };
+        let mut chunk = self.empty_chunk(piece.sequence, Finish::of(output));
+        if output.token_count == 1 {
+            chunk.prompt = self.reporting.prompt(output, vocabulary);
+        }
         if std::mem::take(&mut self.echo) {
             chunk.text += &output.prompt.text;
             if let Some(logprobs) = &mut chunk.logprobs {
                 let mut rest = output.prompt.text.as_str();
                 for (id, text, score) in output.scored_prompt(vocabulary) {
                     let length = take_token(&mut rest, &text, vocabulary.is_special(id));
-                    self.report(logprobs, text, score, vocabulary);
+                    self.report(logprobs, (id, text), score, vocabulary);
                     self.offset += length;
                 }
                 self.offset += rest.chars().count();
             }
         }
         if self.prompt_only {
-            return CompletionChoice { finish_reason: Some(FinishReason::Length), ..chunk };
+            return CompletionChoice { finish: Finish::LENGTH, ..chunk };
         }
         chunk.text += &piece.text;
+        chunk.token_ids.iter_mut().for_each(|ids| ids.push(piece.token.scored.id));
         if let Some(logprobs) = &mut chunk.logprobs {
             let length = if piece.token.special { 0 } else { piece.token.text.chars().count() };
-            self.report(logprobs, piece.token.text, Some(&piece.token.scored), vocabulary);
+            self.report(
+                logprobs,
+                (piece.token.scored.id, piece.token.text),
+                Some(&piece.token.scored),
+                vocabulary,
+            );
             self.offset += length;
         }
         chunk
     }
 
+    fn aborted(&self, index: usize) -> CompletionChoice {
+        self.empty_chunk(index, Finish::ABORTED)
+    }
+
     fn join(index: usize, chunks: Vec<CompletionChoice>) -> CompletionChoice {
-        let mut choice = CompletionChoice { index, ..CompletionChoice::default() };
+        let mut chunks = chunks.into_iter();
+        let mut choice = CompletionChoice { index, ..chunks.next().unwrap_or_default() };
         for chunk in chunks {
             choice.text += &chunk.text;
-            choice.finish_reason = chunk.finish_reason;
+            choice.finish = chunk.finish;
+            if let Some(more) = chunk.token_ids {
+                choice.token_ids.get_or_insert_default().extend(more);
+            }
             if let Some(more) = chunk.logprobs {
                 let logprobs = choice.logprobs.get_or_insert_default();
                 logprobs.tokens.extend(more.tokens);

@@ -5,25 +5,35 @@ use axum::response::sse::Event;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::reporting::PromptReport;
 use super::request::Delivery;
 use super::{random_id, unix_time};
 use crate::http::App;
 use crate::http::errors::openai_body;
-use crate::http::replies::{self, Headers, json_event};
-use crate::inference::{Ending, Generation, Output, Piece};
+use crate::http::replies::{self, EventWriter, Headers, json_event};
+use crate::inference::{Ending, Generation, Output, Piece, StopReason};
 use crate::text::Vocabulary;
-use crate::types::error::Result;
+use crate::types::error::{ErrorKind, RequestError, Result};
 
 /// Turns one sequence's pieces into one choice.
 pub trait ChoiceWriter: Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
+    /// Whether a reply repeats its id as `request_id`.
+    const HAS_REQUEST_ID: bool = false;
     type Chunk: Serialize + Send;
     type Choice: Serialize + Send + 'static;
 
     fn write(&mut self, piece: Piece, output: &Output, vocabulary: &Vocabulary) -> Self::Chunk;
+    /// The last chunk of a sequence that a pause has ended.
+    fn aborted(&self, index: usize) -> Self::Chunk;
     fn join(index: usize, chunks: Vec<Self::Chunk>) -> Self::Choice;
+
+    /// What stands beside the choices, in a whole reply or its first chunk.
+    fn report_prompt(&self, _: &Output, _: &Vocabulary) -> PromptReport {
+        PromptReport::default()
+    }
 
     fn completion_tokens(&self, output: &Output) -> usize {
         output.token_count
@@ -33,11 +43,18 @@ pub trait ChoiceWriter: Send + 'static {
 #[derive(Serialize, ToSchema)]
 pub struct Reply<Choice> {
     id: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_id: Option<String>,
     object: &'static str,
     created: u64,
     /// The adapter that answered, or else the base model.
     model: String,
+    /// The version of that adapter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter_digest: Option<String>,
     system_fingerprint: String,
+    #[serde(flatten)]
+    prompt: PromptReport,
     choices: Vec<Choice>,
     /// In a stream, null until the last chunk.
     usage: Option<Usage>,
@@ -60,15 +77,34 @@ struct PromptTokensDetails {
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = OpenAiFinishReason)]
-pub enum FinishReason {
+enum FinishReason {
     Stop,
     Length,
     ToolCalls,
+    Repetition,
+    Abort,
 }
 
-impl From<Ending> for FinishReason {
-    fn from(ending: Ending) -> Self {
-        if ending == Ending::Length { Self::Length } else { Self::Stop }
+#[derive(Default, Serialize, ToSchema)]
+pub struct Finish {
+    finish_reason: Option<FinishReason>,
+    /// The stop sequence or the stop token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<StopReason>,
+}
+
+impl Finish {
+    pub const ABORTED: Self = Self { finish_reason: Some(FinishReason::Abort), stop_reason: None };
+    pub const LENGTH: Self = Self { finish_reason: Some(FinishReason::Length), stop_reason: None };
+
+    pub fn of(output: &Output) -> Self {
+        let finish_reason = output.ending.map(|ending| match ending {
+            _ if output.has_called() => FinishReason::ToolCalls,
+            Ending::Eos | Ending::StopSequence => FinishReason::Stop,
+            Ending::Length => FinishReason::Length,
+            Ending::Repetition => FinishReason::Repetition,
+        });
+        Self { finish_reason, stop_reason: output.stop_reason.clone() }
     }
 }
 
@@ -85,7 +121,9 @@ struct Envelope<Writer> {
     created: u64,
     model: String,
     copies: usize,
+    delivery: Delivery,
     writers: Vec<Writer>,
+    has_begun: bool,
 }
 
 pub async fn run<Writer: ChoiceWriter>(
@@ -95,26 +133,34 @@ pub async fn run<Writer: ChoiceWriter>(
     selection: Selection,
     new_writer: impl Fn(&Output) -> Writer,
 ) -> Result<Response> {
-    let (adapter, copies) = (generation.adapter_name().cloned(), generation.copies);
-    let characters =
-        generation.outputs.iter().step_by(copies).map(|output| output.prompt.text.chars().count());
-    let headers = Headers::new(&app.info.model_id, adapter.as_ref(), characters.sum())
-        .with_digest(generation.adapter_digest());
-    let mut envelope = Envelope {
+    let headers = Headers::of(&app.info.model_id, &generation);
+    let envelope = Envelope {
         id: format!("{}-{}", Writer::ID_PREFIX, random_id(24)),
         created: unix_time(),
-        model: adapter.map_or_else(|| app.info.model_id.clone(), |adapter| adapter.id),
-        copies,
+        model: app.name_of(generation.adapter_name()),
+        copies: generation.copies,
+        delivery,
         writers: generation.outputs.iter().map(new_writer).collect(),
+        has_begun: false,
     };
     match delivery {
         Delivery::Whole => envelope.whole(generation, selection, headers).await,
-        Delivery::Stream { usage_chunk } => {
-            let render =
-                move |generation: &Generation, piece| envelope.events(generation, piece, usage_chunk);
-            let report = generation.report().clone();
-            Ok(replies::event_stream(headers, replies::events(generation, render), openai_body, report))
+        Delivery::Stream { .. } => Ok(replies::written_stream(headers, generation, envelope, Vec::new())),
+    }
+}
+
+impl<Writer: ChoiceWriter> EventWriter for Envelope<Writer> {
+    fn piece(&mut self, generation: &Generation, piece: Piece) -> Vec<Event> {
+        let chunk = self.write(generation, piece);
+        self.events(generation, vec![chunk], generation.is_finished())
+    }
+
+    fn failure(&mut self, generation: &Generation, error: RequestError) -> Vec<Event> {
+        if error.kind != ErrorKind::Aborted {
+            return vec![json_event(openai_body(error))];
         }
+        let chunks = self.aborted(generation).map(|(_, chunk)| chunk).collect();
+        self.events(generation, chunks, true)
     }
 }
 
@@ -126,8 +172,16 @@ impl<Writer: ChoiceWriter> Envelope<Writer> {
         headers: Headers,
     ) -> Result<Response> {
         let mut chunks: Vec<Vec<Writer::Chunk>> = self.writers.iter().map(|_| Vec::new()).collect();
-        while let Some(piece) = generation.next().await? {
-            chunks[piece.sequence].push(self.write(&generation, piece));
+        loop {
+            match generation.next().await {
+                Ok(Some(piece)) => chunks[piece.sequence].push(self.write(&generation, piece)),
+                Ok(None) => break,
+                Err(error) if error.kind == ErrorKind::Aborted => {
+                    generation.report().note_error(error);
+                    break self.aborted(&generation).for_each(|(index, chunk)| chunks[index].push(chunk));
+                }
+                Err(error) => return Err(error),
+            }
         }
         let mut choices = Vec::new();
         for first in (0..chunks.len()).step_by(self.copies) {
@@ -145,20 +199,26 @@ impl<Writer: ChoiceWriter> Envelope<Writer> {
         let skipped = generation.outputs.iter().map(|output| output.skipped_count).sum();
         let headers =
             headers.with_tokens(generation.timings(), usage.prompt_tokens, usage.completion_tokens, skipped);
-        Ok(replies::json(headers, self.reply(Writer::OBJECT, choices, Some(usage))).await)
+        Ok(replies::json(headers, self.reply(&generation, Writer::OBJECT, choices, Some(usage))).await)
     }
 
-    fn events(&mut self, generation: &Generation, piece: Piece, usage_chunk: bool) -> Vec<Event> {
-        let choices = vec![self.write(generation, piece)];
-        let usage = generation.is_finished().then(|| self.usage(generation));
-        let chunk = |choices, usage| json_event(self.reply(Writer::CHUNK_OBJECT, choices, usage));
+    fn events(&mut self, generation: &Generation, choices: Vec<Writer::Chunk>, is_last: bool) -> Vec<Event> {
+        let Delivery::Stream { usage_chunk, continuous_usage } = self.delivery else { return Vec::new() };
+        let usage = (is_last || continuous_usage).then(|| self.usage(generation));
+        let mut chunk =
+            |choices, usage| json_event(self.reply(generation, Writer::CHUNK_OBJECT, choices, usage));
         // LoRAX's clients look for the usage on the last token's chunk.
-        let mut events = vec![chunk(choices, usage.filter(|_| !usage_chunk))];
-        if usage.is_some() {
+        let mut events = vec![chunk(choices, usage.filter(|_| continuous_usage || !usage_chunk))];
+        if is_last {
             events.extend(usage_chunk.then(|| chunk(Vec::new(), usage)));
             events.push(Event::default().data("[DONE]"));
         }
         events
+    }
+
+    fn aborted(&self, generation: &Generation) -> impl Iterator<Item = (usize, Writer::Chunk)> {
+        let open = generation.outputs.iter().enumerate().filter(|(_, output)| output.ending.is_none());
+        open.map(|(index, _)| (index, self.writers[index].aborted(index)))
     }
 
     fn write(&mut self, generation: &Generation, piece: Piece) -> Writer::Chunk {
@@ -181,13 +241,21 @@ impl<Writer: ChoiceWriter> Envelope<Writer> {
     }
 
     fn reply<Choice>(
-        &self,
+        &mut self,
+        generation: &Generation,
         object: &'static str,
         choices: Vec<Choice>,
         usage: Option<Usage>,
     ) -> Reply<Choice> {
+        let prompt = match std::mem::replace(&mut self.has_begun, true) {
+            false => self.writers[0].report_prompt(&generation.outputs[0], &generation.vocabulary),
+            true => PromptReport::default(),
+        };
         Reply {
             id: self.id.clone(),
+            request_id: Writer::HAS_REQUEST_ID.then(|| self.id.clone()),
+            adapter_digest: generation.adapter_digest().map(Into::into),
+            prompt,
             object,
             created: self.created,
             model: self.model.clone(),

@@ -1,20 +1,23 @@
 //! OpenAI's routes, with `model` naming the adapter.
 
 pub(super) mod chat;
-mod chat_reply;
+pub(super) mod chat_reply;
 pub(super) mod completions;
+pub(super) mod conversation;
 pub(super) mod embeddings;
-mod envelope;
-mod messages;
-mod request;
+pub(super) mod envelope;
+mod extensions;
+pub(super) mod messages;
+pub(super) mod reporting;
+pub(super) mod request;
 #[cfg(test)]
 mod tests;
-mod tools;
+pub(super) mod tools;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use axum::Json;
 use axum::extract::{Path, State};
+use axum::{Extension, Json};
 use rand::distr::{Alphanumeric, SampleString};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -24,6 +27,7 @@ pub(super) use self::request::Prompts;
 use super::errors::OpenAiError;
 use super::{App, AppState};
 use crate::types::error::ErrorKind;
+use crate::types::identity::Identity;
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct ModelList {
@@ -39,32 +43,38 @@ pub(super) struct Model {
     owned_by: &'static str,
     /// An adapter's base model.
     parent: Option<String>,
+    max_model_len: usize,
 }
 
 /// Adapters that callers have loaded may be private, so they are never listed.
-fn public_models(app: &App) -> Vec<Model> {
+fn public_models(app: &App, caller: &Identity) -> Vec<Model> {
     let model = |id: &String, parent: Option<&String>| Model {
         id: id.clone(),
         object: "model",
         created: app.started_at,
         owned_by: "graft",
         parent: parent.cloned(),
+        max_model_len: app.inference.limits.max_total_tokens,
     };
     let ids = app.inference.adapters.public_ids();
-    let adapters = ids.iter().map(|id| model(id, Some(&app.info.model_id)));
-    std::iter::once(model(&app.info.model_id, None)).chain(adapters).collect()
+    let adapters = ids.iter().filter(|id| caller.may_use(id)).map(|id| model(id, app.served_names.first()));
+    app.served_names.iter().map(|name| model(name, None)).chain(adapters).collect()
 }
 
 /// The base model, and the adapters that were named or loaded at the start
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses(
     (status = 200, description = "The base model comes first", body = ModelList),
 ))]
-pub(super) async fn models(State(app): AppState) -> Json<ModelList> {
-    Json(ModelList { object: "list", data: public_models(&app) })
+pub(super) async fn models(State(app): AppState, Extension(caller): Extension<Identity>) -> Json<ModelList> {
+    Json(ModelList { object: "list", data: public_models(&app, &caller) })
 }
 
-pub(super) async fn model(State(app): AppState, Path(id): Path<String>) -> Result<Json<Model>, OpenAiError> {
-    let model = public_models(&app).into_iter().find(|model| model.id == id);
+pub(super) async fn model(
+    State(app): AppState,
+    Extension(caller): Extension<Identity>,
+    Path(id): Path<String>,
+) -> Result<Json<Model>, OpenAiError> {
+    let model = public_models(&app, &caller).into_iter().find(|model| model.id == id);
     Ok(Json(model.ok_or_else(|| ErrorKind::NoSuchRoute.because(format!("/v1/models does not list '{id}'")))?))
 }
 

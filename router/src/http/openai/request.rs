@@ -1,10 +1,12 @@
 //! The fields that OpenAI's routes share.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use super::extensions::VllmControls;
 use crate::adapters::AdapterChoice;
 use crate::http::fields::adapter::AdapterFields;
 use crate::http::fields::controls::{
@@ -13,23 +15,45 @@ use crate::http::fields::controls::{
 use crate::http::fields::response_format::ConstraintFields;
 use crate::http::server::body::JsonBody;
 use crate::http::server::caller::Caller;
-use crate::inference::{Input, Job};
+use crate::inference::{Input, Job, OutputRules};
+use crate::text::Conversation;
 use crate::types::error::{Result, invalid};
-use crate::types::options::Limits;
+use crate::types::options::{Limits, LogprobsMode, OpenAiOptions};
 use crate::types::proto::Sampling;
 
 const MAX_CHOICES: i64 = 128;
 const MAX_LISTED_TOKENS: usize = 1024;
-pub const MAX_TOP_LOGPROBS: i64 = 20;
+/// vLLM's default for a completion.
+pub const COMPLETION_TOKENS: usize = 16;
+
+/// What the server adds to a request.
+pub struct Settings {
+    pub base_model: String,
+    pub limits: Limits,
+    pub openai: OpenAiOptions,
+}
+
+impl Settings {
+    /// How many of the likeliest tokens a request may ask for.
+    pub fn logprob_counts(&self) -> RangeInclusive<i64> {
+        0..=self.openai.max_logprobs.into()
+    }
+
+    pub fn reports_raw_logprobs(&self) -> bool {
+        self.openai.logprobs_mode == LogprobsMode::RawLogprobs
+    }
+}
 
 #[derive(Deserialize, ToSchema)]
 pub struct SharedFields {
-    /// An adapter's id. The base model's id, or an empty string, names none.
-    model: String,
+    /// An adapter's id, name or path. The base model's id, or an empty string, names none.
+    model: Option<String>,
     #[serde(flatten)]
     adapter: AdapterFields,
     #[serde(flatten)]
     pub controls: SamplingControls,
+    #[serde(flatten)]
+    vllm: VllmControls,
     /// The default is all that `max_total_tokens` leaves.
     #[schema(example = 20)]
     pub max_tokens: Option<i64>,
@@ -48,8 +72,6 @@ pub struct SharedFields {
     /// Nothing but the limit ends the output before it has this many tokens.
     #[schema(minimum = 0)]
     min_tokens: Option<i64>,
-    /// Keeps this many of the prompt's last tokens. With -1, as many as a prompt may have.
-    truncate_prompt_tokens: Option<i64>,
     /// Whether the tokenizer adds its own, such as BOS. The default is true for a prompt, and false for a chat.
     add_special_tokens: Option<bool>,
     stream: Option<bool>,
@@ -79,15 +101,17 @@ enum Stop {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct StreamOptions {
+pub struct StreamOptions {
     /// Ends the stream with a chunk that has the usage and no choices.
     include_usage: Option<bool>,
+    /// With `include_usage`, every chunk has the usage so far.
+    continuous_usage_stats: Option<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Delivery {
     Whole,
-    Stream { usage_chunk: bool },
+    Stream { usage_chunk: bool, continuous_usage: bool },
 }
 
 impl SharedFields {
@@ -95,6 +119,7 @@ impl SharedFields {
     pub fn check(body: &JsonBody) -> Result<()> {
         body.parse::<AdapterFields>()?;
         body.parse::<SamplingControls>()?;
+        body.parse::<VllmControls>()?;
         body.parse::<ConstraintFields>()?;
         body.parse::<Self>().map(drop)
     }
@@ -104,20 +129,28 @@ impl SharedFields {
     }
 
     pub fn delivery(&self) -> Delivery {
-        let usage_chunk =
-            self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true));
-        if self.stream == Some(true) { Delivery::Stream { usage_chunk } } else { Delivery::Whole }
+        let options = self.stream_options.as_ref().filter(|options| options.include_usage == Some(true));
+        let continuous_usage = options.is_some_and(|options| options.continuous_usage_stats == Some(true));
+        match self.stream {
+            Some(true) => Delivery::Stream { usage_chunk: options.is_some(), continuous_usage },
+            _ => Delivery::Whole,
+        }
     }
 
-    /// Leaves the inputs and the lengths to the caller.
-    pub fn into_job(
-        mut self,
-        base_model: &str,
-        limits: &Limits,
-        caller: Caller,
-        do_sample: bool,
-        top_logprobs: usize,
-    ) -> Result<Job> {
+    /// For the APIs whose reply has one output.
+    pub fn into_chat_job(self, settings: &Settings, caller: Caller, chat: Conversation) -> Result<Job> {
+        count("n", self.n, 1..=1)?;
+        Ok(Job {
+            inputs: vec![Input::Chat(chat.into())],
+            copies: 1,
+            ..self.into_job(settings, caller, true)?
+        })
+    }
+
+    /// Leaves the inputs and any stated length to the caller.
+    pub fn into_job(mut self, settings: &Settings, caller: Caller, do_sample: bool) -> Result<Job> {
+        let (limits, defaults) = (&settings.limits, settings.openai.sampling_defaults.unwrap_or_default());
+        self.controls.fill_in(defaults);
         // vLLM's, SGLang's and llama.cpp's ways to say "off".
         self.controls.top_k.take_if(|top_k| matches!(top_k, -1 | 0));
         self.controls.typical_p.take_if(|typical_p| *typical_p == 1.0);
@@ -141,30 +174,32 @@ impl SharedFields {
         if !stop_token_ids.is_empty() {
             check_entries("stop_token_ids", stop_token_ids.len(), MAX_LISTED_TOKENS)?;
         }
-        let longest = limits.max_input_length as i64;
-        let truncate = self.truncate_prompt_tokens.map(|kept| if kept == -1 { longest } else { kept });
-        Ok(Job {
+        let mut job = Job {
             caller: caller.identity,
             cache_salt: short("cache_salt", self.cache_salt)?.unwrap_or_default(),
-            adapter: choose_adapter(base_model, self.model, self.adapter, caller.bearer_token)?,
-            truncate: count("truncate_prompt_tokens", truncate, 1..=longest)?,
+            adapter: choose_adapter(&settings.base_model, self.model, self.adapter, caller.bearer_token)?,
+            max_new_tokens: defaults.max_new_tokens.map(usize::from),
+            fits_max_new_tokens: true,
             add_special_tokens: self.add_special_tokens,
-            stop_token_ids,
-            include_stop_sequence: self.include_stop_str_in_output == Some(true),
+            output: OutputRules {
+                stops: checked_stops(stops, limits.max_stop_sequences)?,
+                stop_token_ids,
+                include_stop_sequence: self.include_stop_str_in_output == Some(true),
+                ..OutputRules::default()
+            },
             sampling: Sampling {
                 openai_penalties: true,
-                raw_logprobs: true,
                 min_tokens: count("min_tokens", self.min_tokens, 0..=i64::from(u32::MAX))?.unwrap_or(0)
                     as u32,
-                top_logprobs: top_logprobs as u32,
                 logit_bias: read_biases(self.logit_bias.unwrap_or_default())?.into_iter().collect(),
                 ..self.controls.to_sampling(do_sample || self.do_sample == Some(true), seed)?
             },
-            stops: checked_stops(stops, limits.max_stop_sequences)?,
             ignore_eos: self.ignore_eos == Some(true) || self.ignore_eos_token == Some(true),
             constraint: self.constraint.into_constraint()?,
             ..Job::default()
-        })
+        };
+        self.vllm.apply(&mut job, limits)?;
+        Ok(job)
     }
 }
 
@@ -183,15 +218,17 @@ fn read_biases(biases: BTreeMap<String, f64>) -> Result<Vec<(u32, f32)>> {
 }
 
 /// An explicit `adapter_id` or merge wins over `model`.
-fn choose_adapter(
+pub fn choose_adapter(
     base_model: &str,
-    model: String,
+    model: Option<String>,
     fields: AdapterFields,
     api_key: Option<String>,
 ) -> Result<AdapterChoice> {
     let mut choice = fields.into_choice(api_key)?;
-    let model = short("model", Some(model))?.filter(|model| model != base_model);
-    choice.id = choice.id.filter(|id| !id.is_empty()).or(model);
+    let model = short("model", model)?.filter(|model| model != base_model);
+    if choice.id.as_ref().is_none_or(String::is_empty) {
+        (choice.id, choice.may_be_path) = (model, true);
+    }
     Ok(choice)
 }
 

@@ -5,12 +5,11 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::messages::for_template;
-use super::request::{Prompts, SharedFields};
-use super::tools::ToolFields;
+use super::conversation::read_conversation;
+use super::request::{Prompts, Settings, SharedFields};
 use crate::http::mutations::{LIMITS, body, mutated, seeded};
 use crate::inference::Job;
-use crate::text::{ChatTemplates, Conversation, Tools};
+use crate::text::ChatTemplates;
 use crate::types::error::Result;
 
 /// It shows so little that the messages must be rewritten.
@@ -24,6 +23,7 @@ fn valid() -> Value {
     let call = json!({"id": "1", "function": {"name": "f", "arguments": "{\"a\": 1e30}"}});
     json!({
         "model": "a/b", "adapter_id": "", "n": 2, "seed": -1, "stop": ["x"], "temperature": 2, "top_p": 0,
+        "bad_words": ["a"], "repetition_detection": {"max_pattern_size": 2, "min_count": 2},
         "logit_bias": {"5": 1}, "stream_options": {"include_usage": true}, "prompt": [[1, 2]],
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
         "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
@@ -36,24 +36,16 @@ fn valid() -> Value {
 }
 
 fn read(json: Value) -> Result<Job> {
-    let body = body(json);
+    let mut body = body(json);
     SharedFields::check(&body)?;
     let shared: SharedFields = body.parse()?;
-    let definitions = body.json["tools"].as_array().cloned().unwrap_or_default();
-    let conversation = Conversation {
-        messages: for_template(field(&body.json, "messages")?)?,
-        tools: body.parse::<ToolFields>()?.into_choice()?.map(|choice| Tools {
-            definitions,
-            choice,
-            prompt: None,
-        }),
-        ..Conversation::default()
-    };
+    let settings = Settings { base_model: "base".into(), limits: LIMITS, openai: Default::default() };
+    let conversation = read_conversation(&mut body, &settings)?;
     conversation.render(&TEMPLATES, None)?;
     Ok(Job {
         inputs: field::<Prompts>(&body.json, "prompt")?.into_inputs("prompt", 8)?,
         copies: shared.choice_count()?,
-        ..shared.into_job("base", &LIMITS, Default::default(), true, 0)?
+        ..shared.into_job(&settings, Default::default(), true)?
     })
 }
 
@@ -70,9 +62,9 @@ proptest! {
     #![proptest_config(seeded())]
     #[test]
     fn any_body_is_refused_or_within_the_limits(json in mutated(valid())) {
-        if let Some(Ok(Job { inputs, copies, stops, sampling, .. })) = json.map(read) {
+        if let Some(Ok(Job { inputs, copies, output, sampling, .. })) = json.map(read) {
             prop_assert!(!inputs.is_empty() && (1..=128).contains(&copies));
-            prop_assert!(stops.iter().all(|stop| !stop.is_empty()));
+            prop_assert!(output.stops.iter().all(|stop| !stop.is_empty()));
             prop_assert!(sampling.logit_bias.values().all(|bias| bias.abs() <= 100.0));
             prop_assert!(!sampling.do_sample || sampling.temperature.is_normal());
         }

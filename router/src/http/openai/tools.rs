@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::http::fields::controls::check_entries;
-use crate::text::{CallChoice, Function};
+use crate::http::server::body::parse;
+use crate::text::{CallChoice, Function, Tools};
 use crate::types::error::{ErrorKind, Result, invalid};
 
 const MAX_TOOLS: usize = 128;
@@ -62,8 +63,16 @@ struct FunctionName {
 }
 
 impl ToolFields {
+    /// From a body in the form of a chat's. With `none`, the model may still be shown the tools.
+    pub fn read(body: &mut Value, shows_unusable: bool) -> Result<Option<Tools>> {
+        let choice = parse::<Self>(body)?.into_choice()?;
+        let definitions = body["tools"].as_array_mut().map(std::mem::take).unwrap_or_default();
+        let is_shown = choice.is_some() || (shows_unusable && !definitions.is_empty());
+        Ok(is_shown.then_some(Tools { definitions, choice, prompt: None }))
+    }
+
     /// `None` if no call may be made.
-    pub fn into_choice(self) -> Result<Option<CallChoice>> {
+    fn into_choice(self) -> Result<Option<CallChoice>> {
         let mut functions = read_functions(self.tools.unwrap_or_default())?;
         let mut allows_several = self.parallel_tool_calls != Some(false);
         let is_required = match self.tool_choice.unwrap_or(ToolChoice::Word("auto".into())) {

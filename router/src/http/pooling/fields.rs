@@ -76,6 +76,7 @@ impl PoolingFields {
             self.parameters.unwrap_or_default().or(self.adapter).into_choice(caller.bearer_token)?;
         if adapter.id.as_deref().is_none_or(str::is_empty) {
             adapter.id = short("model", self.model)?.filter(|id| !stands_for_the_base(app, id));
+            adapter.may_be_path = true;
         }
         let instruction =
             match (short("prompt_name", self.prompt_name)?, short("instruction", self.instruction)?) {

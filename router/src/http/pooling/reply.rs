@@ -60,7 +60,7 @@ impl Envelope {
         let adapter = app.inference.adapters.name(&job.adapter);
         let characters = texts.into_iter().map(|text| text.chars().count()).sum();
         let headers = Headers::new(&app.info.model_id, adapter.as_ref(), characters);
-        Self { model: adapter.map_or_else(|| app.info.model_id.clone(), |adapter| adapter.id), headers }
+        Self { model: app.name_of(adapter.as_ref()), headers }
     }
 
     /// `write` runs on another thread, with the model's name.

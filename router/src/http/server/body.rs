@@ -104,16 +104,20 @@ impl JsonBody {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_path_to_error::deserialize(&self.json).map_err(|error| {
-            let cause = in_plain_words(&error.inner().to_string());
-            let path = error.path().to_string();
-            let missing = cause.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));
-            match missing {
-                Some(field) => invalid(format!("{path}.{field}").trim_start_matches('.'), "is required"),
-                None => invalid(&path, format!("is not valid: {cause}")),
-            }
-        })
+        parse(&self.json)
     }
+}
+
+pub fn parse<T: DeserializeOwned>(json: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(json).map_err(|error| {
+        let cause = in_plain_words(&error.inner().to_string());
+        let path = error.path().to_string();
+        let missing = cause.strip_prefix("missing field `").and_then(|rest| rest.strip_suffix('`'));
+        match missing {
+            Some(field) => invalid(format!("{path}.{field}").trim_start_matches('.'), "is required"),
+            None => invalid(&path, format!("is not valid: {cause}")),
+        }
+    })
 }
 
 pub(in crate::http) fn parse_object(bytes: &[u8]) -> Result<Value> {

@@ -3,7 +3,7 @@
 use axum::http::request::Parts;
 use serde_json::Value;
 
-use crate::http::server::keys::{Keys, bearer_token};
+use crate::http::server::keys::{Keys, bearer_token, sent_keys};
 use crate::types::identity::Identity;
 
 const TOKEN_PLACES: [&str; 2] = ["/api_token", "/parameters/api_token"];
@@ -28,7 +28,10 @@ impl Caller {
                 token.take();
             }
         }
-        let bearer_token = bearer_token(&head.headers).filter(|token| !keys.include(token));
+        // On other routes, an `x-api-key` may be a gateway's, which no adapter's source should see.
+        let is_anthropic = head.uri.path().starts_with("/v1/messages");
+        let sent = if is_anthropic { sent_keys(&head.headers).next() } else { bearer_token(&head.headers) };
+        let bearer_token = sent.filter(|token| !keys.include(token));
         Self { bearer_token: bearer_token.map(Into::into), identity }
     }
 }

@@ -17,6 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio_io_timeout::TimeoutWriter;
 
+use crate::engine::Engine;
 use crate::launcher;
 use crate::types::options::Options;
 
@@ -31,7 +32,12 @@ const RESERVED_FILES: usize = 384;
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Serves until a signal arrives or `failure` ends, then lets the open requests end.
-pub async fn serve(options: &Options, routes: Router, failure: JoinHandle<anyhow::Error>) -> Result<()> {
+pub async fn serve(
+    options: &Options,
+    routes: Router,
+    engine: &Engine,
+    failure: JoinHandle<anyhow::Error>,
+) -> Result<()> {
     let address = SocketAddr::new(options.hostname, options.port);
     let listener = listen(address).map_err(|error| {
         anyhow!("cannot listen on {address}: {error}. Choose another address with --port or --hostname")
@@ -48,6 +54,8 @@ pub async fn serve(options: &Options, routes: Router, failure: JoinHandle<anyhow
         _ = interrupt.recv() => (Ok(()), DRAIN_TIME),
         failure = failure => (Err(failure.context("the scheduler crashed")?), FAREWELL_TIME),
     };
+    // Nobody could resume a paused server once its port has closed.
+    engine.resume().await;
     if tokio::time::timeout(patience, open.shutdown()).await.is_err() {
         tracing::warn!("closing the connections that are still open after {patience:?}");
     }

@@ -6,3 +6,4 @@ pub mod connections;
 pub mod cors;
 pub mod keys;
 pub mod reports;
+mod tenants;

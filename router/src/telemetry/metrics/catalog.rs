@@ -30,11 +30,9 @@ const COUNTERS: &[(&str, &str)] = &[
     ("graft_per_adapter_requests_total", "Requests that ended"),
     ("graft_per_adapter_prompt_tokens_total", "Prompt tokens of requests that ended"),
     ("graft_per_adapter_generated_tokens_total", "Generated tokens of requests that ended"),
-    ("graft_per_caller_prompt_tokens_total", "Prompt tokens of requests that ended, by the caller's key"),
-    (
-        "graft_per_caller_generated_tokens_total",
-        "Generated tokens of requests that ended, by the caller's key",
-    ),
+    ("graft_per_caller_requests_total", "Requests that ended, by tenant or key"),
+    ("graft_per_caller_prompt_tokens_total", "Prompt tokens of requests that ended, by tenant or key"),
+    ("graft_per_caller_generated_tokens_total", "Generated tokens of requests that ended, by tenant or key"),
     ("graft_exported_spans_total", "Spans that the router sent to the collector"),
     ("graft_request_logger_lost_records_total", "Records that REQUEST_LOGGER_URL did not take"),
     ("graft_dropped_log_lines_total", "Log lines lost because standard error could not be written"),
@@ -74,6 +72,8 @@ const DISTRIBUTIONS: &[(&str, &str)] = &[
     ("graft_adapter_wait_seconds", "How long a request waited until it had its adapter"),
     ("graft_adapter_load_seconds", "How long the shards took to read an adapter"),
     ("graft_per_adapter_first_token_seconds", "From a request's arrival to its first token"),
+    ("graft_per_adapter_queue_seconds", "How long a request waited for its first step"),
+    ("graft_per_adapter_decode_seconds", "From a request's first token to its end"),
 ];
 
 /// A distribution without buckets is a summary.

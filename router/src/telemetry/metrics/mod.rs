@@ -152,7 +152,13 @@ fn set_adapter_tier(tier: &'static str, TierUse { adapters, bytes, max_bytes }: 
     gauge!("graft_adapter_capacity_bytes", "tier" => tier).set(max_bytes as f64);
 }
 
-pub(super) fn count_by_caller(caller: &str, [prompt_tokens, generated_tokens]: [usize; 2]) {
+pub(super) fn count_by_caller(
+    caller: &str,
+    outcome: &'static str,
+    [prompt_tokens, generated_tokens]: [usize; 2],
+) {
+    counter!("graft_per_caller_requests_total", "caller" => caller.to_owned(), "outcome" => outcome)
+        .increment(1);
     let labels = [("caller", caller.to_owned())];
     counter!("graft_per_caller_prompt_tokens_total", &labels).increment(prompt_tokens as u64);
     counter!("graft_per_caller_generated_tokens_total", &labels).increment(generated_tokens as u64);
@@ -162,14 +168,19 @@ pub(super) fn observe_by_adapter(
     adapter: String,
     outcome: &'static str,
     [prompt_tokens, generated_tokens]: [usize; 2],
-    first_token: Option<Duration>,
+    [first_token, queue, decode]: [Option<Duration>; 3],
 ) {
     let labels = [("adapter", adapter.clone())];
     counter!("graft_per_adapter_requests_total", "adapter" => adapter, "outcome" => outcome).increment(1);
     counter!("graft_per_adapter_prompt_tokens_total", &labels).increment(prompt_tokens as u64);
     counter!("graft_per_adapter_generated_tokens_total", &labels).increment(generated_tokens as u64);
-    if let Some(waited) = first_token {
-        histogram!("graft_per_adapter_first_token_seconds", &labels).record(waited);
+    let times = [
+        ("graft_per_adapter_first_token_seconds", first_token),
+        ("graft_per_adapter_queue_seconds", queue),
+        ("graft_per_adapter_decode_seconds", decode),
+    ];
+    for (name, time) in times {
+        time.into_iter().for_each(|time| histogram!(name, &labels).record(time));
     }
 }
 

@@ -32,6 +32,7 @@ impl Facts {
             (Some(ErrorKind::Generation | ErrorKind::Incomplete | ErrorKind::Unavailable), _) => {
                 Outcome::Failed
             }
+            (Some(ErrorKind::Aborted), _) => Outcome::Cancelled,
             (Some(_), _) => Outcome::Refused,
             (None, Some(status)) if status.is_server_error() => Outcome::Failed,
             (None, Some(status)) if status.is_client_error() => Outcome::Refused,
@@ -66,6 +67,7 @@ impl Facts {
             ErrorKind::Overloaded => "overloaded",
             ErrorKind::Unavailable => "unavailable",
             ErrorKind::Incomplete => "incomplete",
+            ErrorKind::Aborted => "aborted",
         })
     }
 
@@ -98,12 +100,13 @@ impl Record {
         }
         let tokens = [facts.prompt_tokens, facts.generated_tokens].map(Option::unwrap_or_default);
         if let Some(caller) = &facts.caller {
-            metrics::count_by_caller(caller, tokens);
+            metrics::count_by_caller(caller, outcome.name(), tokens);
         }
         if let (Some(per_adapter), Some(_)) = (&self.per_adapter, facts.task) {
             let id = facts.adapter.as_ref().map(|name| name.id.as_str());
             let label = per_adapter.label(id, facts.digest.is_some());
-            metrics::observe_by_adapter(label, outcome.name(), tokens, facts.first_token);
+            let [queue, decode] = [Stage::Queue, Stage::Decode].map(|stage| facts.stages[stage as usize]);
+            metrics::observe_by_adapter(label, outcome.name(), tokens, [facts.first_token, queue, decode]);
         }
     }
 

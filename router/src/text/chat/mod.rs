@@ -42,7 +42,8 @@ pub struct Conversation {
 pub struct Tools {
     /// As the caller wrote them, since the order of their keys shows in the prompt.
     pub definitions: Vec<Value>,
-    pub choice: CallChoice,
+    /// Unset if they are only shown.
+    pub choice: Option<CallChoice>,
     /// Follows the last user message.
     pub prompt: Option<String>,
 }
@@ -72,20 +73,23 @@ impl Conversation {
 
         let (mut definitions, mut calls) = (None, None);
         if let Some(mut tools) = self.tools {
-            let format = traits.call_format.ok_or_else(|| {
-                let complaint =
-                    "cannot be used: this chat template writes calls in a format that Graft cannot read";
-                ErrorKind::Tool.in_field("tools", complaint)
-            })?;
-            let description =
-                (!traits.shows_tools).then(|| history::describe_tools(&tools.definitions, format));
-            for paragraph in tools.prompt.iter().chain(&description) {
-                append_to_last_turn(&mut self.messages, paragraph);
+            if let Some(choice) = tools.choice {
+                let format = traits.call_format.ok_or_else(|| {
+                    let complaint =
+                        "cannot be used: this chat template writes calls in a format that Graft cannot read";
+                    ErrorKind::Tool.in_field("tools", complaint)
+                })?;
+                let description =
+                    (!traits.shows_tools).then(|| history::describe_tools(&tools.definitions, format));
+                for paragraph in tools.prompt.iter().chain(&description) {
+                    append_to_last_turn(&mut self.messages, paragraph);
+                }
+                calls = Some(CallRules::new(format, choice));
             }
             if traits.needs_full_tools {
                 tools.definitions.iter_mut().for_each(history::complete_tool);
             }
-            (definitions, calls) = (Some(tools.definitions), Some(CallRules::new(format, tools.choice)));
+            definitions = Some(tools.definitions);
         }
         self.variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
 
@@ -115,7 +119,7 @@ impl Conversation {
             return Ok((prompt, ReplyRules::default()));
         }
         // A pattern may describe the reasoning too, markers and all.
-        if beginning == Beginning::MayReason && matches!(shape, Some(Shape::Regex(_))) {
+        if beginning == Beginning::MayReason && matches!(shape, Some(Shape::Regex(_) | Shape::Grammar(_))) {
             let has_channels = traits.reasoning.is_some_and(|format| !format.answer.is_empty());
             beginning = if has_channels { Beginning::AfterReasoning } else { Beginning::InAnswer };
         }

@@ -1,6 +1,7 @@
 //! Structured output: llguidance turns a schema or a pattern into the tokens allowed at each step.
 
 mod alternatives;
+mod gbnf;
 mod lark;
 mod numbers;
 mod objects;
@@ -45,6 +46,8 @@ pub enum Shape {
     Regex(String),
     /// Never empty, nor is any of them.
     Choice(Vec<String>),
+    /// In Lark or GBNF.
+    Grammar(String),
 }
 
 /// All that a request's output is held to.
@@ -123,6 +126,7 @@ impl Constraint {
             match &self.shape {
                 Shape::JsonSchema(schema) => answer_rule(lark, schema),
                 Shape::Regex(pattern) => Ok(lark.lexeme(&format!("/{}/", regex_to_lark(pattern, "")))),
+                Shape::Grammar(source) => Ok(lark.rule(&format!("%lark {{\n{}\n}}", gbnf::to_lark(source)))),
                 Shape::Choice(choices) => {
                     Ok(lark.lexeme(&any_of(choices.iter().map(|choice| literal(choice)))))
                 }
@@ -134,7 +138,7 @@ impl Constraint {
     fn bytes(&self) -> usize {
         match &self.shape {
             Shape::JsonSchema(schema) => schema.to_string().len(),
-            Shape::Regex(pattern) => pattern.len(),
+            Shape::Regex(source) | Shape::Grammar(source) => source.len(),
             Shape::Choice(choices) => choices.iter().map(|choice| choice.len() + 1).sum(),
         }
     }

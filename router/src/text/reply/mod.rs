@@ -89,6 +89,16 @@ impl ReplyRules {
         self.reasoning.is_some() || self.calls.is_some()
     }
 
+    /// What has yet to open the reasoning, and what closes it. `None` if none can come.
+    pub fn reasoning_markers(&self) -> Option<(&'static [Word], &'static [Word])> {
+        let format = self.reasoning?;
+        match self.beginning {
+            Beginning::InReasoning => Some((&[], &format.close)),
+            Beginning::MayReason => Some((&format.open, &format.close)),
+            Beginning::AfterReasoning | Beginning::InAnswer => None,
+        }
+    }
+
     /// Whether the text names a place where reasoning or calls begin or end.
     pub fn has_marker_in(&self, text: &str) -> bool {
         let reasoning = self.reasoning.into_iter().flat_map(|format| [&format.open, &format.close]);

@@ -10,13 +10,13 @@ pub struct StoppingParser {
     parser: ReplyParser,
     stops: StopMatcher,
     includes_stop: bool,
-    pub has_stopped: bool,
+    pub stopped_at: Option<String>,
 }
 
 impl StoppingParser {
     pub fn new(rules: Arc<ReplyRules>, stops: Vec<String>, includes_stop: bool) -> Self {
         let (parser, stops) = (ReplyParser::new(rules), StopMatcher::new(stops));
-        Self { parser, stops, includes_stop, has_stopped: false }
+        Self { parser, stops, includes_stop, stopped_at: None }
     }
 
     pub fn is_stop(&self, special_token: &str) -> bool {
@@ -24,7 +24,7 @@ impl StoppingParser {
     }
 
     pub fn has_whole_calls(&self) -> bool {
-        !self.has_stopped && self.parser.has_whole_calls()
+        self.stopped_at.is_none() && self.parser.has_whole_calls()
     }
 
     /// Takes a token: its text, or its name if it is special.
@@ -47,8 +47,8 @@ impl StoppingParser {
                     let scan = self.stops.push(&text);
                     text.truncate(scan.found.as_ref().map_or(text.len(), |found| found.end));
                     parts.push(ReplyPart::Text(if self.includes_stop { text } else { scan.cleared }));
-                    if scan.found.is_some() {
-                        self.has_stopped = true;
+                    if let Some(found) = scan.found {
+                        self.stopped_at = Some(found.stop);
                         return parts;
                     }
                 }
