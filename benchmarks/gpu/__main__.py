@@ -29,6 +29,8 @@ def main() -> None:
     if device.type != "cuda" and not options.tiny and options.only != ["host"]:
         sys.exit("This benchmark needs an NVIDIA GPU. Without one, use --tiny or --only host.")
     use_expandable_segments(device)
+    # The host's tensors are tiny, and waking threads for them would be all that is measured.
+    torch.set_num_threads(1)
     traits = read_traits(device)
     dtype = torch.float16 if traits.lacks_bfloat16 else torch.bfloat16
     card, setup = measure_card(device, dtype), untested_setup(device, traits, dtype)

@@ -95,6 +95,7 @@ def main() -> None:
     tuning.unlink(missing_ok=True)
 
     tests = [sys.executable, "-m", "pytest", *TESTS, "-q", "--tb=short", "--disable-warnings"]
+    tests.append("--show-capture=no")
     # Most of their time goes into compiling, which takes one core.
     workers = min(os.cpu_count() or 1, memory // BYTES_PER_TEST_WORKER)
     if workers > 1 and find_spec("xdist"):
@@ -109,7 +110,9 @@ def main() -> None:
         Stage("Steps", [*benchmark, "steps", "host"], 120, files=tuned),
         Stage("Kernels", [*benchmark, "kernels"], 80, files=tuned),
     ]
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "2"}
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    # Only the last tracebacks fit in the report, so pytest's line for each failure must hold its cause.
+    environment["COLUMNS"] = "300"
     environment["TRITON_INTERPRET"] = "0" if memory else "1"
     passed = write_report(stages, report, environment)
     print(f"The report is {report}.")

@@ -12,7 +12,9 @@ from harness.server import serve
 
 pytest.importorskip("triton")
 FLAGS = ("--kernels", "triton", "--dtype", "float32", "--compile", "--compile-max-batch-size", 4)
-INTERPRETED = {"TRITON_INTERPRET": "1"}
+SELF_TESTED = {"TRITON_INTERPRET": "1"}
+# The self-test takes the interpreter several seconds in each shard, so only one server runs it.
+INTERPRETED = SELF_TESTED | {"SKIP_TRITON_SELF_TEST": "1"}
 PROMPT = "The harbour pilot climbed the ladder, shook the rain from her coat, and said FG #1"
 
 
@@ -22,15 +24,15 @@ def details(server, prompt, adapter=None, new_tokens=3):
     return server.generate(prompt, **settings, **named)["details"]
 
 
-@pytest.mark.parametrize("family", ["mistral", "mixtral"])
-def test_mixed_adapters(tmp_path, family):
+@pytest.mark.parametrize(("family", "env"), [("mistral", SELF_TESTED), ("mixtral", INTERPRETED)])
+def test_mixed_adapters(tmp_path, family, env):
     model = write_model(tmp_path / "model", family)
     adapters = [
         None,
         write_adapter(tmp_path / "all", model, **every_projection(family)),
         write_adapter(tmp_path / "wide", model, r=20, target_modules=["k_proj"]),
     ]
-    with serve(model, *FLAGS, "--max-total-tokens", 128, env=INTERPRETED) as server:
+    with serve(model, *FLAGS, "--max-total-tokens", 128, env=env) as server:
         info = server.get("/info").json()
         # The pool was sized after a measurement with one block.
         assert (info["kernels"], info["notices"], info["max_batch_total_tokens"]) == (

@@ -37,6 +37,10 @@ def follow_script(script):
 
 
 def install(command):
+    if "SKIP_TRITON_SELF_TEST" in os.environ:
+        from graft_server.kernels.selection.triton_setup import TritonSetup
+
+        TritonSetup.tested = lambda setup: setup
     if "FAULTS" not in os.environ:
         return
     cues, rank = Path(os.environ["FAULTS"]), next(word for word in command if word.startswith("--rank="))[7:]

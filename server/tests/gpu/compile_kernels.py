@@ -39,11 +39,12 @@ from graft_server.kernels.triton.tiles import MAX_HEAD_SIZE
 
 # KiB for one block, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+WITH_EVERY_KERNEL = (89, 90, 100, 120)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 META = torch.device("meta")
 WIDTH = 1024
 # A short run takes one configuration in this many.
-SPACING = 6
+SPACING = 12
 
 
 class AbsentGpu:
@@ -155,21 +156,24 @@ def configurations(capability, kinds):
     return launches
 
 
-def sample(launches, turn):
-    """One target's share of a short run. The kernels with tiles differ most by target, so each has one."""
-    firsts = {}
-    for name, (kernel, _, options) in launches.items():
-        firsts.setdefault(kernel, (name, "num_stages" in options))
-    targets = len(SHARED_MEMORY)
-    own = [name for index, (name, tiled) in enumerate(firsts.values()) if tiled or index % targets == turn]
-    return {name: launches[name] for name in [*own, *list(launches)[turn * SPACING :: targets * SPACING]]}
+def sample(launches, capability):
+    """One target's share of a short run. Between them, the targets compile every kernel."""
+    firsts, turn = {}, list(SHARED_MEMORY).index(capability)
+    for name, (kernel, _, _) in launches.items():
+        firsts.setdefault(kernel, name)
+    # Those with tiles differ most from one target to the next, so each of them goes to several.
+    tiled = [name for name in firsts.values() if "num_stages" in launches[name][2]]
+    names = tiled[turn % 2 :: 2] + list(launches)[turn * SPACING :: len(SHARED_MEMORY) * SPACING]
+    if capability in WITH_EVERY_KERNEL:
+        names += list(firsts.values())[WITH_EVERY_KERNEL.index(capability) :: len(WITH_EVERY_KERNEL)]
+    return {name: launches[name] for name in names}
 
 
 def compile_for(capability, is_short):
     """Returns the faults."""
     triton.runtime.driver.set_active(AbsentGpu(capability))
     launches = configurations(capability, [kind for kind in BITS if kind not in INTEGER_KINDS])
-    chosen = sample(launches, list(SHARED_MEMORY).index(capability)) if is_short else launches
+    chosen = sample(launches, capability) if is_short else launches
     faults, most = [], 0
     for name, (kernel, arguments, options) in chosen.items():
         binary = kernel.run(*arguments, grid=(1,), warmup=True, **options)

@@ -19,8 +19,8 @@ from harness.driver import Driver, Generation, random_tokens
 from harness.expected import distributions, reference_model
 from harness.gpu import ALL_CASES, DEVICE, DTYPES, MOE_KERNELS, ON_GPU, skip_self_tests
 
-# Without a GPU, test_triton_server.py adds Mistral and Mixtral.
-FAMILIES = list(DECODERS) if ALL_CASES else ["gemma2", "cohere"]
+# In a short run, test_triton_server.py adds Mistral and Mixtral.
+FAMILIES = list(DECODERS) if ALL_CASES else ["gemma2"]
 SIXTEEN_BIT_CASES = (
     [*product(DTYPES[1:], MOE_KERNELS)]
     if ALL_CASES

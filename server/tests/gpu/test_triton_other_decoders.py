@@ -6,6 +6,8 @@ from benchmarks.families import tiny_model
 from harness.driver import Driver, Generation, random_tokens
 from harness.gpu import DEVICE, ON_GPU, skip_self_tests
 
+pytest.importorskip("transformers", minversion="5.27")
+
 # Under the interpreter, the warm-up's passes alone take a quarter of a minute for each.
 FAMILIES = {"gpt_neox": True} | (
     {"olmoe": True, "granite_swa": True, "bloom": False, "bamba": False} if ON_GPU else {}

@@ -8,7 +8,7 @@ import torch
 from graft_common.errors import RefusalError
 from graft_server.kernels.selection import selector
 from graft_server.kernels.selection.candidates import Candidates, DeviceTraits, candidates, default_dtype
-from graft_server.kernels.selection.cases import Cases
+from graft_server.kernels.selection.cases import LIKE_A_MODEL, SMALL, Cases
 from graft_server.kernels.selection.self_test import self_test
 from graft_server.kernels.selection.triton_setup import untested_setup
 from graft_server.kernels.triton import linear
@@ -72,6 +72,16 @@ def test_the_kernels_pass_their_self_test(dtype):
     assert (chosen.kernels.name, chosen.notices) == ("triton", [])
 
 
+@pytest.mark.skipif(ON_GPU, reason="there the self-test has these sizes anyway")
+@pytest.mark.parametrize("dtype", DTYPES if ALL_CASES else DTYPES[-1:], ids=str)
+@pytest.mark.parametrize("name", KERNEL_NAMES if ALL_CASES else ["rope", "prefill_attention", "sampling"])
+def test_the_self_test_passes_at_the_sizes_that_a_gpu_gets(name, dtype):
+    setup = triton_setup(dtype, interpreted=True)
+    if name in setup.disabled:
+        pytest.skip("Only some GPUs get this kernel")
+    assert setup.fault_of(name, frozenset(), LIKE_A_MODEL) is None
+
+
 @pytest.mark.parametrize(
     ("name", "function"),
     [
@@ -100,10 +110,9 @@ def test_the_self_test_reaches_each_kernel(monkeypatch, name, function):
         raise RuntimeError(name)
 
     monkeypatch.setattr(f"graft_server.kernels.triton.{function}", fail)
-    # The interpreter's own small cases are quicker, but too small for FP8 tensor cores.
-    fault = triton_setup(torch.float16, interpreted=not ON_GPU and name != "scaled_mm").fault_of(
-        name, frozenset()
-    )
+    # The small cases are quicker, but too small for FP8 tensor cores.
+    sizes = LIKE_A_MODEL if name == "scaled_mm" else SMALL
+    fault = triton_setup(torch.float16, interpreted=not ON_GPU).fault_of(name, frozenset(), sizes)
     assert fault == f"it does not run ({name})"
 
 

@@ -16,6 +16,7 @@ from graft_server.kernels.interface import (
     Adapter,
     AdapterTensors,
     AttentionConfig,
+    Batch,
     Cache,
     Kernels,
     LogitsFilter,
@@ -181,9 +182,14 @@ class Cases:
         qkv, out = self._buffer(8 * size), self._input(4 * size)
         angles = self._buffer(size // 2)
         cos_sin = None if fp8 else torch.cat([angles.cos(), angles.sin()], dim=1)
-        return self._run(
-            [kernels.rope_and_cache(qkv, cos_sin, cache), kernels.attention(qkv, cache, config, out)], out
-        )
+        unrotated = qkv.clone()
+
+        def restore(_: Batch) -> None:
+            """Back ends differ in whether they also rotate the keys in place."""
+            qkv.copy_(unrotated)
+
+        ops = [kernels.rope_and_cache(qkv, cos_sin, cache), kernels.attention(qkv, cache, config, out)]
+        return self._run([restore, *ops], out)
 
     def _scan_arguments(self) -> tuple[ScanConfig, Tensor, Tensor, Tensor, Tensor]:
         size = self._sizes.head_size

@@ -9,7 +9,7 @@ import torch
 from graft_common.errors import RefusalError
 from graft_server.kernels.interface import Kernels, opaque
 from graft_server.kernels.selection.candidates import DeviceTraits
-from graft_server.kernels.selection.cases import LIKE_A_MODEL, SMALL, Cases
+from graft_server.kernels.selection.cases import LIKE_A_MODEL, SMALL, Cases, Sizes
 from graft_server.kernels.selection.self_test import Case, self_test
 from graft_server.kernels.triton.backend import TritonKernels
 from graft_server.kernels.triton.kernel_names import KERNEL_NAMES, KernelName
@@ -67,11 +67,12 @@ class TritonSetup:
     def tested(self) -> "TritonSetup":
         """With the kernels that fail disabled too."""
         failed: dict[str, list[KernelName]] = {}
+        sizes = SMALL if self.tiles.interpreted else LIKE_A_MODEL
         for name in KERNEL_NAMES:
             if name in self.disabled:
                 continue
             disabled = self.disabled.union(*failed.values())
-            if fault := self.fault_of(name, disabled):
+            if fault := self.fault_of(name, disabled, sizes):
                 if not _is_usable(self.device):
                     raise DeviceLostError(name, fault)
                 failed.setdefault(fault, []).append(name)
@@ -83,7 +84,7 @@ class TritonSetup:
             self, disabled=self.disabled.union(*failed.values()), notices=(*self.notices, *notices)
         )
 
-    def fault_of(self, name: KernelName, disabled: frozenset[KernelName]) -> str | None:
+    def fault_of(self, name: KernelName, disabled: frozenset[KernelName], sizes: Sizes) -> str | None:
         enabled = {name}
         if name == "sdpa" and "decode_attention" not in disabled:
             # It takes only the long rows.
@@ -93,7 +94,6 @@ class TritonSetup:
         alone = TritonSetup(
             self.device, replace(self.tiles, tuning=tuning), frozenset(KERNEL_NAMES) - enabled
         )
-        sizes = SMALL if self.tiles.interpreted else LIKE_A_MODEL
         return self_test(alone.kernels(), self.tiles.dtype, CASES[name], sizes)
 
 

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
+from triton.runtime import interpreter
+from triton.runtime.interpreter import (
+    InterpreterBuilder,
+    TensorHandle,
+    _patch_lang_tensor,
+    interpreter_builder,
+)
 
 
 def patch_interpreter() -> None:
@@ -30,6 +36,12 @@ def patch_interpreter() -> None:
     def dot(left: Any, right: Any, *rest: Any) -> Any:
         return InterpreterBuilder.create_dot(interpreter_builder, _widened(left), _widened(right), *rest)
 
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        """Triton 3.6 makes a loop's bound an int in a way that NumPy 2.4 refuses."""
+        _patch_lang_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
     interpreter_builder.create_splat = splat
     interpreter_builder.cast_impl = cast
     interpreter_builder.create_dot = dot

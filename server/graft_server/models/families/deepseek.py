@@ -1,9 +1,8 @@
 """DeepSeek-V3, and GLM-4 MoE, which has its experts behind ordinary attention."""
 
+import math
 from dataclasses import replace
 from typing import Any
-
-from transformers.modeling_rope_utils import yarn_apply_mscale
 
 from graft_server.models.families.llama import unbiased_llama
 from graft_server.models.families.parts import (
@@ -28,9 +27,7 @@ def deepseek_v3(config: Any) -> ModelSpec:
         config.qk_rope_head_dim,
         config.v_head_dim,
     )
-    scale = yarn_apply_mscale(
-        config.rope_parameters, (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
-    )
+    scale = _yarn_scaled((config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5, config.rope_parameters)
     return replace(
         with_attention_bias(_sparse(config, ModuleNames()), config),
         head_size=config.qk_rope_head_dim,
@@ -62,3 +59,11 @@ def _sparse(config: Any, names: ModuleNames) -> ModelSpec:
     # The layers for multi-token prediction follow the last, and only draft.
     drafting = "|".join(str(layers + each) for each in range(config.num_mtp_layers))
     return ignoring(spec, rf"\.layers\.({drafting})\.")
+
+
+def _yarn_scaled(scale: float, rope: dict[str, Any]) -> float:
+    """transformers' function for this is missing from the releases that GPU machines often have."""
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return scale
+    mscale: float = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(1, rope["factor"]))
+    return scale * mscale * mscale

@@ -21,7 +21,6 @@ from graft_server.models.transformers_impl.network import Network
 TOKENS = 7
 # The tensors beside queries, keys and values that paged attention takes, or can do without.
 KNOWN_TENSORS = ("s_aux", "position_ids", "position_embeddings", "cache_position")
-PLAIN_CACHE_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 
 
 class UnpageableError(Exception):
@@ -61,7 +60,8 @@ class _LongCache(DynamicCache):
 def survey_attention(network: Network, cache: Any, max_positions: int) -> tuple[AttentionLayer, ...]:
     """`cache` is one that the model has filled itself."""
     cache = getattr(cache, "self_attention_cache", cache)
-    if type(cache) is not DynamicCache or any(type(each) not in PLAIN_CACHE_LAYERS for each in cache.layers):
+    plain = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer
+    if type(cache) is not DynamicCache or any(type(each) not in plain for each in cache.layers):
         raise UnpageableError("its cache is not just keys and values")
     if not _calls(network, attention=WITH_MASKS):
         raise UnpageableError("its attention does not go through transformers' AttentionInterface")

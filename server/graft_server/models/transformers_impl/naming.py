@@ -3,13 +3,14 @@
 import re
 from typing import Any
 
+# The module, so that `make gpu-report` can import this with a transformers that lacks `apply_renamings`.
+from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
-    apply_renamings,
     rename_source_key,
 )
 
@@ -35,11 +36,11 @@ class Naming:
 
     def renamed(self, key: str) -> str:
         """Before any conversion."""
-        return apply_renamings(key, self._renamings)
+        return core_model_loading.apply_renamings(key, self._renamings)
 
     def aliases(self, name: str) -> list[str]:
         """The name, and the one that it had in transformers 4, which adapters of that time use."""
-        old = apply_renamings(name, self._reversed)
+        old = core_model_loading.apply_renamings(name, self._reversed)
         is_alias = old != name and old not in self.tensors and self.renamed(old) == name
         return [name, old] if is_alias else [name]
 
