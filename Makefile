@@ -75,6 +75,8 @@ bench: install
 	$(BIN)/python -m benchmarks.serving graft build/bench/Graft.json --sweeps
 	$(BIN)/python -m benchmarks.plots build/bench
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.pooling embeddings
+	$(BIN)/python -m benchmarks.pooling classifiers
 
 # To go on after an interruption: make families FAMILIES_FLAGS=--resume
 families: install
