@@ -64,9 +64,8 @@ def _add(listing: dict[str, Any], tenant: str, key_hash: str, metrics_only: bool
             "a tenant's name has up to 64 letters, digits, dots, dashes or underscores, and is not "
             "anonymous, api-key-N or admin-key-N."
         )
-    match listing.setdefault(
-        tenant, {"keys": []} | ({"metrics_only": True} if metrics_only else {"adapters": []})
-    ):
+    new = {"keys": [], "metrics_only": True} if metrics_only else {"keys": [], "adapters": []}
+    match listing.setdefault(tenant, new):
         case {"keys": list(keys)} as entry if entry.get("metrics_only") or not metrics_only:
             keys.append(key_hash)
         case {"keys": list()}:
