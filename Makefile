@@ -27,7 +27,7 @@ generate_proto = $(BIN)/python -m grpc_tools.protoc -Iproto \
 
 # Lints and tests take an unoptimised build of the router, on the libraries that `install` compiled.
 QUICK_BUILD := --release --locked --config profile.release.package.graft-router.opt-level=0
-PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 # Every part has some, and none waits for a time-out, starts several shards of a real model or needs Triton.
 FAST_TESTS := common/tests launcher/tests store/tests/test_{cache,allowlist,released_cache}.py \
 	server/tests/{kernels,text,worker} server/tests/models/test_{families,encoder}.py \

@@ -246,7 +246,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (chat, {"logit_bias": {"49152": 1}}, "logit_bias", "below 49152"),
         (chat, {"logit_bias": {"1": 101}}, "logit_bias", "at most 100"),
         (chat, {"functions": [{"name": "f"}]}, "functions", "`tools`"),
-        (complete, {"model": None}, "model", "a string"),
+        (complete, {"model": 1}, "model", "a string"),
         (complete, {"prompt": [49152]}, "prompt", "below 49152"),
         (complete, {"prompt": [[]]}, "prompt", "from 1 to 4095 tokens"),
         (complete, {"prompt": [1, "a"]}, "prompt", "a list of token ids"),

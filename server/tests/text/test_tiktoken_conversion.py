@@ -36,7 +36,7 @@ def test_it_tokenizes_as_its_code_does_also_for_an_adapter_that_saved_it(tmp_pat
 
     adapter = write_tokenizer(tmp_path / "adapter", eos_token="<|im_end|>")
     (adapter / "tokenization_old.py").write_text("raise SystemExit")
-    own = TokenizerCache(model, exported, OPTIONS).get(adapter, None)
+    own = TokenizerCache(model, exported, OPTIONS).get(adapter, OPTIONS)
     assert own.settings["special_tokens"]["eos_token"] == "<|im_end|>"
     assert Tokenizer.from_file(str(own.file)).encode(text).ids == [256, 0xC3, 0xA9, 258]
 
