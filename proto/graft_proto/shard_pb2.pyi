@@ -618,6 +618,7 @@ class ShardState(_message.Message):
     ROPE_HAS_TWO_REGIMES_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     COPIES_STATES_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     plan_digest: _builtins.str
     """Of the plan and of the model's config as this rank read it. All ranks must agree."""
@@ -653,6 +654,10 @@ class ShardState(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """As in `Description`."""
 
+    @_builtins.property
+    def vision(self) -> Global___Vision:
+        """Unset if the model takes no images."""
+
     def __init__(
         self,
         *,
@@ -673,14 +678,162 @@ class ShardState(_message.Message):
         rope_has_two_regimes: _builtins.bool = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         copies_states: _builtins.bool = ...,
+        vision: Global___Vision | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "copies_states", b"copies_states", "device_type", b"device_type", "epoch", b"epoch", "heads", b"heads", "kv_bytes", b"kv_bytes", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "threads", b"threads", "version", b"version", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_groups", b"cache_groups", "copies_states", b"copies_states", "device_type", b"device_type", "epoch", b"epoch", "heads", b"heads", "kv_bytes", b"kv_bytes", "notices", b"notices", "plan", b"plan", "plan_digest", b"plan_digest", "rope_fixed_until", b"rope_fixed_until", "rope_has_two_regimes", b"rope_has_two_regimes", "steps_in_flight", b"steps_in_flight", "threads", b"threads", "version", b"version", "vision", b"vision", "vocab_size", b"vocab_size", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardState: _TypeAlias = ShardState  # noqa: Y015
+
+@_typing.final
+class Vision(_message.Message):
+    """How a model takes images."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACEHOLDER_FIELD_NUMBER: _builtins.int
+    BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    CROSS_ATTENTION_FIELD_NUMBER: _builtins.int
+    placeholder: _builtins.str
+    """The text that stands for one image in a prompt, as the model's chat template writes it."""
+    bidirectional: _builtins.bool
+    """An image's tokens attend to each other both ways, so no row starts or ends inside its span."""
+    cross_attention: _builtins.bool
+    """Every later token reads the image itself, so it is encoded even if its span is in the prefix cache."""
+    def __init__(
+        self,
+        *,
+        placeholder: _builtins.str = ...,
+        bidirectional: _builtins.bool = ...,
+        cross_attention: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "cross_attention", b"cross_attention", "placeholder", b"placeholder"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Vision: _TypeAlias = Vision  # noqa: Y015
+
+@_typing.final
+class ImageFile(_message.Message):
+    """A file that the store has checked. It is on the first node, and stays until its request ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    CACHE_KEY_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    cache_key: _builtins.str
+    """Equal only for equal files whose requests may share a cache. Nothing else may name a cached result."""
+    width: _builtins.int
+    """In pixels, once it is turned as its EXIF data says."""
+    height: _builtins.int
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        cache_key: _builtins.str = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_key", b"cache_key", "height", b"height", "path", b"path", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageFile: _TypeAlias = ImageFile  # noqa: Y015
+
+@_typing.final
+class ExpandPromptRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FILE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """With a placeholder for each image. Any other number of them is INVALID_ARGUMENT."""
+    add_special_tokens: _builtins.bool
+    tokenizer_file: _builtins.str
+    """As in `AdapterText`: empty for the base model's."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageFile]: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        images: _abc.Iterable[Global___ImageFile] | None = ...,
+        add_special_tokens: _builtins.bool = ...,
+        tokenizer_file: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "images", b"images", "text", b"text", "tokenizer_file", b"tokenizer_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpandPromptRequest: _TypeAlias = ExpandPromptRequest  # noqa: Y015
+
+@_typing.final
+class ImageSpan(_message.Message):
+    """The positions from an image's first token to its last, with any text that lies between its tiles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    length: _builtins.int
+    @_builtins.property
+    def image(self) -> Global___ImageFile: ...
+    def __init__(
+        self,
+        *,
+        image: Global___ImageFile | None = ...,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "length", b"length", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageSpan: _TypeAlias = ImageSpan  # noqa: Y015
+
+@_typing.final
+class ExpandedPrompt(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
+        """One for each image, in order."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        spans: _abc.Iterable[Global___ImageSpan] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spans", b"spans", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpandedPrompt: _TypeAlias = ExpandedPrompt  # noqa: Y015
 
 @_typing.final
 class Merge(_message.Message):
@@ -1026,6 +1179,7 @@ class NewRequest(_message.Message):
     STATE_SLOT_FIELD_NUMBER: _builtins.int
     SECOND_SEGMENT_FIELD_NUMBER: _builtins.int
     INSTRUCTION_LENGTH_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     adapter: _builtins.int
     """An installed adapter's handle, or zero for the base model."""
@@ -1052,6 +1206,12 @@ class NewRequest(_message.Message):
     def cached_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens before its first row's start, which came from the prefix cache."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageSpan]:
+        """All of its images, also those within `cached_tokens`. If it needs any encoded, it is added with no
+        row, and has its first after a reply has listed it in `encoded_requests`.
+        """
+
     def __init__(
         self,
         *,
@@ -1066,10 +1226,11 @@ class NewRequest(_message.Message):
         state_slot: _builtins.int = ...,
         second_segment: _builtins.int = ...,
         instruction_length: _builtins.int = ...,
+        images: _abc.Iterable[Global___ImageSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "instruction_length", b"instruction_length", "prompt_length", b"prompt_length", "sampling", b"sampling", "second_segment", b"second_segment", "state_slot", b"state_slot", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "adapter_start", b"adapter_start", "cached_tokens", b"cached_tokens", "id", b"id", "images", b"images", "instruction_length", b"instruction_length", "prompt_length", b"prompt_length", "sampling", b"sampling", "second_segment", b"second_segment", "state_slot", b"state_slot", "task", b"task", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1174,8 +1335,12 @@ class Step(_message.Message):
     MASKS_FIELD_NUMBER: _builtins.int
     SAVED_STATES_FIELD_NUMBER: _builtins.int
     PROPOSALS_FIELD_NUMBER: _builtins.int
+    ENCODING_REQUESTS_FIELD_NUMBER: _builtins.int
+    ENCODING_S_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
+    encoding_s: _builtins.float
+    """The time for that. The shard runs pieces while the next should still fit, and at least one."""
     @_builtins.property
     def dropped_requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -1249,6 +1414,13 @@ class Step(_message.Message):
     def proposals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Proposal]:
         """In the order of their rows."""
 
+    @_builtins.property
+    def encoding_requests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Added requests whose images the shard goes on encoding after the rows, in this order. Their files are
+        read off the step thread, from the first step that lists them. A step without rows waits for that,
+        within its time, and one with rows does not.
+        """
+
     def __init__(
         self,
         *,
@@ -1273,10 +1445,12 @@ class Step(_message.Message):
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
         saved_states: _abc.Iterable[Global___StateCopy] | None = ...,
         proposals: _abc.Iterable[Global___Proposal] | None = ...,
+        encoding_requests: _abc.Iterable[_builtins.int] | None = ...,
+        encoding_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "proposals", b"proposals", "requests", b"requests", "restored_states", b"restored_states", "samples", b"samples", "saved_states", b"saved_states", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added_requests", b"added_requests", "draft_counts", b"draft_counts", "dropped_requests", b"dropped_requests", "encoding_requests", b"encoding_requests", "encoding_s", b"encoding_s", "epoch", b"epoch", "evicted_adapters", b"evicted_adapters", "installed_adapters", b"installed_adapters", "lengths", b"lengths", "masks", b"masks", "new_block_counts", b"new_block_counts", "new_blocks", b"new_blocks", "number", b"number", "offloaded_adapters", b"offloaded_adapters", "prompt_logprob_counts", b"prompt_logprob_counts", "prompt_logprob_targets", b"prompt_logprob_targets", "proposals", b"proposals", "requests", b"requests", "restored_states", b"restored_states", "samples", b"samples", "saved_states", b"saved_states", "starts", b"starts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1347,6 +1521,29 @@ class DraftTokens(_message.Message):
 Global___DraftTokens: _TypeAlias = DraftTokens  # noqa: Y015
 
 @_typing.final
+class EncodedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    failure: _builtins.str
+    """Why an image could not be encoded, for the caller. Empty if all were."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        failure: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodedRequest: _TypeAlias = EncodedRequest  # noqa: Y015
+
+@_typing.final
 class StepReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1361,8 +1558,12 @@ class StepReply(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    ENCODED_REQUESTS_FIELD_NUMBER: _builtins.int
+    ENCODING_S_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     number: _builtins.int
+    encoding_s: _builtins.float
+    """How much of the step's time went on images."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One entry for each position: row by row, the scored ones and then the sampled ones."""
@@ -1395,6 +1596,10 @@ class StepReply(_message.Message):
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each scored position: how many tokens are at least as likely as its own."""
 
+    @_builtins.property
+    def encoded_requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___EncodedRequest]:
+        """Those of the step's `encoding_requests` that have nothing left to encode, even if reported before."""
+
     def __init__(
         self,
         *,
@@ -1409,10 +1614,12 @@ class StepReply(_message.Message):
         outputs: _abc.Iterable[Global___PoolingOutput] | None = ...,
         drafts: _abc.Iterable[Global___DraftTokens] | None = ...,
         ranks: _abc.Iterable[_builtins.int] | None = ...,
+        encoded_requests: _abc.Iterable[Global___EncodedRequest] | None = ...,
+        encoding_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "ranks", b"ranks", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "encoded_requests", b"encoded_requests", "encoding_s", b"encoding_s", "epoch", b"epoch", "failures", b"failures", "logprobs", b"logprobs", "number", b"number", "outputs", b"outputs", "ranks", b"ranks", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,6 +69,11 @@ class ShardStub:
                 request_serializer=graft__proto_dot_shard__pb2.PrepareAdapterRequest.SerializeToString,
                 response_deserializer=graft__proto_dot_shard__pb2.PreparedAdapter.FromString,
                 _registered_method=True)
+        self.ExpandPrompt = channel.unary_unary(
+                '/graft.v1.Shard/ExpandPrompt',
+                request_serializer=graft__proto_dot_shard__pb2.ExpandPromptRequest.SerializeToString,
+                response_deserializer=graft__proto_dot_shard__pb2.ExpandedPrompt.FromString,
+                _registered_method=True)
         self.Run = channel.stream_stream(
                 '/graft.v1.Shard/Run',
                 request_serializer=graft__proto_dot_shard__pb2.Step.SerializeToString,
@@ -126,6 +131,14 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExpandPrompt(self, request, context):
+        """Has the model's own processor turn a prompt with images into tokens, off the step thread. Only
+        rank 0 is asked, and it need keep nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Run(self, request_iterator, context):
         """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
         first rank has results.
@@ -172,6 +185,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.PrepareAdapter,
                     request_deserializer=graft__proto_dot_shard__pb2.PrepareAdapterRequest.FromString,
                     response_serializer=graft__proto_dot_shard__pb2.PreparedAdapter.SerializeToString,
+            ),
+            'ExpandPrompt': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpandPrompt,
+                    request_deserializer=graft__proto_dot_shard__pb2.ExpandPromptRequest.FromString,
+                    response_serializer=graft__proto_dot_shard__pb2.ExpandedPrompt.SerializeToString,
             ),
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
@@ -368,6 +386,33 @@ class Shard:
             '/graft.v1.Shard/PrepareAdapter',
             graft__proto_dot_shard__pb2.PrepareAdapterRequest.SerializeToString,
             graft__proto_dot_shard__pb2.PreparedAdapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpandPrompt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Shard/ExpandPrompt',
+            graft__proto_dot_shard__pb2.ExpandPromptRequest.SerializeToString,
+            graft__proto_dot_shard__pb2.ExpandedPrompt.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class ShardStub:
     """FAILED_PRECONDITION until the model has warmed up."""
     PrepareAdapter: _grpc.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
+    ExpandPrompt: _grpc.UnaryUnaryMultiCallable[_shard_pb2.ExpandPromptRequest, _shard_pb2.ExpandedPrompt]
+    """Has the model's own processor turn a prompt with images into tokens, off the step thread. Only
+    rank 0 is asked, and it need keep nothing.
+    """
     Run: _grpc.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]
     """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
     first rank has results.
@@ -68,6 +72,10 @@ class ShardAsyncStub(ShardStub):
     """FAILED_PRECONDITION until the model has warmed up."""
     PrepareAdapter: _aio.UnaryUnaryMultiCallable[_shard_pb2.PrepareAdapterRequest, _shard_pb2.PreparedAdapter]  # type: ignore[assignment]
     """Reads an adapter off the step thread. A later step installs or evicts it."""
+    ExpandPrompt: _aio.UnaryUnaryMultiCallable[_shard_pb2.ExpandPromptRequest, _shard_pb2.ExpandedPrompt]  # type: ignore[assignment]
+    """Has the model's own processor turn a prompt with images into tokens, off the step thread. Only
+    rank 0 is asked, and it need keep nothing.
+    """
     Run: _aio.StreamStreamMultiCallable[_shard_pb2.Step, _shard_pb2.StepReply]  # type: ignore[assignment]
     """Every rank gets the same steps, and answers each in order. Only the reply of the last stage's
     first rank has results.
@@ -128,6 +136,16 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shard_pb2.PreparedAdapter, _abc.Awaitable[_shard_pb2.PreparedAdapter]]:
         """Reads an adapter off the step thread. A later step installs or evicts it."""
+
+    @_abc_1.abstractmethod
+    def ExpandPrompt(
+        self,
+        request: _shard_pb2.ExpandPromptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.ExpandedPrompt, _abc.Awaitable[_shard_pb2.ExpandedPrompt]]:
+        """Has the model's own processor turn a prompt with images into tokens, off the step thread. Only
+        rank 0 is asked, and it need keep nothing.
+        """
 
     @_abc_1.abstractmethod
     def Run(

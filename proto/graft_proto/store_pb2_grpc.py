@@ -59,6 +59,11 @@ class StoreStub:
                 request_serializer=graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
                 response_deserializer=graft__proto_dot_store__pb2.FileChunk.FromString,
                 _registered_method=True)
+        self.StoreImage = channel.unary_unary(
+                '/graft.v1.Store/StoreImage',
+                request_serializer=graft__proto_dot_store__pb2.ImageSource.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.StoredImage.FromString,
+                _registered_method=True)
 
 
 class StoreServicer:
@@ -99,6 +104,13 @@ class StoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StoreImage(self, request, context):
+        """Gets an image and checks it. INVALID_ARGUMENT's message continues a sentence about the image.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -126,6 +138,11 @@ def add_StoreServicer_to_server(servicer, server):
                     servicer.ReadFile,
                     request_deserializer=graft__proto_dot_store__pb2.AdapterFile.FromString,
                     response_serializer=graft__proto_dot_store__pb2.FileChunk.SerializeToString,
+            ),
+            'StoreImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreImage,
+                    request_deserializer=graft__proto_dot_store__pb2.ImageSource.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.StoredImage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -263,6 +280,33 @@ class Store:
             '/graft.v1.Store/ReadFile',
             graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
             graft__proto_dot_store__pb2.FileChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreImage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graft.v1.Store/StoreImage',
+            graft__proto_dot_store__pb2.ImageSource.SerializeToString,
+            graft__proto_dot_store__pb2.StoredImage.FromString,
             options,
             channel_credentials,
             insecure,
