@@ -154,7 +154,12 @@ def write_model(folder, family, *, labels=(), kind=None, max_shard_size="1GB", *
         if family in MULTIMODAL
         else AutoModelForCausalLM
     )
-    model = kind.from_config(config)
+    save_random(folder, kind.from_config(config), max_shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_random(folder, model, max_shard_size="1GB"):
     buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "layer_scalar"))]
     for name, parameter in [*model.named_parameters(), *buffers]:
         # Norms and biases start as ones and zeros, which would hide a mix-up.
@@ -164,8 +169,6 @@ def write_model(folder, family, *, labels=(), kind=None, max_shard_size="1GB", *
         if name.endswith("A_log"):
             parameter.data = torch.linspace(-5, 1, len(parameter))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
 
 
 def load_model(model, vocab_size=None, kind=None, **config):

@@ -31,13 +31,21 @@ class Generation:
     adapter_start: int = 0
     # The prompt's from its second token on, then the generated ones.
     outputs: list = field(default_factory=list)
+    images: list = field(default_factory=list)
+    # Not for Llama 3.2 Vision, whose image token has no logit.
+    scores_prompt: bool = True
 
     def assert_agrees(self, reference, **options):
-        scored = len(self.prompt) - 1
+        scored = (len(self.prompt) - 1) * self.scores_prompt
         logprobs = [output.logprob for output in self.outputs]
         generated = [output.token for output in self.outputs[scored:]]
         assert_greedy_agrees(
-            reference, self.prompt, logprobs[:scored], generated, logprobs[scored:], **options
+            reference,
+            self.prompt,
+            logprobs[:scored] if self.scores_prompt else None,
+            generated,
+            logprobs[scored:],
+            **options,
         )
 
 
@@ -62,6 +70,7 @@ class Driver:
         rendezvous="",
         device="cpu",
         weight_cache=None,
+        tokenizer_folder=None,
         **options,
     ):
         heads = read_config(model, trust_remote_code=options.get("trust_remote_code", False)).spec.num_heads
@@ -74,6 +83,7 @@ class Driver:
             torch.device(device),
             rank,
             Rendezvous(rendezvous),
+            tokenizer_folder,
             ranks_on_node=2 if rendezvous else 1,
             weight_cache=weight_cache,
         )
@@ -106,7 +116,9 @@ class Driver:
                         i, each.adapter, each.sampling, len(each.prompt), (), each.adapter_start, state_slot=i
                     )
                 )
-                schedules.append(_rows(i, each.prompt, new_tokens, chunk, free))
+                added[-1].images = each.images
+                uncut = each.images if each.images and self.shard.spec.vision.bidirectional_layers else ()
+                schedules.append(_rows(i, each.prompt, new_tokens, chunk, free, uncut, each.scores_prompt))
         for rows in itertools.zip_longest(*schedules):
             rows = [row for row in rows if row]
             for row, result in zip(rows, self.shard.runner.run(Step(rows, added)), strict=True):
@@ -126,12 +138,15 @@ class Driver:
         return [torch.tensor(result.values) for result in self.shard.runner.run(Step(rows, added))]
 
 
-def _rows(request, prompt, new_tokens, chunk, free):
-    pieces = [prompt[start : start + chunk] for start in range(0, len(prompt), chunk)]
+def _rows(request, prompt, new_tokens, chunk, free, uncut=(), scores=True):
+    cuts = [at for at in range(0, len(prompt), chunk) if not any(it.start < at < it.end for it in uncut)]
+    pieces = [prompt[start:end] for start, end in itertools.pairwise([*cuts, len(prompt)])]
     start = 0
     for tokens in pieces + [[LAST_SAMPLED]] * (new_tokens - 1):
         end = start + len(tokens)
         starts = [position for position in range(start, end) if position % BLOCK_SIZE == 0]
         blocks = [block for _ in starts for block in next(free)]
-        yield StepRow(request, start, tokens, blocks, end >= len(prompt), prompt[start + 1 : end + 1])
+        yield StepRow(
+            request, start, tokens, blocks, end >= len(prompt), prompt[start + 1 : end + 1] * scores
+        )
         start = end

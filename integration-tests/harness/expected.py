@@ -41,8 +41,9 @@ def assert_greedy_agrees(
     """Each log-probability is the reference's, and each generated token is its likeliest."""
     tokens = [*prompt, *generated]
     expected = distributions(reference, tokens[:-1])
-    scored = expected[range(len(tokens) - 1), tokens[1:]].tolist()
-    assert [*prompt_logprobs, *generated_logprobs] == pytest.approx(scored, abs=tolerance)
+    first = len(prompt) - 1 if prompt_logprobs is None else 0
+    scored = expected[range(first, len(tokens) - 1), tokens[first + 1 :]].tolist()
+    assert [*(prompt_logprobs or ()), *generated_logprobs] == pytest.approx(scored, abs=tolerance)
     assert generated_logprobs == pytest.approx(expected[len(prompt) - 1 :].amax(-1).tolist(), abs=tolerance)
 
 

@@ -188,6 +188,7 @@ class Description(_message.Message):
     STATE_LAYERS_FIELD_NUMBER: _builtins.int
     MODEL_IMPL_FIELD_NUMBER: _builtins.int
     IS_ENCODER_FIELD_NUMBER: _builtins.int
+    VISION_PARAMETERS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -227,6 +228,8 @@ class Description(_message.Message):
     model_impl: _builtins.str
     """"native" or "transformers"."""
     is_encoder: _builtins.bool
+    vision_parameters: _builtins.int
+    """Of the vision tower and its projector, which every rank has whole. They are not among `parameters`."""
     @_builtins.property
     def kv_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvShape]:
         """Each that some layer caches. A block has room for the widest."""
@@ -268,10 +271,11 @@ class Description(_message.Message):
         state_layers: _abc.Iterable[_builtins.int] | None = ...,
         model_impl: _builtins.str = ...,
         is_encoder: _builtins.bool = ...,
+        vision_parameters: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "is_encoder", b"is_encoder", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "is_encoder", b"is_encoder", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version", "vision_parameters", b"vision_parameters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

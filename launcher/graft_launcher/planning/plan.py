@@ -211,7 +211,8 @@ def _budget(
         free_bytes=free,
         weight_bytes=round(
             sum(
-                model.parameters * element * it.of_weights(model) - saved * it.of_layers(model)
+                (model.parameters * it.of_weights(model) + model.vision_parameters) * element
+                - saved * it.of_layers(model)
                 for it in partitions
             )
         ),

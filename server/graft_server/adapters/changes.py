@@ -27,7 +27,8 @@ class BaseModel:
         spec = self.spec
         shares_embedding = spec.tie_word_embeddings or not of_head
         names = spec.names.in_body(spec.names.embedding) * shares_embedding + [spec.names.head]
-        return self.checkpoint.matrix(matrix(names, spec.vocab_size, spec.hidden_size))
+        rows = spec.vocab_size + (0 if of_head else spec.input_only_tokens)
+        return self.checkpoint.matrix(matrix(names, rows, spec.hidden_size))
 
     def head_bias(self) -> Tensor:
         return self.checkpoint.parameter([self.spec.names.head], "bias", (self.spec.vocab_size,)).float()
@@ -69,6 +70,10 @@ class AdapterChanges:
     norms: dict[str, Module] = field(default_factory=dict)
     embedding: TableChange = field(default_factory=TableChange)
     head: TableChange = field(default_factory=TableChange)
+    # Those of a vision tower that belong to no linear layer, by their names there.
+    tower_parameters: dict[str, Tensor] = field(default_factory=dict)
+    # Why its requests may have no images, if so.
+    image_refusal: str = ""
     invocation_tokens: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -80,6 +85,7 @@ class AdapterChanges:
         )
         return (
             not replaces
+            and not self.tower_parameters
             and self.head.bias is None
             and all(each.tensors.keys() == {"a", "b"} for each in loras if each)
         )

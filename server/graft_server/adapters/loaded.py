@@ -1,6 +1,7 @@
 """An adapter that is ready for steps."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -8,6 +9,24 @@ from graft_server.kernels.interface import Adapter, Kernels
 from graft_server.layers.medusa import Medusa
 from graft_server.pooling.pooler import Heads
 from graft_server.text.adapter_tokenizer import AdapterTokenizer
+
+
+@dataclass(frozen=True)
+class TowerChanges:
+    """Of an adapter that changes how images are encoded. Its LoRAs are packed with the decoder's."""
+
+    parameters: Mapping[str, Tensor]
+    # Why its requests may have no images, if so.
+    refusal: str
+    # Stands for the adapter in the encoder cache, without keeping its weights alive.
+    identity: object = field(default_factory=object)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.parameters.values())
+
+    def uploaded(self, kernels: Kernels) -> "TowerChanges":
+        return replace(self, parameters={name: it.to(kernels.device) for name, it in self.parameters.items()})
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +45,14 @@ class LoadedAdapter:
     heads: Heads | None = None
     suppressed_tokens: list[int] | None = None
     medusa: Medusa | None = None
+    tower: TowerChanges | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(each.nbytes for each in (self.packed, self.heads, self.medusa) if each)
+        return sum(each.nbytes for each in (self.packed, self.heads, self.medusa, self.tower) if each)
 
     def uploaded(self, kernels: Kernels) -> "LoadedAdapter":
         """The copy that steps use."""
         medusa = self.medusa.uploaded(kernels) if self.medusa else None
-        return replace(self, packed=kernels.upload_adapter(self.packed), medusa=medusa)
+        tower = self.tower.uploaded(kernels) if self.tower else None
+        return replace(self, packed=kernels.upload_adapter(self.packed), medusa=medusa, tower=tower)

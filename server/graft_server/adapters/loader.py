@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graft_server.adapters.changes import AdapterChanges, BaseModel
 from graft_server.adapters.heads import adapter_heads
-from graft_server.adapters.loaded import LoadedAdapter
+from graft_server.adapters.loaded import LoadedAdapter, TowerChanges
 from graft_server.adapters.medusa import is_medusa_alone, load_medusa
 from graft_server.adapters.merging import Merge, read_merge
 from graft_server.adapters.peft.reader import read_adapter
@@ -48,7 +48,17 @@ def load_adapter(
         heads,
         read_suppressed_tokens(folder, changes.vocab_size) if generates else None,
         medusa,
+        _tower_changes(changes, base),
     )
+
+
+def _tower_changes(changes: AdapterChanges, base: BaseModel) -> TowerChanges | None:
+    refusal = changes.image_refusal
+    if not (changes.tower_parameters or refusal or any(map(base.layout.is_in_tower, changes.matrices))):
+        return None
+    if changes.invocation_tokens:
+        refusal = "Activated LoRA on the vision tower takes no images. Train it on the decoder alone."
+    return TowerChanges(changes.tower_parameters, refusal)
 
 
 def _read_changes(files: Path | Merge, base: BaseModel) -> AdapterChanges:

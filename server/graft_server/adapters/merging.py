@@ -50,6 +50,7 @@ def read_merge(merge: Merge, base: BaseModel) -> AdapterChanges:
                 f"Adapter {number} of the merge has another task than the first. Serve it alone."
             )
         merged.warnings += changes.warnings
+        merged.image_refusal = merged.image_refusal or changes.image_refusal
         matrices = {
             first_names.setdefault(_identity(name, base), name): each
             for name, each in changes.matrices.items()

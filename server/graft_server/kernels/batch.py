@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
+from torch import Tensor
+
 AdapterT = TypeVar("AdapterT")
 
 # A sequence's block ids, for each cache group. All groups have the same number. A back end may remember
@@ -22,6 +24,41 @@ class SequenceSpan(NamedTuple):
     # The position of the first.
     start: int
     state_slot: int
+
+
+class BidirectionalSpan(NamedTuple):
+    """An image whose tokens attend to each other both ways."""
+
+    first_token: int
+    length: int
+    # The position of the first.
+    start: int
+    block_tables: BlockTables
+
+
+class CrossAttentionRow(NamedTuple):
+    """Tokens of one sequence that attend to the same images."""
+
+    tokens: "slice[int, int]"
+    # For each image: [layers, keys and values, KV heads, patches, head size].
+    key_values: Sequence[Tensor]
+    is_before_images: bool
+
+
+@dataclass(slots=True)
+class ImageBatch:
+    """What images add to a step. Tokens go by their indices in it."""
+
+    # For each image, its tokens and their [tokens, 1 + deepstack layers, hidden size] features.
+    embeddings: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    # Tokens that RoPE rotates by other positions than their own, and the time, height and width of each.
+    mrope_tokens: list[int] = field(default_factory=list)
+    mrope_positions: list[tuple[int, int, int]] = field(default_factory=list)
+    bidirectional_spans: list[BidirectionalSpan] = field(default_factory=list)
+    cross_attention_rows: list[CrossAttentionRow] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.embeddings or self.mrope_tokens or self.cross_attention_rows)
 
 
 @dataclass(slots=True)
@@ -50,6 +87,8 @@ class ForwardBatch(Generic[AdapterT]):
     adapters: dict[AdapterT, int] = field(default_factory=dict)
     # The indices of the tokens whose type is 1, as those of a pair's second text are for BERT.
     second_segment_tokens: list[int] = field(default_factory=list)
+    # The decoder's own ops read this, and no back end does.
+    images: ImageBatch | None = None
 
     @staticmethod
     def one_token_each(adapters: Sequence[AdapterT | None]) -> "ForwardBatch[AdapterT]":

@@ -29,7 +29,12 @@ class VocabParallelEmbedding:
     def __init__(self, spec: ModelSpec, parallel: ParallelState) -> None:
         # A tied checkpoint may keep either name.
         names = spec.names.in_body(spec.names.embedding) + [spec.names.head] * spec.tie_word_embeddings
-        own = matrix(names, spec.vocab_size, spec.hidden_size, rows=parallel.partition(spec.vocab_size))
+        own = matrix(
+            names,
+            spec.vocab_size + spec.input_only_tokens,
+            spec.hidden_size,
+            rows=parallel.partition(spec.vocab_size + spec.input_only_tokens),
+        )
         self.table = Projection(EMBEDDING_MODULE_ID, (own,), biased=False)
         self._scale = spec.embedding_scale
         self._parallel = parallel

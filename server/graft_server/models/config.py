@@ -23,6 +23,7 @@ from graft_server.text.generation_config import read_suppressed_tokens
 from graft_server.text.options import ExportOptions
 from graft_server.weights.quantization.config import QuantizationConfig, read_quantization_config
 
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 OWN_CODE_NOTICE = (
     "The model has code of its own (auto_map), which is not run. Its results are those of transformers "
     "without trust_remote_code."
@@ -66,7 +67,9 @@ class ModelConfig:
     @property
     def export_options(self) -> ExportOptions:
         spec, pooling_input = self.spec, self.pooling.input if self.pooling else None
-        return ExportOptions(spec.task == "generate", spec.vocab_size, spec.max_positions, pooling_input)
+        return ExportOptions(
+            spec.task == "generate", spec.vocab_size, spec.max_positions, pooling_input, bool(spec.vision)
+        )
 
 
 def read_config(
@@ -135,6 +138,8 @@ def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
             "To attend both ways, serve an encoder."
         )
     spec, pooling = with_task(spec, config, folder)
+    if spec.task != "generate" or not any((folder / name).exists() for name in PROCESSOR_CONFIGS):
+        spec = replace(spec, vision=None)
     ropes, quantization = _ropes(text, spec), _quantization(folder, config, quantize)
     return ModelConfig(
         config.model_type,

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.distributed.parallel_state import ParallelState
-from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.batch import ForwardBatch, ImageBatch
 from graft_server.kernels.interface import BLOCK_SIZE, HEAD_PADDING, Adapter, Cache, Op
 from graft_server.layers.binder import Binder, CachePlacement
+from graft_server.layers.cross_attention import CrossAttentionLayer
+from graft_server.layers.images import add_deepstack, for_images, for_text, merge_embeddings, mrope_cos_sin
 from graft_server.layers.logits import LogitsHead
 from graft_server.layers.per_layer_inputs import PerLayerEmbedding
 from graft_server.layers.rope import Rope, bind_cos_sin
@@ -54,6 +56,11 @@ class Decoder:
                 self._layers[layer] = transformer_layer
             else:
                 layout.other_stage_modules.update(range(first_module_id, layout.num_modules))
+        self._cross_attention = {
+            layer: CrossAttentionLayer(spec, layer, parallel, layout)
+            for layer in (spec.vision.cross_attention_layers if spec.vision else ())
+        }
+        self._images = ImageBatch()
         # The head is linear, so its scale can ride on the last norm.
         self._last_norm = layout.add_norm(
             spec.names.in_body(spec.names.final_norm), (spec.hidden_size,), scale=spec.logit_scale
@@ -86,12 +93,16 @@ class Decoder:
         if self._parallel.is_first_stage:
             table = head_weight if spec.tie_word_embeddings and head_weight else self._embedding.load(binder)
             ops += self._embedding.bind(binder, table, residual)
+            if spec.vision:
+                ops.append(merge_embeddings(residual))
             if spec.names.position_embedding:
                 ops.append(bind_positions(binder, spec, pending := delta))
             if self._per_layer_embedding:
                 ops += self._per_layer_embedding.bind(binder, residual)
         angles, cos_sin = bind_cos_sin(binder, ropes, max_seq_len)
         ops += angles
+        if spec.vision and spec.vision.mrope_axes:
+            ops.append(mrope_cos_sin(ropes[0], spec.vision.mrope_axes, cos_sin[0]))
         # Experts and attention take scratch memory that other layers do not.
         profiled = max(
             min(filter(kind, self._layers), default=min(self._layers))
@@ -104,15 +115,20 @@ class Decoder:
                 binder, residual, pending, cos_sin[layer] if ropes else None, cache, delta
             )
             ops += own
+            if layer in self._cross_attention:
+                ops.append(self._cross_attention[layer].bind(binder, residual, pending, delta))
+            if spec.vision and layer < spec.vision.deepstack_layers:
+                ops.append(add_deepstack(residual, layer))
             if layer == profiled:
-                self._first_layers = kernels.sequence(list(ops))
+                self._first_layers = for_text(kernels, ops)
         # Earlier stages need only its addition, which completes the residual that they send on.
         ops.append(
             kernels.norm(residual, pending, spec.residual_scale, binder.norm(self._last_norm, spec), normed)
         )
 
         self._kernels = kernels
-        self._body = kernels.sequence(ops)
+        self._body = for_text(kernels, ops)
+        self._image_body = for_images(kernels, ops, lambda: self._images)
         self._residual, self._states, self._recurrent_states = residual, normed, binder.states
         if self._head and head_weight:
             self.logits_head = LogitsHead(binder, spec, self._head, head_weight, normed)
@@ -134,7 +150,14 @@ class Decoder:
         self._body = self._kernels.capture_graph(self._body, max_rows, max_rank)
 
     def forward(self, batch: ForwardBatch[Adapter]) -> None:
-        self._run(self._body, batch)
+        if not batch.images:
+            self._run(self._body, batch)
+            return
+        self._images = batch.images
+        try:
+            self._run(self._image_body, batch)
+        finally:
+            self._images = ImageBatch()
 
     def copy_state(self, source: int, target: int) -> None:
         for state in self._recurrent_states:

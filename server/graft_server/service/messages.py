@@ -10,12 +10,13 @@ from typing import Any
 from graft_proto import shard_pb2 as pb
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.adapters.merging import Merge
+from graft_server.multimodal.inputs import ImageFile, ImageSpan
 from graft_server.pooling.pooler import Heads
 from graft_server.sampling.params import SamplingParams, ThinkingBudget
 from graft_server.spec.cache_groups import CacheGroup
 from graft_server.spec.model import TaskName
 from graft_server.worker.plan import Plan
-from graft_server.worker.step import NewRequest, RowResult, Step, StepRow
+from graft_server.worker.step import EncodingResult, NewRequest, RowResult, Step, StepRow
 
 TASKS: dict[TaskName, pb.Task.ValueType] = {
     "generate": pb.TASK_GENERATE,
@@ -76,6 +77,18 @@ def write_cache_groups(groups: Sequence[CacheGroup]) -> list[pb.CacheGroup]:
     return [pb.CacheGroup(window=group.window or 0, layers=group.layers) for group in groups]
 
 
+def read_image(message: pb.ImageFile) -> ImageFile:
+    return ImageFile(Path(message.path), message.cache_key, message.width, message.height)
+
+
+def write_span(span: ImageSpan) -> pb.ImageSpan:
+    image = span.image
+    file = pb.ImageFile(
+        path=str(image.path), cache_key=image.cache_key, width=image.width, height=image.height
+    )
+    return pb.ImageSpan(image=file, start=span.start, length=span.length)
+
+
 def read_step(message: pb.Step) -> Step:
     tokens, blocks, targets = (
         iter(message.tokens),
@@ -118,6 +131,7 @@ def read_step(message: pb.Step) -> Step:
             new.state_slot,
             new.second_segment,
             new.instruction_length,
+            [ImageSpan(read_image(span.image), span.start, span.length) for span in new.images],
         )
         for new in message.added_requests
     ]
@@ -131,13 +145,17 @@ def read_step(message: pb.Step) -> Step:
         [(copy.source, copy.target) for copy in message.restored_states],
         [(copy.source, copy.target) for copy in message.saved_states],
         [(proposal.row, proposal.adapter) for proposal in message.proposals],
+        message.encoding_requests,
+        message.encoding_s,
     )
 
 
-def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
+def write_reply(
+    step: pb.Step, results: Sequence[RowResult], encoding: EncodingResult | None = None
+) -> pb.StepReply:
     outputs = [output for result in results for output in result.outputs]
     top_logprobs = [pair for output in outputs for pair in output.top_logprobs]
-    return pb.StepReply(
+    reply = pb.StepReply(
         epoch=step.epoch,
         number=step.number,
         tokens=[output.token for output in outputs],
@@ -152,6 +170,11 @@ def write_reply(step: pb.Step, results: Sequence[RowResult]) -> pb.StepReply:
         outputs=[pb.PoolingOutput(values=each.values) for each in results if each.values is not None],
         drafts=[pb.DraftTokens(tokens=each.drafts) for each in results if each.drafts is not None],
     )
+    if encoding:
+        reply.encoding_s = encoding.seconds
+        for request, failure in encoding.encoded.items():
+            reply.encoded_requests.add(id=request, failure=failure)
+    return reply
 
 
 def _read_sampling(message: pb.Sampling) -> SamplingParams:

@@ -24,17 +24,20 @@ from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.candidates import default_dtype
 from graft_server.kernels.selection.selector import read_traits
-from graft_server.models.config import read_config
+from graft_server.models.config import ModelConfig, read_config
+from graft_server.multimodal.vision import build_tower, working_bytes
 from graft_server.platforms.device import device_name, free_memory, select_device, use_device
 from graft_server.service.messages import (
     TASKS,
     read_adapter_files,
+    read_image,
     read_plan,
     read_step,
     write_adapter,
     write_cache_groups,
     write_heads,
     write_reply,
+    write_span,
 )
 from graft_server.service.mirror import Mirror
 from graft_server.service.overlap import prefetched
@@ -75,6 +78,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         config = read_config(folder, request.quantize, request.model_impl, request.trust_remote_code)
         spec, quantization = config.spec, config.quantization
         packed = spec.expert_projections if quantization.name == "mxfp4" else spec.projections
+        vision_parameters, vision_bytes = _vision_footprint(folder, config)
         return pb.Description(
             version=version("graft"),
             device_type=device.type,
@@ -103,7 +107,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             max_positions=spec.max_positions,
             block_size=BLOCK_SIZE,
             step_bytes_per_token=config.step_bytes[0],
-            step_fixed_bytes=config.step_bytes[1],
+            step_fixed_bytes=config.step_bytes[1] + vision_bytes,
+            vision_parameters=vision_parameters,
             adapter_parameters=spec.adapter_parameters,
             layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
             // spec.num_layers,
@@ -164,6 +169,15 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             files = self._mirror.own_copy(files)
         return write_adapter(self._shard.prepare_adapter(request.handle, files))
 
+    def ExpandPrompt(self, request: pb.ExpandPromptRequest, context: object) -> pb.ExpandedPrompt:
+        tokens, spans = self._shard.expand_prompt(
+            request.text,
+            list(map(read_image, request.images)),
+            request.add_special_tokens,
+            Path(request.tokenizer_file) if request.tokenizer_file else None,
+        )
+        return pb.ExpandedPrompt(tokens=tokens, spans=map(write_span, spans))
+
     def Run(self, request_iterator: Iterator[pb.Step], context: object) -> Iterator[pb.StepReply]:
         def start_steps() -> Iterator[tuple[pb.Step, AsyncStepOutput]]:
             runner = self._shard.runner
@@ -176,10 +190,16 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
 
         for step, started in prefetched(start_steps) if self._shard.is_async else start_steps():
             results = started.results()
-            yield write_reply(step, results if self._shard.has_results else ())
+            yield write_reply(step, results if self._shard.has_results else (), started.encoding)
 
     def _state(self) -> pb.ShardState:
-        shard = self._shard
+        shard, vision = self._shard, None
+        if shard.vision:
+            vision = pb.Vision(
+                placeholder=shard.vision.placeholder,
+                bidirectional=bool(shard.vision.spec.bidirectional_layers),
+                cross_attention=bool(shard.vision.spec.cross_attention_layers),
+            )
         return pb.ShardState(
             version=version("graft"),
             plan_digest=shard.plan_digest,
@@ -198,7 +218,16 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             epoch=self._epoch,
             cache_groups=write_cache_groups(shard.cache_groups),
             copies_states=shard.copies_states,
+            vision=vision,
         )
+
+
+def _vision_footprint(folder: Path, config: ModelConfig) -> tuple[int, int]:
+    """The vision tower's parameters, and the bytes that images take beside them."""
+    if not config.spec.vision:
+        return 0, 0
+    tower = build_tower(folder, config)
+    return tower.parameters, working_bytes(config.spec, tower)
 
 
 class StatusFromError(ExceptionToStatusInterceptor):

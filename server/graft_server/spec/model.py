@@ -14,6 +14,7 @@ from graft_server.spec.classifiers import (
 )
 from graft_server.spec.mixers import AttentionSpec, LatentAttentionSpec, MixerSpec, ScanSpec, ShortConvSpec
 from graft_server.spec.names import ExpertNames, ModuleNames
+from graft_server.spec.vision import VisionSpec
 
 TaskName: TypeAlias = Literal["generate", "embed", "classify", "token_embed", "token_classify"]
 
@@ -120,6 +121,10 @@ class ModelSpec:
     # The row of the position embedding that the first token takes.
     first_position: int = 0
     type_vocab_size: int = 0
+    # Rows of the embedding beyond the vocabulary, for tokens that are never generated.
+    input_only_tokens: int = 0
+    # None if it takes no images.
+    vision: VisionSpec | None = None
 
     def classifier(self, task: TaskName | None) -> ClassifierSpec | None:
         if task == "classify":
@@ -169,6 +174,8 @@ class ModelSpec:
             shapes.update(self._mlp_shapes(self.mlp_size(layer), hidden))
             if self.expert_names(layer):
                 shapes.update(self._mlp_shapes(self.shared_expert_intermediate_size, hidden))
+            if self.vision and layer in self.vision.cross_attention_layers:
+                shapes.update([(hidden, hidden)] * 2 + self._mlp_shapes(self.intermediate_size, hidden))
         return shapes
 
     @property

@@ -30,7 +30,7 @@ def read_adapter_tokenizer(
     settings = {
         "eos_token_ids": _stop_ids(folder, own, base, vocab_size) if options.generates else [],
         "special_tokens": own.settings["special_tokens"],
-        "chat_templates": read_templates(folder) or base.settings["chat_templates"],
+        "chat_templates": read_templates(folder, options.takes_images) or base.settings["chat_templates"],
         "framing": own.settings["framing"],
         "pooling_input": (base if keeps_input else own).settings["pooling_input"],
     }

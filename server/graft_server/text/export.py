@@ -36,7 +36,9 @@ def export_tokenizer(
     config_override: Path | None = None,
     trust_remote_code: bool = False,
 ) -> None:
-    tokenizer = _load(folder, options, trust_remote_code)
+    tokenizer = load_tokenizer(folder, trust_remote_code)
+    if options.generates:
+        _restore_text_used_as_padding(tokenizer)
     backend = tokenizer.backend_tokenizer
     backend.no_padding()
     backend.no_truncation()
@@ -45,7 +47,7 @@ def export_tokenizer(
 
     special = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
     # A tokenizer's own code may bring a template.
-    templates = read_templates(folder) or templates_by_name(tokenizer.chat_template)
+    templates = read_templates(folder, options.takes_images) or templates_by_name(tokenizer.chat_template)
     override = _read_override(config_override) if config_override else {}
     if "chat_template" in override:
         templates = templates_by_name(override["chat_template"])
@@ -84,7 +86,7 @@ def _read_override(file: Path) -> dict[str, Any]:
     return {"chat_template": read_text(file)} if file.suffix == ".jinja" else read_object(file)
 
 
-def _load(folder: Path, options: ExportOptions, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     with tempfile.TemporaryDirectory() as staged:
         stage_tokenizer(folder, Path(staged))
         try:
@@ -102,8 +104,6 @@ def _load(folder: Path, options: ExportOptions, trust_remote_code: bool) -> Any:
     for name in UNSERVED_SETTINGS:
         if getattr(tokenizer, name, False):
             raise RefusalError(f"{CONFIG} sets {name}, which is not served. Remove it there.")
-    if options.generates:
-        _restore_text_used_as_padding(tokenizer)
     return tokenizer
 
 

@@ -17,6 +17,7 @@ VOCABULARIES = (
 )
 COMPANIONS = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
 CONFIG = "tokenizer_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 SETTINGS = ("config.json", CONFIG, "added_tokens.json", "special_tokens_map.json")
 
 
@@ -55,14 +56,16 @@ def templates_by_name(stated: Any) -> dict[str, str]:
     return {name: template.removeprefix("\ufeff") for name, template in templates.items()}
 
 
-def read_templates(folder: Path) -> dict[str, str]:
+def read_templates(folder: Path, takes_images: bool = False) -> dict[str, str]:
     """As in transformers, template files replace those in the tokenizer's config."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     if files:
         return {name: _read_template(file) for name, file in files.items()}
-    stated = (read_object(folder / name).get("chat_template") for name in (CONFIG, "chat_template.json"))
+    # The tokenizer's template may know nothing of images, where the processor's does.
+    sources = (PROCESSOR_TEMPLATE, CONFIG) if takes_images else (CONFIG, PROCESSOR_TEMPLATE)
+    stated = (read_object(folder / name).get("chat_template") for name in sources)
     return templates_by_name(next(filter(None, stated), None))
 
 

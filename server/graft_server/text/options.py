@@ -13,6 +13,7 @@ class ExportOptions:
     vocab_size: int
     max_positions: int
     pooling_input: InputConfig | None = None
+    takes_images: bool = False
     # For an adapter's tokenizer: whether the base model's starts a prompt with BOS.
     base_adds_bos: bool = False
 

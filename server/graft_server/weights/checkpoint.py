@@ -92,6 +92,8 @@ class Checkpoint:
 
     def _floats(self, weight_name: WeightName) -> Tensor:
         *experts, outputs, inputs = weight_name.shape
+        if weight_name.convolution_shape:
+            return self.files.floats(weight_name.parameter, weight_name.convolution_shape).flatten(1)
         if weight_name.transposed:
             whole = self.files.floats(weight_name.parameter, (*experts, inputs, outputs)).mT
         else:

@@ -1,7 +1,7 @@
 """Where a rank's weights lie in a model's parameters. Checkpoints and adapters are read by it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 EMBEDDING_MODULE_ID = 0
@@ -18,6 +18,8 @@ class WeightName:
     expert: int | None = None
     # Whether files hold it, unless quantized, as [inputs, outputs]. The shape is the other way round.
     transposed: bool = False
+    # The shape in files, if it is the weight of a convolution over patches.
+    convolution_shape: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,25 @@ class NormLayout:
     epsilon: float | None = None
 
 
+@dataclass(frozen=True)
+class TowerParameter:
+    # In the tower's modules.
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TowerLayout:
+    """Of a vision tower and its projector."""
+
+    # Those of its linear layers, which are among the model's placements.
+    module_ids: range = range(0)
+    # Its other tensors, by every name that they go by.
+    parameters: Mapping[str, TowerParameter] = field(default_factory=dict)
+    # The names of its tables' modules.
+    embeddings: frozenset[str] = frozenset()
+
+
 @dataclass
 class ModelLayout:
     """All of a model that an adapter can change, by name."""
@@ -99,6 +120,7 @@ class ModelLayout:
     fixed_weights: set[int] = field(default_factory=set)
     # Not if earlier tokens pass through the projections again, when the adapter is already on.
     serves_alora: bool = True
+    tower: TowerLayout = field(default_factory=TowerLayout)
 
     def add(self, *slices: WeightSlice, biased: bool = False) -> Projection:
         projection = Projection(self._new_module_id(), slices, biased)
@@ -132,6 +154,9 @@ class ModelLayout:
     def places(self, parameter: str) -> list[tuple[int, int]]:
         """The module and position of each slice in it, which are the same under any of its names."""
         return [(each.projection.module_id, each.position) for each in self.placements[parameter]]
+
+    def is_in_tower(self, parameter: str) -> bool:
+        return self.placements[parameter][0].projection.module_id in self.tower.module_ids
 
     def _new_module_id(self) -> int:
         self.num_modules += 1

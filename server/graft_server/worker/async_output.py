@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from graft_server.sampling.position import TokenOutput
-from graft_server.worker.step import NOT_FINITE, RowResult
+from graft_server.worker.step import NOT_FINITE, EncodingResult, RowResult
 
 
 class AsyncStepOutput:
@@ -12,6 +12,8 @@ class AsyncStepOutput:
         self._results = results
         self._unread: list[tuple[list[RowResult] | None, Callable[[], list[TokenOutput]]]] = []
         self._reading = threading.Lock()
+        # None unless the step encodes images.
+        self.encoding: EncodingResult | None = None
 
     def expect(self, owners: list[RowResult] | None, outputs: Callable[[], list[TokenOutput]]) -> None:
         """Without owners, each output is a further row's only one."""

@@ -28,11 +28,11 @@ class DecodeBatch:
 
     @staticmethod
     def of(tasks: Mapping[int, Task], rows: Sequence[StepRow], head: LogitsHead) -> "DecodeBatch | None":
-        """None if an adapter has yet to start."""
+        """None if an adapter has yet to start, or images have a part in the step."""
         generating = [
             task
             for row in rows
-            if isinstance(task := tasks[row.request], Generate) and row.start >= task.request.adapter_start
+            if isinstance(task := tasks[row.request], Generate) and task.request.decodes_as_text(row.start)
         ]
         return (
             DecodeBatch([row.request for row in rows], generating, head)

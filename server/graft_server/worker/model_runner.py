@@ -1,5 +1,6 @@
 """Runs steps. All that it holds, the router can rebuild from tokens."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from graft_server.kernels.batch import ForwardBatch
 from graft_server.kernels.interface import Adapter, Kernels
 from graft_server.kernels.transfer import download
 from graft_server.models.interface import Model
+from graft_server.multimodal.encoder import ImageEncoder
 from graft_server.sampling.params import Watermark
 from graft_server.sampling.position import SamplingPosition, TokenOutput
 from graft_server.sampling.sampler import Sampler
@@ -17,8 +19,13 @@ from graft_server.worker.async_output import AsyncStepOutput
 from graft_server.worker.decode_batch import DecodeBatch
 from graft_server.worker.proposals import propose_drafts
 from graft_server.worker.request_state import RequestState
-from graft_server.worker.step import NO_ADAPTER, RowResult, Step, StepRow
+from graft_server.worker.step import NO_ADAPTER, EncodingResult, RowResult, Step, StepRow
 from graft_server.worker.tasks import LogitsRequest, Task, TaskDefaults, new_task
+
+UNSCORED_IMAGE = (
+    "This model's image token has no logit, so a prompt with an image cannot be scored. "
+    "Leave out the request for prompt logprobs."
+)
 
 
 class ModelRunner:
@@ -29,7 +36,9 @@ class ModelRunner:
         watermark: Watermark,
         defaults: TaskDefaults,
         may_overlap: bool = True,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
+        self._image_encoder = image_encoder
         self._is_async = kernels.is_async and may_overlap
         self._model = model
         self._kernels = kernels
@@ -50,7 +59,7 @@ class ModelRunner:
 
     def reset(self) -> None:
         for task in self._tasks.values():
-            self._model.drop_state(task.request.state_slot)
+            self._release(task.request)
         self._tasks.clear()
         self._installed.clear()
         self._decoding, self._awaiting_tokens = None, []
@@ -69,16 +78,31 @@ class ModelRunner:
             propose_drafts(step, started.results(), self._tasks, self._installed, self._model, self._kernels)
         for source, target in step.saved_states:
             self._model.copy_state(source, target)
+        if step.encoding_requests:
+            started.encoding = self._encode_images(step)
         return started
+
+    def _encode_images(self, step: Step) -> EncodingResult:
+        assert self._image_encoder
+        start = time.monotonic()
+        requests = {each: self._tasks[each].request.images for each in step.encoding_requests}
+        self._image_encoder.encode([*filter(None, requests.values())], step.encoding_s, waits=not step.rows)
+        encoded = {each: own.failure for each, own in requests.items() if own and not own.unencoded}
+        return EncodingResult(encoded, time.monotonic() - start)
+
+    def _release(self, request: RequestState) -> None:
+        # It may linger in `_awaiting_tokens`, and the next adapter may need this one's memory.
+        request.adapter = None
+        self._model.drop_state(request.state_slot)
+        if request.images and self._image_encoder:
+            self._image_encoder.drop(request.images)
 
     def _apply_changes(self, step: Step) -> None:
         if step.dropped_requests or step.added_requests:
             self._decoding = None
         for dropped in step.dropped_requests:
             if task := self._tasks.pop(dropped, None):
-                # It may linger in `_awaiting_tokens`, and the next adapter may need this one's memory.
-                task.request.adapter = None
-                self._model.drop_state(task.request.state_slot)
+                self._release(task.request)
         for handle in step.evicted_adapters:
             self._on_host.pop(handle, None)
         for handle in (*step.evicted_adapters, *step.offloaded_adapters):
@@ -87,7 +111,10 @@ class ModelRunner:
             self._installed[handle] = self._on_host[handle].uploaded(self._kernels)
         for new in step.added_requests:
             adapter = None if new.adapter == NO_ADAPTER else self._installed[new.adapter]
-            self._tasks[new.id] = new_task(new, adapter, self._model, self._defaults)
+            self._tasks[new.id] = task = new_task(new, adapter, self._model, self._defaults)
+            if new.images:
+                assert self._image_encoder
+                task.request.images = self._image_encoder.add(new.images, len(new.cached_tokens), adapter)
 
     def _execute(self, rows: Sequence[StepRow]) -> AsyncStepOutput:
         head, decoding = self._model.logits_head, self._decoding
@@ -116,6 +143,8 @@ class ModelRunner:
         tasks = [self._tasks[row.request] for row in rows]
         batch: ForwardBatch[Adapter] = ForwardBatch()
         for task, row in zip(tasks, rows, strict=True):
+            if task.request.images and self._image_encoder:
+                self._image_encoder.finish(task.request.images)
             task.request.advance(row, batch)
         self._model.forward(batch)
         results = [RowResult() for _ in rows]
@@ -126,6 +155,8 @@ class ModelRunner:
         end = 0
         for task, row, result in zip(tasks, rows, results, strict=True):
             end += len(row.tokens)
+            if task.request.images:
+                self._check_images(task.request, row, result)
             task.collect(row, end, result, wanted)
         started = self._follow_last_step(results)
         if not wanted:
@@ -145,6 +176,14 @@ class ModelRunner:
             for task, row in zip(tasks, rows, strict=True)
         ]
         return started
+
+    def _check_images(self, request: RequestState, row: StepRow, result: RowResult) -> None:
+        assert request.images
+        result.failure = request.images.failure or None
+        vocab_size = request.adapter.vocab_size if request.adapter else self._model.spec.vocab_size
+        if any(target >= vocab_size for target in row.prompt_logprob_targets):
+            result.failure = UNSCORED_IMAGE
+            row.prompt_logprob_targets = [0] * len(row.prompt_logprob_targets)
 
     def _follow_last_step(self, results: list[RowResult]) -> AsyncStepOutput:
         """Penalties need the last step's tokens. By now the device has this step to go on with."""

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graft_server.adapters.loaded import LoadedAdapter
-from graft_server.kernels.batch import ForwardBatch
+from graft_server.kernels.batch import ForwardBatch, ImageBatch
 from graft_server.kernels.interface import Adapter
+from graft_server.multimodal.request_images import RequestImages
 from graft_server.worker.step import LAST_SAMPLED, StepRow
 
 
@@ -22,6 +23,7 @@ class RequestState:
     second_segment: int = 0
     # Negative while it is still on the device: see `ForwardBatch.token_ids`.
     last_sampled: int = 0
+    images: RequestImages | None = None
 
     def advance(self, row: StepRow, batch: ForwardBatch[Adapter]) -> None:
         """Takes the row's tokens and blocks. They make two rows where the adapter starts among them."""
@@ -41,6 +43,14 @@ class RequestState:
         if tokens:
             adapter = self.adapter.packed if self.adapter else None
             batch.add_row(tokens, start, tables, adapter, self.prompt_length, self.state_slot)
+        if self.images:
+            batch.images = batch.images or ImageBatch()
+            self.images.add_row(self.tokens, row.start, tables, batch.token_ids, batch.images)
+
+    def decodes_as_text(self, start: int) -> bool:
+        """Whether a token at this position needs nothing but its id, its blocks and the adapter."""
+        images = self.images
+        return start >= self.adapter_start and not (images and (images.needed or images.affects_decode))
 
     def add_blocks(self, blocks: Sequence[int]) -> None:
         for group, table in enumerate(self.block_tables):

@@ -1,6 +1,7 @@
 """Puts one rank together from the launcher's plan."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,13 +17,16 @@ from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.binder import Binder
 from graft_server.layers.vocabulary import resolve_weight_tying
-from graft_server.models.config import read_config
+from graft_server.models.config import ModelConfig, read_config
 from graft_server.models.factory import new_model, open_checkpoint
 from graft_server.models.transformers_impl.model import TransformersModel
+from graft_server.multimodal.inputs import ImageFile, ImageSpan
+from graft_server.multimodal.vision import Vision
 from graft_server.platforms.device import thread_count, use_device, use_expandable_segments
 from graft_server.pooling.heads import load_heads
 from graft_server.sampling.params import Watermark
 from graft_server.text.tokenizer_cache import TokenizerCache
+from graft_server.weights.checkpoint import Checkpoint
 from graft_server.weights.weight_cache import WeightCacheSettings
 from graft_server.worker.model_runner import ModelRunner
 from graft_server.worker.plan import Plan
@@ -65,13 +69,17 @@ class Shard:
 
         checkpoint = open_checkpoint(folder, config, weight_cache)
         config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
+        self.notices = [*choice.notices, *config.notices, *config.quantization.notices]
+        is_on_one_node = parallel.tp_size <= ranks_on_node
+        self.vision = self._open_vision(folder, config, checkpoint, choice.dtype, parallel, is_on_one_node)
+        if not self.vision:
+            config = replace(config, spec=replace(config.spec, vision=None))
         self.spec = config.spec
         self._config = config
         self.rope_fixed_until, self.rope_has_two_regimes = config.rope_regimes
         self.plan = replace(
             plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name, model_impl=config.model_impl
         )
-        self.notices = [*choice.notices, *config.notices, *config.quantization.notices]
         # transformers' code takes token ids from the host, so a step must wait for the one before.
         self.is_async = choice.kernels.is_async and not config.survey
         self.copies_states = not config.survey
@@ -83,6 +91,8 @@ class Shard:
         self.model = model = new_model(config, parallel, choice.dtype)
         self.base = BaseModel(plan.model_id, self.spec, model.layout, checkpoint)
         model.load(binder, plan.max_total_tokens, plan.kv_blocks)
+        if self.vision:
+            self.vision.load(binder, model.layout)
         self.heads = load_heads(self.spec, config.pooling, folder, checkpoint)
         checkpoint.require_all_read(harmless="|".join([self.spec.names.unused, *model.other_stage_tensors()]))
         self.cache_groups = model.cache_groups
@@ -92,10 +102,31 @@ class Shard:
         self.weight_bytes, self._caches = binder.weight_bytes, list(binder.caches.values())
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
         defaults = TaskDefaults(self.heads, config.suppressed_tokens)
-        self.runner = ModelRunner(model, choice.kernels, watermark, defaults, self.is_async)
+        encoder = self.vision.encoder if self.vision else None
+        self.runner = ModelRunner(model, choice.kernels, watermark, defaults, self.is_async, encoder)
         parallel.connect(rendezvous or Rendezvous(), device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()
+
+    def _open_vision(
+        self,
+        folder: Path,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        parallel: ParallelState,
+        is_on_one_node: bool,
+    ) -> Vision | None:
+        """A model that cannot take images here still serves text."""
+        if not config.spec.vision:
+            return None
+        try:
+            if parallel.pp_size > 1 or not is_on_one_node:
+                raise RefusalError("images need one node and --pipeline-stages 1")
+            return Vision(folder, config, checkpoint, dtype)
+        except RefusalError as refusal:
+            self.notices.append(f"This model serves text only, since {refusal}.")
+            return None
 
     def _plan_caches(self, kv_blocks: int) -> None:
         """Where each request keeps transformers' own cache, the launcher may have planned otherwise."""
@@ -118,7 +149,11 @@ class Shard:
 
     def profile_run(self) -> None:
         """Takes as much memory as the limits let a step take. One KV block is enough for it."""
+        device = self.kernels.device
+        image_bytes = self.vision.working_bytes if self.vision and device.type == "cuda" else 0
+        for_images = torch.empty(image_bytes, dtype=torch.uint8, device=device)
         self.model.profile_run(self.plan.max_step_tokens, self.plan.max_total_tokens)
+        del for_images
 
     def resize_kv_cache(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""
@@ -153,6 +188,15 @@ class Shard:
                 f"The model's output is not finite in {self.plan.dtype}. "
                 "Check its weights, or use a wider --dtype."
             )
+
+    def expand_prompt(
+        self, text: str, images: Sequence[ImageFile], add_special_tokens: bool, tokenizer_file: Path | None
+    ) -> tuple[list[int], list[ImageSpan]]:
+        """On the first rank. Without a file, it takes the base model's tokenizer."""
+        if not self.vision or not self._tokenizers:
+            raise RefusalError("This model takes no images.")
+        file = tokenizer_file or self._tokenizers.base.file
+        return self.vision.prompts.expand(text, images, add_special_tokens, file)
 
     def prepare_adapter(self, handle: int, files: Path | Merge) -> LoadedAdapter:
         adapter = load_adapter(files, self.base, self.kernels, self._tokenizers)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from graft_server.multimodal.inputs import ImageSpan
 from graft_server.sampling.params import SamplingParams
 from graft_server.sampling.position import TokenOutput
 from graft_server.spec.model import TaskName
@@ -27,6 +28,7 @@ class NewRequest:
     state_slot: int = 0
     second_segment: int = 0
     instruction_length: int = 0
+    images: Sequence[ImageSpan] = ()
 
 
 @dataclass(slots=True)
@@ -56,6 +58,15 @@ class Step:
     saved_states: Sequence[tuple[int, int]] = ()
     # Each is a row's index, and the adapter whose Medusa heads propose its next draft tokens.
     proposals: Sequence[tuple[int, int]] = ()
+    encoding_requests: Sequence[int] = ()
+    encoding_s: float = 0
+
+
+@dataclass(slots=True)
+class EncodingResult:
+    # By request, for those with nothing left to encode: why an image failed, or an empty text.
+    encoded: dict[int, str]
+    seconds: float
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from graft_server.adapters.peft.shapes import Shapes, matrix_change, require_sha
 from graft_server.adapters.peft.tables import read_tables
 from graft_server.adapters.peft.task import adapter_task, has_root, take_classifier
 from graft_server.adapters.peft.tensors import Module, by_module, read_tensors
+from graft_server.adapters.peft.tower import flattened, image_refusal, take_tower_parameters
 from graft_server.weights.layout import ModelLayout
 
 
@@ -18,18 +19,21 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
     names, layout = base.spec.names, base.layout
     stated, tensors = as_peft(read_config_file(folder), read_tensors(folder), base.spec)
     config = parse_config(stated, names.default_targets)
-    modules = by_module(tensors)
+    tower_parameters = take_tower_parameters(tensors, layout.tower)
+    modules = by_module(tensors) if tensors or not tower_parameters else {}
     task = adapter_task(modules, config, base.spec)
     keeps_lm_head = task == "generate" or (task == "embed" and has_root(modules, base.spec))
     head = base.spec.classifier(task)
     classifier = take_classifier(modules, head, config, base.spec) if head else {}
-    modules = {name: each for name, each in modules.items() if not re.search(names.unused, f"{name}.weight")}
-    if not modules and not classifier:
+    refusal = image_refusal(modules, layout.tower)
+    modules = {name: each for name, each in modules.items() if _is_used(name, base)}
+    if not (modules or classifier or tower_parameters):
         raise RefusalError("None of the adapter's tensors affects this model's output.")
 
     changes = read_tables(modules, config, base, with_head=keeps_lm_head)
     changes.task = None if task == base.spec.task else task
     changes.keeps_lm_head, changes.classifier = keeps_lm_head, classifier
+    changes.tower_parameters, changes.image_refusal = tower_parameters, refusal
     if base.spec.per_layer_input_size and changes.vocab_size > base.spec.per_layer_vocab_size:
         raise RefusalError(
             "The adapter adds tokens, for which this model's embed_tokens_per_layer has no rows. "
@@ -52,7 +56,15 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
     _refuse_fixed_modules(changes, config, base)
     changes.invocation_tokens = _invocation(config, changes, base)
     changes.warnings = _check_complete(changes, config, layout) + _remarks(config, base)
+    changes.warnings += [refusal] * bool(refusal)
     return config, changes
+
+
+def _is_used(module: str, base: BaseModel) -> bool:
+    """What text has no use for is laid out all the same if the model takes images."""
+    weight, layout = f"{module}.weight", base.layout
+    is_for_images = base.spec.vision and (weight in layout.placements or module in layout.norms)
+    return bool(is_for_images) or not re.search(base.spec.names.unused, weight)
 
 
 def _read_matrix(
@@ -63,6 +75,8 @@ def _read_matrix(
         shape = placements[0].weight_name.shape
         if "weight" in module and placements[0].weight_name.transposed:
             module = module | {"weight": module["weight"].transpose(0, -1)}
+        if placements[0].weight_name.convolution_shape:
+            module = flattened(module)
         replaceable: Shapes = (
             {"weight": shape, "bias": shape[:1]} if placements[0].projection.biased else {"weight": shape}
         )
@@ -157,11 +171,13 @@ def _check_complete(changes: AdapterChanges, config: LoraConfig, layout: ModelLa
         for parameter, (first, *_) in layout.placements.items()
         if (first.projection.module_id, first.position) not in covered and first.projection is not layout.head
     ]
+    # An adapter that was trained on the text model alone may have targets that match the tower's too.
+    spares_tower = not any(map(layout.is_in_tower, changes.matrices))
     missing: list[str] = []
     for parameter in untouched:
         unsaved.append(module := parameter.removesuffix(".weight"))
         # One is enough, and thousands of experts would use up the time that patterns may take.
-        if missing:
+        if missing or (spares_tower and layout.is_in_tower(parameter)):
             continue
         named = config.target_modules not in ("all-linear", ".*") and config.targets_module(module)
         if named or config.targets_parameter(parameter):

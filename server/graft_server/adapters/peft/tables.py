@@ -33,7 +33,12 @@ def read_tables(
         sides.append(Side(names.head, modules.get(names.head, {}), is_head=True))
 
     weights = [_saved_weight(side, sides, config, base) for side in sides]
-    sizes = [base.spec.vocab_size if weight is None else len(weight) for weight in weights]
+    # The rows that each table has beyond the vocabulary.
+    extras = [0 if side.is_head else base.spec.input_only_tokens for side in sides]
+    sizes = [
+        base.spec.vocab_size if weight is None else len(weight) - extra
+        for weight, extra in zip(weights, extras, strict=True)
+    ]
     if sizes[0] != sizes[-1]:
         raise RefusalError(
             f"The adapter's embedding has {sizes[0]} tokens and its head {sizes[-1]}. "
@@ -41,11 +46,11 @@ def read_tables(
         )
     tables = [
         TableChange(
-            _changed_rows(weight, side, base) | _trained_tokens(side, sides, sizes[0], config, base),
-            _lora(side, sizes[0], config, base),
+            _changed_rows(weight, side, base) | _trained_tokens(side, sides, sizes[0] + extra, config, base),
+            _lora(side, sizes[0] + extra, config, base),
             _saved_bias(side, sizes[0], base),
         )
-        for side, weight in zip(sides, weights, strict=True)
+        for side, weight, extra in zip(sides, weights, extras, strict=True)
     ]
     changes = AdapterChanges(sizes[0], embedding=tables[0], head=tables[1] if with_head else TableChange())
     if with_head and _ties_lora(config, base) and (lora := changes.embedding.lora):

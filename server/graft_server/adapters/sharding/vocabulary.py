@@ -14,7 +14,8 @@ def embedding_parts(
 ) -> tuple[LoraWeights | None, TokenRows | None]:
     """A rank takes the rows of its own tokens, and the last rank those of the added ones too."""
     own = base.layout.embedding.slices[0].rows
-    end = size if own.stop == base.spec.vocab_size else own.stop
+    size += base.spec.input_only_tokens
+    end = size if own.stop == base.spec.vocab_size + base.spec.input_only_tokens else own.stop
     rows = _stacked(change, [token for token in sorted(change.rows) if own.start <= token < end])
     if not change.lora:
         return None, rows

@@ -235,6 +235,8 @@ class TritonKernels:
 
     def attention(self, qkv: Tensor, cache: PagedCache, config: AttentionConfig, out: Tensor) -> Op:
         has_no_kernel = {"decode_attention", "prefill_attention"} <= self._disabled
+        # Its windows only look back.
+        has_no_kernel |= bool(config.sliding_window) and not config.causal
         if has_no_kernel or cache.keys.shape[2] > self._tiles.max_head_size:
             return self._fall_back(self._reference.attention(qkv, cache, config, out))
         attention = Attention(qkv, cache, config, out, self._tiles, self._disabled)

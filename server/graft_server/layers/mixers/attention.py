@@ -9,6 +9,7 @@ from torch import Tensor
 from graft_server.distributed.parallel_state import ParallelState
 from graft_server.kernels.interface import AttentionConfig, Cache, ColumnRun, NormWeights, Op
 from graft_server.layers.binder import Binder, CachePlacement
+from graft_server.layers.images import attend_both_ways
 from graft_server.layers.mixers.heads import GroupedHeads, features
 from graft_server.layers.projections import Outputs, column_parallel, row_parallel
 from graft_server.layers.split_norm import SplitNorm
@@ -85,7 +86,10 @@ class Attention:
             ops.append(kernels.rope_and_cache(qkv, cos_sin, cache, spec.rope_interleaved))
         elif cos_sin is not None:
             ops.append(kernels.rope(qkv, cos_sin, mixer.head_size))
-        ops.append(kernels.attention(qkv, cache, self._config(binder), attended))
+        config = self._config(binder)
+        ops.append(kernels.attention(qkv, cache, config, attended))
+        if spec.vision and self._layer in spec.vision.bidirectional_layers:
+            ops.append(attend_both_ways(kernels, qkv, cache, config, attended))
         if gates is not None:
             ops.append(kernels.gate(gates, "sigmoid", attended, attended))
         return [*ops, binder.linear(attended, self._output, out)]

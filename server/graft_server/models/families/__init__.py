@@ -1,7 +1,6 @@
 """A family is a function from transformers' config to a `ModelSpec`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from graft_server.models.families import (
@@ -17,20 +16,11 @@ from graft_server.models.families import (
     nemotron,
     phi,
     qwen,
+    vision,
 )
 from graft_server.spec.model import ModelSpec
 
 Family: TypeAlias = Callable[[Any], ModelSpec]
-
-
-def _around(text: Family) -> Family:
-    """The multimodal form. transformers loads it whole or as text alone, and ties by either config."""
-
-    def family(config: Any) -> ModelSpec:
-        spec = text(config.text_config)
-        return replace(spec, tie_word_embeddings=bool(config.tie_word_embeddings or spec.tie_word_embeddings))
-
-    return family
 
 
 FAMILIES: dict[str, Family] = {
@@ -42,6 +32,10 @@ FAMILIES: dict[str, Family] = {
     "ministral3": llama.ministral3,
     "mistral3": llama.mistral3,
     "olmo3": llama.olmo3,
+    "idefics3": vision.idefics3,
+    "smolvlm": vision.idefics3,
+    "llava_next": vision.llava_next,
+    "mllama": vision.mllama,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
     "granitemoehybrid": granite.granite_moe_hybrid,
@@ -51,17 +45,19 @@ FAMILIES: dict[str, Family] = {
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen.qwen3_next,
     "qwen3_5_text": qwen.qwen3_5,
-    "qwen3_5": _around(qwen.qwen3_5),
+    "qwen3_5": vision.qwen3_5,
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
-    "qwen3_5_moe": _around(qwen.qwen3_5_moe),
+    "qwen3_5_moe": vision.qwen3_5,
+    "qwen2_5_vl": vision.qwen2_5_vl,
+    "qwen3_vl": vision.qwen3_vl,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3_text,
-    "gemma3": gemma.gemma3,
+    "gemma3": vision.gemma3,
     "gemma4_text": gemma.gemma4_text,
-    "gemma4": _around(gemma.gemma4_text),
+    "gemma4": vision.gemma4,
     "gemma4_unified_text": gemma.gemma4_unified_text,
-    "gemma4_unified": _around(gemma.gemma4_unified_text),
+    "gemma4_unified": vision.gemma4_unified,
     "gpt_oss": gpt_oss.gpt_oss,
     "nemotron_h": nemotron.nemotron_h,
     "lfm2": lfm.lfm2,

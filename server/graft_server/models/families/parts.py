@@ -36,7 +36,7 @@ def decoder(config: Any, names: ModuleNames, activation: str, norm_epsilon: floa
         max_positions=config.max_position_embeddings,
         activation=activation_named(activation),
         norm_epsilon=norm_epsilon,
-        tie_word_embeddings=config.tie_word_embeddings,
+        tie_word_embeddings=getattr(config, "tie_word_embeddings", False),
     )
 
 

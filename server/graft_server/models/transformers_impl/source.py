@@ -41,7 +41,7 @@ class ModelSource:
     config: Any
     is_remote_code: bool = False
 
-    def build(self) -> Any:
+    def build(self, attention: str = "eager") -> Any:
         """Its parameters are on the meta device. Its buffers are real, since files do not hold them all."""
         config = self.config
         # A multimodal checkpoint's causal class may take the text's config alone.
@@ -49,7 +49,7 @@ class ModelSource:
             config = config.get_text_config()
         config = copy.deepcopy(config)
         with _BUILDING, no_init_weights(), register_module_parameter_registration_hook(_on_meta_device):
-            model = self.model_class._from_config(config, dtype=torch.float32, attn_implementation="eager")
+            model = self.model_class._from_config(config, dtype=torch.float32, attn_implementation=attention)
         for module in model.modules():
             if hasattr(module, "A_log") and isinstance(getattr(module, "chunk_size", None), int):
                 module.chunk_size = min(module.chunk_size, MAX_SCAN_CHUNK)
