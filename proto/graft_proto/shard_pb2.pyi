@@ -706,7 +706,7 @@ class Vision(_message.Message):
     bidirectional: _builtins.bool
     """An image's tokens attend to each other both ways, so no row starts or ends inside its span."""
     cross_attention: _builtins.bool
-    """Every later token reads the image itself, so it is encoded even if its span is in the prefix cache."""
+    """Every token reads the images themselves, so they are encoded even if their spans are in the prefix cache."""
     def __init__(
         self,
         *,

@@ -24,35 +24,35 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17graft_proto/store.proto\x12\x08graft.v1\"E\n\x0bImageSource\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x12\x0c\n\x04path\x18\x03 \x01(\tB\t\n\x07\x63ontent\"K\n\x0bStoredImage\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\"\x80\x01\n\x0f\x41\x64\x61pterLocation\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06\x64igest\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x0b\x62y_operator\x18\x05 \x01(\x08\x42\x08\n\x06_tokenB\t\n\x07_digest\"/\n\rStoredAdapter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"+\n\x0b\x41\x64\x61pterFile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\tFileNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x19\n\tFileChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1f\n\x0cHeldAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"\x13\n\x11HoldAdaptersReply\"\x16\n\x14\x44\x65scribeCacheRequest\">\n\x08\x43\x61\x63heUse\x12\x10\n\x08\x61\x64\x61pters\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x32\x84\x03\n\x05Store\x12\x42\n\x0c\x46\x65tchAdapter\x12\x19.graft.v1.AdapterLocation\x1a\x17.graft.v1.StoredAdapter\x12\x43\n\x0cHoldAdapters\x12\x16.graft.v1.HeldAdapters\x1a\x1b.graft.v1.HoldAdaptersReply\x12\x43\n\rDescribeCache\x12\x1e.graft.v1.DescribeCacheRequest\x1a\x12.graft.v1.CacheUse\x12\x37\n\tListFiles\x12\x15.graft.v1.AdapterFile\x1a\x13.graft.v1.FileNames\x12\x38\n\x08ReadFile\x12\x15.graft.v1.AdapterFile\x1a\x13.graft.v1.FileChunk0\x01\x12:\n\nStoreImage\x12\x15.graft.v1.ImageSource\x1a\x15.graft.v1.StoredImageb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17graft_proto/store.proto\x12\x08graft.v1\"7\n\rImageLocation\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x10\n\x03url\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x06\n\x04_url\"L\n\x0c\x43heckedImage\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\"\x80\x01\n\x0f\x41\x64\x61pterLocation\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x12\n\x05token\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06\x64igest\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x0b\x62y_operator\x18\x05 \x01(\x08\x42\x08\n\x06_tokenB\t\n\x07_digest\"/\n\rStoredAdapter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"+\n\x0b\x41\x64\x61pterFile\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x1a\n\tFileNames\x12\r\n\x05names\x18\x01 \x03(\t\"\x19\n\tFileChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1f\n\x0cHeldAdapters\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"\x13\n\x11HoldAdaptersReply\"\x16\n\x14\x44\x65scribeCacheRequest\">\n\x08\x43\x61\x63heUse\x12\x10\n\x08\x61\x64\x61pters\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x11\n\tmax_bytes\x18\x03 \x01(\x04\x32\x87\x03\n\x05Store\x12\x42\n\x0c\x46\x65tchAdapter\x12\x19.graft.v1.AdapterLocation\x1a\x17.graft.v1.StoredAdapter\x12\x43\n\x0cHoldAdapters\x12\x16.graft.v1.HeldAdapters\x1a\x1b.graft.v1.HoldAdaptersReply\x12\x43\n\rDescribeCache\x12\x1e.graft.v1.DescribeCacheRequest\x1a\x12.graft.v1.CacheUse\x12\x37\n\tListFiles\x12\x15.graft.v1.AdapterFile\x1a\x13.graft.v1.FileNames\x12\x38\n\x08ReadFile\x12\x15.graft.v1.AdapterFile\x1a\x13.graft.v1.FileChunk0\x01\x12=\n\nCheckImage\x12\x17.graft.v1.ImageLocation\x1a\x16.graft.v1.CheckedImageb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graft_proto.store_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGESOURCE']._serialized_start=37
-  _globals['_IMAGESOURCE']._serialized_end=106
-  _globals['_STOREDIMAGE']._serialized_start=108
-  _globals['_STOREDIMAGE']._serialized_end=183
-  _globals['_ADAPTERLOCATION']._serialized_start=186
-  _globals['_ADAPTERLOCATION']._serialized_end=314
-  _globals['_STOREDADAPTER']._serialized_start=316
-  _globals['_STOREDADAPTER']._serialized_end=363
-  _globals['_ADAPTERFILE']._serialized_start=365
-  _globals['_ADAPTERFILE']._serialized_end=408
-  _globals['_FILENAMES']._serialized_start=410
-  _globals['_FILENAMES']._serialized_end=436
-  _globals['_FILECHUNK']._serialized_start=438
-  _globals['_FILECHUNK']._serialized_end=463
-  _globals['_HELDADAPTERS']._serialized_start=465
-  _globals['_HELDADAPTERS']._serialized_end=496
-  _globals['_HOLDADAPTERSREPLY']._serialized_start=498
-  _globals['_HOLDADAPTERSREPLY']._serialized_end=517
-  _globals['_DESCRIBECACHEREQUEST']._serialized_start=519
-  _globals['_DESCRIBECACHEREQUEST']._serialized_end=541
-  _globals['_CACHEUSE']._serialized_start=543
-  _globals['_CACHEUSE']._serialized_end=605
-  _globals['_STORE']._serialized_start=608
-  _globals['_STORE']._serialized_end=996
+  _globals['_IMAGELOCATION']._serialized_start=37
+  _globals['_IMAGELOCATION']._serialized_end=92
+  _globals['_CHECKEDIMAGE']._serialized_start=94
+  _globals['_CHECKEDIMAGE']._serialized_end=170
+  _globals['_ADAPTERLOCATION']._serialized_start=173
+  _globals['_ADAPTERLOCATION']._serialized_end=301
+  _globals['_STOREDADAPTER']._serialized_start=303
+  _globals['_STOREDADAPTER']._serialized_end=350
+  _globals['_ADAPTERFILE']._serialized_start=352
+  _globals['_ADAPTERFILE']._serialized_end=395
+  _globals['_FILENAMES']._serialized_start=397
+  _globals['_FILENAMES']._serialized_end=423
+  _globals['_FILECHUNK']._serialized_start=425
+  _globals['_FILECHUNK']._serialized_end=450
+  _globals['_HELDADAPTERS']._serialized_start=452
+  _globals['_HELDADAPTERS']._serialized_end=483
+  _globals['_HOLDADAPTERSREPLY']._serialized_start=485
+  _globals['_HOLDADAPTERSREPLY']._serialized_end=504
+  _globals['_DESCRIBECACHEREQUEST']._serialized_start=506
+  _globals['_DESCRIBECACHEREQUEST']._serialized_end=528
+  _globals['_CACHEUSE']._serialized_start=530
+  _globals['_CACHEUSE']._serialized_end=592
+  _globals['_STORE']._serialized_start=595
+  _globals['_STORE']._serialized_end=986
 # @@protoc_insertion_point(module_scope)

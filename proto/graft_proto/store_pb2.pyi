@@ -19,36 +19,33 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class ImageSource(_message.Message):
+class ImageLocation(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DATA_FIELD_NUMBER: _builtins.int
-    URL_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
-    data: _builtins.bytes
-    url: _builtins.str
-    """With the scheme http or https."""
+    URL_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """Where to write it. The router removes the file, so it outlasts a restart of the store."""
+    """The router makes this file and removes it, so it outlasts a restart of the store."""
+    url: _builtins.str
+    """If it is set, the file is empty, and the store first fetches this into it."""
     def __init__(
         self,
         *,
-        data: _builtins.bytes = ...,
-        url: _builtins.str = ...,
         path: _builtins.str = ...,
+        url: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "url", b"url"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_url", b"_url", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "path", b"path", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_url", b"_url", "path", b"path", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["data", "url"]  # noqa: Y015
-    _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
+    _WhichOneofReturnType__url: _TypeAlias = _typing.Literal["url"]  # noqa: Y015
+    _WhichOneofArgType__url: _TypeAlias = _typing.Literal["_url", b"_url"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__url) -> _WhichOneofReturnType__url | None: ...
 
-Global___ImageSource: _TypeAlias = ImageSource  # noqa: Y015
+Global___ImageLocation: _TypeAlias = ImageLocation  # noqa: Y015
 
 @_typing.final
-class StoredImage(_message.Message):
+class CheckedImage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DIGEST_FIELD_NUMBER: _builtins.int
@@ -75,7 +72,7 @@ class StoredImage(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StoredImage: _TypeAlias = StoredImage  # noqa: Y015
+Global___CheckedImage: _TypeAlias = CheckedImage  # noqa: Y015
 
 @_typing.final
 class AdapterLocation(_message.Message):

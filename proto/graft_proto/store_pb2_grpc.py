@@ -59,10 +59,10 @@ class StoreStub:
                 request_serializer=graft__proto_dot_store__pb2.AdapterFile.SerializeToString,
                 response_deserializer=graft__proto_dot_store__pb2.FileChunk.FromString,
                 _registered_method=True)
-        self.StoreImage = channel.unary_unary(
-                '/graft.v1.Store/StoreImage',
-                request_serializer=graft__proto_dot_store__pb2.ImageSource.SerializeToString,
-                response_deserializer=graft__proto_dot_store__pb2.StoredImage.FromString,
+        self.CheckImage = channel.unary_unary(
+                '/graft.v1.Store/CheckImage',
+                request_serializer=graft__proto_dot_store__pb2.ImageLocation.SerializeToString,
+                response_deserializer=graft__proto_dot_store__pb2.CheckedImage.FromString,
                 _registered_method=True)
 
 
@@ -104,8 +104,8 @@ class StoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def StoreImage(self, request, context):
-        """Gets an image and checks it. INVALID_ARGUMENT's message continues a sentence about the image.
+    def CheckImage(self, request, context):
+        """INVALID_ARGUMENT's message continues a sentence whose subject is the image.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,10 +139,10 @@ def add_StoreServicer_to_server(servicer, server):
                     request_deserializer=graft__proto_dot_store__pb2.AdapterFile.FromString,
                     response_serializer=graft__proto_dot_store__pb2.FileChunk.SerializeToString,
             ),
-            'StoreImage': grpc.unary_unary_rpc_method_handler(
-                    servicer.StoreImage,
-                    request_deserializer=graft__proto_dot_store__pb2.ImageSource.FromString,
-                    response_serializer=graft__proto_dot_store__pb2.StoredImage.SerializeToString,
+            'CheckImage': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckImage,
+                    request_deserializer=graft__proto_dot_store__pb2.ImageLocation.FromString,
+                    response_serializer=graft__proto_dot_store__pb2.CheckedImage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -291,7 +291,7 @@ class Store:
             _registered_method=True)
 
     @staticmethod
-    def StoreImage(request,
+    def CheckImage(request,
             target,
             options=(),
             channel_credentials=None,
@@ -304,9 +304,9 @@ class Store:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/graft.v1.Store/StoreImage',
-            graft__proto_dot_store__pb2.ImageSource.SerializeToString,
-            graft__proto_dot_store__pb2.StoredImage.FromString,
+            '/graft.v1.Store/CheckImage',
+            graft__proto_dot_store__pb2.ImageLocation.SerializeToString,
+            graft__proto_dot_store__pb2.CheckedImage.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,8 +43,8 @@ class StoreStub:
     ListFiles: _grpc.UnaryUnaryMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileNames]
     """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here."""
     ReadFile: _grpc.UnaryStreamMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileChunk]
-    StoreImage: _grpc.UnaryUnaryMultiCallable[_store_pb2.ImageSource, _store_pb2.StoredImage]
-    """Gets an image and checks it. INVALID_ARGUMENT's message continues a sentence about the image."""
+    CheckImage: _grpc.UnaryUnaryMultiCallable[_store_pb2.ImageLocation, _store_pb2.CheckedImage]
+    """INVALID_ARGUMENT's message continues a sentence whose subject is the image."""
 
 @_typing.type_check_only
 class StoreAsyncStub(StoreStub):
@@ -61,8 +61,8 @@ class StoreAsyncStub(StoreStub):
     ListFiles: _aio.UnaryUnaryMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileNames]  # type: ignore[assignment]
     """For the stores of other nodes. Each of those fetches an adapter by its digest alone, from here."""
     ReadFile: _aio.UnaryStreamMultiCallable[_store_pb2.AdapterFile, _store_pb2.FileChunk]  # type: ignore[assignment]
-    StoreImage: _aio.UnaryUnaryMultiCallable[_store_pb2.ImageSource, _store_pb2.StoredImage]  # type: ignore[assignment]
-    """Gets an image and checks it. INVALID_ARGUMENT's message continues a sentence about the image."""
+    CheckImage: _aio.UnaryUnaryMultiCallable[_store_pb2.ImageLocation, _store_pb2.CheckedImage]  # type: ignore[assignment]
+    """INVALID_ARGUMENT's message continues a sentence whose subject is the image."""
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -108,11 +108,11 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_store_pb2.FileChunk], _abc.AsyncIterator[_store_pb2.FileChunk]]: ...
 
     @_abc_1.abstractmethod
-    def StoreImage(
+    def CheckImage(
         self,
-        request: _store_pb2.ImageSource,
+        request: _store_pb2.ImageLocation,
         context: _ServicerContext,
-    ) -> _typing.Union[_store_pb2.StoredImage, _abc.Awaitable[_store_pb2.StoredImage]]:
-        """Gets an image and checks it. INVALID_ARGUMENT's message continues a sentence about the image."""
+    ) -> _typing.Union[_store_pb2.CheckedImage, _abc.Awaitable[_store_pb2.CheckedImage]]:
+        """INVALID_ARGUMENT's message continues a sentence whose subject is the image."""
 
 def add_StoreServicer_to_server(servicer: StoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

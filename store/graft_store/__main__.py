@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import threading
+import warnings
 
 from graft_common.logs import configure_logging, exit_on_failure
 from graft_store.service import serve
@@ -19,6 +20,8 @@ def exit_with_stdin() -> None:
 
 settings = StoreSettings.model_validate_json(sys.argv[1])
 configure_logging(settings.json_output)
+# They are about callers' images, and no matter for the operator.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 threading.Thread(target=exit_with_stdin, daemon=True).start()
 with exit_on_failure():
     asyncio.run(serve(settings))

@@ -1,4 +1,8 @@
-"""Why an adapter cannot be had."""
+"""Why an adapter or an image cannot be had."""
+
+
+class ImageError(Exception):
+    """The message is shown to the caller, and continues a sentence whose subject is the image."""
 
 
 class AdapterError(Exception):

@@ -5,6 +5,9 @@ import logging
 import math
 import threading
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +19,28 @@ from graft_proto.store_pb2_grpc import StoreServicer, add_StoreServicer_to_serve
 from graft_store.cache.adapter_files import read_chunks
 from graft_store.cache.adapters import AdapterCache
 from graft_store.cache.disk_tier import DiskTier
-from graft_store.errors import AdapterError, UnavailableError
-from graft_store.settings import StoreSettings
+from graft_store.errors import AdapterError, ImageError, UnavailableError
+from graft_store.images.fetcher import ImageFetcher
+from graft_store.images.inspection import inspect_image
+from graft_store.settings import ImageSettings, StoreSettings
 from graft_store.sources.mirror import Mirror
 from graft_store.sources.registry import Sources
 
 logger = logging.getLogger(__name__)
 
+# Each may hold four bytes for each of an image's pixels.
+DECODING_THREADS = 2
+
 
 class StoreService(StoreServicer):
-    def __init__(self, sources: Sources | Mirror, cache: AdapterCache, disk: DiskTier) -> None:
+    def __init__(
+        self, sources: Sources | Mirror, cache: AdapterCache, disk: DiskTier, images: ImageSettings
+    ) -> None:
         self._cache = cache
         self._sources = sources
         self._disk = disk
+        self._images = images
+        self._decoders = ThreadPoolExecutor(DECODING_THREADS)
 
     async def FetchAdapter(
         self,
@@ -78,6 +90,28 @@ class StoreService(StoreServicer):
         while data := await asyncio.to_thread(lambda: next(chunks, b"")):
             yield pb.FileChunk(data=data)
 
+    async def CheckImage(
+        self,
+        request: pb.ImageLocation,
+        context: "grpc.aio.ServicerContext[pb.ImageLocation, pb.CheckedImage]",
+    ) -> pb.CheckedImage:
+        file, loop = Path(request.path), asyncio.get_running_loop()
+        try:
+            if request.HasField("url"):
+                await self._fetcher.fetch(request.url, file)
+            image = await loop.run_in_executor(self._decoders, inspect_image, file, self._images.max_pixels)
+        except ImageError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except OSError as error:
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, f"the server cannot keep an image: {error.strerror}"
+            )
+        return pb.CheckedImage(**asdict(image))
+
+    @cached_property
+    def _fetcher(self) -> ImageFetcher:
+        return ImageFetcher(self._images)
+
     async def _files(self, digest: str, context: "grpc.aio.ServicerContext[Any, Any]") -> dict[str, Path]:
         adapter = await asyncio.to_thread(self._cache.find, digest)
         if adapter is None:
@@ -110,7 +144,7 @@ async def serve(settings: StoreSettings) -> None:
     server = grpc.aio.server(interceptors=_tracing_interceptors(settings.otlp_endpoint))
     upstream = settings.upstream_socket
     sources = Mirror(cache, upstream, settings.timeout_seconds) if upstream else Sources(cache, settings)
-    add_StoreServicer_to_server(StoreService(sources, cache, disk), server)
+    add_StoreServicer_to_server(StoreService(sources, cache, disk, settings.images), server)
     server.add_insecure_port(f"unix:{settings.socket}")
     await server.start()
     await server.wait_for_termination()

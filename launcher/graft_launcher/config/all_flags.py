@@ -9,6 +9,7 @@ from graft_launcher.config.flags.declaration import (
     build_group,
     declared_flags,
 )
+from graft_launcher.config.flags.images import ImageFlags
 from graft_launcher.config.flags.lorax import IgnoredFlags, RefusedFlags
 from graft_launcher.config.flags.model import ModelFlags
 from graft_launcher.config.flags.nodes import NodeFlags
@@ -25,6 +26,7 @@ class Flags:
     adapters: AdapterFlags
     openai: OpenAiFlags
     limits: LimitFlags
+    images: ImageFlags
     batching: BatchingFlags
     nodes: NodeFlags
     telemetry: TelemetryFlags

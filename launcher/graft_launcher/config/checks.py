@@ -17,6 +17,7 @@ from graft_launcher.config.flags.model import ExecutionFlags, ModelFlags
 from graft_launcher.config.flags.nodes import NodeFlags
 from graft_launcher.config.network import collector_url, listen_address
 from graft_launcher.config.sampling_defaults import read_overrides
+from graft_launcher.config.store import image_settings
 
 SHORTEST_SECRET = 16
 
@@ -29,6 +30,7 @@ def check_flags(flags: Flags) -> None:
     _check_adapter_flags(flags.adapters)
     _check_access(flags)
     read_overrides(flags.openai)
+    image_settings(flags.images)
     _check_node_flags(flags.nodes, will_serve=not (flags.model.dry_run or flags.model.download_only))
     collector_url(flags.telemetry)
     _check_model_files(flags.model)

@@ -117,6 +117,7 @@ def _add_converted_flags(parser: argparse.ArgumentParser) -> None:
     add("--model-impl", metavar="NAME", help="auto, vllm or transformers.")
     add("--max-model-len", metavar="TOKENS", help="Such as 8192 or 8K. Default: the model's context.")
     add("--chat-template", metavar="FILE", help="A .jinja file that replaces the model's template.")
+    add("--limit-mm-per-prompt", metavar="JSON", type=json.loads, help="Only the count of images is read.")
     add("--speculative-config", metavar="JSON", type=json.loads, help="Only the method ngram is served.")
     add = parser.add_argument_group("parallelism").add_argument
     add("--tensor-parallel-size", "-tp", metavar="N", type=int, help="Shards in each stage. Default: 1.")
@@ -150,6 +151,7 @@ def _values(given: argparse.Namespace, environment: Mapping[str, str]) -> Iterat
         "max-total-tokens": [length],
         "tokenizer-config-path": [given.chat_template],
         "speculative-tokens": [_draft_tokens(given.speculative_config)],
+        "max-images": [_image_count(given.limit_mm_per_prompt)],
         "lora-modules": list(map(_lora_module, given.lora_modules)),
         "served-model-name": given.served_model_name,
         "api-key": given.api_key or [environment.get("VLLM_API_KEY")],
@@ -200,6 +202,15 @@ def _draft_tokens(config: Any) -> int | None:
         case {"method": "ngram", "num_speculative_tokens": int(count)}:
             return count
     raise LaunchError('--speculative-config must be like {"method": "ngram", "num_speculative_tokens": 5}.')
+
+
+def _image_count(limits: Any) -> int | None:
+    match limits:
+        case {"image": int(count) | {"count": int(count)}}:
+            return count
+        case None | {} if "image" not in (limits or ()):
+            return None
+    raise LaunchError('--limit-mm-per-prompt must be like {"image": 4}.')
 
 
 def _lora_module(text: str) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from graft_launcher.config.all_flags import Flags
 from graft_launcher.config.flags.adapters import AdapterFlags
 from graft_launcher.config.flags.batching import BatchingFlags
+from graft_launcher.config.flags.images import ImageFlags
 from graft_launcher.config.flags.lorax import IgnoredFlags
 from graft_launcher.config.flags.openai import OpenAiFlags
 from graft_launcher.config.flags.server import CorsFlags, LimitFlags, ServerFlags
@@ -26,11 +27,13 @@ def router_arguments(
     shard_sockets: Sequence[Path],
     store_socket: Path,
     tokenizer_folder: Path,
+    image_folder: Path,
 ) -> list[str]:
     settings: Options = {
         "shard-socket": list(shard_sockets),
         "store-socket": store_socket,
         "tokenizer-folder": tokenizer_folder,
+        "image-folder": image_folder,
         "model-id": model.id,
         "model-sha": model.commit,
         "model-pipeline-tag": model.pipeline_tag,
@@ -40,6 +43,7 @@ def router_arguments(
         "adapter-host-memory-bytes": plan.host_adapter_bytes_per_rank or None,
         **_server_options(flags.server),
         **_limit_options(flags.limits),
+        **_image_options(flags.images),
         **_batching_options(flags.batching),
         **_adapter_options(flags.adapters),
         **_openai_options(flags.openai, model.folder),
@@ -90,6 +94,14 @@ def _limit_options(flags: LimitFlags) -> Options:
         "client-timeout-s": flags.client_timeout_s,
         "max-best-of": flags.max_best_of,
         "max-stop-sequences": flags.max_stop_sequences,
+    }
+
+
+def _image_options(flags: ImageFlags) -> Options:
+    return {
+        "max-images": flags.max_images,
+        "max-image-bytes": flags.max_image_size,
+        "image-space-bytes": flags.image_space,
     }
 
 

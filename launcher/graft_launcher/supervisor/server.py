@@ -47,13 +47,19 @@ class Supervisor:
         self._router = Router(self._children)
         self._hub_cache = hub_cache_folder(flags.model.huggingface_hub_cache)
         self._store_socket = folder.path / "store"
+        self._image_folder = folder.path / "images"
         self._local = LocalShards(flags.model, flags.telemetry, shard_count, folder, self._children)
         self._shards = ShardSupervisor(flags, self._local, folder, self._store_socket)
         # On any node but the first, this leads to node 0's store.
         upstream = folder.path / "upstream" if flags.nodes.node_rank else None
         self._follower = upstream and Follower(flags.nodes, self._local, self._store_socket, upstream)
         settings = store_settings(
-            flags.adapters, flags.telemetry, flags.model.huggingface_hub_cache, self._store_socket, upstream
+            flags.adapters,
+            flags.images,
+            flags.telemetry,
+            flags.model.huggingface_hub_cache,
+            self._store_socket,
+            upstream,
         )
         token = flags.adapters.predibase_api_token
         secrets = {"PREDIBASE_API_TOKEN": token} if token else {}
@@ -148,7 +154,13 @@ class Supervisor:
         await self._store.has_answered.wait()
         shards = self._shards
         arguments = router_arguments(
-            flags, plan, model, shards.sockets, self._store_socket, shards.tokenizer_folder
+            flags,
+            plan,
+            model,
+            shards.sockets,
+            self._store_socket,
+            shards.tokenizer_folder,
+            self._image_folder,
         )
         await self._router.start(arguments, router_environment(flags, token), flags.server.port)
         assert self._router.address

@@ -20,6 +20,8 @@ SETTINGS_FILES = (
     *INDEXES.values(),
     MODULES,
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",

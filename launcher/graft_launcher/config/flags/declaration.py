@@ -22,6 +22,7 @@ class Section(StrEnum):
     ADAPTERS = "Adapters"
     OPENAI = "OpenAI's and Anthropic's APIs"
     LIMITS = "Request limits"
+    IMAGES = "Images"
     MEMORY = "Batching and memory"
     NODES = "Across nodes"
     TELEMETRY = "Telemetry"

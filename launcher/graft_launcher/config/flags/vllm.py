@@ -10,6 +10,7 @@ RENAMED = {
 }
 # Each takes no value.
 SWITCHES = {
+    "--language-model-only": ["--max-images=0"],
     "--enforce-eager": ["--eager"],
     "--enable-prefix-caching": ["--prefix-caching=true"],
     "--no-enable-prefix-caching": ["--prefix-caching=false"],
@@ -60,6 +61,9 @@ REFUSED = {
     "--tokenizer": _OWN_COPY,
     "--hf-overrides": _OWN_COPY,
     "--rope-scaling": "Set ROPE_SCALING and ROPE_FACTOR, or change the model's config.json.",
+    "--allowed-media-domains": "Name addresses with --image-network, and add --image-urls none.",
+    "--allowed-local-media-path": "Graft reads no local images: send them as data: URLs.",
+    "--mm-processor-kwargs": _OWN_COPY,
     "--config": "Give the flags on the command line, or as environment variables.",
 }
 

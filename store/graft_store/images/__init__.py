@@ -1,0 +1,1 @@
+"""The images of requests: where they may come from, fetching them, and checking them."""
