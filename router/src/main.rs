@@ -50,7 +50,7 @@ fn run(options: &Options, logs: &Logs) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(inference::Workers::KINDS * options.validation_workers.get() + cores)
+        .max_blocking_threads(inference::Workers::KINDS * (options.validation_workers.get() + 1) + cores)
         .thread_stack_size(text::COMPILER_STACK_BYTES)
         .build()?;
     launcher::start_heartbeat(runtime.handle().clone());
@@ -75,8 +75,7 @@ async fn start(options: &Options, reporter: Reporter, logs: &Logs, notes: &Notes
     let (engine, engine_failure) = Engine::start(&shards, options);
     let adapters =
         Adapters::start(&options.adapters, shards.clone(), engine.clone(), texts.clone(), notes).await?;
-    let inference =
-        Inference::new(options, &shards.state, texts, adapters, engine.clone(), request_log.clone());
+    let inference = Inference::new(options, &shards, texts, adapters, engine.clone(), request_log.clone())?;
     let routes = http::routes(options, &shards, inference, metrics, reporter, notes)?;
     let outcome = http::serve(options, routes, &engine, engine_failure).await;
     if let Some(request_log) = request_log {

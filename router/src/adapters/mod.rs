@@ -22,7 +22,7 @@ use self::loader::{Loader, Pin};
 use self::names::Names;
 pub use self::names::{Named, Version};
 pub use self::residency::{AdapterUse, Budget};
-use self::store::Store;
+pub use self::store::Store;
 use self::waiting::Waiting;
 use crate::engine::Engine;
 use crate::launcher::{self, Notes};

@@ -5,15 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 
 use super::loader::adapter_failure;
 use crate::telemetry::{Span, metrics};
 use crate::types::error::{ErrorKind, RequestError, Result};
 use crate::types::proto::store_client::StoreClient;
 use crate::types::proto::{
-    AdapterLocation, CacheUse, DescribeCacheRequest, HeldAdapters, StoredAdapter, is_broken_connection,
-    unix_endpoint,
+    AdapterLocation, CacheUse, CheckedImage, DescribeCacheRequest, HeldAdapters, ImageLocation,
+    StoredAdapter, is_broken_connection, unix_endpoint,
 };
 
 /// How long a request waits for the launcher to replace a store that died.
@@ -44,19 +44,18 @@ impl Store {
 
     pub async fn fetch(&self, location: AdapterLocation, parent: &Span) -> Result<StoredAdapter> {
         let span = parent.call("fetch adapter");
-        let mut lost_at = None;
-        loop {
-            match self.client.clone().fetch_adapter(span.grpc_request(location.clone())).await {
-                Ok(stored) => return Ok(stored.into_inner()),
-                Err(status)
-                    if is_broken_connection(&status)
-                        && lost_at.get_or_insert_with(Instant::now).elapsed() < RESTART_TIME =>
-                {
-                    tokio::time::sleep(RETRY_PERIOD).await;
-                }
-                Err(status) => return Err(failure(status)),
-            }
-        }
+        let call = || async { self.client.clone().fetch_adapter(span.grpc_request(location.clone())).await };
+        through_restarts(call).await.map_err(failure)
+    }
+
+    /// A fault of the image's is a `Validation` error, whose message lacks its subject.
+    pub async fn check_image(&self, location: ImageLocation, parent: &Span) -> Result<CheckedImage> {
+        let span = parent.call("check image");
+        let call = || async { self.client.clone().check_image(span.grpc_request(location.clone())).await };
+        through_restarts(call).await.map_err(|status| match status.code() {
+            Code::InvalidArgument => ErrorKind::Validation.because(status.message()),
+            _ => failure(status),
+        })
     }
 
     pub async fn describe(&self) -> Result<CacheUse> {
@@ -86,6 +85,23 @@ impl Store {
 
     fn set_unanswered_since(&self, since: Option<Instant>) {
         *self.unanswered_since.lock().unwrap_or_else(PoisonError::into_inner) = since;
+    }
+}
+
+async fn through_restarts<T, Call: Future<Output = Result<Response<T>, Status>>>(
+    call: impl Fn() -> Call,
+) -> Result<T, Status> {
+    let mut lost_at = None;
+    loop {
+        match call().await {
+            Err(status)
+                if is_broken_connection(&status)
+                    && lost_at.get_or_insert_with(Instant::now).elapsed() < RESTART_TIME =>
+            {
+                tokio::time::sleep(RETRY_PERIOD).await;
+            }
+            outcome => return outcome.map(Response::into_inner),
+        }
     }
 }
 

@@ -212,6 +212,7 @@ impl EngineCore {
             // A stream waits for the whole pipeline, but one stage takes its next row before the reply.
             began = if self.shards.stages() > 1 { sent } else { sent.max(began) };
             metrics::observe_step(shape, sent.elapsed(), reply.failures.is_empty());
+            metrics::observe_encoding(reply.encoding_s);
         }
         let events = match self.scheduler.complete(reply, began.elapsed()) {
             Ok(events) => events,

@@ -13,7 +13,9 @@ use tokio::task::JoinHandle;
 
 use self::core::EngineCore;
 pub use self::pause::PauseMode;
-use crate::scheduler::{CacheGroup, Config, Event, Request, RopeRegimes, Scheduler, StateConfig};
+use crate::scheduler::{
+    CacheGroup, Config, Event, ImageAttention, Request, RopeRegimes, Scheduler, StateConfig,
+};
 use crate::shards::{Phase, Shards};
 use crate::telemetry::Span;
 use crate::text::Grammar;
@@ -105,6 +107,12 @@ impl Engine {
                 fixed_until: shards.state.rope_fixed_until as usize,
                 only_two: shards.state.rope_has_two_regimes,
             },
+            images: shards.state.vision.as_ref().map_or_else(ImageAttention::default, |vision| {
+                ImageAttention {
+                    bidirectional: vision.bidirectional,
+                    cross_attention: vision.cross_attention,
+                }
+            }),
             prefix_caching: options.prefix_caching,
             speculation: options.speculation,
             max_token_gap: options.max_token_gap,

@@ -112,6 +112,7 @@ pub fn routes(
     let document = ApiDocument::openapi().merge_from(pooling::document());
     let mut served_names = options.adapters.served_model_names.clone();
     served_names.extend(served_names.is_empty().then(|| options.model_id.clone()));
+    let largest_image = inference.images.as_ref().map_or(0, |images| images.limits.max_image_bytes);
     let app = Arc::new(App {
         settings: Settings {
             base_model: options.model_id.clone(),
@@ -126,7 +127,7 @@ pub fn routes(
         gateway_lists_all_adapters: options.telemetry.gateway_lists_all_adapters,
         started_at: openai::unix_time(),
         keys: Keys::new(options, notes)?,
-        bodies: BodyLimits::new(options.client_timeout),
+        bodies: BodyLimits::new(options.client_timeout, largest_image),
         fields: Arc::new(Fields::new(&serde_json::to_value(&document)?, &options.model_id)),
     });
     let docs = SwaggerUi::new("/docs")

@@ -41,6 +41,8 @@ pub struct Info {
     max_stop_sequences: usize,
     max_input_length: usize,
     max_total_tokens: usize,
+    /// In a request. Zero if the model takes none.
+    max_images: usize,
     waiting_served_ratio: f64,
     /// The size of the KV cache.
     max_batch_total_tokens: usize,
@@ -72,6 +74,7 @@ impl Info {
             max_stop_sequences: options.limits.max_stop_sequences,
             max_input_length: options.limits.max_input_length,
             max_total_tokens: options.limits.max_total_tokens,
+            max_images: inference.images.as_ref().map_or(0, |images| images.limits.max_images),
             waiting_served_ratio: options.waiting_served_ratio,
             max_batch_total_tokens: shards.token_capacity(),
             max_waiting_tokens: options.max_waiting_tokens,

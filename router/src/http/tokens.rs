@@ -4,10 +4,8 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
-use tokenizers::Encoding;
 use utoipa::ToSchema;
 
-use super::AppState;
 use super::errors::NativeErrorBody;
 use super::fields::adapter::AdapterFields;
 use super::fields::controls::check_entries;
@@ -16,7 +14,9 @@ use super::openai::request::choose_adapter;
 use super::openai::tools::ToolFields;
 use super::server::body::JsonBody;
 use super::server::reports::ItsReport;
-use crate::inference::check_ids;
+use super::{App, AppState};
+use crate::inference::{FieldNames, Input, Job, check_ids};
+use crate::telemetry::Report;
 use crate::text::TextModel;
 use crate::types::error::{Result, invalid};
 
@@ -68,27 +68,46 @@ struct TokenSpan {
     id: u32,
     /// As the vocabulary spells it.
     text: String,
-    /// In characters.
+    /// In characters. Both are zero if the text has images.
     start: usize,
     stop: usize,
 }
 
-/// Refuses a text with more tokens than a reply should hold.
-pub(super) fn encode(
-    model: &TextModel,
-    field: &str,
-    text: &str,
-    add_special_tokens: bool,
-    context: usize,
-) -> Result<Encoding> {
-    let most = MAX_TOKENIZED.max(context);
-    let too_long = || invalid(field, format!("may have at most {most} tokens. Send it in parts"));
-    if model.surely_exceeds(text, most)? {
-        return Err(too_long());
+/// Calls `finish` with the tokens of a job's one input, and their offsets unless it has images. Refuses more
+/// tokens than a reply should hold.
+pub(super) async fn with_tokens<T: Send + 'static>(
+    app: &App,
+    mut job: Job,
+    report: Report,
+    finish: impl FnOnce(&TextModel, &[u32], &[(usize, usize)]) -> T + Send + 'static,
+) -> Result<T> {
+    let (inference, field) = (&app.inference, job.fields.input);
+    let most = MAX_TOKENIZED.max(inference.limits.max_total_tokens);
+    if inference.has_images(&job.inputs[0]) {
+        let (tokens, model) = inference.tokenize_with_images(job, most, report).await?;
+        return inference
+            .workers
+            .read(size_of_val(&tokens[..]), move || Ok(finish(&model, &tokens, &[])))
+            .await;
     }
-    Some(model.encode_with_offsets(text, add_special_tokens)?)
-        .filter(|it| it.len() <= most)
-        .ok_or_else(too_long)
+    let input = job.inputs.swap_remove(0);
+    let (bytes, adds) = (input.bytes(), job.add_special_tokens);
+    let work = move |model: &TextModel| {
+        let (text, is_raw) = match input {
+            Input::Text(text) => (text, true),
+            Input::Chat(chat) => (chat.render(&model.templates, None, None)?.prompt, false),
+            Input::Tokens(tokens) => return Ok(finish(model, &tokens, &[])),
+        };
+        let too_long = || invalid(field, format!("may have at most {most} tokens. Send it in parts"));
+        if model.surely_exceeds(&text, most)? {
+            return Err(too_long());
+        }
+        let encoding = model.encode_with_offsets(&text, adds.unwrap_or(is_raw))?;
+        (encoding.len() <= most)
+            .then(|| finish(model, encoding.get_ids(), encoding.get_offsets()))
+            .ok_or_else(too_long)
+    };
+    inference.with_text(job.adapter, &job.caller, report, bytes, work).await
 }
 
 /// Split a text or a chat into tokens
@@ -105,22 +124,26 @@ pub(super) async fn tokenize(
     let chat = (!body.json["messages"].is_null())
         .then(|| read_conversation(&mut body, &app.settings))
         .transpose()?;
-    let (field, text) = match (request.inputs, request.prompt, &chat) {
-        (Some(text), None, None) => ("inputs", text),
-        (None, Some(text), None) => ("prompt", text),
-        (None, None, Some(_)) => ("messages", String::new()),
+    let (field, input) = match (request.inputs, request.prompt, chat) {
+        (Some(text), None, None) => ("inputs", Input::Text(text)),
+        (None, Some(text), None) => ("prompt", Input::Text(text)),
+        (None, None, Some(chat)) => ("messages", Input::Chat(chat.into())),
         _ => return Err(invalid("inputs", "is required, or else just one of `prompt` and `messages`")),
     };
     let (caller, fields) = (body.into_caller(), request.parameters.unwrap_or_default());
     let adapter = choose_adapter(&app.info.model_id, request.model, fields, caller.bearer_token)?;
     let max_model_len = app.inference.limits.max_total_tokens;
-    let bytes = chat.as_ref().map_or(text.len(), |chat| chat.bytes());
-    let response = app.inference.with_text(adapter, &caller.identity, report, bytes, move |model| {
-        let add_special_tokens = request.add_special_tokens.unwrap_or(chat.is_none());
-        let text = chat.map(|chat| chat.render(&model.templates, None)).transpose()?.map_or(text, |it| it.0);
-        let encoding = encode(model, field, &text, add_special_tokens, max_model_len)?;
-        let (ids, offsets) = (encoding.get_ids(), encoding.get_offsets());
-        let span = |(&id, &(start, stop))| TokenSpan { id, text: model.piece(id), start, stop };
+    let job = Job {
+        inputs: vec![input],
+        adapter,
+        caller: caller.identity,
+        add_special_tokens: request.add_special_tokens,
+        fields: FieldNames { input: field, ..FieldNames::default() },
+        ..Job::default()
+    };
+    let response = with_tokens(&app, job, report, move |model, ids, offsets| {
+        let offsets = offsets.iter().copied().chain(std::iter::repeat((0, 0)));
+        let span = |(&id, (start, stop))| TokenSpan { id, text: model.piece(id), start, stop };
         let pieces = || ids.iter().map(|&id| model.piece(id)).collect();
         let tokenized = match field {
             "inputs" => Tokenized::Spans(ids.iter().zip(offsets).map(span).collect()),
@@ -129,7 +152,7 @@ pub(super) async fn tokenize(
                 Tokenized::Ids { count: ids.len(), max_model_len, tokens: ids.into(), token_strs }
             }
         };
-        Ok(Json(tokenized).into_response())
+        Json(tokenized).into_response()
     });
     response.await
 }

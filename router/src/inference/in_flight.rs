@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::concurrency::Slots;
+use super::images::HeldImages;
 use super::quotas::Claim;
 use crate::adapters::Lease;
 use crate::engine::{Engine, EngineOutput, Submission};
@@ -46,6 +47,7 @@ pub struct Admission {
     pub slots: Slots,
     pub claim: Option<Claim>,
     pub share: Share,
+    pub images: HeldImages,
 }
 
 impl Admission {

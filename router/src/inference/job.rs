@@ -1,15 +1,17 @@
 //! A request for text, in terms that both APIs share, and its way to the scheduler's terms.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::RepetitionLimit;
+use super::images::ImagePrompt;
 use crate::adapters::AdapterChoice;
 use crate::scheduler::Request;
-use crate::text::{Constraint, Conversation, Grammar, ReplyRules, Shape, TextModel};
+use crate::text::{Constraint, Conversation, Grammar, ImageList, ReplyRules, Shape, TextModel};
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 use crate::types::identity::Identity;
 use crate::types::options::Limits;
-use crate::types::proto::{Sampling, Task, ThinkingBudget};
+use crate::types::proto::{ExpandedPrompt, ImageSpan, Sampling, Task, ThinkingBudget};
 
 pub enum Input {
     Text(String),
@@ -19,7 +21,7 @@ pub enum Input {
 
 impl Input {
     /// Roughly, as a measure of the work that it takes.
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         match self {
             Self::Text(text) => text.len(),
             Self::Tokens(tokens) => size_of_val(tokens.as_slice()),
@@ -82,7 +84,7 @@ pub struct Job {
 }
 
 pub struct Prompt {
-    /// As given, or as rendered or decoded.
+    /// As given, or as rendered or decoded. The model's placeholder stands for each image.
     pub text: String,
     pub tokens: Vec<u32>,
     pub max_new_tokens: usize,
@@ -90,6 +92,9 @@ pub struct Prompt {
     pub output_stands_alone: bool,
     pub reply: Arc<ReplyRules>,
     thinking_budget: Option<ThinkingBudget>,
+    /// While this is set, it has no tokens.
+    pub(super) unexpanded: Option<ImagePrompt>,
+    images: Vec<ImageSpan>,
 }
 
 pub(super) struct PlannedSequence {
@@ -106,14 +111,23 @@ impl Job {
         }
     }
 
-    /// Templates, tokenizes and checks the inputs. This is slow.
-    pub(super) fn read_inputs(&mut self, text: &TextModel, limits: &Limits) -> Result<Vec<Prompt>> {
+    /// Templates, tokenizes and checks the inputs. This is slow. Only a model that takes images has a
+    /// `placeholder`.
+    pub(super) fn read_inputs(
+        &mut self,
+        text: &TextModel,
+        placeholder: Option<&str>,
+        limits: &Limits,
+    ) -> Result<Vec<Prompt>> {
         check_ids("logit_bias", self.sampling.logit_bias.keys(), text)?;
         check_ids("stop_token_ids", &self.output.stop_token_ids, text)?;
         check_ids("allowed_token_ids", &self.sampling.allowed_tokens, text)?;
         check_ids("logprob_token_ids", &self.sampling.logprob_tokens, text)?;
         self.sampling.bad_words = text.bad_words(&self.bad_words)?;
-        std::mem::take(&mut self.inputs).into_iter().map(|input| self.read(input, text, limits)).collect()
+        std::mem::take(&mut self.inputs)
+            .into_iter()
+            .map(|input| self.read(input, text, placeholder, limits))
+            .collect()
     }
 
     /// A grammar may allow just one token, such as the end, so nothing else may rule tokens out.
@@ -146,6 +160,7 @@ impl Job {
                 let request = Request {
                     task: Task::Generate,
                     prompt: prompt.tokens.clone(),
+                    images: prompt.images.clone(),
                     cache_salt: self.caller.cache_salt(&self.cache_salt),
                     sampling: Sampling {
                         seed: self.sampling.seed.wrapping_add(copy),
@@ -170,49 +185,127 @@ impl Job {
         sequences
     }
 
-    fn read(&self, input: Input, model: &TextModel, limits: &Limits) -> Result<Prompt> {
+    fn read(
+        &self,
+        input: Input,
+        model: &TextModel,
+        placeholder: Option<&str>,
+        limits: &Limits,
+    ) -> Result<Prompt> {
         let (field, shape) =
             (self.fields.input, self.constraint.as_ref().map(|constraint| &constraint.shape));
-        let (mut reply, mut output_stands_alone) = (ReplyRules::default(), false);
-        let longest = limits.max_input_length.min(limits.max_total_tokens.saturating_sub(1));
-        let encode = |text: String, is_raw: bool| {
-            let add_special_tokens = self.add_special_tokens.unwrap_or(is_raw);
-            let tokens = match self.truncate {
-                Some(Truncation::First(kept)) => model.encode_head(&text, add_special_tokens, kept)?,
-                Some(Truncation::Last(kept)) => model.encode_tail(&text, add_special_tokens, kept)?,
-                None => {
-                    check_length(field, &text, model, longest)?;
-                    model.encode(&text, add_special_tokens)?
-                }
-            };
-            check_tokens(field, &tokens, model, longest).map(|()| (tokens, text))
-        };
-        let (tokens, text) = match input {
-            Input::Text(text) => encode(text, true)?,
-            Input::Chat(conversation) => {
+        let (mut reply, mut output_stands_alone, mut images) = (ReplyRules::default(), false, Vec::new());
+        let add_special_tokens = self.add_special_tokens.unwrap_or(!matches!(input, Input::Chat(_)));
+        let (text, given_tokens) = match (input, placeholder) {
+            (Input::Text(text), None) => (text, None),
+            (Input::Text(text), Some(placeholder)) => {
+                let mut list = ImageList::default();
+                let marked = list.add_from_markdown(field, &text)?;
+                (list.write_placeholders(&marked, placeholder, &mut images), None)
+            }
+            (Input::Chat(conversation), _) => {
                 // A pattern decides for itself whether the output starts with a space.
                 output_stands_alone = !conversation.continues_final_message
                     && !matches!(shape, Some(Shape::Regex(_) | Shape::Choice(_) | Shape::Grammar(_)));
-                let text;
-                (text, reply) = conversation.render(&model.templates, shape)?;
-                encode(text, false)?
+                let rendered = conversation.render(&model.templates, shape, placeholder)?;
+                (reply, images) = (rendered.reply, rendered.images);
+                (rendered.prompt, None)
             }
-            Input::Tokens(mut tokens) => {
-                match self.truncate {
-                    Some(Truncation::First(kept)) => tokens.truncate(kept),
-                    Some(Truncation::Last(kept)) => drop(tokens.drain(..tokens.len().saturating_sub(kept))),
-                    None => {}
-                }
-                check_tokens(field, &tokens, model, longest)?;
-                model.decode(&tokens).map(|text| (tokens, text))?
+            (Input::Tokens(tokens), _) => {
+                let tokens = tokens[self.kept_of(tokens.len())].to_vec();
+                check_tokens(field, &tokens, model, longest_prompt(limits))?;
+                (model.decode(&tokens)?, Some(tokens))
             }
         };
+        let tokens = match given_tokens {
+            Some(tokens) => tokens,
+            None if images.is_empty() => {
+                self.encode(&text, add_special_tokens, model, longest_prompt(limits))?
+            }
+            None => check_length(field, &text, model, longest_prompt(limits)).map(|()| Vec::new())?,
+        };
+        let budget = self.thinking_budget.map(|(tokens, field)| model.thinking_budget(field, tokens, &reply));
+        Ok(Prompt {
+            thinking_budget: budget.transpose()?.flatten(),
+            unexpanded: (!images.is_empty()).then(|| ImagePrompt {
+                field,
+                text: text.clone(),
+                images,
+                add_special_tokens,
+            }),
+            images: Vec::new(),
+            text,
+            tokens,
+            max_new_tokens: 0,
+            output_stands_alone,
+            reply: Arc::new(reply),
+        })
+    }
 
-        let room = limits.max_total_tokens - tokens.len();
+    fn encode(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        model: &TextModel,
+        longest: usize,
+    ) -> Result<Vec<u32>> {
+        let tokens = match self.truncate {
+            Some(Truncation::First(kept)) => model.encode_head(text, add_special_tokens, kept)?,
+            Some(Truncation::Last(kept)) => model.encode_tail(text, add_special_tokens, kept)?,
+            None => {
+                check_length(self.fields.input, text, model, longest)?;
+                model.encode(text, add_special_tokens)?
+            }
+        };
+        check_tokens(self.fields.input, &tokens, model, longest).map(|()| tokens)
+    }
+
+    /// The positions that truncation leaves of a prompt.
+    fn kept_of(&self, length: usize) -> Range<usize> {
+        match self.truncate {
+            Some(Truncation::First(kept)) => 0..length.min(kept),
+            Some(Truncation::Last(kept)) => length.saturating_sub(kept)..length,
+            None => 0..length,
+        }
+    }
+
+    /// Its ids are not checked, since an image's token may lie beyond those that can be sampled.
+    pub(super) fn take_expanded(
+        &self,
+        prompt: &mut Prompt,
+        expanded: ExpandedPrompt,
+        limits: &Limits,
+    ) -> Result<()> {
+        let (field, kept) = (self.fields.input, self.kept_of(expanded.tokens.len()));
+        let is_cut =
+            |span: &ImageSpan| span.positions().start < kept.start || span.positions().end > kept.end;
+        if expanded.spans.iter().any(is_cut) {
+            let complaint =
+                format!("has {} tokens, and truncating it would cut an image", expanded.tokens.len());
+            return Err(too_long(field, complaint));
+        }
+        let longest = longest_prompt(limits);
+        if kept.len() > longest {
+            let of_images: u32 = expanded.spans.iter().map(|span| span.length).sum();
+            let complaint = format!(
+                "must have from 1 to {longest} tokens, but has {}, of which images take {of_images}",
+                kept.len()
+            );
+            return Err(too_long(field, complaint));
+        }
+        let shift = |span: ImageSpan| ImageSpan { start: span.start - kept.start as u32, ..span };
+        prompt.images = expanded.spans.into_iter().map(shift).collect();
+        prompt.tokens = expanded.tokens[kept].into();
+        Ok(())
+    }
+
+    /// Settles how long the output may be, once the prompt has its tokens.
+    pub(super) fn fit_output(&self, prompt: &mut Prompt, limits: &Limits) -> Result<()> {
+        let room = limits.max_total_tokens - prompt.tokens.len();
         let max_new_tokens =
             self.max_new_tokens.filter(|&most| most <= room || !self.fits_max_new_tokens).unwrap_or(room);
         if max_new_tokens > room {
-            let (used, total) = (tokens.len(), limits.max_total_tokens);
+            let (used, total) = (prompt.tokens.len(), limits.max_total_tokens);
             let complaint = format!(
                 "must be at most {room}, as `{}` has {used} of the {total} tokens allowed in all, \
                  but is {max_new_tokens}",
@@ -226,16 +319,13 @@ impl Job {
                 format!("must be at most {max_new_tokens}, the output's limit"),
             ));
         }
-        let budget = self.thinking_budget.map(|(tokens, field)| model.thinking_budget(field, tokens, &reply));
-        Ok(Prompt {
-            thinking_budget: budget.transpose()?.flatten(),
-            text,
-            tokens,
-            max_new_tokens,
-            output_stands_alone,
-            reply: Arc::new(reply),
-        })
+        prompt.max_new_tokens = max_new_tokens;
+        Ok(())
     }
+}
+
+fn longest_prompt(limits: &Limits) -> usize {
+    limits.max_input_length.min(limits.max_total_tokens.saturating_sub(1))
 }
 
 /// Refuses a text that is far too long without tokenizing all of it.

@@ -4,6 +4,8 @@ mod beam_search;
 mod concurrency;
 mod generation;
 mod heads;
+mod image_files;
+mod images;
 mod in_flight;
 mod job;
 mod output;
@@ -19,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use self::concurrency::ConcurrencyLimiter;
 pub use self::generation::Generation;
+use self::images::{HeldImages, Images};
 use self::in_flight::{Admission, InFlightRequest, QueueDeadline};
 pub use self::job::{FieldNames, Input, Job, OutputRules, Prompt, Truncation, check_ids};
 pub use self::output::{Ending, Output, Piece, StopReason, Token};
@@ -30,12 +33,13 @@ pub use self::workers::Workers;
 use crate::adapters::{AdapterChoice, Adapters, Lease};
 use crate::engine::Engine;
 use crate::scheduler::{Request, Share};
+use crate::shards::Shards;
 use crate::telemetry::{Report, RequestLog, Span, Stage};
-use crate::text::{GrammarSource, TextModel, TextModels};
+use crate::text::{GrammarSource, TextModel, TextModels, has_markdown_image};
 use crate::types::error::{ErrorKind, Result};
 use crate::types::identity::Identity;
 use crate::types::options::{Limits, Options};
-use crate::types::proto::{Head, ShardState, Task};
+use crate::types::proto::{Head, Task};
 
 const MAX_COMPILE_TIME: Duration = Duration::from_secs(10);
 
@@ -47,6 +51,8 @@ pub struct Inference {
     pub engine: Engine,
     pub request_log: Option<Arc<RequestLog>>,
     pub workers: Workers,
+    /// Unset if the server takes none.
+    pub images: Option<Images>,
     texts: Arc<TextModels>,
     limiter: Arc<ConcurrencyLimiter>,
     quotas: Quotas,
@@ -55,15 +61,16 @@ pub struct Inference {
 impl Inference {
     pub fn new(
         options: &Options,
-        shard: &ShardState,
+        shards: &Arc<Shards>,
         texts: Arc<TextModels>,
         adapters: Arc<Adapters>,
         engine: Engine,
         request_log: Option<RequestLog>,
-    ) -> Self {
-        Self {
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
             limits: options.limits,
-            heads: shard.heads.iter().cloned().map(Arc::new).collect(),
+            images: Images::new(options, shards, &adapters.store)?,
+            heads: shards.state.heads.iter().cloned().map(Arc::new).collect(),
             texts,
             adapters,
             engine,
@@ -74,7 +81,7 @@ impl Inference {
             ),
             quotas: Quotas::default(),
             workers: Workers::new(options.validation_workers.get()),
-        }
+        })
     }
 
     /// The adapter's own, or else the base model's.
@@ -105,6 +112,60 @@ impl Inference {
         self.workers.read(bytes, move || work(&text)).await
     }
 
+    pub fn has_images(&self, input: &Input) -> bool {
+        match input {
+            Input::Text(text) => self.images.is_some() && has_markdown_image(text),
+            Input::Chat(conversation) => conversation.images.first().is_some(),
+            Input::Tokens(_) => false,
+        }
+    }
+
+    /// The tokens of a job's one input, within `longest`, and the text model that they are from. Images are
+    /// work for the store and a shard, so this takes a slot as generation does.
+    pub async fn tokenize_with_images(
+        &self,
+        job: Job,
+        longest: usize,
+        report: Report,
+    ) -> Result<(Vec<u32>, Arc<TextModel>)> {
+        let limits = Limits { max_input_length: longest, max_total_tokens: longest + 1, ..self.limits };
+        let (admission, _, mut prompts) = self.read_prompts(job, &[], 1, limits, report).await?;
+        Ok((prompts.swap_remove(0).tokens, admission.text))
+    }
+
+    /// Admits a job, and turns its inputs into prompts that are within the `limits`.
+    async fn read_prompts(
+        &self,
+        mut job: Job,
+        tasks: &[Task],
+        slots: usize,
+        limits: Limits,
+        report: Report,
+    ) -> Result<(Admission, Job, Vec<Prompt>)> {
+        let bytes = job.inputs.iter().map(Input::bytes).chain(job.bad_words.iter().map(String::len)).sum();
+        let held = self.images.as_ref().map(|images| images.reserve(bytes)).transpose()?;
+        let mut admission =
+            self.admit(tasks, slots, std::mem::take(&mut job.adapter), &job.caller, report).await?;
+        admission.images = held.unwrap_or_default();
+        let placeholder = self.images.as_ref().map(|images| images.vision.placeholder.clone());
+        let read = move |text: &TextModel| Ok((job.read_inputs(text, placeholder.as_deref(), &limits)?, job));
+        let (mut prompts, job) = self.tokenize(&admission, bytes, read).await?;
+        admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
+        if let Some(images) = &self.images {
+            let (field, cache_salt) = (job.fields.input, job.caller.cache_salt(&job.cache_salt));
+            let unexpanded = prompts.iter().filter_map(|prompt| prompt.unexpanded.as_ref());
+            images.check_count(field, unexpanded.map(|prompt| prompt.images.len()).sum())?;
+            for prompt in &mut prompts {
+                let Some(unexpanded) = prompt.unexpanded.take() else { continue };
+                let expanded = images.expand(unexpanded, &cache_salt, &mut admission).await?;
+                images.check_step_size(field, &expanded)?;
+                job.take_expanded(prompt, expanded, &limits)?;
+            }
+        }
+        prompts.iter_mut().try_for_each(|prompt| job.fit_output(prompt, &limits))?;
+        Ok((admission, job, prompts))
+    }
+
     async fn tokenize<T: Send + 'static>(
         &self,
         admission: &Admission,
@@ -115,22 +176,16 @@ impl Inference {
         admission.deadline.wait_for("a tokenizer", self.workers.read(bytes, move || work(&text))).await
     }
 
-    pub async fn generate(&self, mut job: Job, report: Report) -> Result<Generation> {
+    pub async fn generate(&self, job: Job, report: Report) -> Result<Generation> {
         let sequence_count = job.inputs.len() * job.copies;
         let (field, limit) = (job.fields.input, self.limiter.most_for_one_request());
         if sequence_count > limit {
             let complaint = format!("may lead to at most {limit} sequences, but asks for {sequence_count}");
             return Err(ErrorKind::Validation.in_field(field, complaint));
         }
-        let admission = self
-            .admit(&[Task::Generate], sequence_count, std::mem::take(&mut job.adapter), &job.caller, report)
-            .await?;
-        let (rules, copies, limits) = (job.output.clone(), job.copies, self.limits);
-        let beam_length_penalty = job.beam_length_penalty;
-        let bytes = job.inputs.iter().map(Input::bytes).chain(job.bad_words.iter().map(String::len)).sum();
-        let read = move |text: &TextModel| Ok((job.read_inputs(text, &limits)?, job));
-        let (prompts, mut job) = self.tokenize(&admission, bytes, read).await?;
-        admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
+        let (admission, mut job, prompts) =
+            self.read_prompts(job, &[Task::Generate], sequence_count, self.limits, report).await?;
+        let (rules, copies, beam_length_penalty) = (job.output.clone(), job.copies, job.beam_length_penalty);
         let text = admission.text.clone();
         let sequences = match GrammarSource::new(job.constraint.take(), prompts[0].reply.clone()) {
             None => job.plan(prompts, None, &text),
@@ -213,6 +268,19 @@ impl Inference {
         drop((waiting, span));
         let validating = Some(report.time(Stage::Validation));
         let (admitted, share) = (Instant::now(), share.unwrap_or_default());
-        Ok(Admission { deadline, admitted, lease, text, head, report, validating, slots, claim, share })
+        let images = HeldImages::default();
+        Ok(Admission {
+            deadline,
+            admitted,
+            lease,
+            text,
+            head,
+            report,
+            validating,
+            slots,
+            claim,
+            share,
+            images,
+        })
     }
 }

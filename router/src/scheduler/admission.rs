@@ -70,6 +70,7 @@ impl Scheduler {
                 self.preempt(victim);
             }
         }
+        self.add_encodings(self.encoding.get(&id).into_iter().copied().collect(), 0);
     }
 
     /// The oldest request of the adapter that has the fewest running, so that none takes the server.
@@ -111,10 +112,10 @@ impl Scheduler {
         let has_adapter = sequence.adapter().is_none_or(|handle| self.installed.contains(&handle));
         let is_its_turn =
             self.fair_queue.is_turn_of(sequence) && self.paused_from.is_none_or(|first| id < first);
-        has_adapter && is_its_turn && sequence.may_run_last_token()
+        has_adapter && is_its_turn && sequence.may_run_last_token() && self.has_room_to_encode(sequence)
     }
 
-    /// Gives a waiting request its first row, if there is room for it and `spare` more blocks.
+    /// Starts a waiting request, if there is room for it and `spare` more blocks.
     pub(super) fn admit(&mut self, id: RequestId, spare: usize) -> bool {
         let fits = match self.config.has_kv_cache() {
             true => self.take_cache(id, spare),
@@ -125,6 +126,7 @@ impl Scheduler {
             (sequence.num_scheduled_tokens() + sequence.num_unscheduled_tokens()) as u64;
         self.totals.cache_hit_tokens += sequence.num_scheduled_tokens() as u64;
         sequence.introduce(&mut self.pending_step);
+        self.encoding.extend(sequence.is_encoding().then_some(id));
         self.running.insert(id, sequence);
         self.add_prefill_chunk(id);
         true

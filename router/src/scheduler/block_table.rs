@@ -80,11 +80,11 @@ impl BlockTable {
         &self,
         pool: &BlockPool,
         hashes: &[BlockHash],
-        may_end_at: impl Fn(&BlockHash) -> bool,
+        may_end_at: impl Fn(usize, &BlockHash) -> bool,
     ) -> usize {
         let (mut hit, mut run_starts) = (0, vec![0; self.groups.len()]);
         for (end, &hash) in (1_usize..).zip(hashes) {
-            let mut is_usable = may_end_at(&hash);
+            let mut is_usable = may_end_at(end * self.block_size, &hash);
             for (index, (group, run_start)) in self.groups.iter().zip(&mut run_starts).enumerate() {
                 if !pool.has(&(index, hash)) {
                     *run_start = end;

@@ -93,6 +93,20 @@ impl Scheduler {
         });
     }
 
+    /// For work other than rows, which takes as long as these prompt tokens would.
+    pub(super) fn charge_tenant(&mut self, id: RequestId, tokens: f64) {
+        if self.config.has_tenants {
+            let share = self.running[&id].share();
+            *self.fair_queue.served.entry(share.tenant.clone()).or_default() += tokens / share.weight;
+        }
+    }
+
+    /// Puts running requests of the least served tenant first, and otherwise keeps their order.
+    pub(super) fn order_by_tenant(&self, ids: &mut [RequestId]) {
+        let served = |id: &RequestId| self.fair_queue.served(&self.running[id].share().tenant);
+        ids.sort_by(|a, b| served(a).total_cmp(&served(b)));
+    }
+
     /// Work that an idle server did cost nobody else anything.
     pub(super) fn forgive_if_idle(&mut self) {
         if self.running.is_empty() && self.waiting.is_empty() {

@@ -6,7 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::{CacheGroup, Config, Request};
 use crate::types::proto::{
-    DraftTokens, NewRequest, PoolingOutput, RowFailure, StateCopy, Step, StepReply, Task,
+    DraftTokens, EncodedRequest, NewRequest, PoolingOutput, RowFailure, StateCopy, Step, StepReply, Task,
 };
 
 pub const VOCABULARY: u32 = 4;
@@ -23,9 +23,10 @@ fn mix(state: u64, value: impl Hash) -> u64 {
 fn advance(states: &mut Vec<u64>, token: u32, request: &NewRequest) {
     let adapted = request.adapter > 0 && states.len() >= request.adapter_start as usize;
     let salt = request.sampling.as_ref().unwrap().top_k;
+    let image = request.images.iter().find(|span| span.positions().contains(&states.len()));
     states.push(mix(
         states.last().copied().unwrap_or(0),
-        (token, salt, adapted.then_some(request.adapter % 2)),
+        (token, salt, image.map(|span| span.cache_key()), adapted.then_some(request.adapter % 2)),
     ));
 }
 
@@ -53,6 +54,7 @@ pub fn expected_output(request: &Request) -> (Vec<f32>, Vec<u32>) {
         adapter,
         adapter_start,
         sampling: Some(request.sampling.clone()),
+        images: request.images.clone(),
         ..NewRequest::default()
     };
     let mut states = Vec::new();
@@ -81,6 +83,8 @@ struct Held {
     /// How many of the last positions were drafts, which the next row may take back.
     drafts: usize,
     has_failed: bool,
+    /// How many more steps its images take: one for each.
+    steps_to_encode: usize,
 }
 
 pub struct FakeShard {
@@ -122,6 +126,12 @@ impl FakeShard {
             let start = step.starts[row] as usize;
             let computed = held.states.len();
             assert!((computed - held.drafts..=computed).contains(&start), "rows must follow one another");
+            assert_eq!(held.steps_to_encode, 0, "a row came before its images were encoded");
+            for edge in [start, start + step.lengths[row] as usize] {
+                let mut spans = held.request.images.iter().map(|span| span.positions());
+                let is_cut = spans.any(|span| span.start < edge && edge < span.end);
+                assert!(!(is_cut && self.config.images.bidirectional), "a row cuts an image");
+            }
             held.states.truncate(start);
             held.drafts = step.draft_counts[row] as usize;
             for &token in tokens.by_ref().take(step.lengths[row] as usize) {
@@ -186,7 +196,22 @@ impl FakeShard {
             reply.drafts.push(DraftTokens { tokens: vec![FAVOURITE; 3] });
         }
         self.copy_states(&step.saved_states);
+        reply.encoded_requests = self.encode(&step.encoding_requests);
         reply
+    }
+
+    /// An image whose key is empty fails.
+    fn encode(&mut self, ids: &[u64]) -> Vec<EncodedRequest> {
+        let (mut encoded, mut work) = (Vec::new(), 1);
+        for &id in ids {
+            let held = self.requests.get_mut(&id).expect("the request to encode was added");
+            let done = work.min(held.steps_to_encode);
+            (work, held.steps_to_encode) = (work - done, held.steps_to_encode - done);
+            let fails = held.request.images.iter().any(|span| span.cache_key().is_empty());
+            let failure = if fails { "unreadable".into() } else { String::new() };
+            encoded.extend((held.steps_to_encode == 0).then_some(EncodedRequest { id, failure }));
+        }
+        encoded
     }
 
     fn copy_states(&mut self, copies: &[StateCopy]) {
@@ -206,8 +231,11 @@ impl FakeShard {
             assert!(request.adapter == 0 || self.adapters.contains(&request.adapter));
             let mut states = Vec::new();
             request.cached_tokens.iter().for_each(|&token| advance(&mut states, token, &request));
+            let cached = if self.config.images.cross_attention { 0 } else { states.len() };
+            let steps_to_encode = request.images.iter().filter(|span| span.positions().end > cached).count();
+            let (table, last_sampled) = (Vec::new(), None);
             let held =
-                Held { request, states, table: Vec::new(), last_sampled: None, drafts: 0, has_failed: false };
+                Held { request, states, table, last_sampled, drafts: 0, has_failed: false, steps_to_encode };
             let has_its_slot = |other: &Held| other.request.state_slot == held.request.state_slot;
             assert!(!self.config.is_recurrent() || !self.requests.values().any(has_its_slot));
             assert!(self.requests.insert(held.request.id, held).is_none(), "a request was added twice");

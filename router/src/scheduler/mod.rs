@@ -7,6 +7,7 @@ mod decode;
 mod fair_queue;
 #[cfg(test)]
 mod fake_shard;
+mod images;
 mod prefill_budget;
 mod prompt_lookup;
 mod replies;
@@ -24,6 +25,7 @@ pub use self::block_table::CacheGroup;
 use self::blocks::BlockPool;
 use self::fair_queue::FairQueue;
 pub use self::fair_queue::Share;
+pub use self::images::ImageAttention;
 use self::prefill_budget::PrefillBudget;
 pub use self::request::{Event, InstalledAdapter, Request, TokenLogprobs};
 use self::sequence::{Row, Sequence};
@@ -48,6 +50,7 @@ pub struct Config {
     pub cache_groups: &'static [CacheGroup],
     pub state: StateConfig,
     pub rope: RopeRegimes,
+    pub images: ImageAttention,
     pub prefix_caching: bool,
     pub speculation: Speculation,
     /// The longest that a step should take while streams wait for it, if it is not the default.
@@ -118,6 +121,7 @@ impl RopeRegimes {
 struct SentStep {
     number: u64,
     rows: Vec<Row>,
+    encoding: Vec<RequestId>,
     /// Unset if the streams sat it out, so that its time says nothing about other steps.
     prompt_tokens: Option<usize>,
 }
@@ -129,6 +133,8 @@ pub struct Scheduler {
     states: Option<StatePool>,
     waiting: BTreeMap<RequestId, Sequence>,
     running: BTreeMap<RequestId, Sequence>,
+    /// Those running requests whose images are not yet encoded.
+    encoding: BTreeSet<RequestId>,
     installed: HashSet<AdapterHandle>,
     suspects: BTreeSet<RequestId>,
     /// Whether the request that was next in line last found no room.
@@ -156,6 +162,7 @@ impl Scheduler {
             states: config.new_state_pool(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
+            encoding: BTreeSet::new(),
             installed: HashSet::new(),
             suspects: BTreeSet::new(),
             short_of_memory: false,
@@ -232,8 +239,9 @@ impl Scheduler {
     /// Forgets all that the shards held: requests go on from their tokens, and adapters must be
     /// installed again. Returns the requests that are to blame, for the caller to cancel.
     pub fn lose_shards(&mut self) -> Vec<RequestId> {
-        let present: BTreeSet<_> =
-            self.in_flight.drain(..).flat_map(|step| step.rows).map(|row| row.request).collect();
+        let requests_of = |step: SentStep| step.rows.into_iter().map(|row| row.request).chain(step.encoding);
+        let present: BTreeSet<_> = self.in_flight.drain(..).flat_map(requests_of).collect();
+        self.encoding.clear();
         for (id, mut sequence) in std::mem::take(&mut self.running) {
             sequence.release_cache(&mut self.pool, self.states.as_mut());
             self.waiting.insert(id, sequence);
@@ -269,7 +277,10 @@ impl Scheduler {
             requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters, ..
         } = &self.pending_step;
         let changes = [requests, dropped_requests, evicted_adapters, offloaded_adapters, installed_adapters];
-        if changes.iter().all(|ids| ids.is_empty()) {
+        if changes.iter().all(|ids| ids.is_empty())
+            && self.pending_step.added_requests.is_empty()
+            && self.pending_step.encoding_requests.is_empty()
+        {
             return None;
         }
         let next =
@@ -277,6 +288,7 @@ impl Scheduler {
         self.in_flight.push_back(SentStep {
             number: self.pending_step.number,
             rows: std::mem::take(&mut self.pending_rows),
+            encoding: self.pending_step.encoding_requests.clone(),
             prompt_tokens,
         });
         Some(std::mem::replace(&mut self.pending_step, next))
@@ -294,16 +306,30 @@ impl Scheduler {
         } else if self.add_exclusive_rows() {
             return None;
         } else {
-            self.budget = self.config.max_step_tokens;
-            self.add_decode_rows(0, RequestId::MAX);
-            decode_tokens = self.pending_step.tokens.len();
-            if self.config.has_tenants || self.running.values().any(Sequence::is_decoding) {
-                self.budget =
-                    self.budget.min(decode_tokens.saturating_add(self.prefill_budget.prompt_tokens));
-            }
-            self.take_turns(Self::add_prompts);
+            decode_tokens = self.add_shared_rows();
         }
         Some(self.pending_step.tokens.len() - decode_tokens)
+    }
+
+    /// The usual step: streams, then prompts, then images to encode. Returns the streams' tokens.
+    fn add_shared_rows(&mut self) -> usize {
+        let whole_image = self.next_whole_image();
+        self.budget = self.config.max_step_tokens - whole_image.map_or(0, |(_, length)| length);
+        self.add_decode_rows(0, RequestId::MAX);
+        let decode_tokens = self.pending_step.tokens.len();
+        self.budget = self.config.max_step_tokens;
+        if self.config.has_tenants || self.running.values().any(Sequence::is_decoding) {
+            let sharers = if self.encoding.is_empty() { 1 } else { 2 };
+            let prompt_tokens = self.prefill_budget.prompt_tokens / sharers;
+            self.budget = self.budget.min(decode_tokens.saturating_add(prompt_tokens));
+        }
+        if let Some((id, length)) = whole_image {
+            self.add_whole_image(id, length);
+        }
+        self.take_turns(Self::add_prompts);
+        let prompt_tokens = self.pending_step.tokens.len() - decode_tokens;
+        self.add_encodings(self.encoding.iter().copied().collect(), prompt_tokens);
+        decode_tokens
     }
 
     fn add_prompts(&mut self, only_begun: bool) {
@@ -328,9 +354,10 @@ impl Scheduler {
 
     fn add_prefill_chunk(&mut self, id: RequestId) {
         let budget = self.budget_left();
-        let Some(sequence) = self.running.get(&id) else { return };
+        let Some(sequence) = self.running.get(&id).filter(|it| !it.is_encoding()) else { return };
         let unsent = sequence.num_unscheduled_tokens();
         let length = budget.min(unsent.saturating_sub(usize::from(!sequence.may_run_last_token())));
+        let length = sequence.cut_before_image(length);
         if length == 0 {
             return;
         }
@@ -350,7 +377,12 @@ impl Scheduler {
     fn take_off_shards(&mut self, id: RequestId) -> Option<Sequence> {
         let mut sequence = self.running.remove(&id)?;
         sequence.release_cache(&mut self.pool, self.states.as_mut());
-        self.pending_step.dropped_requests.push(id);
+        self.encoding.remove(&id);
+        // A step drops before it adds, so one that it adds with no row is left out instead.
+        match self.pending_step.added_requests.iter().position(|added| added.id == id) {
+            Some(index) => _ = self.pending_step.added_requests.remove(index),
+            None => self.pending_step.dropped_requests.push(id),
+        }
         Some(sequence)
     }
 }

@@ -9,6 +9,8 @@ const MARGIN: u32 = 3;
 /// With no bound stated, steps aim at the longer of these, to stay within 0.2 s or four usual steps.
 const DEFAULT_AIM: Duration = Duration::from_millis(100);
 const DEFAULT_USUAL_STEPS: f64 = 2.5;
+/// However large the bound, a step must end well before it would count as stalled.
+const LONGEST_SPARE_TIME: Duration = Duration::from_secs(1);
 /// How much of the usual step's time is the last one's.
 const SMOOTHING: f64 = 0.25;
 
@@ -36,6 +38,12 @@ impl PrefillBudget {
             let fitting = (prompt_tokens as f64 * aim.div_duration_f64(took)) as usize;
             self.prompt_tokens = fitting.max(if took > aim { FEWEST_TOKENS } else { self.prompt_tokens });
         }
+    }
+
+    /// What is left of the aim for other work, in a step with rows or without.
+    pub fn spare_time(&self, has_rows: bool) -> Duration {
+        let for_rows = self.usual_step.filter(|_| has_rows).unwrap_or_default();
+        self.aim().saturating_sub(for_rows).min(LONGEST_SPARE_TIME)
     }
 
     fn aim(&self) -> Duration {

@@ -10,7 +10,7 @@ use crate::types::proto::StepReply;
 impl Scheduler {
     /// Takes the reply to the oldest step in flight. An error means that the shards cannot be trusted.
     pub fn complete(&mut self, reply: StepReply, took: Duration) -> Result<Vec<(RequestId, Event)>> {
-        let SentStep { number, rows, prompt_tokens } =
+        let SentStep { number, rows, prompt_tokens, .. } =
             self.in_flight.pop_front().context("a shard answered a step that was not sent")?;
         ensure!(reply.epoch == self.pending_step.epoch, "a shard answered in epoch {}", reply.epoch);
         ensure!(reply.number == number, "a shard answered step {} in place of {number}", reply.number);
@@ -24,7 +24,8 @@ impl Scheduler {
             "a shard's reply to step {number} does not match its rows"
         );
         if let Some(prompt_tokens) = prompt_tokens.filter(|_| !rows.is_empty()) {
-            self.prefill_budget.observe(prompt_tokens, took);
+            let encoding = Duration::try_from_secs_f32(reply.encoding_s).unwrap_or_default();
+            self.prefill_budget.observe(prompt_tokens, took.saturating_sub(encoding));
         }
 
         let mut events = Vec::with_capacity(rows.len());
@@ -68,6 +69,10 @@ impl Scheduler {
             if events.last().is_some_and(|(owner, event)| *owner == id && event.is_last()) {
                 self.take_off_shards(id);
             }
+        }
+        for encoded in reply.encoded_requests {
+            let id = encoded.id;
+            events.extend(self.finish_encoding(encoded, number).map(|failure| (id, failure)));
         }
         ensure!(!self.running.is_empty() || self.pool.in_use() == 0, "KV blocks have leaked");
         ensure!(self.state_slots_in_use() <= self.running.len(), "state slots have leaked");

@@ -1,7 +1,7 @@
 //! What goes into the scheduler, and what comes out.
 
 use super::Share;
-use crate::types::proto::{Sampling, Task};
+use crate::types::proto::{ImageSpan, Sampling, Task};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Request {
     pub task: Task,
     /// Never empty. With `max_new_tokens`, it must fit in the pool.
     pub prompt: Vec<u32>,
+    /// In the order of their positions. One that no chunk may cut must fit in a step.
+    pub images: Vec<ImageSpan>,
     pub adapter: Option<InstalledAdapter>,
     /// Requests share cached blocks only if their salts are equal.
     pub cache_salt: String,

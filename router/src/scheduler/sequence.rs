@@ -1,13 +1,15 @@
 //! One request's progress: the tokens that are known, and how many have been sent to be computed.
 
+use std::ops::Range;
+
 use super::block_table::BlockTable;
 use super::blocks::{BlockHash, BlockPool};
 use super::prompt_lookup::PromptLookup;
 use super::request::{Event, Request, TokenLogprobs};
 use super::snapshots::{HeldState, SnapshotPoint};
 use super::state_slots::StatePool;
-use super::{Config, Share};
-use crate::types::proto::{NewRequest, Step, TokenMask};
+use super::{Config, ImageAttention, Share};
+use crate::types::proto::{ImageSpan, NewRequest, Step, TokenMask};
 use crate::types::{AdapterHandle, RequestId, TokenBitmask};
 
 /// Stands for a token that is still on the shard.
@@ -41,6 +43,7 @@ pub struct Sequence {
     id: RequestId,
     request: Request,
     block_size: usize,
+    image_attention: ImageAttention,
     /// The prompt, then the sampled tokens whose replies have arrived.
     tokens: Vec<u32>,
     /// How many of the prompt's positions have had their scores reported.
@@ -68,6 +71,8 @@ pub struct Sequence {
 #[derive(Default)]
 struct Placement {
     first_step: u64,
+    /// Then it has no rows until a reply says that its images are encoded.
+    is_encoding: bool,
     /// Drafts count only once they are accepted.
     num_scheduled_tokens: usize,
     /// Whether a row in flight checks drafts or proposes them.
@@ -85,6 +90,7 @@ impl Sequence {
         let mut sequence = Self {
             id,
             block_size: config.block_size.max(1),
+            image_attention: config.images,
             tokens: request.prompt.clone(),
             scored: if request.prompt_logprobs { 0 } else { request.prompt.len() - 1 },
             constrained: request.first_mask.is_some(),
@@ -163,7 +169,8 @@ impl Sequence {
     pub fn may_sample(&self) -> bool {
         let in_flight = self.placement.samples_in_flight;
         let needs_its_reply = self.constrained || self.in_pipeline || self.placement.has_drafts_in_flight;
-        let is_waiting = (needs_its_reply && in_flight > 0) || (self.constrained && self.mask.is_none());
+        let lacks_mask = self.constrained && self.mask.is_none();
+        let is_waiting = (needs_its_reply && in_flight > 0) || lacks_mask || self.is_encoding();
         self.request.generates() && !is_waiting && self.generated() + in_flight < self.request.max_new_tokens
     }
 
@@ -218,9 +225,11 @@ impl Sequence {
         (if is_scored { self.tokens.len() - 1 } else { self.scored }) / self.block_size
     }
 
-    /// The index and hash of the next block of its prompt that it will offer to others.
+    /// The index and hash of the next block of its prompt that it will offer to others. While its
+    /// images are encoded, that is worth the wait only to those who have the first of them too.
     pub fn next_prompt_block(&self) -> Option<(usize, BlockHash)> {
-        let index = self.blocks.published();
+        let image = self.first_image_to_encode().filter(|_| self.is_encoding());
+        let index = self.blocks.published().max(image.map_or(0, |span| span.start / self.block_size));
         let hash =
             self.block_hashes.get(index).filter(|_| index < self.request.prompt.len() / self.block_size)?;
         Some((index, *hash))
@@ -252,6 +261,7 @@ impl Sequence {
     pub fn longest_hit(&mut self, pool: &BlockPool, may_end_at: impl Fn(&BlockHash) -> bool) -> usize {
         let reusable = self.reusable_blocks();
         self.extend_block_hashes(reusable);
+        let may_end_at = |end, hash: &BlockHash| self.image_cut_at(end).is_none() && may_end_at(hash);
         self.blocks.longest_hit(pool, &self.block_hashes[..reusable.min(self.block_hashes.len())], may_end_at)
     }
 
@@ -297,12 +307,64 @@ impl Sequence {
             if let Some(adapter) = self.request.adapter.as_ref().filter(|adapter| adapter.start < end) {
                 hasher.update(&adapter.start.to_le_bytes()).update(adapter.digest.as_bytes());
             }
+            // All images have the same tokens. Later blocks have this hash within theirs.
+            let first_block = |span: &ImageSpan| match self.image_attention.cross_attention {
+                true => 0,
+                false => span.start as usize / self.block_size,
+            };
+            for span in self.request.images.iter().filter(|span| first_block(span) == self.block_hashes.len())
+            {
+                hasher.update(&span.start.to_le_bytes()).update(span.cache_key().as_bytes());
+            }
             self.block_hashes.push(hasher.finalize());
         }
     }
 
+    pub fn is_encoding(&self) -> bool {
+        self.placement.is_encoding
+    }
+
+    pub fn finish_encoding(&mut self) {
+        self.placement.is_encoding = false;
+    }
+
+    fn image_spans(&self) -> impl Iterator<Item = Range<usize>> {
+        self.request.images.iter().map(ImageSpan::positions)
+    }
+
+    fn first_image_to_encode(&self) -> Option<Range<usize>> {
+        let cached = if self.image_attention.cross_attention { 0 } else { self.num_scheduled_tokens() };
+        self.image_spans().find(|span| span.end > cached)
+    }
+
+    /// Whether it would have images encoded if it were admitted now, judging by one block.
+    pub fn would_encode(&self, pool: &BlockPool) -> bool {
+        let Some(last) = self.image_spans().last() else { return false };
+        let hash = self.block_hashes.get((last.end - 1) / self.block_size);
+        self.image_attention.cross_attention || !hash.is_some_and(|&hash| pool.has(&(0, hash)))
+    }
+
+    /// The image that must be in one row, if a row that started or ended at `position` would cut one.
+    pub fn image_cut_at(&self, position: usize) -> Option<Range<usize>> {
+        let is_cut = |span: &Range<usize>| span.start < position && position < span.end;
+        self.image_spans().find(is_cut).filter(|_| self.image_attention.bidirectional)
+    }
+
+    /// Shortens its next row, so that no such image is cut.
+    pub fn cut_before_image(&self, length: usize) -> usize {
+        let start = self.num_scheduled_tokens();
+        self.image_cut_at(start + length).map_or(length, |span| span.start - start)
+    }
+
+    /// The length of such an image, if its next row starts with one.
+    pub fn whole_image_ahead(&self) -> Option<usize> {
+        let image = self.image_cut_at(self.num_scheduled_tokens() + 1);
+        image.filter(|_| !self.is_encoding()).map(|span| span.len())
+    }
+
     pub fn introduce(&mut self, step: &mut Step) {
         self.placement.first_step = step.number;
+        self.placement.is_encoding = self.first_image_to_encode().is_some();
         step.added_requests.push(NewRequest {
             state_slot: self.state.map_or(0, |state| state.slot),
             id: self.id,
@@ -314,6 +376,7 @@ impl Sequence {
             cached_tokens: self.tokens[..self.placement.num_scheduled_tokens].to_vec(),
             second_segment: self.request.second_segment as u32,
             instruction_length: self.request.instruction_length as u32,
+            images: self.request.images.clone(),
             ..NewRequest::default()
         });
     }

@@ -92,6 +92,7 @@ impl Scheduler {
         candidates
             .into_iter()
             .filter(|&(blocks, saving, _)| is_ahead(blocks) && saving >= min_saving)
+            .filter(|&(blocks, ..)| sequence.image_cut_at(blocks * block_size).is_none())
             .filter_map(|(blocks, _, is_shared)| {
                 Some(SnapshotPoint { blocks, hash: *hashes.get(blocks - 1)?, is_shared })
             })

@@ -1,4 +1,5 @@
 mod fairness;
+mod images;
 mod recurrent;
 mod savings;
 
@@ -9,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use super::CacheGroup::{FullAttention, SlidingWindow};
 use super::fake_shard::{FakeShard, VOCABULARY, expected_output, mask_after};
 use super::*;
-use crate::types::proto::{Sampling, StepReply, Task};
+use crate::types::proto::{ImageFile, ImageSpan, Sampling, StepReply, Task};
 
 const LONGEST_PROMPT: usize = 20;
 const MOST_NEW_TOKENS: usize = 12;
@@ -23,6 +24,7 @@ const CONFIG: Config = Config {
     cache_groups: &[FullAttention],
     state: StateConfig { slots: 0, can_copy: true, min_snapshot_saving: 1 },
     rope: RopeRegimes { fixed_until: 0, only_two: false },
+    images: ImageAttention { bidirectional: false, cross_attention: false },
     prefix_caching: true,
     speculation: Speculation { tokens: 0, max_batch_size: 0 },
     max_token_gap: None,
@@ -58,7 +60,9 @@ impl World {
         Self { scheduler, shard: FakeShard::new(config), steps, replies, due_masks, requests, blamed }
     }
 
-    fn submit(&mut self, request: Request) {
+    fn submit(&mut self, mut request: Request) {
+        let Config { images, max_step_tokens, .. } = self.scheduler.config;
+        request.images.retain(|span| !images.bidirectional || span.length as usize <= max_step_tokens);
         self.scheduler.submit(self.requests.len() as RequestId, request.clone());
         self.requests.push((request, Outcome::default()));
     }
@@ -145,6 +149,11 @@ fn request(prompt: impl IntoIterator<Item = u32>, max_new_tokens: usize) -> Requ
     Request { prompt: prompt.into_iter().collect(), max_new_tokens, ..Request::default() }
 }
 
+fn image(cache_key: &str, start: usize, length: usize) -> ImageSpan {
+    let image = Some(ImageFile { cache_key: cache_key.into(), ..ImageFile::default() });
+    ImageSpan { image, start: start as u32, length: length as u32 }
+}
+
 fn adapter(handle: AdapterHandle) -> Option<InstalledAdapter> {
     (handle > 0).then(|| InstalledAdapter { handle, digest: (handle % 2).to_string(), start: 0 })
 }
@@ -173,8 +182,12 @@ prop_compose! {
         // The last of these is never installed.
         medusa in prop::option::weighted(0.3, 1..5_u64),
         tenant in prop_oneof![Just(0), 0..3_u8],
+        keys in prop_oneof![Just(Vec::new()), vec(prop::option::of(0..2_usize), 3)],
     ) -> Request {
+        // An image's key decides its length.
+        let spans = keys.iter().zip([0, 6, 11]).filter_map(|(key, at)| key.map(|it| image(["a", "b"][it], at, 2 + 3 * it)));
         Request {
+            images: spans.filter(|span| span.positions().end <= shared + own.len()).collect(),
             adapter: adapter(handle).map(|adapter| InstalledAdapter { start: start.min(shared), ..adapter }),
             cache_salt: salt.to_string(),
             // So light that a few tokens put a tenant far ahead.
@@ -221,6 +234,7 @@ prop_compose! {
         max_step_tokens in 1..24_usize,
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
+        (bidirectional, cross_attention) in any::<(bool, bool)>(),
         (is_pipeline, has_tenants, state) in (any::<bool>(), any::<bool>(), any_state()),
         windows in vec(prop::option::of(1..12_usize), 1..4),
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
@@ -229,6 +243,7 @@ prop_compose! {
         let kv_blocks = ((LONGEST_PROMPT + MOST_NEW_TOKENS).div_ceil(block_size) + extra_blocks) as u32;
         Config {
             rope: CONFIG.rope,
+            images: ImageAttention { bidirectional, cross_attention },
             kv_blocks,
             block_size,
             max_step_tokens,
@@ -291,7 +306,7 @@ proptest! {
         requests.into_iter().for_each(|request| world.submit(request));
         let mut crashes = 0;
         while world.send() || world.receive() || world.give_mask() {
-            if world.steps.pop().is_some_and(|step| step.requests.contains(&poison)) {
+            if world.steps.pop().is_some_and(|step| [step.requests, step.encoding_requests].concat().contains(&poison)) {
                 world.crash();
                 crashes += 1;
             }

@@ -24,11 +24,11 @@ use crate::types::options::Limits;
 use crate::types::proto::prepare_adapter_request::Files;
 use crate::types::proto::shard_client::ShardClient;
 use crate::types::proto::{
-    HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter, ShardState, is_broken_connection,
-    unix_endpoint,
+    ExpandPromptRequest, ExpandedPrompt, HealthRequest, Plan, PrepareAdapterRequest, PreparedAdapter,
+    ShardState, is_broken_connection, unix_endpoint,
 };
 
-/// An adapter during whose reading the shards are lost this often is taken to be the cause.
+/// An adapter or an image during whose reading the shards are lost this often is taken to be the cause.
 /// Only the first time is anything else running, which costs each request one strike at most.
 const READ_ATTEMPTS: usize = 3;
 /// A reading that is stuck on its disk must not hold up the steps that wait for its permit.
@@ -137,17 +137,29 @@ impl Shards {
         files: &Files,
         span: &Span,
     ) -> Result<PreparedAdapter, Status> {
-        let (prepared, epoch) = self.read_through_restarts(handle, files, span).await?;
+        let (prepared, epoch) =
+            self.read_through_restarts(|| self.read_on_all_ranks(handle, files, span)).await?;
         self.adapters().insert(handle, (files.clone(), epoch));
         Ok(prepared)
     }
 
     pub async fn prepare_again(&self, handle: AdapterHandle) -> Result<(), String> {
         let Some((files, _)) = self.adapters().get(&handle).cloned() else { return Ok(()) };
-        let read = self.read_through_restarts(handle, &files, &Span::default()).await;
+        let span = Span::default();
+        let read = self.read_through_restarts(|| self.read_on_all_ranks(handle, &files, &span)).await;
         let (_, epoch) = read.map_err(|status| status.message().to_owned())?;
         self.adapters().entry(handle).and_modify(|entry| entry.1 = epoch);
         Ok(())
+    }
+
+    pub async fn expand_prompt(
+        &self,
+        request: &ExpandPromptRequest,
+        span: &Span,
+    ) -> Result<ExpandedPrompt, Status> {
+        let expand =
+            || async { self.ranks[0].clone().expand_prompt(span.grpc_request(request.clone())).await };
+        self.read_through_restarts(expand).await.map(|(expanded, _)| expanded.into_inner())
     }
 
     pub fn forget_adapter(&self, handle: AdapterHandle) {
@@ -168,12 +180,11 @@ impl Shards {
         self.adapters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn read_through_restarts(
+    /// With the epoch of the shards that answered.
+    async fn read_through_restarts<T, Reading: Future<Output = Result<T, Status>>>(
         &self,
-        handle: AdapterHandle,
-        files: &Files,
-        span: &Span,
-    ) -> Result<(PreparedAdapter, u64), Status> {
+        read: impl Fn() -> Reading,
+    ) -> Result<(T, u64), Status> {
         let mut condition = self.condition.subscribe();
         for attempt in 1..=READ_ATTEMPTS {
             let permit =
@@ -185,7 +196,7 @@ impl Shards {
                     "the model's shards are down. Retry once the server is ready",
                 ));
             }
-            let mut reading = std::pin::pin!(self.read_on_all_ranks(handle, files, span));
+            let mut reading = std::pin::pin!(read());
             let read = match tokio::time::timeout(MAX_PERMIT_TIME, &mut reading).await {
                 Ok(read) => read,
                 Err(_) => {
@@ -195,7 +206,11 @@ impl Shards {
             };
             match read {
                 Err(status) if is_broken_connection(&status) => {
-                    tracing::warn!(epoch, cause = status.message(), "the reading of an adapter was cut off");
+                    tracing::warn!(
+                        epoch,
+                        cause = status.message(),
+                        "the reading of an adapter or an image was cut off"
+                    );
                     let lost = condition.wait_for(|now| !now.is_alive() || now.epoch > epoch);
                     let _ = tokio::time::timeout(LOSS_NOTICE_TIME, lost).await;
                 }

@@ -1,6 +1,6 @@
 //! The text models of adapters that bring a tokenizer, chat templates or stop tokens of their own.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -20,6 +20,13 @@ pub struct AdapterTokenizer {
     tokenizer: Option<(blake3::Hash, PathBuf)>,
     settings: Arc<TextSettings>,
     logit_count: usize,
+}
+
+impl AdapterTokenizer {
+    /// `None` if the adapter has the base model's.
+    pub fn file(&self) -> Option<&Path> {
+        self.tokenizer.as_ref().map(|(_, file)| file.as_path())
+    }
 }
 
 type ByDigest<T> = Cache<blake3::Hash, Arc<T>>;

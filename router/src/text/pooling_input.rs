@@ -115,7 +115,7 @@ impl<'a> PoolingEncoder<'a> {
         if self.options.instruction != Instruction::Default {
             return Err(invalid("messages", "take no `prompt_name` or `instruction`. Use a system message"));
         }
-        let (text, _) = conversation.render(&self.model.templates, None)?;
+        let text = conversation.render(&self.model.templates, None, None)?.prompt;
         let tokens = self.model.frame_text(&text, self.is_framed(false), self.truncation(None))?;
         Ok(PoolingPrompt { tokens, ..PoolingPrompt::default() })
     }

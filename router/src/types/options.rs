@@ -69,6 +69,8 @@ pub struct Options {
     #[command(flatten)]
     pub adapters: AdapterOptions,
     #[command(flatten)]
+    pub images: ImageOptions,
+    #[command(flatten)]
     pub openai: OpenAiOptions,
     #[command(flatten)]
     pub timeouts: Timeouts,
@@ -184,6 +186,21 @@ pub struct AdapterOptions {
     /// Fetches the default, the preloaded and the named adapters, and no others.
     #[arg(long, env = "GRAFT_STARTUP_HUB_TOKEN", hide_env_values = true)]
     pub startup_hub_token: Option<String>,
+}
+
+#[derive(Args, Clone)]
+pub struct ImageOptions {
+    /// The router's own, which it empties when it starts.
+    #[arg(long)]
+    pub image_folder: PathBuf,
+    /// In a request. With zero, the model is served as if it took none.
+    #[arg(long)]
+    pub max_images: usize,
+    #[arg(long)]
+    pub max_image_bytes: usize,
+    /// For the images of all open requests together.
+    #[arg(long)]
+    pub image_space_bytes: usize,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -1,5 +1,6 @@
 //! The messages and clients of the shards and the store.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Context;
@@ -22,6 +23,16 @@ impl Task {
 
     pub fn is_per_token(self) -> bool {
         matches!(self, Self::EmbedTokens | Self::ClassifyTokens)
+    }
+}
+
+impl ImageSpan {
+    pub fn positions(&self) -> Range<usize> {
+        self.start as usize..(self.start + self.length) as usize
+    }
+
+    pub fn cache_key(&self) -> &str {
+        self.image.as_ref().map_or("", |image| &image.cache_key)
     }
 }
 

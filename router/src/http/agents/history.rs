@@ -5,12 +5,21 @@ use serde_json::{Map, Value, json};
 use crate::http::openai::messages::{Message, for_template};
 use crate::http::openai::tools::ToolFields;
 use crate::http::server::body::parse;
-use crate::text::Conversation;
+use crate::text::{Conversation, ImageContent, ImageList, ImageSource};
 use crate::types::error::{Result, invalid};
 
 /// In the form of OpenAI's chats.
 #[derive(Default)]
-pub struct History(Vec<Value>);
+pub struct History {
+    messages: Vec<Value>,
+    images: ImageList,
+}
+
+/// A text, or the mark of an image.
+pub enum Part {
+    Text(String),
+    Image(String),
+}
 
 /// What a request says of the model's reasoning. Agents send it to any model, so a template may ignore it.
 pub struct ReasoningWish {
@@ -22,7 +31,7 @@ impl History {
     pub fn add_text(&mut self, role: &str, text: &str) {
         match role {
             "assistant" => append(&mut self.assistant()["content"], text),
-            _ => self.0.push(json!({"role": role, "content": text})),
+            _ => self.messages.push(json!({"role": role, "content": text})),
         }
     }
 
@@ -37,18 +46,72 @@ impl History {
     }
 
     pub fn add_result(&mut self, call_id: &str, text: &str) {
-        self.0.push(json!({"role": "tool", "tool_call_id": call_id, "content": text}));
+        self.messages.push(json!({"role": "tool", "tool_call_id": call_id, "content": text}));
+    }
+
+    /// From an `input_image` part of OpenAI's, or an `image` block of Anthropic's.
+    pub fn add_image(&mut self, field: &str, part: &Value) -> Result<Part> {
+        let (source, within) = (&part["source"], format!("{field}.source"));
+        let image = match (part["type"] == "image").then(|| string_in(&within, source, "type")).transpose()? {
+            None if part["image_url"].is_null() && !part["file_id"].is_null() => {
+                return Err(invalid(
+                    &format!("{field}.file_id"),
+                    "cannot be used: Graft stores no files. Send `image_url`",
+                ));
+            }
+            None => {
+                ImageSource::from_url(format!("{field}.image_url"), string_in(field, part, "image_url")?)?
+            }
+            Some("url") => {
+                ImageSource::from_url(format!("{within}.url"), string_in(&within, source, "url")?)?
+            }
+            Some("base64") => ImageSource {
+                content: ImageContent::Base64(string_in(&within, source, "data")?.into()),
+                field: format!("{within}.data"),
+            },
+            Some(_) => {
+                return Err(invalid(
+                    &format!("{within}.type"),
+                    "must be base64 or url: Graft stores no files",
+                ));
+            }
+        };
+        Ok(Part::Image(self.images.add(image)))
+    }
+
+    /// A string, or a list of parts whose type is among `types`. Each is an image or has a `text`.
+    pub fn text_of(&mut self, field: &str, content: &Value, types: &[&str]) -> Result<String> {
+        let read = |(index, part): (usize, &Value)| {
+            let kind = part["type"].as_str().unwrap_or_default();
+            if !types.contains(&kind) {
+                let complaint =
+                    format!("has a part of the type '{kind:.40}', but takes only {}", types.join(", "));
+                return Err(invalid(field, complaint));
+            }
+            if kind.ends_with("image") {
+                return self.add_image(&format!("{field}[{index}]"), part);
+            }
+            let text = part["text"].as_str().or(part["refusal"].as_str());
+            text.map(|text| Part::Text(text.into()))
+                .ok_or_else(|| invalid(field, "must have `text` in each part"))
+        };
+        match content {
+            Value::Null => Ok(String::new()),
+            Value::String(text) => Ok(text.clone()),
+            Value::Array(parts) => Ok(join(&parts.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?)),
+            _ => Err(invalid(field, "must be a string or a list of parts")),
+        }
     }
 
     /// `tools` has the fields of a chat's body that concern them.
     pub fn into_conversation(
-        self,
+        mut self,
         field: &str,
         mut tools: Value,
         reasoning: ReasoningWish,
         mut variables: Map<String, Value>,
     ) -> Result<Conversation> {
-        if self.0.is_empty() {
+        if self.messages.is_empty() {
             return Err(invalid(field, "must have at least one message"));
         }
         let wishes = [
@@ -59,7 +122,8 @@ impl History {
             variables.entry(name).or_insert(value);
         }
         Ok(Conversation {
-            messages: for_template(parse::<Vec<Message>>(&self.0.into())?)?,
+            messages: for_template(parse::<Vec<Message>>(&self.messages.into())?, &mut self.images)?,
+            images: self.images,
             tools: ToolFields::read(&mut tools, true)?,
             variables,
             separates_reasoning: true,
@@ -69,10 +133,10 @@ impl History {
 
     /// A turn's reasoning, text and calls are one message.
     fn assistant(&mut self) -> &mut Value {
-        if self.0.last().is_none_or(|last| last["role"] != "assistant") {
-            self.0.push(json!({"role": "assistant", "tool_calls": []}));
+        if self.messages.last().is_none_or(|last| last["role"] != "assistant") {
+            self.messages.push(json!({"role": "assistant", "tool_calls": []}));
         }
-        self.0.last_mut().expect("there is one by now")
+        self.messages.last_mut().expect("there is one by now")
     }
 }
 
@@ -100,25 +164,16 @@ pub fn function_definition(
     json!({"type": "function", "function": function})
 }
 
-/// A string, or a list of parts whose type is among `types` and that each have a `text`.
-pub fn text_of(field: &str, content: &Value, types: &[&str]) -> Result<String> {
-    let read = |part: &Value| {
-        let kind = part["type"].as_str().unwrap_or_default();
-        if !types.contains(&kind) {
-            return Err(invalid(
-                field,
-                format!("has a part of the type '{kind:.40}', but only text is supported"),
-            ));
+/// With a line break between two texts. What surrounds an image is the template's to say.
+pub fn join(parts: &[Part]) -> String {
+    let mut joined = String::new();
+    for (index, part @ (Part::Text(text) | Part::Image(text))) in parts.iter().enumerate() {
+        if let (Part::Text(_), Some(Part::Text(_))) = (part, parts[..index].last()) {
+            joined.push('\n');
         }
-        let text = part["text"].as_str().or(part["refusal"].as_str());
-        text.map(String::from).ok_or_else(|| invalid(field, "must have `text` in each part"))
-    };
-    match content {
-        Value::Null => Ok(String::new()),
-        Value::String(text) => Ok(text.clone()),
-        Value::Array(parts) => Ok(parts.iter().map(read).collect::<Result<Vec<_>>>()?.join("\n")),
-        _ => Err(invalid(field, "must be a string or a list of parts")),
+        joined += text;
     }
+    joined
 }
 
 pub fn string_in<'a>(field: &str, item: &'a Value, name: &str) -> Result<&'a str> {

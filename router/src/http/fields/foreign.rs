@@ -49,10 +49,15 @@ pub const FOREIGN_FIELDS: &[Group] = &[
     ),
     group(
         Scope::Anywhere,
-        "Only text is supported",
-        r#"modalities=["text"] audio image_data=[] audio_data=[] video_data=[] images=[] multimodal_data=[]
-           mm_processor_kwargs={} prompt_embeds input_embeds"#,
+        "Only text and images are supported",
+        r#"modalities=["text"] audio audio_data=[] video_data=[] prompt_embeds input_embeds"#,
     ),
+    group(
+        Scope::Anywhere,
+        "Send an image as an `image_url` part of a message, or as ![](URL) in a prompt",
+        "image_data=[] images=[] multimodal_data=[]",
+    ),
+    group(Scope::Anywhere, "The model's own processor settings apply", "mm_processor_kwargs={} media_io_kwargs={}"),
     group(
         Scope::Anywhere,
         "Give the adapter a template of its own, or start with --tokenizer-config-path",
@@ -140,7 +145,7 @@ pub const FOREIGN_FIELDS: &[Group] = &[
     group(Scope::Generation, "Run tools in the client", "mcp_servers=[] container max_tool_calls"),
     group(
         Scope::Within("messages"),
-        "A message has text and `tool_calls`, and `continue_final_message` goes on with the last",
+        "A message has `content` and `tool_calls`, and `continue_final_message` goes on with the last",
         "function_call audio images=[] prefix=false partial=false tools=[]",
     ),
 ];

@@ -51,10 +51,8 @@ impl Call {
         let job = choice.and_then(|mut adapter| {
             let caller = body.into_caller();
             adapter.token = adapter.token.or(caller.bearer_token.clone());
-            Ok(Job {
-                adapter,
-                ..parameters.into_job(request.inputs, stream, &app.inference.limits, &caller)?
-            })
+            let (limits, takes_images) = (&app.inference.limits, app.inference.images.is_some());
+            Ok(Job { adapter, ..parameters.into_job(request.inputs, stream, limits, takes_images, &caller)? })
         });
         let headers = Headers::new(&app.info.model_id, name.as_ref(), characters);
         Ok(Self { app, report, job, reply, headers, stream })

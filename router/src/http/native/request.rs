@@ -7,9 +7,11 @@ use utoipa::ToSchema;
 use crate::http::fields::adapter::AdapterFields;
 use crate::http::fields::controls::{SamplingControls, checked_stops, count, non_empty, short};
 use crate::http::fields::response_format::{ResponseFormat, only_one};
+use crate::http::openai::for_template;
+use crate::http::server::body::parse;
 use crate::http::server::caller::Caller;
 use crate::inference::{FieldNames, Input, Job, OutputRules, Truncation};
-use crate::text::Conversation;
+use crate::text::{Conversation, ImageList};
 use crate::types::error::{Result, invalid};
 use crate::types::options::Limits;
 use crate::types::proto::Sampling;
@@ -18,6 +20,7 @@ const MAX_ALTERNATIVES: i64 = 128;
 
 #[derive(Deserialize, ToSchema)]
 pub struct GenerateRequest {
+    /// For a model that takes images, `![](URL)` is one. The URL has the scheme http, https or data.
     #[schema(example = "The capital of France is", min_length = 1)]
     pub inputs: String,
     pub parameters: Option<Parameters>,
@@ -82,9 +85,16 @@ impl Parameters {
     }
 
     /// Leaves the adapter to the caller.
-    pub fn into_job(self, inputs: String, stream: bool, limits: &Limits, caller: &Caller) -> Result<Job> {
+    pub fn into_job(
+        self,
+        inputs: String,
+        stream: bool,
+        limits: &Limits,
+        takes_images: bool,
+        caller: &Caller,
+    ) -> Result<Job> {
         let inputs = non_empty("inputs", inputs)?;
-        if inputs.contains("![](data:image/") {
+        if !takes_images && inputs.contains("![](data:image/") {
             return Err(invalid("inputs", "has an image, but only text is supported. Leave the image out"));
         }
         let prompt_logprobs = self.decoder_input_details == Some(true);
@@ -96,7 +106,7 @@ impl Parameters {
         let formats = [("response_format", self.response_format), ("grammar", self.grammar)];
         Ok(Job {
             inputs: vec![if self.apply_chat_template == Some(true) {
-                as_chat(inputs)
+                as_chat(inputs, takes_images)?
             } else {
                 Input::Text(inputs)
             }],
@@ -139,12 +149,24 @@ impl Parameters {
     }
 }
 
-fn as_chat(inputs: String) -> Input {
+fn as_chat(inputs: String, takes_images: bool) -> Result<Input> {
     let listed = serde_json::from_str::<Vec<Value>>(&inputs).ok();
-    let messages = listed
+    let mut messages = listed
         .filter(|messages| !messages.is_empty() && messages.iter().all(|message| message["role"].is_string()))
         .unwrap_or_else(|| vec![json!({"role": "user", "content": inputs})]);
-    Input::Chat(Box::new(Conversation { messages, ..Conversation::default() }))
+    let mut images = ImageList::default();
+    if takes_images {
+        // A template would write a placeholder for an image part, and its URL would be lost.
+        if messages.iter().any(|message| message["content"].is_array()) {
+            messages = for_template(parse(&messages.into())?, &mut images)?;
+        }
+        for message in &mut messages {
+            if let Some(Value::String(text)) = message.get_mut("content") {
+                *text = images.add_from_markdown("inputs", text)?;
+            }
+        }
+    }
+    Ok(Input::Chat(Box::new(Conversation { messages, images, ..Conversation::default() })))
 }
 
 #[cfg(test)]
@@ -169,7 +191,7 @@ mod tests {
         let request: GenerateRequest = body(json).parse()?;
         let mut parameters = request.parameters.unwrap_or_default();
         std::mem::take(&mut parameters.adapter).into_choice(None)?;
-        parameters.into_job(request.inputs, request.stream == Some(true), &LIMITS, &Caller::default())
+        parameters.into_job(request.inputs, request.stream == Some(true), &LIMITS, true, &Caller::default())
     }
 
     #[test]

@@ -79,7 +79,8 @@ pub(in crate::http) async fn chat(
     };
     let echoed =
         conversation.messages.last().filter(|it| request.echo == Some(true) && it["role"] == "assistant");
-    let echo = echoed.and_then(|message| message["content"].as_str()).map(String::from);
+    let echo = echoed.and_then(|message| message["content"].as_str());
+    let echo = echo.map(|text| conversation.images.without_marks(text));
     let mut job = Job {
         inputs: vec![Input::Chat(conversation.into())],
         copies,

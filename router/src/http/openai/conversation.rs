@@ -8,7 +8,7 @@ use super::messages::{Message, for_template};
 use super::request::Settings;
 use super::tools::ToolFields;
 use crate::http::server::body::JsonBody;
-use crate::text::{Conversation, Tools};
+use crate::text::{Conversation, ImageList, Tools};
 use crate::types::error::{Result, invalid};
 
 const REASONING_EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -48,8 +48,10 @@ pub fn read_conversation(body: &mut JsonBody, settings: &Settings) -> Result<Con
     if continues_final_message && is_set("add_generation_prompt") {
         return Err(invalid("add_generation_prompt", "must be false with `continue_final_message`"));
     }
+    let mut images = ImageList::default();
     Ok(Conversation {
-        messages: for_template(fields.messages)?,
+        messages: for_template(fields.messages, &mut images)?,
+        images,
         tools: tools.map(|tools| Tools { prompt: fields.tool_prompt, ..tools }),
         variables,
         reasoning_effort: fields.reasoning_effort,

@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use crate::text::{ImageList, ImageSource};
 use crate::types::error::{Result, invalid};
 
 #[derive(Deserialize, ToSchema)]
@@ -35,10 +36,21 @@ enum Content {
 
 #[derive(Deserialize, ToSchema)]
 struct ContentPart {
-    /// Only `text` is served.
+    /// `text`, or `image_url` for a model that takes images.
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
+    image_url: Option<ImageUrl>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+enum ImageUrl {
+    Object {
+        /// With the scheme http, https or data.
+        url: String,
+    },
+    Bare(String),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -54,20 +66,22 @@ struct PastFunction {
     arguments: Option<Value>,
 }
 
-pub fn for_template(messages: Vec<Message>) -> Result<Vec<Value>> {
+/// Adds their images to `images`.
+pub fn for_template(messages: Vec<Message>, images: &mut ImageList) -> Result<Vec<Value>> {
     if messages.is_empty() {
         return Err(invalid("messages", "must have at least one message"));
     }
-    messages.into_iter().enumerate().map(|(index, message)| message.for_template(index)).collect()
+    messages.into_iter().enumerate().map(|(index, message)| message.for_template(index, images)).collect()
 }
 
 impl Message {
-    fn for_template(self, index: usize) -> Result<Value> {
+    fn for_template(self, index: usize, images: &mut ImageList) -> Result<Value> {
         let content = match self.content {
             Some(Content::Text(text)) => text,
             Some(Content::Parts(parts)) => {
                 let field = format!("messages[{index}].content");
-                parts.into_iter().map(|part| part.into_text(&field)).collect::<Result<_>>()?
+                let read = |(place, part): (usize, ContentPart)| part.into_text(&field, place, images);
+                parts.into_iter().enumerate().map(read).collect::<Result<_>>()?
             }
             None => self.refusal.unwrap_or_default(),
         };
@@ -94,14 +108,21 @@ impl Message {
 }
 
 impl ContentPart {
-    fn into_text(self, field: &str) -> Result<String> {
+    fn into_text(self, field: &str, place: usize, images: &mut ImageList) -> Result<String> {
         match self.r#type.as_str() {
             "text" | "refusal" => {
                 self.text.or(self.refusal).ok_or_else(|| invalid(field, "must have `text` in each part"))
             }
-            other => {
-                Err(invalid(field, format!("has a part of the type {other:.40}, but only text is supported")))
+            "image_url" => {
+                let field = format!("{field}[{place}].image_url");
+                let (ImageUrl::Object { url } | ImageUrl::Bare(url)) =
+                    self.image_url.ok_or_else(|| invalid(&field, "is required"))?;
+                Ok(images.add(ImageSource::from_url(field, &url)?))
             }
+            other => Err(invalid(
+                field,
+                format!("has a part of the type {other:.40}, but only text and image_url are supported"),
+            )),
         }
     }
 }

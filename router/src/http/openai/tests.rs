@@ -29,7 +29,10 @@ fn valid() -> Value {
         "tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}],
         "tool_choice": {"function": {"name": "f"}},
         "messages": [
-            {"role": "user", "content": [{"type": "text", "text": "Hello"}]},
+            {"role": "user", "content": [
+                {"type": "text", "text": "Hello"},
+                {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}},
+            ]},
             {"role": "assistant", "content": null, "tool_calls": [call]},
         ],
     })
@@ -41,7 +44,7 @@ fn read(json: Value) -> Result<Job> {
     let shared: SharedFields = body.parse()?;
     let settings = Settings { base_model: "base".into(), limits: LIMITS, openai: Default::default() };
     let conversation = read_conversation(&mut body, &settings)?;
-    conversation.render(&TEMPLATES, None)?;
+    conversation.render(&TEMPLATES, None, Some("<image>"))?;
     Ok(Job {
         inputs: field::<Prompts>(&body.json, "prompt")?.into_inputs("prompt", 8)?,
         copies: shared.choice_count()?,

@@ -2,6 +2,7 @@
 // Whatever comes from the server or the user enters the page as a text node, never as markup.
 
 import { streamTokens } from "./api.js";
+import { thumbnail } from "./attachments.js";
 import { asCurl, asPython, showSnippet } from "./snippets.js";
 
 const ENDINGS = { length: "cut at the token limit" };
@@ -39,15 +40,17 @@ export class Answer {
   #request;
   #rivalsPanel;
 
-  constructor(request, rivalsPanel) {
+  constructor(request, { text, images }, rivalsPanel) {
     this.#request = request;
     this.#rivalsPanel = rivalsPanel;
-    const { messages, prompt } = request.body;
-    if (messages) {
-      this.root.querySelector(".asked").textContent = messages.at(-1).content;
+    const shown = this.root.querySelector(".shown");
+    shown.append(...images.map(thumbnail));
+    shown.hidden = images.length === 0;
+    if (request.body.messages && text) {
+      this.root.querySelector(".asked").textContent = text;
     } else {
       this.root.querySelector(".asked").remove();
-      this.#output.append(element("span", prompt, "prompt"));
+      this.#output.append(element("span", text, "prompt"));
     }
     this.root.querySelector(".curl").onclick = () => showSnippet("This request with curl", asCurl(request));
     this.root.querySelector(".python").onclick = () => showSnippet("This request in Python", asPython(request));

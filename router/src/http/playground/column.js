@@ -31,19 +31,22 @@ export class Column {
   }
 
   /** Resolves to whether any text came. */
-  async ask({ text, isChat, system, sampling, adapterToken, key, baseModel }, signal) {
+  async ask({ text, images, isChat, system, sampling, adapterToken, key, baseModel }, signal) {
     if (!isChat) this.clear();
-    const turn = { role: "user", content: text };
+    const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const turn = { role: "user", content: parts.length ? [...parts, { type: "text", text }] : text };
+    const prompt = images.map(({ url }) => `![](${url})`).join("") + text;
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...this.#history, turn];
     const source = this.root.querySelector(".source").value || guessSource(this.id);
     const body = {
       model: this.id,
-      ...(isChat ? { messages } : { prompt: text }),
+      ...(isChat ? { messages } : { prompt }),
       ...sampling,
       ...(this.id && source && { adapter_source: source }),
       ...(this.id && adapterToken && { api_token: adapterToken }),
     };
-    const answer = new Answer({ path: isChat ? "v1/chat/completions" : "v1/completions", body, key }, this.#rivals);
+    const path = isChat ? "v1/chat/completions" : "v1/completions";
+    const answer = new Answer({ path, body, key }, { text, images }, this.#rivals);
     this.#turns.append(answer.root);
     this.#turns.scrollTop = this.#turns.scrollHeight;
     await answer.stream(signal, baseModel, (change) => this.#keepingToTheEnd(change));

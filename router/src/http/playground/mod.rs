@@ -8,12 +8,13 @@ use axum::routing::get;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Path, type and content.
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/playground", "text/html; charset=utf-8", include_str!("page.html")),
     ("/playground/page.css", "text/css; charset=utf-8", include_str!("page.css")),
     ("/playground/page.js", SCRIPT, include_str!("page.js")),
     ("/playground/column.js", SCRIPT, include_str!("column.js")),
     ("/playground/answer.js", SCRIPT, include_str!("answer.js")),
+    ("/playground/attachments.js", SCRIPT, include_str!("attachments.js")),
     ("/playground/api.js", SCRIPT, include_str!("api.js")),
     ("/playground/snippets.js", SCRIPT, include_str!("snippets.js")),
 ];

@@ -1,6 +1,7 @@
 // The playground's controls: the key, the columns, sending and stopping.
 
 import { describeServer } from "./api.js";
+import { Attachments } from "./attachments.js";
 import { Column } from "./column.js";
 
 // Browsers open six connections to a server, so a seventh stream would wait and seem slow.
@@ -15,7 +16,13 @@ const isChat = () => composer.elements.mode.value === "chat";
 const columns = [];
 // The key stays in this variable: not in storage, the address or copied code.
 const server = { key: "", baseModel: "", adapters: [] };
+const attachments = new Attachments(composer, complain);
 let running = null;
+
+function complain(message) {
+  byId("problem").textContent = message;
+  byId("problem").hidden = message === "";
+}
 
 function refreshControls() {
   const isBusy = running !== null;
@@ -57,6 +64,7 @@ async function connect(key) {
     Object.assign(server, { key, baseModel: info.model_id, adapters });
     byId("model").textContent = `${info.model_id} · ${info.kernels} · Graft ${info.version}`;
     byId("adapters").replaceChildren(...adapters.map((id) => new Option(id)));
+    attachments.areTaken = info.max_images > 0;
     byId("unlock").hidden = byId("problem").hidden = true;
   } catch (error) {
     const needsKey = error.status === 401;
@@ -80,6 +88,7 @@ function readQuestion() {
   const given = NUMBER_FIELDS.filter((name) => fields[name].value !== "");
   return {
     text: textBox.value,
+    images: attachments.images,
     isChat: isChat(),
     system: fields.system.value,
     sampling: Object.fromEntries(given.map((name) => [name, fields[name].valueAsNumber])),
@@ -90,7 +99,7 @@ function readQuestion() {
 }
 
 async function send() {
-  if (running || textBox.value === "") return;
+  if (running || (textBox.value === "" && attachments.images.length === 0)) return;
   if (columns.length === 0) return byId("key").focus();
   if (!composer.checkValidity()) {
     // A browser cannot point at a field that is folded away.
@@ -98,14 +107,17 @@ async function send() {
     return composer.reportValidity();
   }
   const question = readQuestion();
-  if (question.isChat) textBox.value = "";
+  if (question.isChat) [textBox.value, attachments.images] = ["", []];
   textBox.focus();
   running = new AbortController();
   byId("news").textContent = "";
   refreshControls();
   const answered = await Promise.all(columns.map((column) => column.ask(question, running.signal)));
   running = null;
-  if (!answered.includes(true)) textBox.value ||= question.text;
+  if (!answered.includes(true)) {
+    textBox.value ||= question.text;
+    if (attachments.images.length === 0) attachments.images = question.images;
+  }
   if (document.activeElement === byId("stop")) textBox.focus();
   byId("news").textContent = "The answers have ended.";
   refreshControls();

@@ -1,5 +1,8 @@
 // A request as code to paste. Secrets are read from the environment there, and never written into it.
 
+// Linux takes no argument of over 128 KiB, which an image often is.
+const LONGEST_ARGUMENT = 32768;
+
 const shellQuoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
 export function asCurl({ path, body: { api_token, ...body }, key }) {
@@ -7,11 +10,12 @@ export function asCurl({ path, body: { api_token, ...body }, key }) {
   const data = api_token
     ? `'{\n  "api_token": "'"$ADAPTER_TOKEN"${shellQuoted(`",${json.slice(1)}`)}`
     : shellQuoted(json);
+  const isPiped = json.length > LONGEST_ARGUMENT;
   return [
-    `curl ${shellQuoted(new URL(path, location).href)}`,
+    `${isPiped ? `printf %s ${data} |\n` : ""}curl ${shellQuoted(new URL(path, location).href)}`,
     "-H 'Content-Type: application/json'",
     ...(key ? ['-H "Authorization: Bearer $API_KEY"'] : []),
-    `-d ${data}`,
+    `-d ${isPiped ? "@-" : data}`,
   ].join(" \\\n  ");
 }
 

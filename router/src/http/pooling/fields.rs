@@ -10,7 +10,7 @@ use crate::http::fields::controls::{count, short};
 use crate::http::openai::{Message, Prompts, for_template};
 use crate::http::server::body::JsonBody;
 use crate::inference::{Input, PoolingInput, PoolingJob};
-use crate::text::{Conversation, InputOptions, Instruction};
+use crate::text::{Conversation, ImageList, InputOptions, Instruction};
 use crate::types::error::{Result, invalid};
 
 pub const MAX_INPUTS: usize = 2048;
@@ -105,12 +105,13 @@ impl PoolingFields {
 impl InputFields {
     /// With the name of the field that held them.
     pub fn into_inputs(self) -> Result<(&'static str, Vec<PoolingInput>)> {
+        let mut images = ImageList::default();
         let messages = match (self.input, self.messages) {
             (Some(input), None) => {
                 let inputs = input.into_inputs("input", MAX_INPUTS)?;
                 return Ok(("input", inputs.into_iter().map(PoolingInput::One).collect()));
             }
-            (None, Some(messages)) => for_template(messages)?,
+            (None, Some(messages)) => for_template(messages, &mut images)?,
             (None, None) => return Err(invalid("input", "is required")),
             (Some(_), Some(_)) => return Err(invalid("messages", "must be null when `input` is set")),
         };
@@ -120,7 +121,7 @@ impl InputFields {
         variables.entry("add_generation_prompt").or_insert(false.into());
         let continues_final_message = self.continue_final_message == Some(true);
         let conversation =
-            Conversation { messages, variables, continues_final_message, ..Conversation::default() };
+            Conversation { messages, images, variables, continues_final_message, ..Conversation::default() };
         Ok(("messages", vec![PoolingInput::One(Input::Chat(conversation.into()))]))
     }
 }

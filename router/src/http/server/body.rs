@@ -17,7 +17,21 @@ use crate::http::server::caller::Caller;
 use crate::inference::Workers;
 use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 
+/// Apart from images.
 const MAX_BYTES: usize = 2 << 20;
+/// The routes that take images.
+const IMAGE_PATHS: [&str; 10] = [
+    "/",
+    "/invocations",
+    "/generate",
+    "/generate_stream",
+    "/tokenize",
+    "/v1/completions",
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+];
 /// For all the long bodies that are being read or wait to be parsed. Short ones never lack room.
 const MAX_BUFFERED_BYTES: usize = 256 << 20;
 /// serde_json's own limit.
@@ -25,6 +39,8 @@ const MAX_DEPTH: usize = 127;
 
 pub struct BodyLimits {
     time: Duration,
+    /// How much longer a body may be for its images.
+    image_bytes: usize,
     room: Semaphore,
 }
 
@@ -39,20 +55,22 @@ struct Nested<T> {
 }
 
 impl BodyLimits {
-    pub fn new(time: Duration) -> Self {
-        Self { time, room: Semaphore::new(MAX_BUFFERED_BYTES) }
+    /// `largest_image` is zero if the server takes none. A body has room for three of those, in base64.
+    pub fn new(time: Duration, largest_image: usize) -> Self {
+        let image_bytes = 4 * largest_image;
+        Self { time, image_bytes, room: Semaphore::new(MAX_BUFFERED_BYTES.max(2 * image_bytes)) }
     }
 
     /// Room is taken as the bytes arrive, so a mere Content-Length holds none.
-    async fn read(&self, body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'_>>)> {
+    async fn read(&self, body: Body, most_bytes: usize) -> Result<(Vec<u8>, Vec<SemaphorePermit<'_>>)> {
         let (mut chunks, mut bytes, mut room) = (body.into_data_stream(), Vec::new(), Vec::new());
         while let Some(chunk) = chunks.next().await {
             let chunk =
                 chunk.map_err(|error| ErrorKind::NotJson.because(format!("the body broke off: {error}")))?;
             bytes.extend_from_slice(&chunk);
-            if bytes.len() > MAX_BYTES {
+            if bytes.len() > most_bytes {
                 return Err(
-                    ErrorKind::BodyTooLarge.because(format!("the body must be at most {MAX_BYTES} bytes"))
+                    ErrorKind::BodyTooLarge.because(format!("the body must be at most {most_bytes} bytes"))
                 );
             }
             while bytes.len() > (room.len() + 1) * Workers::SHORT_BYTES {
@@ -71,10 +89,13 @@ impl FromRequest<Arc<App>> for JsonBody {
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self> {
         let (head, body) = request.into_parts();
         let time = app.bodies.time;
-        let (bytes, _room) = tokio::time::timeout(time, app.bodies.read(body)).await.map_err(|_| {
-            ErrorKind::BodyTooSlow
-                .because(format!("the body must arrive within {time:?} (--client-timeout-s)"))
-        })??;
+        let image_bytes = if IMAGE_PATHS.contains(&head.uri.path()) { app.bodies.image_bytes } else { 0 };
+        let (bytes, _room) = tokio::time::timeout(time, app.bodies.read(body, MAX_BYTES + image_bytes))
+            .await
+            .map_err(|_| {
+                ErrorKind::BodyTooSlow
+                    .because(format!("the body must arrive within {time:?} (--client-timeout-s)"))
+            })??;
         if !is_json(&head.headers) {
             return Err(
                 ErrorKind::WrongContentType.because("the Content-Type header must be application/json")
@@ -82,7 +103,10 @@ impl FromRequest<Arc<App>> for JsonBody {
         }
         let (bytes_read, fields) = (bytes.len(), app.fields.clone());
         let path = head.uri.path().to_owned();
-        let parse = move || parse_object(&bytes).and_then(|json| fields.check(&path, &json).map(|()| json));
+        let parse = move || {
+            check_size_without_images(&bytes)?;
+            parse_object(&bytes).and_then(|json| fields.check(&path, &json).map(|()| json))
+        };
         // A long body takes long enough to parse that it would delay a step.
         let mut json = match bytes_read <= Workers::SHORT_BYTES {
             true => parse()?,
@@ -118,6 +142,25 @@ pub fn parse<T: DeserializeOwned>(json: &Value) -> Result<T> {
             None => invalid(&path, format!("is not valid: {cause}")),
         }
     })
+}
+
+/// Before it is parsed, since JSON of small values takes tens of times its size.
+fn check_size_without_images(body: &[u8]) -> Result<()> {
+    if body.len() <= MAX_BYTES {
+        return Ok(());
+    }
+    // A data URL's, and that of a block of Anthropic's.
+    let openings: [&[u8]; 3] = [b"base64,", br#""data":""#, br#""data": ""#];
+    let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/=-_%\\".contains(byte);
+    let (mut rest, mut others) = (body, 0);
+    while others <= MAX_BYTES && !rest.is_empty() {
+        let opening = openings.iter().find(|opening| rest.starts_with(opening));
+        let (counted, after) = rest.split_at(opening.map_or(1, |opening| opening.len()));
+        let image = opening.map_or(0, |_| after.iter().take_while(is_base64).count());
+        (rest, others) = (&after[image..], others + counted.len());
+    }
+    let too_large = format!("the body must be at most {MAX_BYTES} bytes, apart from images in base64");
+    if others <= MAX_BYTES { Ok(()) } else { Err(ErrorKind::BodyTooLarge.because(too_large)) }
 }
 
 pub(in crate::http) fn parse_object(bytes: &[u8]) -> Result<Value> {
@@ -160,12 +203,16 @@ mod tests {
 
     #[tokio::test]
     async fn long_bodies_share_their_room_and_short_ones_need_none() {
-        let limits = BodyLimits { time: Duration::MAX, room: Semaphore::new(3 * Workers::SHORT_BYTES) };
-        let body = |shares| Body::from(vec![b' '; shares * Workers::SHORT_BYTES]);
-        let first = limits.read(body(4)).await.unwrap();
-        assert_eq!(limits.read(body(2)).await.unwrap_err().kind, ErrorKind::Overloaded);
-        assert!(limits.read(body(1)).await.is_ok());
+        let limits = BodyLimits {
+            time: Duration::MAX,
+            image_bytes: 0,
+            room: Semaphore::new(3 * Workers::SHORT_BYTES),
+        };
+        let read = |shares| limits.read(Body::from(vec![b' '; shares * Workers::SHORT_BYTES]), MAX_BYTES);
+        let first = read(4).await.unwrap();
+        assert_eq!(read(2).await.unwrap_err().kind, ErrorKind::Overloaded);
+        assert!(read(1).await.is_ok());
         drop(first);
-        assert!(limits.read(body(4)).await.is_ok());
+        assert!(read(4).await.is_ok());
     }
 }

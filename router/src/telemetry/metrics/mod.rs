@@ -53,6 +53,16 @@ pub fn observe_step(shape: StepShape, duration: Duration, succeeded: bool) {
     }
 }
 
+pub fn observe_encoding(seconds: f32) {
+    if seconds > 0.0 {
+        histogram!("graft_image_encoding_seconds").record(seconds);
+    }
+}
+
+pub fn count_images(count: usize) {
+    counter!("graft_images_total").increment(count as u64);
+}
+
 pub fn count_restart() {
     counter!("graft_shard_restarts").increment(1);
 }

@@ -1,6 +1,7 @@
 //! From a conversation to its prompt, and to the rules that the reply will follow.
 
 mod history;
+mod image_parts;
 mod probe;
 mod python_json;
 mod python_values;
@@ -17,6 +18,7 @@ use self::probe::{Probe, Traits};
 use self::python_json::to_python_json;
 pub use self::template::ChatTemplates;
 use super::grammar::Shape;
+use super::images::{ImageList, ImageSource};
 use super::reply::{Beginning, CallChoice, CallRules, ReasoningFormat, ReplyRules, spell};
 use crate::types::error::{ErrorKind, Result, invalid};
 
@@ -29,6 +31,8 @@ const END_OF_TEXT: &str = "graft7continues7here ";
 pub struct Conversation {
     /// As transformers takes them.
     pub messages: Vec<Value>,
+    /// Marked in the messages' texts.
+    pub images: ImageList,
     pub tools: Option<Tools>,
     /// Further variables for the template.
     pub variables: Map<String, Value>,
@@ -37,6 +41,13 @@ pub struct Conversation {
     pub continues_final_message: bool,
     /// Whether the caller's API has a place for reasoning apart from the answer.
     pub separates_reasoning: bool,
+}
+
+pub struct RenderedChat {
+    pub prompt: String,
+    /// In the order of their placeholders.
+    pub images: Vec<ImageSource>,
+    pub reply: ReplyRules,
 }
 
 pub struct Tools {
@@ -53,15 +64,21 @@ impl Conversation {
     pub fn bytes(&self) -> usize {
         let tools = self.tools.iter().flat_map(|tools| &tools.definitions);
         let values = self.messages.iter().chain(tools).chain(self.documents.iter().flatten());
-        values.chain(self.variables.values()).map(json_bytes).sum()
+        values.chain(self.variables.values()).map(json_bytes).sum::<usize>() + self.images.bytes()
     }
 
-    /// The prompt, and the rules for a reply whose answer may have a `shape`.
+    /// The reply's answer may have a `shape`. Without a `placeholder`, images are refused.
     pub fn render(
         mut self,
         templates: &ChatTemplates,
         shape: Option<&Shape>,
-    ) -> Result<(String, ReplyRules)> {
+        placeholder: Option<&str>,
+    ) -> Result<RenderedChat> {
+        let placeholder = self.images.first().map(|image| {
+            let complaint = "is an image, but only text is supported by this model or route. Leave it out";
+            placeholder.ok_or_else(|| invalid(&image.field, complaint))
+        });
+        let placeholder = placeholder.transpose()?;
         if let Some(effort) = &self.reasoning_effort {
             self.variables.entry("enable_thinking").or_insert((effort != "none").into());
             self.variables.entry("reasoning_effort").or_insert(effort.as_str().into());
@@ -70,6 +87,7 @@ impl Conversation {
         let traits = probe.traits();
         self.check(&probe, &traits)?;
         let adaptation = skeleton::adaptation_for(&self.messages, &probe, &traits)?;
+        let takes_parts = placeholder.is_some_and(|it| image_parts::are_taken(&probe, it));
 
         let (mut definitions, mut calls) = (None, None);
         if let Some(mut tools) = self.tools {
@@ -103,7 +121,10 @@ impl Conversation {
             *text += END_OF_TEXT;
             self.variables.insert("add_generation_prompt".into(), false.into());
         }
-        let mut prompt = templates.render(adaptation.apply(self.messages), definitions, &self.variables)?;
+        let mut messages = adaptation.apply(self.messages);
+        let images = placeholder.map(|it| image_parts::place(&mut messages, self.images, it, takes_parts));
+        let images = images.unwrap_or_default();
+        let mut prompt = templates.render(messages, definitions, &self.variables)?;
         if begun.is_some() {
             cut_after_final_text(&mut prompt)?;
         }
@@ -116,17 +137,16 @@ impl Conversation {
                 prompt.extend((beginning == Beginning::InReasoning).then(|| spell(&format.close)));
                 prompt += &spell(&format.answer);
             }
-            return Ok((prompt, ReplyRules::default()));
+            return Ok(RenderedChat { prompt, images, reply: ReplyRules::default() });
         }
         // A pattern may describe the reasoning too, markers and all.
         if beginning == Beginning::MayReason && matches!(shape, Some(Shape::Regex(_) | Shape::Grammar(_))) {
             let has_channels = traits.reasoning.is_some_and(|format| !format.answer.is_empty());
             beginning = if has_channels { Beginning::AfterReasoning } else { Beginning::InAnswer };
         }
-        Ok((
-            prompt,
-            ReplyRules { reasoning: traits.reasoning, beginning, calls, has_constraint: shape.is_some() },
-        ))
+        let reply =
+            ReplyRules { reasoning: traits.reasoning, beginning, calls, has_constraint: shape.is_some() };
+        Ok(RenderedChat { prompt, images, reply })
     }
 
     /// Refuses what the template would leave out.

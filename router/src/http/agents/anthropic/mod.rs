@@ -17,6 +17,7 @@ use crate::http::replies::{self, Headers};
 use crate::http::server::body::JsonBody;
 use crate::http::server::reports::ItsReport;
 use crate::http::{AppState, tokens};
+use crate::inference::{FieldNames, Input, Job};
 use crate::types::error::Result;
 
 /// Write the assistant's next message, in Anthropic's format
@@ -69,11 +70,13 @@ pub(in crate::http) async fn count_tokens(
     let CountRequest { model, adapter, prompt } = body.parse()?;
     let (caller, chat) = (body.into_caller(), prompt.into_conversation()?);
     let adapter = choose_adapter(&app.info.model_id, model, adapter, caller.bearer_token)?;
-    let context = app.inference.limits.max_total_tokens;
-    let input_tokens =
-        app.inference.with_text(adapter, &caller.identity, report, chat.bytes(), move |model| {
-            let (text, _) = chat.render(&model.templates, None)?;
-            Ok(tokens::encode(model, "messages", &text, false, context)?.len())
-        });
-    Ok(Json(TokenCount { input_tokens: input_tokens.await? }))
+    let job = Job {
+        inputs: vec![Input::Chat(chat.into())],
+        adapter,
+        caller: caller.identity,
+        fields: FieldNames { input: "messages", ..FieldNames::default() },
+        ..Job::default()
+    };
+    let input_tokens = tokens::with_tokens(&app, job, report, |_, tokens, _| tokens.len()).await?;
+    Ok(Json(TokenCount { input_tokens }))
 }

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::http::agents::history::{History, ReasoningWish, function_definition, string_in, text_of};
+use crate::http::agents::history::{History, Part, ReasoningWish, function_definition, join, string_in};
 use crate::http::fields::adapter::AdapterFields;
 use crate::http::fields::controls::{checked_stops, count};
 use crate::http::fields::response_format::{ResponseFormat, only_one};
@@ -51,7 +51,7 @@ pub struct PromptFields {
 #[derive(Deserialize, ToSchema)]
 struct Turn {
     role: String,
-    /// A string, or a list of `text`, `thinking`, `tool_use` and `tool_result` blocks.
+    /// A string, or a list of `text`, `image`, `thinking`, `tool_use` and `tool_result` blocks.
     content: Value,
 }
 
@@ -117,7 +117,7 @@ impl MessagesRequest {
 impl PromptFields {
     pub fn into_conversation(self) -> Result<Conversation> {
         let mut history = History::default();
-        let system = text_of("system", &self.system.unwrap_or_default(), &["text"])?;
+        let system = history.text_of("system", &self.system.unwrap_or_default(), &["text"])?;
         if !system.is_empty() {
             history.add_text("system", &system);
         }
@@ -143,35 +143,38 @@ impl PromptFields {
 
 fn read_turn(history: &mut History, field: &str, Turn { role, content }: &Turn) -> Result<()> {
     let Value::Array(blocks) = content else {
-        history.add_text(role, &text_of(field, content, &[])?);
+        let text = history.text_of(field, content, &[])?;
+        history.add_text(role, &text);
         return Ok(());
     };
     // Results must follow their calls at once, so the turn's text comes after them.
-    let mut texts = Vec::new();
+    let mut parts = Vec::new();
     for (index, block) in blocks.iter().enumerate() {
         let field = format!("{field}[{index}]");
         let string = |name| string_in(&field, block, name);
         match string("type")? {
-            "text" => texts.push(string("text")?),
+            "text" => parts.push(Part::Text(string("text")?.into())),
+            "image" => parts.push(history.add_image(&field, block)?),
             "thinking" => history.add_reasoning(string("thinking")?),
             // Only the model that wrote it can read it.
             "redacted_thinking" => {}
             "tool_use" => history.add_call(string("id")?, string("name")?, block["input"].clone()),
             "tool_result" => {
-                let text = text_of(&format!("{field}.content"), &block["content"], &["text"])?;
+                let text =
+                    history.text_of(&format!("{field}.content"), &block["content"], &["text", "image"])?;
                 // Templates have no other way to show a failure.
                 let mark = if block["is_error"] == true { "Error: " } else { "" };
                 history.add_result(string("tool_use_id")?, &format!("{mark}{text}"));
             }
             other => {
                 let complaint =
-                    format!("must be text, thinking, tool_use or tool_result, but is '{other:.40}'");
+                    format!("must be text, image, thinking, tool_use or tool_result, but is '{other:.40}'");
                 return Err(invalid(&format!("{field}.type"), complaint));
             }
         }
     }
-    if !texts.is_empty() {
-        history.add_text(role, &texts.join("\n"));
+    if !parts.is_empty() {
+        history.add_text(role, &join(&parts));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::http::agents::history::{History, ReasoningWish, function_definition, string_in, text_of};
+use crate::http::agents::history::{History, ReasoningWish, function_definition, string_in};
 use crate::http::fields::controls::count;
 use crate::http::fields::response_format::{ResponseFormat, only_one};
 use crate::http::openai::conversation::check_effort;
@@ -13,7 +13,7 @@ use crate::http::server::caller::Caller;
 use crate::inference::{FieldNames, Job};
 use crate::types::error::{Result, invalid};
 
-const TEXT_PARTS: [&str; 4] = ["input_text", "output_text", "text", "refusal"];
+const PARTS: [&str; 5] = ["input_text", "input_image", "output_text", "text", "refusal"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct ResponsesRequest {
@@ -107,11 +107,17 @@ fn read_input(instructions: Option<String>, input: &Value) -> Result<History> {
 
 fn read_item(history: &mut History, field: &str, item: &Value) -> Result<()> {
     let string = |name| string_in(field, item, name);
-    let text = |name, types: &[&str]| text_of(&format!("{field}.{name}"), &item[name], types);
+    let mut text = |name, types: &[&str]| history.text_of(&format!("{field}.{name}"), &item[name], types);
     match item["type"].as_str().unwrap_or("message") {
-        "message" => history.add_text(string("role")?, &text("content", &TEXT_PARTS)?),
+        "message" => {
+            let (role, content) = (string("role")?, text("content", &PARTS)?);
+            history.add_text(role, &content);
+        }
         "function_call" => history.add_call(string("call_id")?, string("name")?, item["arguments"].clone()),
-        "function_call_output" => history.add_result(string("call_id")?, &text("output", &TEXT_PARTS)?),
+        "function_call_output" => {
+            let (id, output) = (string("call_id")?, text("output", &PARTS)?);
+            history.add_result(id, &output);
+        }
         "reasoning" => {
             let texts = [text("content", &["reasoning_text"])?, text("summary", &["summary_text"])?];
             texts.iter().filter(|text| !text.is_empty()).take(1).for_each(|text| history.add_reasoning(text));
