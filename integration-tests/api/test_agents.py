@@ -216,7 +216,7 @@ def test_a_chat_may_hide_its_reasoning_and_keep_its_special_tokens(scripted):
 
 def test_what_cannot_be_served_is_refused_in_each_apis_own_shape(scripted, responses, messages):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].type"):
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\].source.data.*only text"):
         messages.create(model="", max_tokens=1, messages=[{"role": "user", "content": [image]}])
     with pytest.raises(anthropic.NotFoundError) as raised:
         messages.create(model="/no/such/adapter", max_tokens=1, messages=QUESTION)

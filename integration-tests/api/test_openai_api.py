@@ -234,7 +234,12 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (chat, {"messages": [{"content": "a"}]}, "messages[0].role", "required"),
         (chat, {"messages": [{"role": "wizard"}]}, "messages[0].role", "user, assistant"),
         (chat, {"messages": [{"role": "user", "content": 1}]}, "messages[0].content", "a string"),
-        (chat, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content", "image_url"),
+        (
+            chat,
+            {"messages": [{"role": "user", "content": [IMAGE]}]},
+            "messages[0].content[0].image_url",
+            "only text",
+        ),
         (chat, {"max_completion_tokens": 5000}, "max_completion_tokens", "4096"),
         (chat, {"max_tokens": 0}, "max_tokens", "at least 1"),
         (chat, {"temperature": "hot"}, "temperature", "a number"),

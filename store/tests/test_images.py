@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import socket
 import struct
 import zlib
 from ipaddress import ip_address
@@ -59,26 +60,44 @@ def fetch(tmp_path):
     return fetch
 
 
+@pytest.fixture
+def lookups(monkeypatch):
+    """Gives the host a name. Any name but that is unknown."""
+    look_up, names = socket.getaddrinfo, []
+
+    def own_look_up(name, *rest, **options):
+        names.append(name)
+        if name not in ("pictures.test", "127.0.0.1"):
+            raise socket.gaierror
+        return look_up("127.0.0.1", *rest, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", own_look_up)
+    return names
+
+
 def redirect(host, path, location):
     return host.publish(path, status=302, headers={"Location": location, "Set-Cookie": "caller=first"})
 
 
-def test_a_fetch_follows_redirects_under_its_hosts_name_and_keeps_no_cookie(host, fetch, monkeypatch):
+def test_a_fetch_follows_redirects_under_its_hosts_name_and_keeps_no_cookie(
+    host, fetch, lookups, monkeypatch
+):
     monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{host.port}")
     host.publish("/0?key=a%2Fb", PNG)
     urls = [redirect(host, f"/{hops + 1}?key=a%2Fb", f"{hops}?key=a%2Fb") for hops in range(6)]
-    assert fetch(urls[4].replace("127.0.0.1", "localhost")) == PNG
+    assert fetch(urls[4].replace("127.0.0.1", "pictures.test")) == PNG
     assert {(headers["Host"], headers["Cookie"]) for _, headers in host.requests} == {
-        (f"localhost:{host.port}", None)
+        (f"pictures.test:{host.port}", None)
     }
+    assert lookups == ["pictures.test"] * 6, "a second lookup for a connection would go unchecked"
     assert "redirects more than 5 times" in fetch(urls[5])
 
 
-def test_the_rule_is_asked_after_each_lookup_and_each_redirect(host, fetch, monkeypatch):
+def test_the_rule_is_asked_after_each_lookup_and_each_redirect(host, fetch, lookups, monkeypatch):
     url = redirect(host, "/first?secret", host.publish("/second?secret", PNG))
     by_default = {"networks": [], "from_public_addresses": True}
     assert "not public or in the server's --image-network" in fetch(url, **by_default)
-    assert "not public" in fetch(url.replace("127.0.0.1", "localhost"), **by_default)
+    assert "not public" in fetch(url.replace("127.0.0.1", "pictures.test"), **by_default)
     assert "fetches no URLs" in fetch(url, networks=[])
     assert host.requests == []
     verdicts = iter([True, False])
