@@ -31,7 +31,9 @@ NEW_TOKENS = 64
 QUESTION = {"type": "text", "text": "Describe this picture."}
 DECODER_MODULES = r".*text_model.*_proj"
 
-Tower = Annotated[bool, typer.Option(help="Whether the adapters are on the vision tower and the projector too.")]
+Tower = Annotated[
+    bool, typer.Option(help="Whether the adapters are on the vision tower and the projector too.")
+]
 app = typer.Typer(add_completion=False)
 
 
@@ -59,7 +61,9 @@ def chat(url: str, seed: int | None, new_tokens: int, **fields: object) -> int:
 
 def report(seconds: float, prompt_tokens: int) -> None:
     rate = 60 * CLIENTS / seconds
-    print(f"{rate:.2f} requests a minute: {CLIENTS} with {prompt_tokens} prompt tokens each in {seconds:.1f} s")
+    print(
+        f"{rate:.2f} requests a minute: {CLIENTS} with {prompt_tokens} prompt tokens each in {seconds:.1f} s"
+    )
 
 
 def measure_server(url: str, adapter_fields: Callable[[int], dict[str, object]]) -> None:
@@ -67,7 +71,9 @@ def measure_server(url: str, adapter_fields: Callable[[int], dict[str, object]])
         chat(url, None, 2, **adapter_fields(index))
     with ThreadPoolExecutor(CLIENTS) as clients:
         start = time.perf_counter()
-        lengths = list(clients.map(lambda it: chat(url, it, NEW_TOKENS, **adapter_fields(it)), range(CLIENTS)))
+        lengths = list(
+            clients.map(lambda it: chat(url, it, NEW_TOKENS, **adapter_fields(it)), range(CLIENTS))
+        )
     report(time.perf_counter() - start, lengths[0])
 
 
@@ -108,7 +114,7 @@ def peft(tower: Tower = True, batched: bool = False) -> None:
         first, *others = adapters(Path(folder), tower)
         base = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.bfloat16)
         # Left alone, PEFT would widen the adapters to float32, which is slower.
-        model = PeftModel.from_pretrained(base, first, first.name, autocast_adapter_dtype=False).eval()
+        model: Any = PeftModel.from_pretrained(base, first, first.name, autocast_adapter_dtype=False).eval()
         for each in others:
             model.load_adapter(each, each.name, autocast_adapter_dtype=False)
     processor = AutoProcessor.from_pretrained(MODEL)
@@ -129,7 +135,9 @@ def peft(tower: Tower = True, batched: bool = False) -> None:
 
 
 def report_gaps(name: str, server: Server, work: Callable[[], object]) -> None:
-    stream = Client(server.url, timeout=600).generate_stream("Once", max_new_tokens=4000, ignore_eos_token=True)
+    stream = Client(server.url, timeout=600).generate_stream(
+        "Once", max_new_tokens=4000, ignore_eos_token=True
+    )
     times = [time.perf_counter() for _ in zip(range(20), stream, strict=False)][-1:]
     with ThreadPoolExecutor(1) as pool:
         working = pool.submit(work)

@@ -10,6 +10,7 @@ from harness.server import GRAFT, serve
 from harness.vision import write_vision_model
 
 IMAGE = f"![]({data_url(saved(noise()))})"
+PROMPT = f"Is {IMAGE} or {IMAGE} the larger one?"
 
 
 @pytest.fixture(scope="module")
@@ -32,15 +33,15 @@ def complete(tmp_path_factory):
 
 
 def test_a_tenant_has_its_own_cache_and_pays_for_its_images_tokens(complete):
-    replies = [complete(tenant, f"a{IMAGE}{IMAGE}b").json() for tenant in ("first", "first", "second")]
+    replies = [complete(tenant, PROMPT).json() for tenant in ("first", "first", "second")]
     assert len({reply["choices"][0]["text"] for reply in replies}) == 1
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     assert cached[0] == cached[2] == 0 < cached[1]
-    refused = complete("second", f"a{IMAGE}{IMAGE}b")
+    refused = complete("second", PROMPT)
     assert refused.status_code == 429 and "60 tokens a minute" in refused.text
 
 
 def test_images_beyond_the_servers_space_are_turned_away(complete):
-    refused = complete("first", IMAGE * 8)
+    refused = complete("first", IMAGE * 10)
     assert refused.status_code == 429 and "--image-space" in refused.text
     assert complete("first", IMAGE * 6).ok
