@@ -60,7 +60,7 @@ class VisionTower:
         return max(len(module.weight) for module in self._linears.values())
 
     def require_weights(self, checkpoint: Checkpoint) -> None:
-        if not any(checkpoint.has(self._slice(name)) for name in self._linears):
+        if not checkpoint.has(self._slice(next(iter(self._linears)))):
             raise RefusalError("the checkpoint has no vision tower")
 
     def load(self, binder: Binder, layout: ModelLayout) -> None:

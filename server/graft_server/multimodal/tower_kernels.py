@@ -1,7 +1,7 @@
 """Runs the heavy calls of transformers' vision code on Graft's kernels, each in pieces of bounded work."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,17 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from graft_server.kernels.batch import ForwardBatch
-from graft_server.kernels.interface import BLOCK_SIZE, Adapter, AttentionConfig, Batch, Cache, Kernels, Weight
+from graft_server.kernels.interface import (
+    BLOCK_SIZE,
+    Adapter,
+    AttentionConfig,
+    Batch,
+    Cache,
+    ColumnRun,
+    Kernels,
+    NormWeights,
+    Weight,
+)
 
 # The multiplications and additions in one piece: about 10 ms on two recent cores, or on a GPU.
 CPU_PIECE_FLOPS, GPU_PIECE_FLOPS = 5 * 10**9, 10**12
@@ -39,7 +49,7 @@ class TowerKernels(TorchFunctionMode):
         self._piece_flops = CPU_PIECE_FLOPS if kernels.device.type == "cpu" else GPU_PIECE_FLOPS
         # Beside the native kernels torch has one thread. Elsewhere its own functions are as fast as any.
         self._is_native = kernels.name.startswith("cpu")
-        self._batches: dict[tuple[int, int], Batch] = {}
+        self._batches: dict[tuple[int, int, bool], Batch] = {}
         self._caches: dict[tuple[int, int, int], Cache] = {}
         self._handlers: dict[Callable[..., Any], Callable[..., Tensor]] = {
             functional.linear: self._linear,
@@ -48,7 +58,7 @@ class TowerKernels(TorchFunctionMode):
             functional.scaled_dot_product_attention: self._attention,
         }
         if self._is_native:
-            self._handlers[functional.gelu] = self._gelu
+            self._handlers |= {functional.gelu: self._gelu, functional.layer_norm: self._layer_norm}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self._handlers.get(func, func)(*args, **kwargs or {})
@@ -60,7 +70,8 @@ class TowerKernels(TorchFunctionMode):
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         y = rows.new_empty(len(rows), outputs)
         for piece in self._pieces(len(rows), 2 * rows.shape[1] * outputs):
-            self._kernels.linear(rows[piece], packed, y[piece])(self._batch(piece.stop - piece.start))
+            batch = self._batch(piece.stop - piece.start, with_adapter=True)
+            self._kernels.linear(rows[piece], packed, y[piece])(batch)
         return y.view(*x.shape[:-1], outputs)
 
     def _embed_patches(self, pixels: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -74,6 +85,16 @@ class TowerKernels(TorchFunctionMode):
         rows = x.reshape(-1, x.shape[-1]).contiguous()
         y = torch.empty_like(rows)
         self._kernels.activate(rows, "gelu_tanh" if approximate == "tanh" else "gelu", y)(self._batch(len(y)))
+        return y.view(x.shape)
+
+    def _layer_norm(
+        self, x: Tensor, normalized_shape: Sequence[int], weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        rows = x.reshape(-1, weight.numel()).contiguous()
+        y = torch.empty_like(rows)
+        # An adapter's own weights are already in place, so this looks for none.
+        norm = NormWeights(weight.flatten(), bias, eps, centered=True, module_id=0)
+        self._kernels.norm(rows, None, 1, norm, y)(self._batch(len(y)))
         return y.view(x.shape)
 
     def _attention(
@@ -108,13 +129,18 @@ class TowerKernels(TorchFunctionMode):
         if shape not in self._caches:
             self._caches[shape] = kernels.new_cache(*shape)
         cache, out = self._caches[shape], out.flatten(1)
-        qkv = torch.cat([each.transpose(0, 1) for each in (query, key, value)], dim=1).flatten(1)
-        kernels.rope_and_cache(qkv, None, cache)(self._batch(tokens))
+        queries, keys, values = (each.transpose(0, 1).flatten(1).contiguous() for each in (query, key, value))
+        # The kernel that fills the cache wants some query before the keys, and does not read it.
+        width = kv_heads * size
+        qkv, batch = keys.new_empty(tokens, size + 2 * width), self._batch(tokens)
+        kernels.copy_columns(keys, [ColumnRun(0, size, width)], qkv)(batch)
+        kernels.copy_columns(values, [ColumnRun(0, size + width, width)], qkv)(batch)
+        kernels.rope_and_cache(qkv, None, cache)(batch)
         config = AttentionConfig(tuple(range(0, heads + 1, heads // kv_heads)), scale, causal=False)
         for piece in self._pieces(tokens, 4 * heads * size * tokens):
             # Any queries see every key if they pass for the sequence's last tokens.
             rows = piece.stop - piece.start
-            kernels.attention(qkv[piece], cache, config, out[piece])(self._batch(rows, tokens - rows))
+            kernels.attention(queries[piece], cache, config, out[piece])(self._batch(rows, tokens - rows))
 
     def _pieces(self, rows: int, flops_a_row: int) -> Iterator[slice]:
         most = max(MIN_PIECE_ROWS, self._piece_flops // flops_a_row)
@@ -124,10 +150,11 @@ class TowerKernels(TorchFunctionMode):
                 self._end_piece()
             yield slice(first, min(rows, first + size))
 
-    def _batch(self, rows: int, start: int = 0) -> Batch:
-        if (rows, start) not in self._batches:
+    def _batch(self, rows: int, start: int = 0, with_adapter: bool = False) -> Batch:
+        key = rows, start, with_adapter
+        if key not in self._batches:
             blocks = [list(range(math.ceil((start + rows) / BLOCK_SIZE)))] if self._is_native else []
             batch: ForwardBatch[Adapter] = ForwardBatch()
-            batch.add_row([0] * rows, start, blocks, self._adapter)
-            self._batches[rows, start] = self._kernels.prepare_batch(batch)
-        return self._batches[rows, start]
+            batch.add_row([0] * rows, start, blocks, self._adapter if with_adapter else None)
+            self._batches[key] = self._kernels.prepare_batch(batch)
+        return self._batches[key]
