@@ -42,6 +42,9 @@ HYBRID = {
     "state_bytes": 18 * MIB,
 }
 NO_ATTENTION = HYBRID | {"kv_shapes": [], "cache_groups": [{}], "state_layers": range(24)}
+VISION = {
+    "vision": {"parameters": 100 * MIB, "fixed_bytes": GIB, "bytes_per_token": 1000, "max_tokens": 4096}
+}
 HYBRID_BLOCK_BYTES = 2 * 6 * 2 * 256 * 2 * 16
 SMALL_BLOCK_BYTES = 2 * 30 * 3 * 64 * 2 * 16
 
@@ -236,6 +239,35 @@ def test_flags_that_need_a_state_or_its_absence_get_a_notice():
         "--speculative-tokens",
         "--state-slots",
     ]
+
+
+def test_each_rank_pays_for_a_whole_vision_tower_and_for_the_longest_image_that_fits():
+    for total, image_tokens in ((2048, 2048), (8192, 4096)):
+        text, images = (plan(it, shards=2, max_total_tokens=total).budget for it in (None, VISION))
+        assert images.weight_bytes - text.weight_bytes == 2 * 200 * MIB
+        assert images.working_bytes - text.working_bytes == 2 * (GIB + image_tokens * 1000)
+
+
+def test_a_profile_of_a_step_leaves_room_for_images():
+    flags, profile = Flags.from_values().for_planning(), Profile([2 * GIB], 0)
+    text, images = (
+        make_plan(flags, [Description(**SMALL | it | {"device_type": "cuda"})], GIB, profile).budget
+        for it in ({}, VISION)
+    )
+    assert text.spare_bytes - images.spare_bytes == GIB + 4096 * 1000
+
+
+@pytest.mark.parametrize(("settings", "notices"), [({"max_images": 0}, 0), ({"pipeline_stages": 2}, 1)])
+def test_a_server_that_takes_no_images_has_no_vision_tower(settings, notices):
+    planned = plan(VISION, shards=2, **settings)
+    assert planned.text_only
+    assert planned.budget == plan(shards=2, **settings).budget
+    assert sum("serves text only" in notice for notice in planned.notices) == notices
+
+
+def test_a_model_that_fits_only_without_images_says_so():
+    with pytest.raises(LaunchError, match=r"--max-images 0 \(images take 1.2 GiB"):
+        plan(VISION | {"free_memory_bytes": GIB})
 
 
 def test_an_encoder_has_no_pool():

@@ -188,7 +188,7 @@ class Description(_message.Message):
     STATE_LAYERS_FIELD_NUMBER: _builtins.int
     MODEL_IMPL_FIELD_NUMBER: _builtins.int
     IS_ENCODER_FIELD_NUMBER: _builtins.int
-    VISION_PARAMETERS_FIELD_NUMBER: _builtins.int
+    VISION_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     device_type: _builtins.str
     """"cpu" or "cuda"."""
@@ -228,8 +228,6 @@ class Description(_message.Message):
     model_impl: _builtins.str
     """"native" or "transformers"."""
     is_encoder: _builtins.bool
-    vision_parameters: _builtins.int
-    """Of the vision tower and its projector, which every rank has whole. They are not among `parameters`."""
     @_builtins.property
     def kv_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvShape]:
         """Each that some layer caches. A block has room for the widest."""
@@ -240,6 +238,10 @@ class Description(_message.Message):
 
     @_builtins.property
     def state_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def vision(self) -> Global___VisionFootprint:
+        """Unset if the model takes no images."""
+
     def __init__(
         self,
         *,
@@ -271,15 +273,48 @@ class Description(_message.Message):
         state_layers: _abc.Iterable[_builtins.int] | None = ...,
         model_impl: _builtins.str = ...,
         is_encoder: _builtins.bool = ...,
-        vision_parameters: _builtins.int = ...,
+        vision: Global___VisionFootprint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "is_encoder", b"is_encoder", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version", "vision_parameters", b"vision_parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_parameters", b"adapter_parameters", "block_size", b"block_size", "cache_groups", b"cache_groups", "device_name", b"device_name", "device_type", b"device_type", "dtype", b"dtype", "fp8_cache", b"fp8_cache", "free_memory_bytes", b"free_memory_bytes", "heads", b"heads", "is_encoder", b"is_encoder", "kv_shapes", b"kv_shapes", "lacks_bfloat16", b"lacks_bfloat16", "layer_parameters", b"layer_parameters", "layers", b"layers", "max_positions", b"max_positions", "model_impl", b"model_impl", "model_type", b"model_type", "packed_bytes", b"packed_bytes", "packed_parameters", b"packed_parameters", "parameters", b"parameters", "quantization", b"quantization", "state_bytes", b"state_bytes", "state_layers", b"state_layers", "step_bytes_per_token", b"step_bytes_per_token", "step_fixed_bytes", b"step_fixed_bytes", "table_parameters", b"table_parameters", "task", b"task", "version", b"version", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Description: _TypeAlias = Description  # noqa: Y015
+
+@_typing.final
+class VisionFootprint(_message.Message):
+    """What each rank needs for images, beside all else in a `Description`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    FIXED_BYTES_FIELD_NUMBER: _builtins.int
+    BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    parameters: _builtins.int
+    """Of the vision tower and its projector."""
+    fixed_bytes: _builtins.int
+    """The encoder cache, the encoded images that requests hold, and the tower's activations."""
+    bytes_per_token: _builtins.int
+    """Where the activations grow with an image: for each of its tokens, and the most that it may have."""
+    max_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        parameters: _builtins.int = ...,
+        fixed_bytes: _builtins.int = ...,
+        bytes_per_token: _builtins.int = ...,
+        max_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_token", b"bytes_per_token", "fixed_bytes", b"fixed_bytes", "max_tokens", b"max_tokens", "parameters", b"parameters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VisionFootprint: _TypeAlias = VisionFootprint  # noqa: Y015
 
 @_typing.final
 class KvShape(_message.Message):
@@ -416,6 +451,7 @@ class Plan(_message.Message):
     STATE_SLOTS_FIELD_NUMBER: _builtins.int
     MODEL_IMPL_FIELD_NUMBER: _builtins.int
     TRUST_REMOTE_CODE_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
     model_id: _builtins.str
     revision: _builtins.str
     dtype: _builtins.str
@@ -440,6 +476,8 @@ class Plan(_message.Message):
     model_impl: _builtins.str
     """"auto", "native" or "transformers"."""
     trust_remote_code: _builtins.bool
+    text_only: _builtins.bool
+    """A vision tower is not loaded. It must be set with several stages or nodes."""
     @_builtins.property
     def head_bounds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """A stage's rank r has query heads [head_bounds[r], head_bounds[r + 1]), at least one, and a
@@ -473,10 +511,11 @@ class Plan(_message.Message):
         state_slots: _builtins.int = ...,
         model_impl: _builtins.str = ...,
         trust_remote_code: _builtins.bool = ...,
+        text_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "model_impl", b"model_impl", "moe_kernel", b"moe_kernel", "quantize", b"quantize", "revision", b"revision", "state_slots", b"state_slots", "trust_remote_code", b"trust_remote_code", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "graph_rank", b"graph_rank", "graph_rows", b"graph_rows", "head_bounds", b"head_bounds", "kernels", b"kernels", "kv_blocks", b"kv_blocks", "layer_bounds", b"layer_bounds", "max_step_tokens", b"max_step_tokens", "max_total_tokens", b"max_total_tokens", "model_id", b"model_id", "model_impl", b"model_impl", "moe_kernel", b"moe_kernel", "quantize", b"quantize", "revision", b"revision", "state_slots", b"state_slots", "text_only", b"text_only", "trust_remote_code", b"trust_remote_code", "watermark_delta", b"watermark_delta", "watermark_gamma", b"watermark_gamma"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

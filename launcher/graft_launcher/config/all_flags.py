@@ -42,4 +42,6 @@ class Flags:
         return flags
 
     def for_planning(self) -> PlanFlags:
-        return PlanFlags(self.model.execution, self.nodes, self.limits, self.batching, self.adapters.memory)
+        return PlanFlags(
+            self.model.execution, self.nodes, self.limits, self.batching, self.adapters.memory, self.images
+        )

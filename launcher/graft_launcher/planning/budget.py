@@ -34,6 +34,9 @@ class DeviceBudget:
     state_bytes_per_slot: int
     adapter_bytes: int
     working_bytes: int = 0
+    # The parts of the weights and of the working memory that only images need.
+    tower_bytes: int = 0
+    image_bytes: int = 0
     node: int = 0
 
     @property

@@ -14,7 +14,7 @@ from graft_launcher.config.plan_flags import PlanFlags
 from graft_launcher.planning.budget import CPU_DEFAULTS, GPU_DEFAULTS, DeviceBudget, DeviceDefaults
 from graft_launcher.planning.cache_sizes import CacheSizer
 from graft_launcher.planning.partition import RankPartition, head_bounds, layer_bounds
-from graft_proto.shard_pb2 import TASK_GENERATE, Description
+from graft_proto.shard_pb2 import TASK_GENERATE, Description, VisionFootprint
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 DEFAULT_CONTEXT_TOKENS = 4096
@@ -42,6 +42,7 @@ class ServingPlan:
     notices: list[str]
     # Of the memory that runs out first.
     budget: DeviceBudget
+    text_only: bool
 
 
 @dataclass(frozen=True)
@@ -80,15 +81,27 @@ def make_plan(
         for own in pairwise(layers_by_stage)
         for heads in pairwise(heads_by_rank)
     ]
+    is_spread = flags.nodes.nnodes > 1 or len(layers_by_stage) > 2
+    text_only = is_spread or not flags.images.max_images
+    vision = VisionFootprint() if text_only else model.vision
+    tower_bytes = ranks_per_device * vision.parameters * ELEMENT_BYTES[held_dtype]
+    image_tokens = min(vision.max_tokens, limits.total)
+    image_bytes = ranks_per_device * (vision.fixed_bytes + image_tokens * vision.bytes_per_token)
     budgets = []
     for first in range(0, len(descriptions), ranks_per_device):
         own = slice(first, first + ranks_per_device)
         free = min(description.free_memory_bytes for description in descriptions[own])
         budget = _budget(flags, model, free, partitions[own], held_dtype, len(descriptions))
-        working_bytes = ranks_per_device * (defaults.margin_bytes + step_bytes)
+        budget = replace(
+            budget,
+            weight_bytes=budget.weight_bytes + tower_bytes,
+            tower_bytes=tower_bytes,
+            image_bytes=image_bytes,
+        )
+        working_bytes = ranks_per_device * (defaults.margin_bytes + step_bytes) + image_bytes
         if profile:
             loaded_bytes = budget.weight_bytes + profile.state_slots * budget.state_bytes_per_slot
-            working_bytes = max(profile.peak_bytes[own]) - loaded_bytes + defaults.margin_bytes
+            working_bytes = max(profile.peak_bytes[own]) - loaded_bytes + defaults.margin_bytes + image_bytes
         budgets.append(replace(budget, working_bytes=working_bytes, node=first // ranks_per_node))
     kv_blocks = state_slots = 0
     if is_decoder:
@@ -101,6 +114,8 @@ def make_plan(
     )
     _check_fit(flags, model, budget, kv_tokens, state_slots, held_dtype)
     notices = _notices(flags, model, limits)
+    if is_spread and flags.images.max_images and model.HasField("vision"):
+        notices.append("This model serves text only, since images need one node and --pipeline-stages 1.")
     if 0 < kv_tokens < (flags.batching.max_batch_total_tokens or 0):
         notices.append(f"--max-batch-total-tokens is lowered to the {kv_tokens} tokens that fit in memory.")
     host_adapter_bytes = flags.adapter_memory.adapter_host_memory
@@ -113,7 +128,16 @@ def make_plan(
         host_adapter_bytes // ranks_per_node,
     )
     return ServingPlan(
-        dtype, heads_by_rank, layers_by_stage, limits, kv_blocks, state_slots, *per_rank, notices, budget
+        dtype,
+        heads_by_rank,
+        layers_by_stage,
+        limits,
+        kv_blocks,
+        state_slots,
+        *per_rank,
+        notices,
+        budget,
+        text_only,
     )
 
 
@@ -211,8 +235,7 @@ def _budget(
         free_bytes=free,
         weight_bytes=round(
             sum(
-                (model.parameters * it.of_weights(model) + model.vision_parameters) * element
-                - saved * it.of_layers(model)
+                model.parameters * element * it.of_weights(model) - saved * it.of_layers(model)
                 for it in partitions
             )
         ),
@@ -245,7 +268,9 @@ def _check_fit(
     if budget.spare_bytes > state_bytes:
         fitting = (budget.spare_bytes - state_bytes) // budget.kv_bytes_per_token
         remedies.append(f"a lower --max-total-tokens (about {fitting} tokens fit)")
-    if budget.working_bytes > budget.free_bytes // 4:
+    if for_images := budget.tower_bytes + budget.image_bytes:
+        remedies.append(f"--max-images 0 (images take {format_bytes(for_images)})")
+    if budget.working_bytes - budget.image_bytes > budget.free_bytes // 4:
         remedies.append("a lower --max-step-tokens")
     if budget.spare_bytes + budget.adapter_bytes > kv_bytes + state_bytes:
         flag = (

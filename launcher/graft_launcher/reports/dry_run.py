@@ -37,8 +37,13 @@ def dry_run(flags: Flags, name: ModelName, shard_count: int) -> list[str]:
         "Model": f"{model.id} ({description.model_type}, {description.parameters / 1e6:,.1f}M parameters)",
         "Free": f"{format_bytes(budget.free_bytes)} {where}",
         "Weights": f"{format_bytes(budget.weight_bytes)} in {weight_types(description, plan.dtype)}",
-        "Step": f"{format_bytes(budget.working_bytes)} for {plan.limits.step:,} tokens",
+        "Step": f"{format_bytes(budget.working_bytes - budget.image_bytes)} for {plan.limits.step:,} tokens",
     }
+    if budget.image_bytes:
+        rows["Images"] = (
+            f"{format_bytes(budget.image_bytes)} for the encoder cache and the vision tower's activations, "
+            f"and {format_bytes(budget.tower_bytes)} of the weights"
+        )
     if description.kv_shapes:
         rows["KV cache"] = (
             f"{format_bytes(tokens * budget.kv_bytes_per_token)}: {tokens:,} tokens, "

@@ -66,6 +66,7 @@ class ShardSupervisor:
             layer_bounds=plan.layer_bounds,
             kv_blocks=plan.kv_blocks,
             state_slots=plan.state_slots,
+            text_only=plan.text_only,
             max_step_tokens=plan.limits.step,
             max_total_tokens=plan.limits.total,
             watermark_gamma=flags.server.watermark_gamma,

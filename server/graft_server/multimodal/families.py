@@ -97,7 +97,8 @@ VISION_FAMILIES = {
     "mllama": VisionFamily(
         "MllamaProcessor",
         "{image_token}",
-        r"(vision_model|multi_modal_projector)\.|.*\.cross_attn\.(k_proj|v_proj|k_norm)\.",
+        r"(vision_model|multi_modal_projector)\.|"
+        r"language_model\.(model\.)?layers\.\d+\.cross_attn\.(k_proj|v_proj|k_norm)\.",
         _mllama,
     ),
 }

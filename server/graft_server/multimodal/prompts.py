@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from graft_common.errors import RefusalError
+from graft_server.multimodal.footprint import MAX_IMAGE_TOKENS
 from graft_server.multimodal.inputs import ImageFile, ImageSpan
 from graft_server.multimodal.processor import ImageProcessor
 from graft_server.spec.model import ModelSpec
@@ -58,6 +59,11 @@ class PromptExpander:
     def _check_length(self, image: ImageFile, tokens: int) -> None:
         if not tokens:
             raise RefusalError(f"An image of {image.width} by {image.height} pixels has no tokens. Pad it.")
+        if tokens > MAX_IMAGE_TOKENS:
+            raise RefusalError(
+                f"An image of {image.width} by {image.height} pixels has {tokens} tokens, and at most "
+                f"{MAX_IMAGE_TOKENS} are served. Send a smaller one."
+            )
         if self._longest_span and tokens > self._longest_span:
             raise RefusalError(
                 f"An image of {tokens} tokens is longer than this model's sliding window of "

@@ -3,19 +3,20 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from graft_common.errors import RefusalError
+from graft_common.errors import RefusalError, first_line
+from graft_common.files import read_object
 from graft_server.adapters.loaded import LoadedAdapter
 from graft_server.layers.binder import Binder
 from graft_server.models.transformers_impl.naming import Naming
 from graft_server.models.transformers_impl.packed_weight import PackedWeight
-from graft_server.models.transformers_impl.source import ModelSource
-from graft_server.multimodal.families import EncodedImage, VisionFamily
+from graft_server.models.transformers_impl.source import ModelSource, parse_config
+from graft_server.multimodal.families import VISION_FAMILIES, EncodedImage
 from graft_server.multimodal.tower_kernels import PackedLinear, TowerKernels
 from graft_server.platforms.device import use_device
 from graft_server.weights.checkpoint import Checkpoint
@@ -27,9 +28,13 @@ ROOT = "model."
 class VisionTower:
     """It is built without weights. Every rank has all of it."""
 
-    def __init__(self, config: Any, family: VisionFamily) -> None:
-        source = ModelSource(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config)
-        whole = source.build(attention="sdpa")
+    def __init__(self, folder: Path, model_type: str) -> None:
+        family, file = VISION_FAMILIES[model_type], folder / "config.json"
+        config = parse_config(file, read_object(file))
+        try:
+            whole = ModelSource(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config).build("sdpa")
+        except Exception as error:  # A config may name any tower, and each fails in its own way.
+            raise RefusalError(f"its vision tower cannot be built ({first_line(error)})") from error
         self._model, self._family, self._naming = whole.model, family, Naming(whole)
         for module in self._model.modules():
             # SigLIP's pooling head, whose output no decoder reads.
@@ -40,6 +45,9 @@ class VisionTower:
             for name, module in self._model.named_modules()
             if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d) and re.match(family.modules, f"{name}.")
         }
+        for name, module in self._linears.items():
+            if not isinstance(module, nn.Linear) and module.stride != module.kernel_size:
+                raise RefusalError(f"the patches of {name} overlap")
         # Norms, positions and the like, which stay with torch.
         self._tensors = {
             name: tensor
@@ -60,8 +68,12 @@ class VisionTower:
         return max(len(module.weight) for module in self._linears.values())
 
     def require_weights(self, checkpoint: Checkpoint) -> None:
-        if not checkpoint.has(self._slice(next(iter(self._linears)))):
-            raise RefusalError("the checkpoint has no vision tower")
+        lacking = [name for name in self._linears if not checkpoint.has(self._slice(name))]
+        lacking += [
+            name for name in self._tensors if not any(map(checkpoint.files.__contains__, self._aliases(name)))
+        ]
+        if lacking:
+            raise RefusalError(f"the checkpoint lacks the vision tower's {lacking[0]}")
 
     def load(self, binder: Binder, layout: ModelLayout) -> None:
         """Adds itself to the layout, by which adapters are then read."""
@@ -78,20 +90,13 @@ class VisionTower:
             parameters |= dict.fromkeys(aliases, TowerParameter(name, tuple(like.shape)))
         first_module_id = layout.num_modules
         for name, module in self._linears.items():
-            if not isinstance(module, nn.Linear) and module.stride != module.kernel_size:
-                raise RefusalError(f"The patches of {name} overlap, which is not served.")
             projection = layout.add(self._slice(name), biased=module.bias is not None)
             stand_in = PackedWeight.replacing(module.weight, device, _unreadable)
             self._set(f"{name}.weight", stand_in)
             module.bias = None
             self._packed[id(stand_in)] = PackedLinear(binder.weight(projection), projection.outputs)
-        others = frozenset(
-            alias.removesuffix(".weight")
-            for name, module in self._model.named_modules()
-            if isinstance(module, nn.Embedding) and f"{name}.weight" in self._tensors
-            for alias in self._aliases(f"{name}.weight")
-        )
-        layout.tower = TowerLayout(range(first_module_id, layout.num_modules), parameters, others)
+        names = rf"(^|\.)({self._family.modules})(?!(vision_model\.)?head\.)"
+        layout.tower = TowerLayout(range(first_module_id, layout.num_modules), parameters, names)
 
     def encode(
         self, inputs: Mapping[str, Tensor], adapter: LoadedAdapter | None, end_piece: Callable[[], None]

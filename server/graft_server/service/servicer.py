@@ -24,8 +24,8 @@ from graft_server.distributed.parallel_state import Rendezvous
 from graft_server.kernels.interface import BLOCK_SIZE
 from graft_server.kernels.selection.candidates import default_dtype
 from graft_server.kernels.selection.selector import read_traits
-from graft_server.models.config import ModelConfig, read_config
-from graft_server.multimodal.vision import build_tower, working_bytes
+from graft_server.models.config import read_config
+from graft_server.multimodal.footprint import vision_footprint
 from graft_server.platforms.device import device_name, free_memory, select_device, use_device
 from graft_server.service.messages import (
     TASKS,
@@ -78,7 +78,7 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
         config = read_config(folder, request.quantize, request.model_impl, request.trust_remote_code)
         spec, quantization = config.spec, config.quantization
         packed = spec.expert_projections if quantization.name == "mxfp4" else spec.projections
-        vision_parameters, vision_bytes = _vision_footprint(folder, config)
+        vision = vision_footprint(folder, config)
         return pb.Description(
             version=version("graft"),
             device_type=device.type,
@@ -107,8 +107,8 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             max_positions=spec.max_positions,
             block_size=BLOCK_SIZE,
             step_bytes_per_token=config.step_bytes[0],
-            step_fixed_bytes=config.step_bytes[1] + vision_bytes,
-            vision_parameters=vision_parameters,
+            step_fixed_bytes=config.step_bytes[1],
+            vision=pb.VisionFootprint(**asdict(vision)) if vision else None,
             adapter_parameters=spec.adapter_parameters,
             layer_parameters=sum(math.prod(shape) * n for shape, n in spec.projections.items())
             // spec.num_layers,
@@ -220,14 +220,6 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             copies_states=shard.copies_states,
             vision=vision,
         )
-
-
-def _vision_footprint(folder: Path, config: ModelConfig) -> tuple[int, int]:
-    """The vision tower's parameters, and the bytes that images take beside them."""
-    if not config.spec.vision:
-        return 0, 0
-    tower = build_tower(folder, config)
-    return tower.parameters, working_bytes(config.spec, tower)
 
 
 class StatusFromError(ExceptionToStatusInterceptor):

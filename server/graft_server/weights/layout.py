@@ -98,8 +98,8 @@ class TowerLayout:
     module_ids: range = range(0)
     # Its other tensors, by every name that they go by.
     parameters: Mapping[str, TowerParameter] = field(default_factory=dict)
-    # The names of its tables' modules.
-    embeddings: frozenset[str] = frozenset()
+    # Is found in every name, under any root, that has a part in encoding an image.
+    names: str = ""
 
 
 @dataclass

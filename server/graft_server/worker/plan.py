@@ -27,3 +27,4 @@ class Plan:
     state_slots: int = 0
     model_impl: str = "auto"
     trust_remote_code: bool = False
+    text_only: bool = False

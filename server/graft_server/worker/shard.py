@@ -70,8 +70,7 @@ class Shard:
         checkpoint = open_checkpoint(folder, config, weight_cache)
         config = replace(config, spec=resolve_weight_tying(config.spec, checkpoint))
         self.notices = [*choice.notices, *config.notices, *config.quantization.notices]
-        is_on_one_node = parallel.tp_size <= ranks_on_node
-        self.vision = self._open_vision(folder, config, checkpoint, choice.dtype, parallel, is_on_one_node)
+        self.vision = None if plan.text_only else self._open_vision(folder, config, checkpoint, choice.dtype)
         if not self.vision:
             config = replace(config, spec=replace(config.spec, vision=None))
         self.spec = config.spec
@@ -109,20 +108,12 @@ class Shard:
         torch.cuda.empty_cache()
 
     def _open_vision(
-        self,
-        folder: Path,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        dtype: torch.dtype,
-        parallel: ParallelState,
-        is_on_one_node: bool,
+        self, folder: Path, config: ModelConfig, checkpoint: Checkpoint, dtype: torch.dtype
     ) -> Vision | None:
         """A model that cannot take images here still serves text."""
         if not config.spec.vision:
             return None
         try:
-            if parallel.pp_size > 1 or not is_on_one_node:
-                raise RefusalError("images need one node and --pipeline-stages 1")
             return Vision(folder, config, checkpoint, dtype)
         except RefusalError as refusal:
             self.notices.append(f"This model serves text only, since {refusal}.")
@@ -149,11 +140,7 @@ class Shard:
 
     def profile_run(self) -> None:
         """Takes as much memory as the limits let a step take. One KV block is enough for it."""
-        device = self.kernels.device
-        image_bytes = self.vision.working_bytes if self.vision and device.type == "cuda" else 0
-        for_images = torch.empty(image_bytes, dtype=torch.uint8, device=device)
         self.model.profile_run(self.plan.max_step_tokens, self.plan.max_total_tokens)
-        del for_images
 
     def resize_kv_cache(self, kv_blocks: int) -> None:
         """Before the warm-up, on the back ends that run on GPUs."""

@@ -25,7 +25,7 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
     keeps_lm_head = task == "generate" or (task == "embed" and has_root(modules, base.spec))
     head = base.spec.classifier(task)
     classifier = take_classifier(modules, head, config, base.spec) if head else {}
-    refusal = image_refusal(modules, layout.tower)
+    refusal = image_refusal(modules, layout)
     modules = {name: each for name, each in modules.items() if _is_used(name, base)}
     if not (modules or classifier or tower_parameters):
         raise RefusalError("None of the adapter's tensors affects this model's output.")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.peft.tensors import WRAPPERS, Module
-from graft_server.weights.layout import TowerLayout
+from graft_server.weights.layout import ModelLayout, TowerLayout
 
 SAVED_COPY = re.compile(r"(?<=\.)modules_to_save\.[^.]+\.")
 
@@ -26,13 +26,14 @@ def take_tower_parameters(tensors: dict[str, Tensor], tower: TowerLayout) -> dic
     return taken
 
 
-def image_refusal(modules: dict[str, Module], tower: TowerLayout) -> str:
-    """Such an adapter still serves text."""
-    for name in sorted(modules.keys() & tower.embeddings):
-        return (
-            f"The adapter takes no images, since LoRA on the vision tower's table {name} is not served. "
-            "Train it without that module, or list the module in modules_to_save."
-        )
+def image_refusal(modules: dict[str, Module], layout: ModelLayout) -> str:
+    """For LoRA on a table or a bare parameter, or a module that the tower lacks. It still serves text."""
+    for name in modules if layout.tower.names else ():
+        if re.search(layout.tower.names, weight := f"{name}.weight") and weight not in layout.placements:
+            return (
+                f"The adapter takes no images, since it changes {name}, which is no linear layer of this "
+                "model's vision tower. Train it without that module, or list the module in modules_to_save."
+            )
     return ""
 
 
