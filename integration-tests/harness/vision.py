@@ -1,6 +1,7 @@
 """Tiny random models that take images, and what transformers and PEFT compute with them."""
 
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -167,6 +168,22 @@ VISION_FAMILIES = {
             },
         }
     },
+    "gemma4_unified": GEMMA4_IMAGES
+    | {
+        "config": {
+            "text_config": GEMMA4_TEXT,
+            "vision_config": {
+                "patch_size": 4,
+                "pooling_kernel_size": 2,
+                "mm_embed_dim": 24,
+                "output_proj_dims": 24,
+                "mm_posemb_size": 70,
+            },
+        },
+        "processor": {"processor_class": "Gemma4UnifiedProcessor"},
+        "image_processor": GEMMA4_IMAGES["image_processor"]
+        | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
+    },
     "mllama": {
         "config": {
             "text_config": DECODER
@@ -192,6 +209,9 @@ VISION_FAMILIES = {
         },
     },
 }
+# Its image processor has no form for Pillow.
+if not find_spec("torchvision"):
+    del VISION_FAMILIES["gemma4_unified"]
 
 
 def placeholder(family):

@@ -1,29 +1,40 @@
-"""Images through a shard, against transformers with PEFT."""
+"""Images through a shard, against transformers with PEFT. ALL_IMAGE_CASES=1 runs a wider matrix."""
 
 import functools
 import json
+import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from graft_common.errors import RefusalError
 from graft_server.adapters.merging import Merge
-from graft_server.multimodal import tower_kernels
+from graft_server.models.config import read_config
+from graft_server.multimodal import prompts, tower_kernels
+from graft_server.multimodal.footprint import vision_footprint
 from graft_server.worker.step import NewRequest, Step, StepRow
 from harness.checkpoints import ATTENTION
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import assert_greedy_agrees
 from harness.image_files import data_url, saved
+from harness.replies import metric
 from harness.server import serve
-from harness.vision import VISION_FAMILIES, picture, vision_reference, write_vision_model
+from harness.vision import VISION_FAMILIES, picture, placeholder, vision_reference, write_vision_model
 from harness.vision_driver import VisionModel
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ALL_CASES = bool(os.environ.get("ALL_IMAGE_CASES"))
+
+
+def families(*usual):
+    return list(VISION_FAMILIES) if ALL_CASES else usual
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +67,8 @@ def rewrite_tensors(source, target, file, rename):
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
-    [(family, "auto") for family in VISION_FAMILIES] + [("gemma4", "reference"), ("qwen3_vl", "reference")],
+    [(family, "auto") for family in VISION_FAMILIES if ALL_CASES or family not in ("smolvlm", "qwen3_5_moe")]
+    + [(family, "reference") for family in families("gemma4")],
 )
 def test_images_and_text_share_steps_with_and_without_an_adapter(tiny, monkeypatch, family, kernels):
     # As a real image would, a tiny one then takes several pieces for each matmul and attention.
@@ -77,13 +89,35 @@ def test_images_and_text_share_steps_with_and_without_an_adapter(tiny, monkeypat
     text.assert_agrees(own.reference(own.adapter))
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "mllama"])
-def test_the_triton_back_end(tiny, family):
+@pytest.mark.parametrize("family", families("mllama"))
+def test_the_triton_back_end_replays_graphs_between_steps_with_images(tiny, family):
     own = tiny(family)
-    driver = own.driver(kernels="triton")
+    driver = own.driver(kernels="triton", graph_rows=4, graph_rank=16)
     request = own.request(driver, "A {}?", [own.image(20, 17)], driver.install(own.adapter))
-    driver.generate([request], new_tokens=2)
+    text = Generation(random_tokens(3))
+    driver.generate([text, request], new_tokens=2)
     own.assert_agrees(request, own.adapter)
+    text.assert_agrees(own.reference(None))
+
+
+@pytest.mark.parametrize("family", families("llava_next"))
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "q8"}])
+def test_narrow_weights_stay_close_and_give_the_same_bits_in_any_batch(tiny, family, options):
+    own = tiny(family)
+    exact, narrow = own.driver(), own.driver(**options)
+
+    def next_logprobs(driver, seed, others=(), chunk=1000):
+        request = own.request(
+            driver, "{} What is it?", [own.image(30, 20, seed)], driver.install(own.adapter)
+        )
+        request.sampling = replace(request.sampling, logprob_tokens=range(200))
+        driver.generate([*others, request], new_tokens=1, chunk=chunk)
+        return torch.tensor([logprob for _, logprob in sorted(request.outputs[-1].top_logprobs)])
+
+    expected, of_another_image = next_logprobs(exact, 0), next_logprobs(exact, 1)
+    alone = next_logprobs(narrow, 0)
+    assert (alone - expected).norm() < 0.5 * (of_another_image - expected).norm()
+    assert alone.equal(next_logprobs(narrow, 0, [Generation(random_tokens(20))], chunk=7))
 
 
 def test_the_real_smolvlm(tmp_path):
@@ -104,21 +138,28 @@ def test_the_real_smolvlm(tmp_path):
     own.assert_agrees(request, adapter, tolerance=5e-3)
 
 
-def test_two_shards_of_a_real_server(tiny):
-    own, image = tiny("mllama"), picture(20, 9)
+@pytest.mark.parametrize("family", families("qwen3_vl"))
+def test_two_shards_that_speculate_preempt_and_reuse_prefixes(tiny, family):
+    own, images = tiny(family), [picture(20, 9, seed) for seed in range(2)]
+    text = "See this, which is a picture: {} and tell, and tell, and"
 
-    def details(adapter):
+    def details(case):
+        adapter, image = case
         named = {"adapter_id": str(adapter), "adapter_source": "local"} if adapter else {}
-        inputs = f"See ![]({data_url(saved(image))}) and tell."
-        return server.generate(inputs, max_new_tokens=5, ignore_eos_token=True, details=True, **named)[
-            "details"
-        ]
+        inputs = text.format(f"![]({data_url(saved(image))})")
+        reply = server.generate(inputs, max_new_tokens=100, ignore_eos_token=True, details=True, **named)
+        return reply["details"]
 
-    adapters = [None, own.adapter]
-    with serve(own.model, "--dtype", "float32", "--num-shard", 2) as server, ThreadPoolExecutor() as pool:
-        replies = list(pool.map(details, adapters))
-    for adapter, reply in zip(adapters, replies, strict=True):
-        prompt, reference = vision_reference(own.model, adapter, "See <|image|> and tell.", [image])
+    cases = [(adapter, image) for adapter in (None, own.adapter) for image in images]
+    flags = "--dtype float32 --num-shard 2 --speculative-tokens 2 --max-step-tokens 80"
+    flags += " --max-total-tokens 256 --max-batch-total-tokens 384"
+    with serve(own.model, *flags.split()) as server, ThreadPoolExecutor(len(cases)) as pool:
+        replies = list(pool.map(details, cases))
+        assert details(cases[-1])["tokens"] == details(cases[-1])["tokens"] == replies[-1]["tokens"]
+        assert metric(server, "graft_preemptions") > 0
+        assert metric(server, "graft_prefix_cache_hit_tokens") > 0
+    for (adapter, image), reply in zip(cases, replies, strict=True):
+        prompt, reference = vision_reference(own.model, adapter, text.format(placeholder(family)), [image])
         tokens, logprobs = ([token[key] for token in reply["tokens"]] for key in ("id", "logprob"))
         assert_greedy_agrees(reference, prompt, None, tokens, logprobs)
 
@@ -162,13 +203,57 @@ def test_an_adapter_with_the_names_of_transformers_4_and_a_merge_of_its_halves(t
     own.assert_agrees(request, own.adapter)
 
 
-def test_an_adapter_that_images_cannot_follow_still_serves_text(tiny):
-    own = tiny("idefics3")
-    adapter, driver = own.write_adapter(target_modules=["position_embedding", "up_proj"]), own.driver()
+@pytest.mark.parametrize(
+    ("family", "config", "module"),
+    [
+        ("idefics3", {"target_modules": ["position_embedding", "up_proj"]}, "position_embedding"),
+        (
+            "gemma3",
+            {"target_modules": ["up_proj"], "target_parameters": ["mm_input_projection_weight"]},
+            "multi_modal_projector",
+        ),
+    ],
+)
+def test_an_adapter_that_images_cannot_follow_still_serves_text(tiny, family, config, module):
+    own = tiny(family)
+    adapter, driver = own.write_adapter(**config), own.driver()
     handle = driver.install(adapter)
     add(driver, 7, own.request(driver, "{}", [own.image(9, 8)], handle))
-    assert "position_embedding is not served" in encode(driver, 7)[7]
+    assert f"{module}, which is no linear layer" in encode(driver, 7)[7]
     driver.generate([Generation(random_tokens(9), handle)])[0].assert_agrees(own.reference(adapter))
+
+
+def test_a_prompt_with_a_token_that_has_no_logit_is_not_scored(tiny):
+    driver = tiny("mllama").driver()
+    prompt = [1, driver.shard.spec.vision.image_token_id, 2]
+    row = StepRow(0, 0, prompt, [0], samples=True, prompt_logprob_targets=prompt[1:])
+    (result,) = driver.shard.runner.run(Step([row], [NewRequest(0, prompt_length=3)]))
+    assert "without a logit" in result.failure
+
+
+def test_qwen_with_its_settings_as_transformers_4_saved_them(tiny, tmp_path):
+    model = shutil.copytree(tiny("qwen2_5_vl").model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config = config.pop("text_config") | config
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
+    settings = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 256}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "preprocessor_config.json").write_text(json.dumps(settings | {"max_pixels": 900}))
+    own = VisionModel(tmp_path, model)
+    driver = own.driver()
+    request = own.request(driver, "{} or {}?", [own.image(9, 8), own.image(90, 40)])
+    own.assert_agrees(driver.generate([request], new_tokens=2)[0])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_the_launcher_is_told_the_size_of_the_tower(tiny, family):
+    own = tiny(family)
+    loaded = own.driver(dtype="bfloat16").shard.weight_bytes
+    without = own.driver(dtype="bfloat16", text_only=True).shard.weight_bytes
+    planned = 2 * vision_footprint(own.model, read_config(own.model)).parameters
+    # The kernels pad a tiny matrix by much.
+    assert 0.6 * (loaded - without) < planned <= loaded - without
 
 
 def test_encoding_goes_on_between_steps_and_changes_no_bit(tiny):
@@ -250,24 +335,40 @@ def test_requests_wait_while_others_hold_the_encoder_cache(tiny):
         ("idefics3", "{} <image>", (9, 8), "2 times for 1 images"),
         ("gemma3", "{} <image_soft_token>", (9, 8), "do not match its images"),
         ("qwen3_vl", "{}", (900, 2), "900 by 2 pixels .*aspect ratio"),
+        ("qwen3_vl", "{}", (40, 40), "has 25 tokens, and at most 24"),
     ],
 )
-def test_prompts_that_the_processor_refuses(tiny, family, text, size, cause):
+def test_prompts_that_the_processor_refuses(tiny, monkeypatch, family, text, size, cause):
+    monkeypatch.setattr(prompts, "MAX_IMAGE_TOKENS", 24)
     own = tiny(family)
     with pytest.raises(RefusalError, match=cause):
         own.request(own.driver(), text, [own.image(*size)])
 
 
-def test_a_checkpoint_without_its_tower_or_its_processor_serves_text(tiny, tmp_path):
-    own = tiny("mllama")
-    towerless = rewrite_tensors(
-        own.model, tmp_path / "towerless", "model.safetensors", lambda name: "language_model" in name and name
+@pytest.mark.parametrize("family", families("mllama"))
+def test_a_model_that_cannot_take_images_refuses_them_and_serves_text(tiny, tmp_path, family):
+    own = tiny(family)
+    partial = rewrite_tensors(
+        own.model,
+        tmp_path / "partial",
+        "model.safetensors",
+        lambda name: not re.search(r"vis.*(\.1\.|_ln1)", name) and name,
     )
     broken = shutil.copytree(own.model, tmp_path / "broken")
     (broken / "preprocessor_config.json").write_text("{")
-    for model, cause in ((towerless, "has no vision tower"), (broken, "processor cannot be loaded")):
-        driver = Driver(model)
-        assert not driver.shard.vision
-        assert any("serves text only" in notice and cause in notice for notice in driver.shard.notices)
+    bare = shutil.copytree(
+        own.model, tmp_path / "bare", ignore=shutil.ignore_patterns("*processor_config.json")
+    )
+    for model, options, cause in (
+        (partial, {}, "lacks the vision tower's"),
+        (broken, {}, "processor cannot be loaded"),
+        (bare, {}, "no preprocessor_config.json"),
+        (own.model, {"text_only": True}, None),
+    ):
+        driver = Driver(model, **options)
+        notices = [notice for notice in driver.shard.notices if "serves text only" in notice]
+        assert [cause in notice for notice in notices] == [True] * bool(cause)
+        with pytest.raises(RefusalError, match="takes no images"):
+            driver.shard.expand_prompt(placeholder(family), [own.image(9, 8)], True, None)
         request = Generation(random_tokens(9), driver.install(own.adapter))
-        driver.generate([request])[0].assert_agrees(own.reference(own.adapter))
+        driver.generate([request], new_tokens=2)[0].assert_agrees(own.reference(own.adapter))

@@ -138,8 +138,12 @@ def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
             "To attend both ways, serve an encoder."
         )
     spec, pooling = with_task(spec, config, folder)
-    if spec.task != "generate" or not any((folder / name).exists() for name in PROCESSOR_CONFIGS):
+    notices = [OWN_CODE_NOTICE] * (spec.task != "generate" and bool(getattr(config, "auto_map", None)))
+    if spec.task != "generate":
         spec = replace(spec, vision=None)
+    elif spec.vision and not any((folder / name).exists() for name in PROCESSOR_CONFIGS):
+        spec = replace(spec, vision=None)
+        notices.append(f"This model serves text only, since it has no {PROCESSOR_CONFIGS[0]}.")
     ropes, quantization = _ropes(text, spec), _quantization(folder, config, quantize)
     return ModelConfig(
         config.model_type,
@@ -149,7 +153,7 @@ def _read_native(folder: Path, config: Any, quantize: str) -> ModelConfig:
         pooling,
         quantization,
         tuple(read_suppressed_tokens(folder, spec.vocab_size) or ()) if spec.task == "generate" else (),
-        notices=(OWN_CODE_NOTICE,) * (spec.task != "generate" and bool(getattr(config, "auto_map", None))),
+        notices=tuple(notices),
     )
 
 

@@ -22,8 +22,8 @@ from graft_server.worker.request_state import RequestState
 from graft_server.worker.step import NO_ADAPTER, EncodingResult, RowResult, Step, StepRow
 from graft_server.worker.tasks import LogitsRequest, Task, TaskDefaults, new_task
 
-UNSCORED_IMAGE = (
-    "This model's image token has no logit, so a prompt with an image cannot be scored. "
+UNSCORED_TOKEN = (
+    "The prompt has a token without a logit, such as this model's image token, so it cannot be scored. "
     "Leave out the request for prompt logprobs."
 )
 
@@ -156,7 +156,9 @@ class ModelRunner:
         for task, row, result in zip(tasks, rows, results, strict=True):
             end += len(row.tokens)
             if task.request.images:
-                self._check_images(task.request, row, result)
+                result.failure = task.request.images.failure or None
+            if row.prompt_logprob_targets:
+                self._check_targets(task.request, row, result)
             task.collect(row, end, result, wanted)
         started = self._follow_last_step(results)
         if not wanted:
@@ -177,12 +179,10 @@ class ModelRunner:
         ]
         return started
 
-    def _check_images(self, request: RequestState, row: StepRow, result: RowResult) -> None:
-        assert request.images
-        result.failure = request.images.failure or None
+    def _check_targets(self, request: RequestState, row: StepRow, result: RowResult) -> None:
         vocab_size = request.adapter.vocab_size if request.adapter else self._model.spec.vocab_size
-        if any(target >= vocab_size for target in row.prompt_logprob_targets):
-            result.failure = UNSCORED_IMAGE
+        if max(row.prompt_logprob_targets) >= vocab_size:
+            result.failure = UNSCORED_TOKEN
             row.prompt_logprob_targets = [0] * len(row.prompt_logprob_targets)
 
     def _follow_last_step(self, results: list[RowResult]) -> AsyncStepOutput:
