@@ -5,6 +5,8 @@ import io
 import json
 import re
 import subprocess
+import sys
+from itertools import pairwise
 from pathlib import Path
 
 import anthropic
@@ -20,12 +22,19 @@ from harness.image_files import data_url, files_as_people_send_them, noise, save
 from harness.image_host import image_host
 from harness.processes import find
 from harness.replies import metric, stream
-from harness.server import serve, wait_until
+from harness.server import GRAFT, serve, wait_until
 from harness.vision import processor_of, with_images, write_vision_model
 
 FILES = files_as_people_send_them()
 FIRST, SECOND = saved(noise(seed=1)), saved(noise(20, 40, seed=2), "JPEG")
 GREEDY = {"temperature": 0, "max_tokens": 6}
+PUBLISHED_PYTHON = Path(sys.prefix) / "published-client/bin/python"
+LORAX_USER = """
+import json, sys, lorax
+client, options = lorax.Client(sys.argv[1]), {"adapter_id": "tuned", "max_new_tokens": 6}
+*_, last = client.generate_stream(sys.argv[2], **options)
+print(json.dumps([client.generate(sys.argv[2], **options).generated_text, last.generated_text]))
+"""
 LIMITS = "--max-images 3 --max-image-size 3MB --max-image-pixels 1000000 --max-total-tokens 512"
 
 
@@ -142,6 +151,34 @@ def test_every_api_gives_the_same_answer_to_two_images(server, expected, folder)
     assert [span["id"] for span in spans] == prompt
     wait_until(lambda: not kept_files(server), "the files to be removed")
     assert "hush" not in server.log() and data_url(FIRST)[-40:] not in server.log()
+
+
+@pytest.mark.parametrize("python", [sys.executable, PUBLISHED_PYTHON], ids=["ours", "published"])
+def test_the_lorax_clients_send_images(server, python):
+    inputs = f"{inline(FIRST)} or ![]({server.host.publish('/linked', SECOND)})?"
+    texts = json.loads(subprocess.check_output([python, "-I", "-c", LORAX_USER, server.url, inputs]))
+    assert texts == [server.generate(inputs, adapter_id="tuned", max_new_tokens=6)["generated_text"]] * 2
+
+
+def test_a_batch_sends_images_and_a_broken_one_fails_its_line_alone(server, tmp_path):
+    whole, cut = (ask(part(data_url(FIRST)), part(data_url(file))) for file in (SECOND, SECOND[:-200]))
+    given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    with given.open("w") as file:
+        for name, messages in [("cut", cut), ("whole", whole)]:
+            body = {"model": "tuned", "messages": messages} | GREEDY
+            print(json.dumps({"custom_id": name, "url": "/v1/chat/completions", "body": body}), file=file)
+    subprocess.run([GRAFT, "batch", given, output, "--url", server.url], check=True, capture_output=True)
+    results = {each["custom_id"]: each for each in map(json.loads, output.read_text().splitlines())}
+    assert answer(results["whole"]["response"]["body"]) == answer(chat(server, whole))
+    assert "image 2, in `messages[0].content[1].image_url`, is damaged" in results["cut"]["error"]["message"]
+
+
+def test_an_echo_has_each_tokens_offset_after_an_image_too(server):
+    body = {"model": "", "prompt": f"See {inline(FIRST)} now", "echo": True, "max_tokens": 0, "logprobs": 0}
+    (choice,) = server.post("/v1/completions", body).json()["choices"]
+    offsets, echo = choice["logprobs"]["text_offset"], choice["text"]
+    pieces = [echo[start:end] for start, end in pairwise([*offsets, None])]
+    assert pieces == choice["logprobs"]["tokens"] and pieces.count("<image>") > 1 and echo.endswith(" now")
 
 
 def test_images_in_tool_results_keep_their_places_when_messages_are_reordered(server):

@@ -38,6 +38,7 @@ def files_as_people_send_them():
         "grey with alpha": saved(noise(mode="LA")),
         "palette": saved(noise(mode="P"), transparency=0),
         "WebP": saved(noise(mode="RGBA"), "WEBP", orientation=5),
+        "AVIF": saved(noise(), "AVIF", orientation=6),
         "animated GIF": saved(noise(), "GIF", **more_frames),
         "BMP": saved(noise(), "BMP"),
         "fax": saved(noise(mode="1"), "TIFF", orientation=6, compression="group4"),

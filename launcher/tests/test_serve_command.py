@@ -49,6 +49,19 @@ def test_the_defaults_are_vllms_and_its_key_still_guards_the_server():
     assert flags.limits.full_context and flags.openai.generation_config == "auto"
 
 
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("""--limit-mm-per-prompt '{"image": 4, "video": 0}'""", 4),
+        ("""--limit-mm-per-prompt '{"image": {"count": 0, "width": 512}}'""", 0),
+        ("""--limit-mm-per-prompt '{"video": 1}'""", 16),
+        ("--language-model-only", 0),
+    ],
+)
+def test_vllms_limit_on_images_is_kept(flags, count):
+    assert parse(f"m {flags}")[0].images.max_images == count
+
+
 def test_overrides_replace_the_models_own_sampling_defaults(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20, "eos_token_id": 2}')
     override = """m --override-generation-config '{"temperature": 0.1}'"""
@@ -68,6 +81,10 @@ def test_overrides_replace_the_models_own_sampling_defaults(tmp_path):
         ("m --max-model-len long", "number of tokens"),
         ("m --no-such-flag secret", r"--no-such-flag is not among its flags\. See"),
         ("m --lora-modules sql", "NAME=ID"),
+        ("""m --limit-mm-per-prompt '{"image": "4"}'""", "must be like"),
+        ("m --allowed-media-domains pictures.test", "--image-network"),
+        ("m --image-network pictures.test", "not a name"),
+        ("m --image-space 50MB", "five times --max-image-size"),
         ("m --kv-cache-dtype fp8", "--quantization fp8"),
         ("""m --override-generation-config '{"temprature": 1}'""", "temprature"),
         ("m --open-admin", "listen on 127.0.0.1"),

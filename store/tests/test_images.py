@@ -143,7 +143,7 @@ def header_of_png(side):
     ("file", "cause"),
     [
         (b"", "is empty"),
-        (b"<html>Sign in</html>", "is not a JPEG, PNG, WebP, GIF, BMP or TIFF file"),
+        (b"<html>Sign in</html>", "is not a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF file"),
         (saved(noise(), "EPS"), "is not a JPEG"),
         # These would be damaged, if they were decoded.
         (header_of_png(40), "has 40 x 40 pixels, but may have 1536"),

@@ -97,6 +97,12 @@ pub struct Prompt {
     images: Vec<ImageSpan>,
 }
 
+impl Prompt {
+    pub fn has_images(&self) -> bool {
+        !self.images.is_empty()
+    }
+}
+
 pub(super) struct PlannedSequence {
     pub prompt: Arc<Prompt>,
     pub request: Request,
@@ -111,8 +117,8 @@ impl Job {
         }
     }
 
-    /// Templates, tokenizes and checks the inputs. This is slow. Only a model that takes images has a
-    /// `placeholder`.
+    /// Templates, tokenizes and checks the inputs. This is slow. Without a `placeholder`, Markdown is
+    /// text and images are refused.
     pub(super) fn read_inputs(
         &mut self,
         text: &TextModel,

@@ -143,15 +143,16 @@ impl Inference {
         report: Report,
     ) -> Result<(Admission, Job, Vec<Prompt>)> {
         let bytes = job.inputs.iter().map(Input::bytes).chain(job.bad_words.iter().map(String::len)).sum();
-        let held = self.images.as_ref().map(|images| images.reserve(bytes)).transpose()?;
+        let images = self.images.as_ref().filter(|_| job.inputs.iter().any(|input| self.has_images(input)));
+        let held = images.map(|images| images.reserve(bytes)).transpose()?;
         let mut admission =
             self.admit(tasks, slots, std::mem::take(&mut job.adapter), &job.caller, report).await?;
         admission.images = held.unwrap_or_default();
-        let placeholder = self.images.as_ref().map(|images| images.vision.placeholder.clone());
+        let placeholder = images.map(|images| images.vision.placeholder.clone());
         let read = move |text: &TextModel| Ok((job.read_inputs(text, placeholder.as_deref(), &limits)?, job));
         let (mut prompts, job) = self.tokenize(&admission, bytes, read).await?;
         admission.report.note_prompt(prompts.first().map_or("", |prompt| &prompt.text));
-        if let Some(images) = &self.images {
+        if let Some(images) = images {
             let (field, cache_salt) = (job.fields.input, job.caller.cache_salt(&job.cache_salt));
             let unexpanded = prompts.iter().filter_map(|prompt| prompt.unexpanded.as_ref());
             images.check_count(field, unexpanded.map(|prompt| prompt.images.len()).sum())?;

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from graft_store.errors import ImageError
 
 # Pillow knows many more, and runs another program for some.
-FORMATS = ("JPEG", "PNG", "WebP", "GIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WebP", "AVIF", "GIF", "BMP", "TIFF")
 SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 

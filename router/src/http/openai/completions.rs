@@ -198,9 +198,13 @@ impl ChoiceWriter for Writer {
             chunk.prompt = self.reporting.prompt(output, vocabulary);
         }
         if std::mem::take(&mut self.echo) {
-            chunk.text += &output.prompt.text;
+            // A placeholder becomes many tokens, and each needs its offset.
+            chunk.text = match chunk.logprobs.is_some() && output.prompt.has_images() {
+                true => output.scored_prompt(vocabulary).into_iter().map(|(_, text, _)| text).collect(),
+                false => output.prompt.text.clone(),
+            };
             if let Some(logprobs) = &mut chunk.logprobs {
-                let mut rest = output.prompt.text.as_str();
+                let mut rest = chunk.text.as_str();
                 for (id, text, score) in output.scored_prompt(vocabulary) {
                     let length = take_token(&mut rest, &text, vocabulary.is_special(id));
                     self.report(logprobs, (id, text), score, vocabulary);

@@ -19,6 +19,8 @@ use crate::types::error::{ErrorKind, RequestError, Result, invalid};
 
 /// Apart from images.
 const MAX_BYTES: usize = 2 << 20;
+/// A run of base64 that is this long counts as an image, wherever its JSON writer has put spaces.
+const SHORTEST_IMAGE_BYTES: usize = 1 << 10;
 /// The routes that take images.
 const IMAGE_PATHS: [&str; 10] = [
     "/",
@@ -149,16 +151,9 @@ fn check_size_without_images(body: &[u8]) -> Result<()> {
     if body.len() <= MAX_BYTES {
         return Ok(());
     }
-    // A data URL's, and that of a block of Anthropic's.
-    let openings: [&[u8]; 3] = [b"base64,", br#""data":""#, br#""data": ""#];
-    let is_base64 = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+/=-_%\\".contains(byte);
-    let (mut rest, mut others) = (body, 0);
-    while others <= MAX_BYTES && !rest.is_empty() {
-        let opening = openings.iter().find(|opening| rest.starts_with(opening));
-        let (counted, after) = rest.split_at(opening.map_or(1, |opening| opening.len()));
-        let image = opening.map_or(0, |_| after.iter().take_while(is_base64).count());
-        (rest, others) = (&after[image..], others + counted.len());
-    }
+    let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/=-_%\\".contains(byte);
+    let runs = body.split(|byte| !is_base64(byte)).map(<[u8]>::len);
+    let others = body.len() - runs.filter(|&length| length >= SHORTEST_IMAGE_BYTES).sum::<usize>();
     let too_large = format!("the body must be at most {MAX_BYTES} bytes, apart from images in base64");
     if others <= MAX_BYTES { Ok(()) } else { Err(ErrorKind::BodyTooLarge.because(too_large)) }
 }
@@ -200,6 +195,13 @@ fn is_json(headers: &HeaderMap) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_base64_makes_a_body_longer_however_it_is_escaped() {
+        let body = |unit: &str| format!(r#"{{"data" : "{}"}}"#, unit.repeat(MAX_BYTES / unit.len()));
+        assert!(check_size_without_images(body(r"AA\/A\u002B\n").as_bytes()).is_ok());
+        assert!(check_size_without_images(body("some words ").as_bytes()).is_err());
+    }
 
     #[tokio::test]
     async fn long_bodies_share_their_room_and_short_ones_need_none() {
