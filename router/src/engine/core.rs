@@ -92,7 +92,7 @@ impl EngineCore {
         tokio::select! {
             biased;
             event = self.link.next() => match event.context("the link to the shards crashed")? {
-                LinkEvent::Reply(reply) => self.take_reply(reply),
+                LinkEvent::Reply(reply) => self.take_reply(*reply),
                 LinkEvent::Lost(cause) => self.lose_shards(&cause),
                 LinkEvent::Restarted(epoch) => self.resume(epoch?),
             },

@@ -24,7 +24,7 @@ const HEARTBEAT_LOST: Duration = Duration::from_secs(10);
 const RESTART_POLL_PERIOD: Duration = Duration::from_millis(100);
 
 pub enum LinkEvent {
-    Reply(StepReply),
+    Reply(Box<StepReply>),
     Lost(String),
     /// With the new epoch. An error means that the new shards run another model.
     Restarted(Result<u64>),
@@ -47,7 +47,7 @@ impl Link {
             tasks.spawn(async move {
                 let pass_on = |reply| {
                     if has_results {
-                        let _ = sender.send(LinkEvent::Reply(reply));
+                        let _ = sender.send(LinkEvent::Reply(Box::new(reply)));
                     }
                 };
                 let cause = match run_stream(client, step_receiver, pass_on).await {
