@@ -20,7 +20,7 @@ images = Section.IMAGES.flag
 @dataclass(frozen=True, repr=False)
 class ImageFlags:
     max_images: Annotated[
-        int, images("The most images in a request. With 0, only text is served.", min=0)
+        int, images("The most images in a request. With 0, the vision tower is not loaded.", min=0)
     ] = 16
     max_image_size: Annotated[int, images("The largest image file.", **SIZE)] = DEFAULT_MAX_IMAGE_BYTES
     max_image_pixels: Annotated[
