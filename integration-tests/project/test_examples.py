@@ -30,7 +30,7 @@ def test_each_printed_request_works_and_each_adapter_gives_its_documented_answer
 
 
 def test_the_client_pages_example_runs(smollm):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/client.md").read_text(), re.DOTALL)
+    code, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/client.md").read_text(), re.DOTALL)
     code = code.replace("http://127.0.0.1:3000", smollm.url).replace('"examples/', f'"{EXAMPLES}/')
     with_adapter, streamed = subprocess.check_output([sys.executable, "-c", code], text=True).split("\n", 1)
     assert with_adapter.startswith("Arrr")
