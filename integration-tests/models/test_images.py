@@ -100,7 +100,7 @@ def test_the_triton_back_end_replays_graphs_between_steps_with_images(tiny, fami
     text.assert_agrees(own.reference(None))
 
 
-@pytest.mark.parametrize("family", families("llava_next"))
+@pytest.mark.parametrize("family", families("mllama"))
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "q8"}])
 def test_narrow_weights_stay_close_and_give_the_same_bits_in_any_batch(tiny, family, options):
     own = tiny(family)

@@ -78,9 +78,15 @@ class CrossAttentionLayer:
         return ImageOp(run)
 
     def _attend(self, queries: Tensor, row: CrossAttentionRow) -> Tensor:
-        spec, own = self._spec, [states[self._index] for states in row.key_values]
+        own = [states[self._index] for states in row.key_values]
         keys, values = own[0] if len(own) == 1 else torch.cat(own, dim=2)
-        # Nothing is masked, so the heads that share a key can attend as further tokens of one head.
+        # torch's sums depend on the number of queries, and on a CPU a result must not depend on its chunks.
+        runs = queries.split(1 if queries.is_cpu else len(queries))
+        return torch.cat([self._attend_together(run.clone(), keys, values) for run in runs])
+
+    def _attend_together(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Nothing is masked, so the heads that share a key can attend as further tokens of one head."""
+        spec = self._spec
         grouped = queries.view(len(queries), spec.num_kv_heads, -1, spec.head_size).transpose(0, 1)
         attended = scaled_dot_product_attention(
             grouped.flatten(1, 2)[None].to(keys.dtype), keys[None], values[None]
