@@ -44,9 +44,11 @@ def judge(family: str) -> Verdict:
             _require_effect(*references)
         except Exception as error:  # The family's own code fails in any way that it likes.
             return Verdict(family, Result("not built", note=f"{type(error).__name__}: {first_line(error)}"))
+        # The causal form of a multimodal family may have another type.
+        is_native = references[1].config.model_type in FAMILIES and family in FAMILIES
         results = [
             _compare(model, adapter, references, model_impl)
-            for model_impl in ["transformers"] + ["native"] * (family in FAMILIES)
+            for model_impl in ["transformers"] + ["native"] * is_native
         ]
         return Verdict(family, *(replace(each, note=each.note.replace(scratch, "")) for each in results))
 
