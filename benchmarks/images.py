@@ -83,7 +83,8 @@ def adapters(folder: Path, tower: Tower = True) -> list[Path]:
     base = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.bfloat16)
     config = LoraConfig(r=RANK, target_modules="all-linear" if tower else DECODER_MODULES)
     model = get_peft_model(base, config, autocast_adapter_dtype=False)
-    folders = [folder / str(index) for index in range(CLIENTS)]
+    # PEFT would take a bare number for that of a layer.
+    folders = [folder / f"client{index}" for index in range(CLIENTS)]
     for each in folders:
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -111,7 +112,7 @@ def llamacpp(url: str) -> None:
 def peft(tower: Tower = True, batched: bool = False) -> None:
     """No server. A batch with several adapters cannot have them on the tower, whose rows are tiles."""
     with tempfile.TemporaryDirectory() as folder:
-        first, *others = adapters(Path(folder), tower)
+        first, *others = folders = adapters(Path(folder), tower)
         base = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.bfloat16)
         # Left alone, PEFT would widen the adapters to float32, which is slower.
         model: Any = PeftModel.from_pretrained(base, first, first.name, autocast_adapter_dtype=False).eval()
@@ -127,9 +128,9 @@ def peft(tower: Tower = True, batched: bool = False) -> None:
         images = [[load_image(Image.open(io.BytesIO(picture(row))))] for row in rows]
         inputs = processor(text=[prompt] * len(rows), images=images, return_tensors="pt")
         if batched:
-            inputs["adapter_names"] = list(map(str, rows))
+            inputs["adapter_names"] = [folders[row].name for row in rows]
         else:
-            model.set_adapter(str(rows[0]), inference_mode=True)
+            model.set_adapter(folders[rows[0]].name, inference_mode=True)
         model.generate(**inputs, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
     report(time.perf_counter() - start, inputs["input_ids"].shape[1])
 
