@@ -12,6 +12,7 @@ mod prefill_budget;
 mod prompt_lookup;
 mod replies;
 mod request;
+mod run_ahead;
 mod sequence;
 mod snapshots;
 mod state_slots;
@@ -45,6 +46,8 @@ pub struct Config {
     pub block_size: usize,
     pub max_step_tokens: usize,
     pub steps_in_flight: usize,
+    /// Whether a short decode step may follow the only one in flight at once.
+    pub runs_ahead: bool,
     /// Of the pipeline. With several, the first never learns a token but from the router.
     pub stages: usize,
     pub cache_groups: &'static [CacheGroup],
@@ -265,7 +268,7 @@ impl Scheduler {
 
     /// The step to send now, if there is anything to do and room for another in flight.
     pub fn schedule(&mut self) -> Option<Step> {
-        if self.in_flight.len() >= self.config.steps_in_flight {
+        if !self.has_room_in_flight() {
             return None;
         }
         self.budget = self.config.max_step_tokens;

@@ -17,7 +17,7 @@ const SMOOTHING: f64 = 0.25;
 pub struct PrefillBudget {
     bound: Option<Duration>,
     /// What a step takes with hardly any prompt tokens.
-    usual_step: Option<Duration>,
+    pub usual_step: Option<Duration>,
     pub prompt_tokens: usize,
 }
 

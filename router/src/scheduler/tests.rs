@@ -20,6 +20,7 @@ const CONFIG: Config = Config {
     block_size: 4,
     max_step_tokens: 8,
     steps_in_flight: 1,
+    runs_ahead: false,
     stages: 1,
     cache_groups: &[FullAttention],
     state: StateConfig { slots: 0, can_copy: true, min_snapshot_saving: 1 },
@@ -77,7 +78,8 @@ impl World {
     fn send(&mut self) -> bool {
         let Some(step) = self.scheduler.schedule() else { return false };
         self.replies.push_back(self.shard.run(&step));
-        assert!(self.replies.len() <= self.scheduler.config.steps_in_flight);
+        let Config { steps_in_flight, runs_ahead, .. } = self.scheduler.config;
+        assert!(self.replies.len() <= steps_in_flight + usize::from(runs_ahead));
         self.steps.push(step);
         true
     }
@@ -235,7 +237,7 @@ prop_compose! {
         steps_in_flight in prop_oneof![Just(1), 2..5_usize],
         prefix_caching in prop::bool::weighted(0.8),
         (bidirectional, cross_attention) in any::<(bool, bool)>(),
-        (is_pipeline, has_tenants, state) in (any::<bool>(), any::<bool>(), any_state()),
+        ([is_pipeline, has_tenants, runs_ahead], state) in (any::<[bool; 3]>(), any_state()),
         windows in vec(prop::option::of(1..12_usize), 1..4),
         (tokens, max_batch_size) in (0..5_usize, 1..12_usize),
         max_token_gap in prop::option::weighted(0.2, (1..20_u32).prop_map(|tokens| TOKEN_TIME * tokens)),
@@ -248,6 +250,7 @@ prop_compose! {
             block_size,
             max_step_tokens,
             steps_in_flight,
+            runs_ahead: runs_ahead && steps_in_flight == 1,
             stages: if is_pipeline { steps_in_flight } else { 1 },
             cache_groups: Vec::from_iter(windows.into_iter().map(|it| it.map_or(FullAttention, SlidingWindow))).leak(),
             state,

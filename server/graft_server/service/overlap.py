@@ -1,4 +1,4 @@
-"""Starts the next step while the device runs this one."""
+"""Lets steps follow each other while other threads wait for gRPC and for the device."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ def prefetched(items: Callable[[], Iterable[Item]]) -> Iterator[Item]:
         except Exception as error:
             made.put(error)
 
-    threading.Thread(target=make, name="steps", daemon=True).start()
+    threading.Thread(target=make, daemon=True).start()
     while (entry := made.get()) is not None:
         if isinstance(entry, Exception):
             raise entry

@@ -183,12 +183,12 @@ class ShardServicer(shard_pb2_grpc.ShardServicer):
             runner = self._shard.runner
             with self._stepping:
                 try:
-                    for step in request_iterator:
+                    for step in prefetched(lambda: request_iterator):
                         yield step, runner.start(read_step(step))
                 finally:
                     runner.reset()
 
-        for step, started in prefetched(start_steps) if self._shard.is_async else start_steps():
+        for step, started in prefetched(start_steps):
             results = started.results()
             yield write_reply(step, results if self._shard.has_results else (), started.encoding)
 

@@ -126,6 +126,8 @@ class ModelRunner:
         self._decoding = decoding
         started = self._decode(decoding, rows) if decoding else self._run_any_rows(rows)
         if not self._is_async:
+            # The next step reuses the buffers that they are read from.
+            started.results()
             self._learn_tokens()
         return started
 

@@ -72,6 +72,24 @@ fn a_pipelines_stages_each_get_a_share_of_the_streams() {
 }
 
 #[test]
+fn only_short_steps_that_repeat_themselves_run_ahead() {
+    let runs_ahead = |requests: Vec<Request>| {
+        let mut world = World::new(Config { runs_ahead: true, max_step_tokens: 64, ..CONFIG });
+        requests.into_iter().for_each(|request| world.submit(request));
+        assert!(world.send() && !world.send() && world.receive());
+        while world.give_mask() {}
+        assert!(world.send() && world.receive());
+        while world.give_mask() {}
+        world.send() && world.send() && !world.send()
+    };
+    let stream = request([1], 9);
+    let constrained = Request { first_mask: Some(mask_after(1)), ..stream.clone() };
+    assert!(runs_ahead(vec![stream.clone(); 2]));
+    assert!(!runs_ahead(vec![stream.clone(); 40]));
+    assert!(!runs_ahead(vec![stream, constrained]));
+}
+
+#[test]
 fn right_drafts_save_steps_unless_the_batch_is_too_large() {
     let steps = |requests, steps_in_flight, medusa: Option<AdapterHandle>| {
         let speculation = Speculation { tokens: if medusa.is_some() { 0 } else { 3 }, max_batch_size: 1 };
