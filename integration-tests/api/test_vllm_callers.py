@@ -294,3 +294,18 @@ def test_a_batch_goes_on_after_a_kill_and_keeps_each_error_on_its_line(server, t
 
     swapped = subprocess.run([GRAFT, "batch", given, given], capture_output=True, text=True, timeout=300)
     assert "Name a new file" in swapped.stderr and given.read_bytes().count(b"custom_id") == 16
+
+
+def test_a_batch_asks_again_for_an_answer_that_a_pause_cut_short(server, tmp_path):
+    body = {"prompt": PROMPT, "ignore_eos": True, "max_tokens": 5}
+    given, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    given.write_text(json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body}))
+    server.post("/pause?mode=keep", {})
+    with subprocess.Popen([GRAFT, "batch", given, output, "--url", f"{server.url}/v1/"]):
+        try:
+            wait_until(lambda: metric(server, "lorax_queue_length") == 1, "the request to wait")
+            server.post("/pause?mode=abort", {})
+        finally:
+            server.post("/resume", {})
+    reply = json.loads(output.read_text())["response"]["body"]
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 5)

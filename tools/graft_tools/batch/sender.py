@@ -26,6 +26,8 @@ async def send_all(
     # A connection for each request: a server may close an idle one just as it is reused.
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
     timeout, remaining = httpx2.Timeout(None, connect=10), iter(lines)
+    # OpenAI's clients end a server's address with it, and each line's url has it already.
+    url = url.rstrip("/").removesuffix("/v1")
     async with httpx2.AsyncClient(base_url=url, headers=headers, limits=limits, timeout=timeout) as http:
 
         async def work() -> None:
@@ -60,9 +62,11 @@ async def _send(http: httpx2.AsyncClient, line: Line) -> dict[str, Any]:
             raise RefusalError("The server does not take the key. Set API_KEY or --api-key.")
         # A limit is only a matter of waiting.
         attempts += response.status_code != httpx2.codes.TOO_MANY_REQUESTS
-        wait = response.headers.get("Retry-After", "")
-        if response.is_success or not wait.isdecimal() or attempts >= MOST_ATTEMPTS:
-            return _result(line, response)
+        result = _result(line, response)
+        is_aborted = result["error"] and result["error"]["code"] == "aborted"
+        wait = response.headers.get("Retry-After", "0" if is_aborted else "")
+        if not result["error"] or not wait.isdecimal() or attempts >= MOST_ATTEMPTS:
+            return result
         await asyncio.sleep(int(wait))
 
 
@@ -77,6 +81,8 @@ def _result(line: Line, response: httpx2.Response) -> dict[str, Any]:
         "body": body,
     }
     match body:
+        case {"choices": list(choices)} if any(each.get("finish_reason") == "abort" for each in choices):
+            return line.result(reply, ("aborted", "A pause of the server cut the answer short."))
         case {"error": {"message": str(message)} as details}:
             return line.result(reply, (details.get("code") or details.get("type", "error"), message))
         case {"error": str(message)}:
