@@ -19,16 +19,19 @@ from transformers import AutoModelForCausalLM
 from trl.generation.async_vllm_client import AsyncVLLMClient
 
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS = 8
-QUESTIONS_PER_STEP = 2
-ANSWERS_PER_QUESTION = 8
-MAX_TOKENS = 24
+STEPS = 10
+TRAINING_QUESTIONS = 4
+UNSEEN_QUESTIONS = 8
+ANSWERS_PER_QUESTION = 6
+MAX_TOKENS = 20
+# Without it, every answer runs to the limit, so none is better than another and nothing is learned.
+SYSTEM_PROMPT = "Answer briefly."
 
 
 def sample(url: str, policy: str, question: str) -> dict[str, Any]:
     body = {
         "model": policy,
-        "messages": [{"role": "user", "content": question}],
+        "messages": [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": question}],
         "n": ANSWERS_PER_QUESTION,
         "max_tokens": MAX_TOKENS,
         "temperature": 1.0,
@@ -64,29 +67,38 @@ def loss_of(model: Any, reply: dict[str, Any]) -> torch.Tensor:
     return -(ratios * advantages[:, None] * is_token).sum() / is_token.sum()
 
 
-def train(url: str, steps: int = STEPS) -> list[float]:
-    """Returns each step's mean reward."""
+def mean_reward(replies: list[dict[str, Any]]) -> float:
+    return torch.cat(list(map(rewards_of, replies))).mean().item()
+
+
+def train(url: str) -> None:
     random.seed(0)
     torch.manual_seed(0)
     PartialState()  # TRL's client logs through accelerate.
     server = AsyncVLLMClient(url)
     server.wait_for_server_ready()
     facts = json.loads((Path(__file__).parent / "data" / "questions.json").read_text())["questions"]
+    questions = [question for question, _ in facts]
+    # Every step asks the same ones, so that the steps' rewards can be compared.
+    training, unseen = questions[:TRAINING_QUESTIONS], questions[-UNSEEN_QUESTIONS:]
     base = AutoModelForCausalLM.from_pretrained(BASE_MODEL, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=4, lora_alpha=16, target_modules=["o_proj", "down_proj"]))
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=1e-3)
-    history, policy = [], BASE_MODEL
+    # Only the last third of the layers, so that the backward pass is short.
+    lora = LoraConfig(
+        r=8, lora_alpha=32, target_modules=["o_proj", "down_proj"], layers_to_transform=list(range(20, 30))
+    )
+    model = get_peft_model(base, lora)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=3e-3)
+    policy = BASE_MODEL
     with tempfile.TemporaryDirectory() as folder:
-        for step in range(1, steps + 1):
-            replies = [
-                sample(url, policy, question) for question, _ in random.sample(facts, QUESTIONS_PER_STEP)
-            ]
+        for step in range(1, STEPS + 1):
+            replies = [sample(url, policy, question) for question in training]
             for reply in replies:
                 loss_of(model, reply).backward()
             optimizer.step()
             optimizer.zero_grad()
-            history.append(torch.cat(list(map(rewards_of, replies))).mean().item())
-            print(f"Step {step}: reward {history[-1]:.2f} from version {replies[0].get('adapter_digest')}")
+            version = replies[0].get("adapter_digest", "base")[:8]
+            answer = replies[-1]["choices"][0]["message"]["content"]
+            print(f"Step {step}: reward {mean_reward(replies):.2f} from version {version}, as in {answer!r}")
 
             earlier, policy = policy, f"policy-v{step}"
             model.save_pretrained(f"{folder}/{policy}")
@@ -94,8 +106,11 @@ def train(url: str, steps: int = STEPS) -> list[float]:
             server.load_lora_adapter(policy, f"{folder}/{policy}")
             server.resume()
             server.unload_lora_adapter(earlier)
+        before, after = (
+            mean_reward([sample(url, it, each) for each in unseen]) for it in (BASE_MODEL, policy)
+        )
+        print(f"On unseen questions, the reward went from {before:.2f} to {after:.2f}.")
         server.unload_lora_adapter(policy)
-    return history
 
 
 if __name__ == "__main__":
