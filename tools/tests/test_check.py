@@ -7,16 +7,20 @@ import subprocess
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from graft_common.errors import RefusalError
 from graft_server.worker.plan import Plan
 from graft_server.worker.shard import Shard
 from graft_tools.cli import app
 from harness.checkpoints import byte_tokenizer, load_model, write_adapter
+from harness.driver import Driver
 from harness.heads import MedusaHeads, write_task_adapter
 from harness.mock_hub import mock_hub
 from harness.s3_server import s3_server
 from harness.server import GRAFT
+from harness.vision import write_vision_model
 
 PLAIN = {"r": 8, "target_modules": ["q_proj", "v_proj"]}
 # What each adapter changes, and why LoRAX differed.
@@ -77,6 +81,25 @@ def test_the_memory_is_what_a_shard_takes(tiny, adapters):
     shard = Shard(Plan("", "", "float32", "auto", (0, heads), 4, 16, 64), tiny("llama"), torch.device("cpu"))
     [verdict] = verdicts(check(tiny("llama"), adapters / "grown", "--json")[1]).values()
     assert verdict["memory_bytes"] == shard.prepare_adapter(1, adapters / "grown").packed.nbytes
+
+
+def test_weights_on_a_vision_tower_are_judged_as_a_shard_does(tmp_path):
+    model = write_vision_model(tmp_path / "model", "idefics3")
+    good = write_adapter(tmp_path / "all/good", model, modules_to_save=["post_layernorm"])
+    table = write_adapter(tmp_path / "all/table", model, target_modules=["q_proj", "position_embedding"])
+    bad = shutil.copytree(good, tmp_path / "all/bad")
+    tensors = load_file(good / "adapter_model.safetensors")
+    cut = next(name for name in tensors if "vision_model" in name and "fc1.lora_B" in name)
+    save_file(tensors | {cut: tensors[cut][1:]}, bad / "adapter_model.safetensors")
+
+    found, shard = verdicts(check(model, tmp_path / "all", "--json")[1]), Driver(model).shard
+    assert found[str(good)]["memory_bytes"] == shard.prepare_adapter(1, good).nbytes
+    lora, saved = found[str(good)]["changes"]
+    assert "layers and in the vision tower" in lora and "post_layernorm" in saved
+    assert "takes no images" in found[str(table)]["warnings"][0]
+    with pytest.raises(RefusalError) as refusal:
+        shard.prepare_adapter(2, bad)
+    assert found[str(bad)]["refusal"] == str(refusal.value)
 
 
 def test_a_copy_of_the_bases_tokenizer_is_not_marked_and_a_changed_one_is(tiny, adapters, tmp_path):

@@ -20,7 +20,14 @@ from graft_server.multimodal.families import VISION_FAMILIES, EncodedImage
 from graft_server.multimodal.tower_kernels import PackedLinear, TowerKernels
 from graft_server.platforms.device import use_device
 from graft_server.weights.checkpoint import Checkpoint
-from graft_server.weights.layout import ModelLayout, TowerLayout, TowerParameter, WeightName, WeightSlice
+from graft_server.weights.layout import (
+    ModelLayout,
+    Projection,
+    TowerLayout,
+    TowerParameter,
+    WeightName,
+    WeightSlice,
+)
 
 ROOT = "model."
 
@@ -46,8 +53,8 @@ class VisionTower:
             if isinstance(module, nn.Linear | nn.Conv2d | nn.Conv3d) and re.match(family.modules, f"{name}.")
         }
         for name, module in self._linears.items():
-            if not isinstance(module, nn.Linear) and module.stride != module.kernel_size:
-                raise RefusalError(f"the patches of {name} overlap")
+            if not isinstance(module, nn.Linear) and not _embeds_patches(module):
+                raise RefusalError(f"the patches of {name} overlap or are padded")
         # Norms, positions and the like, which stay with torch.
         self._tensors = {
             name: tensor
@@ -75,28 +82,38 @@ class VisionTower:
         if lacking:
             raise RefusalError(f"the checkpoint lacks the vision tower's {lacking[0]}")
 
+    def add_to(self, layout: ModelLayout) -> dict[str, Projection]:
+        """Adapters are read by the layout. This needs no weights, and gives each linear layer's place."""
+        first_module_id = layout.num_modules
+        projections = {
+            name: layout.add(self._slice(name), biased=module.bias is not None)
+            for name, module in self._linears.items()
+        }
+        parameters = {
+            alias: TowerParameter(name, tuple(tensor.shape))
+            for name, tensor in self._tensors.items()
+            for alias in self._aliases(name)
+        }
+        names = rf"(^|\.)({self._family.modules})(?!(vision_model\.)?head\.)"
+        layout.tower = TowerLayout(range(first_module_id, layout.num_modules), parameters, names)
+        return projections
+
     def load(self, binder: Binder, layout: ModelLayout) -> None:
-        """Adds itself to the layout, by which adapters are then read."""
         self._kernels, device = binder.kernels, binder.kernels.device
         # Buffers that files do not hold.
         for module in self._model.modules():
             module._buffers |= {name: each.to(device) for name, each in module.named_buffers(recurse=False)}
-        parameters: dict[str, TowerParameter] = {}
         for name, like in self._tensors.items():
             aliases, files = self._aliases(name), binder.checkpoint.files
             stored = files.floats(next(filter(files.__contains__, aliases), aliases[0]), like.shape)
             self._set(name, loaded := stored.to(device, torch.float32, copy=True))
             binder.weight_bytes += loaded.nbytes
-            parameters |= dict.fromkeys(aliases, TowerParameter(name, tuple(like.shape)))
-        first_module_id = layout.num_modules
-        for name, module in self._linears.items():
-            projection = layout.add(self._slice(name), biased=module.bias is not None)
+        for name, projection in self.add_to(layout).items():
+            module = self._linears[name]
             stand_in = PackedWeight.replacing(module.weight, device, _unreadable)
             self._set(f"{name}.weight", stand_in)
             module.bias = None
             self._packed[id(stand_in)] = PackedLinear(binder.weight(projection), projection.outputs)
-        names = rf"(^|\.)({self._family.modules})(?!(vision_model\.)?head\.)"
-        layout.tower = TowerLayout(range(first_module_id, layout.num_modules), parameters, names)
 
     def encode(
         self, inputs: Mapping[str, Tensor], adapter: LoadedAdapter | None, end_piece: Callable[[], None]
@@ -153,6 +170,11 @@ class VisionTower:
         deeper = name.replace("vision_tower.", "vision_tower.vision_model.")
         deeper = deeper.replace("language_model.", "language_model.model.")
         return list(dict.fromkeys([*self._naming.aliases(ROOT + name), name, ROOT + deeper, deeper]))
+
+
+def _embeds_patches(convolution: nn.Conv2d | nn.Conv3d) -> bool:
+    is_padded = convolution.padding != "valid" and any(convolution.padding)
+    return convolution.stride == convolution.kernel_size and not is_padded
 
 
 def _unreadable() -> Tensor:

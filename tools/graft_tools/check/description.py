@@ -18,11 +18,18 @@ def describe_changes(config: LoraConfig, changes: AdapterChanges, base: BaseMode
         ranks = sorted(map(rank_of, adapted.values()))
         rank = f"{ranks[0]}" if ranks[0] == ranks[-1] else f"{ranks[0]} to {ranks[-1]}"
         kind = "DoRA" if config.dora else "rsLoRA" if config.rank_stabilized else "LoRA"
-        layers, all_layers = _layer_numbers(adapted), _layer_numbers(base.layout.placements)
-        where = f" in {len(layers)} of {len(all_layers)} layers" if layers else ""
+        in_tower = set(filter(base.layout.is_in_tower, base.layout.placements))
+        layers = _layer_numbers(adapted.keys() - in_tower)
+        all_layers = _layer_numbers(base.layout.placements.keys() - in_tower)
+        places = [f"in {len(layers)} of {len(all_layers)} layers"] * bool(layers)
+        places += ["in the vision tower or projector"] * bool(adapted.keys() & in_tower)
+        where = f" {' and '.join(places)}" if places else ""
         phrases.append(f"{kind} of rank {rank} on {short_names(adapted)}{where}")
     if replaced := replaced_modules(changes):
         phrases.append(f"replaces {short_names(replaced)}")
+    if changes.tower_parameters:
+        modules = (name.removesuffix(".bias") for name in changes.tower_parameters)
+        phrases.append(f"changes the vision tower's {short_names(modules)}")
     if biased := biased_modules(changes):
         phrases.append(f"biases of {short_names(biased)}")
     for name, table in (("embedding", changes.embedding), ("head", changes.head)):

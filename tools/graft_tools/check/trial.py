@@ -1,6 +1,7 @@
 """Loads adapters with the code that serves them, on a base model that is never loaded itself."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from graft_server.kernels.selection.selector import choose_kernels
 from graft_server.layers.vocabulary import resolve_weight_tying
 from graft_server.models.config import read_config
 from graft_server.models.factory import new_model, open_checkpoint
+from graft_server.multimodal.tower import VisionTower
 from graft_server.pooling.config import MODULES
 from graft_server.spec.model import ModelSpec
 from graft_server.text.export import export_tokenizer
@@ -87,13 +89,14 @@ class Trial:
         own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * (
             folder / MODULES
         ).exists()
+        image_refusals = [loaded.tower.refusal] if loaded.tower and loaded.tower.refusal else []
         own_parts = [f"its own {part}" for part in own_text]
         return Verdict(
             adapter_id,
             loads=True,
             memory_bytes=loaded.nbytes,
             changes=describe_changes(config, changes, base) + describe_heads(loaded) + own_parts,
-            warnings=loaded.warnings,
+            warnings=[*loaded.warnings, *image_refusals],
             differs_from_lorax=lorax_differences(folder, config, changes, base, own_text),
         )
 
@@ -108,4 +111,8 @@ class Trial:
 
     def _base(self, spec: ModelSpec, checkpoint: Checkpoint) -> BaseModel:
         layout = new_model(replace(self._config, spec=spec), ParallelState(0, (0, spec.num_heads))).layout
+        if spec.vision:
+            # A server that cannot build the tower serves text, and ignores an adapter's weights for it.
+            with suppress(RefusalError):
+                VisionTower(self._model.folder, self._config.model_type).add_to(layout)
         return BaseModel(self._model.id, spec, layout, checkpoint)
