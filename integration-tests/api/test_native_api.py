@@ -339,6 +339,7 @@ def test_huggingface_hubs_client_generates_streams_and_chats(smollm):
 def test_an_inline_image_is_refused_and_a_link_to_one_is_text(smollm):
     response = smollm.post("/generate", {"inputs": "![](data:image/png;base64,AAAA) What is this?"})
     assert response.status_code == 422 and "has an image" in response.json()["error"]
+    assert "--max-images" in response.json()["error"]
     smollm.generate("![](https://example.com/cat.png)", max_new_tokens=1)
 
 

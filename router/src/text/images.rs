@@ -5,6 +5,10 @@
 
 use crate::types::error::{Result, invalid};
 
+/// Ends the refusal of an image.
+pub const ONLY_TEXT: &str = "only text is supported by this model or route. Leave it out. If the model has a \
+    vision tower, check that --max-images is not 0, and read the notice \"This model serves text only\" in the \
+    server's startup log";
 const MARKDOWN_OPENING: &str = "![](";
 const MARK_END: char = ';';
 

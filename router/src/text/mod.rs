@@ -31,7 +31,7 @@ use self::framing::Framing;
 pub use self::framing::PoolingPrompt;
 use self::grammar::GrammarCompiler;
 pub use self::grammar::{COMPILER_STACK_BYTES, Constraint, Grammar, GrammarSource, Shape};
-pub use self::images::{ImageContent, ImageList, ImageSource, has_markdown_image};
+pub use self::images::{ImageContent, ImageList, ImageSource, ONLY_TEXT, has_markdown_image};
 use self::pooling_input::PoolingSettings;
 pub use self::pooling_input::{InputOptions, Instruction, PoolingEncoder};
 pub use self::reply::{CallChoice, Function, ReplyPart, ReplyRules, StoppingParser};

@@ -11,7 +11,7 @@ use crate::http::openai::for_template;
 use crate::http::server::body::parse;
 use crate::http::server::caller::Caller;
 use crate::inference::{FieldNames, Input, Job, OutputRules, Truncation};
-use crate::text::{Conversation, ImageList};
+use crate::text::{Conversation, ImageList, ONLY_TEXT};
 use crate::types::error::{Result, invalid};
 use crate::types::options::Limits;
 use crate::types::proto::Sampling;
@@ -95,7 +95,7 @@ impl Parameters {
     ) -> Result<Job> {
         let inputs = non_empty("inputs", inputs)?;
         if !takes_images && inputs.contains("![](data:image/") {
-            return Err(invalid("inputs", "has an image, but only text is supported. Leave the image out"));
+            return Err(invalid("inputs", format!("has an image, but {ONLY_TEXT}")));
         }
         let prompt_logprobs = self.decoder_input_details == Some(true);
         if stream && prompt_logprobs {

@@ -18,7 +18,7 @@ use self::probe::{Probe, Traits};
 use self::python_json::to_python_json;
 pub use self::template::ChatTemplates;
 use super::grammar::Shape;
-use super::images::{ImageList, ImageSource};
+use super::images::{ImageList, ImageSource, ONLY_TEXT};
 use super::reply::{Beginning, CallChoice, CallRules, ReasoningFormat, ReplyRules, spell};
 use crate::types::error::{ErrorKind, Result, invalid};
 
@@ -75,8 +75,7 @@ impl Conversation {
         placeholder: Option<&str>,
     ) -> Result<RenderedChat> {
         let placeholder = self.images.first().map(|image| {
-            let complaint = "is an image, but only text is supported by this model or route. Leave it out";
-            placeholder.ok_or_else(|| invalid(&image.field, complaint))
+            placeholder.ok_or_else(|| invalid(&image.field, format!("is an image, but {ONLY_TEXT}")))
         });
         let placeholder = placeholder.transpose()?;
         if let Some(effort) = &self.reasoning_effort {
