@@ -47,6 +47,16 @@ GRAFT_INLINE Vec tanh(Vec x) {
   return square < 0.0625f ? series * x : 1.0f - 2.0f / (exp(x + x) + 1.0f);
 }
 
+// For x <= 0, in half the operations of exp. It is good to 1.1e-4, and bfloat16 only to 3.9e-3.
+GRAFT_INLINE Vec rough_exp(Vec x) {
+  // Adding 1.5 * 2^23 leaves the nearest integer n in the low bits; then e^x = 2^n * 2^r.
+  const Vec log2_e = splat(1.44269504f), shifted = fma(x, log2_e, splat(12582912.0f));
+  const Vec r = fma(x, log2_e, 12582912.0f - shifted);
+  Vec series = splat(0.05500893f);
+  for (float term : {0.24221096f, 0.69328293f, 1.0f}) series = fma(series, r, splat(term));
+  return x < -87.0f ? Vec{} : (Vec)((Bits)series + ((Bits)shifted << 23));
+}
+
 template <class Body>
 GRAFT_INLINE void with_cache_type(const KvCache& cache, Body&& body) {
   if (cache.type == Type::float8) return body.template operator()<Float8>();
@@ -186,7 +196,8 @@ class QueryTile {
     for_each_sum(highest, [&](Vec& own, int, int) { own = splat(max(own)); });
     for (int i = first; i < last; i += kLanes) {
       for_each_sum(totals, [&](Vec& total, int r, int) __attribute__((always_inline)) {
-        const Vec weights = exp(load(scores_[r] + i) - highest[r][0]);
+        const Vec lowered = load(scores_[r] + i) - highest[r][0];
+        const Vec weights = kInPairs<T> ? rough_exp(lowered) : exp(lowered);
         store(weights_[r] + i, weights);
         total += weights;
       });
