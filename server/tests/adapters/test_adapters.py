@@ -216,6 +216,7 @@ def test_a_pickle_gives_its_tensors_and_never_runs_code(tiny, plain, tmp_path):
     ("config", "tensors", "message"),
     [
         ({"peft_type": "ADALORA"}, dict, "ADALORA adapters are not served"),
+        ({"peft_type": "LORA "}, dict, "peft_type holds 'LORA '"),
         ({"peft_type": None}, dict, "no peft_type"),
         ({"init_lora_weights": "pissa_niter_4"}, dict, "pissa_niter_4.*changes the base"),
         ({"layer_replication": [[0, 2], [1, 2]]}, dict, "layer replication"),
