@@ -54,9 +54,11 @@ class Server:
         return [each for each in self._launcher.children() if "graft_server" in each.cmdline()]
 
     def wait_until_idle(self) -> None:
-        """A spare shard does its imports once the server is ready."""
-        while any(each.cpu_percent(interval=0.3) > 10 for each in self.shard_processes()):
-            pass
+        """A spare shard starts a moment after the server is ready, and then does its imports."""
+        before = 0.0
+        while abs((used := sum(each.cpu_times().user for each in self.shard_processes())) - before) > 0.03:
+            before = used
+            time.sleep(0.5)
 
     def resident_mebibytes(self) -> int:
         processes = (self._launcher, *self._launcher.children(recursive=True))
