@@ -38,7 +38,7 @@ FORMATS = (
 )
 # For each weight of the tables, which q8 and q4 quantize too.
 Q8_BYTES = run_bytes("q8", GROUP_UNIT) / GROUP_UNIT
-WINDOW_TOKENS = 512
+WINDOW_TOKENS, UNSCORED = 512, 256
 PROMPT_TOKENS, NEW_TOKENS = 48, 8
 BLOCKS = range(WINDOW_TOKENS // BLOCK_SIZE)
 
@@ -54,33 +54,33 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def perplexity(
     model_id: str = MODEL,
-    text: Path | None = None,
+    text: Annotated[Path | None, typer.Option(help="Default: Python's language reference.")] = None,
     windows: int = 4,
     checkpoints: Checkpoints = None,
     formats: Formats = None,
 ) -> None:
-    """On windows spread evenly over a text: by default, the language reference that comes with Python."""
+    """On the second halves of a text's first windows, as in llama-perplexity."""
     folder = _folder(model_id)
     words = text.read_text() if text else "\n".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(folder).encode(words, verbose=False)
-    starts = [(len(tokens) - WINDOW_TOKENS) * index // windows for index in range(windows)]
-    texts = torch.tensor([tokens[start : start + WINDOW_TOKENS] for start in starts])
+    texts = torch.tensor(tokens[: windows * WINDOW_TOKENS]).view(windows, WINDOW_TOKENS)
     print("| `--quantize` | Perplexity | KL divergence |\n|-|-|-|")
     baseline = None
     for name, source in _sources(folder, checkpoints, formats).items():
         shard = _load(*source)
         logprobs = torch.cat([_distributions(shard, window[:-1].tolist()) for window in texts])
         baseline = logprobs if baseline is None else baseline
-        perplexity = math.exp(-logprobs.gather(1, texts[:, 1:].reshape(-1, 1)).mean())
+        perplexity = math.exp(-logprobs.gather(1, texts[:, UNSCORED + 1 :].reshape(-1, 1)).mean())
         divergence = torch.nn.functional.kl_div(logprobs, baseline, reduction="batchmean", log_target=True)
         print(f"| {name or 'none'} | {perplexity:.2f} | {divergence:.4f} |", flush=True)
 
 
 def _distributions(shard: Shard, tokens: list[int]) -> torch.Tensor:
-    """The logprobs of what follows each token."""
+    """The logprobs of what follows each token that is scored."""
     shard.runner.run(Step([StepRow(0, 0, tokens, list(BLOCKS))], [NewRequest(0)]))
     assert shard.model.logits_head
-    tiles = shard.model.logits_head.compute_logits(range(len(tokens)), [None] * len(tokens))
+    scored = range(UNSCORED, len(tokens))
+    tiles = shard.model.logits_head.compute_logits(scored, [None] * len(scored))
     return torch.cat([logits.log_softmax(1) for logits in tiles])
 
 
