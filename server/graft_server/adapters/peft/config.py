@@ -203,9 +203,7 @@ def _refuse_other_kinds(fields: _Fields) -> None:
             "adapter_config.json has no peft_type. Save the adapter with PEFT's save_pretrained."
         )
     if not (method.isascii() and method.isidentifier()):
-        raise RefusalError(
-            f"In adapter_config.json, peft_type holds {method!r:.80}, where PEFT needs 'LORA'."
-        )
+        raise RefusalError(f"In adapter_config.json, peft_type holds {method!r:.80}, not 'LORA'.")
     if method.upper() != "LORA":
         raise RefusalError(f"{method} adapters are not served; LoRA is. Merge this one into the base model.")
     for name, kind in OTHER_KINDS.items():
