@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from graft_common.errors import LaunchError
 from graft_launcher.config.overrides import ModelOverrides, RopeScaling
 from graft_server.weights.files import TensorFiles
+from graft_store.models.gguf.file_names import choose_parts
 from graft_store.models.name import ModelName
 from graft_store.models.sources import open_model
 from graft_tools.download_weights import download_weights
@@ -216,10 +217,24 @@ def test_a_gguf_model_is_planned_from_its_headers_and_only_its_parts_are_fetched
     assert open_named("org/tiny-GGUF:Q8_0", cache).folder == model.folder
 
 
+def test_a_gguf_files_name_may_have_spaces_and_capitals(tmp_path):
+    (folder := tmp_path / "my models").mkdir()
+    rewrite(folder / "My Q8_0.gguf", split_max_tensors=20)
+    parts = [file.rename(file.with_suffix(".GGUF")) for file in sorted(folder.iterdir())]
+    assert "model.norm.weight" in TensorFiles(open_named(parts[1], tmp_path).folder)
+    with pytest.raises(LaunchError, match=r"must name one.*My Q8_0"):
+        open_named(folder, tmp_path)
+    with pytest.raises(LaunchError, match="is no file that exists"):
+        open_named(folder / "other.GGUF", tmp_path)
+    assert choose_parts("org/repo", "Q4_0", ["a-Q4_0.GGUF", "a-Q8_0.GGUF"]) == ["a-Q4_0.GGUF"]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda data: data[:-100], "is cut off: it has"),
+        (lambda data: data[: len(data) // 2].ljust(len(data), b"\0"), "only zeros.*unfinished download"),
+        (lambda data: b"", "tiny.gguf is empty"),
         (lambda data: data[:3000], "cut off within its header"),
         (lambda data: data[:24] + b"\xff" * 8 + data[32:], "header of tiny.gguf is damaged"),
         (lambda data: data[:4] + b"\0\0\0\3" + data[8:], "big-endian"),
@@ -229,6 +244,7 @@ def test_a_gguf_model_is_planned_from_its_headers_and_only_its_parts_are_fetched
         ({"types": {"ffn_up": "MXFP4"}}, "ffn_up.weight in MXFP4"),
         ({"metadata": {"general.architecture": "falcon"}}, "architecture 'falcon'"),
         ({"metadata": {"general.type": "adapter"}}, "is an adapter"),
+        ({"metadata": {"general.architecture": "clip"}}, r"vision tower \(mmproj\)"),
         ({"metadata": {"llama.pooling_type": 1}}, "llama.pooling_type to 1"),
         ({"metadata": {"llama.rope.dimension_count": 4}}, "llama.rope.dimension_count to 4"),
         ({"metadata": {"llama.block_count": None}}, "lacks llama.block_count"),

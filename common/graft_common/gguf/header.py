@@ -4,12 +4,13 @@ The `gguf` package's reader needs the whole file, and takes seconds for a large 
 stream, so a model on the Hub can be planned or refused before it is downloaded.
 """
 
+import io
 import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
@@ -64,20 +65,35 @@ def read_file_header(file: Path) -> Header:
     try:
         with file.open("rb") as opened:
             header = read_header(opened.read, file.name)
-        size = file.stat().st_size
+            _require_whole(opened, header, file.name)
     except OSError as error:
         raise RefusalError(f"{file} cannot be read ({error.strerror}). Check its path and rights.") from None
+    return header
+
+
+def _require_whole(opened: IO[bytes], header: Header, name: str) -> None:
+    size = opened.seek(0, io.SEEK_END)
     needed = max((each.offset + each.nbytes for each in header.tensors.values()), default=0)
     if size < needed:
         raise RefusalError(
-            f"{file.name} is cut off: it has {size:,} bytes, and needs {needed:,}. Download it again."
+            f"{name} is cut off: it has {size:,} bytes, and needs {needed:,}. Download it again."
         )
-    return header
+    # Some downloaders reserve the full size first. Norms are small, lie all over the file, and are not zero.
+    for tensor_name, tensor in header.tensors.items():
+        if tensor_name.endswith("_norm.weight"):
+            opened.seek(tensor.offset)
+            if not any(opened.read(tensor.nbytes)):
+                raise RefusalError(
+                    f"{name} has only zeros for {tensor_name}, as an unfinished download does. Let the "
+                    "download finish, or download it again."
+                )
 
 
 def read_header(read: Callable[[int], bytes], name: str) -> Header:
     """`read` returns so many bytes, or fewer at the file's end."""
-    if read(len(MAGIC)) != MAGIC:
+    if not (start := read(len(MAGIC))):
+        raise RefusalError(f"{name} is empty. Download it again.")
+    if start != MAGIC:
         raise RefusalError(
             f"{name} is not a GGUF file. Download it again, or if it is of another format, name its folder."
         )

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from graft_common.errors import LaunchError
 from graft_store.models.files import require_config
+from graft_store.models.gguf.file_names import is_gguf_name
 from graft_store.sources.hub_access import is_repository_id
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class ModelName:
                 logger.warning("--revision has no effect on a file.")
             return cls(model_id, None, "local", is_gguf=True)
         if source == "s3" or model_id.startswith("s3://"):
-            if model_id.endswith(".gguf"):
+            if is_gguf_name(model_id):
                 raise LaunchError(
                     f"A GGUF file is not read from S3: copy {model_id} here, and give its path."
                 )
@@ -45,7 +46,7 @@ class ModelName:
             return cls(model_id, None, "s3")
         repository, _, inline_revision = model_id.partition("@")
         repository, _, quant = repository.partition(":")
-        if repository.endswith(".gguf") and not quant:
+        if is_gguf_name(repository) and not quant:
             raise LaunchError(
                 f"--model-id {model_id!r} is no file that exists. For the Hub, write org/repo:Q4_K_M."
             )

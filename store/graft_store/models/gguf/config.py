@@ -101,6 +101,11 @@ def _architecture(metadata: Mapping[str, Any]) -> str:
             "format to --adapter-id."
         )
     architecture = str(metadata.get("general.architecture"))
+    if architecture == "clip":
+        raise RefusalError(
+            "The GGUF file is a vision tower (mmproj), without a language model. For text, name the model's "
+            "other GGUF file. For images, serve the original checkpoint."
+        )
     if architecture not in IN_LAYERS:
         raise RefusalError(
             f"The architecture {architecture!r} is not served from GGUF. These are: {', '.join(IN_LAYERS)}. "

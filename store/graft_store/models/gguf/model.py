@@ -150,7 +150,7 @@ def _cached_snapshot(name: ModelName, cache: Path) -> Path:
 
 
 def _cached_parts(name: ModelName, snapshot: Path) -> list[Path]:
-    names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*.gguf")]
+    names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*")]
     try:
         return [snapshot / part for part in choose_parts(name.id, str(name.quant), names)]
     except LaunchError:
