@@ -95,7 +95,8 @@ impl Engine {
             block_size: shards.state.block_size as usize,
             max_step_tokens: shards.plan.max_step_tokens as usize,
             steps_in_flight: shards.state.steps_in_flight.max(1) as usize,
-            runs_ahead: shards.state.steps_in_flight <= 1,
+            // Each rank would go on from its own sample, and unlike CPUs may sample different tokens.
+            runs_ahead: shards.state.steps_in_flight <= 1 && shards.count() == 1,
             stages: shards.stages(),
             // Made once for the life of the process.
             cache_groups: shards.state.cache_groups.iter().map(cache_group).collect::<Vec<_>>().leak(),

@@ -103,6 +103,10 @@ impl Shards {
         self.condition.send_replace(Condition { epoch, phase: Phase::Ready });
     }
 
+    pub fn count(&self) -> usize {
+        self.ranks.len()
+    }
+
     pub fn stages(&self) -> usize {
         self.plan.layer_bounds.len().saturating_sub(1).max(1)
     }
