@@ -1,11 +1,11 @@
 """On the CPU back end, a request's tokens and log-probabilities depend on nothing but the request."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from harness.checkpoints import every_projection, write_adapter, write_model
-from harness.replies import metric
+from harness.replies import in_one_batch, metric
 from harness.server import serve
 
 TEXT = "Rain had washed out the lower road, so the post went round by the quarry and came in late. " * 3
@@ -40,13 +40,12 @@ def test_batch_chunks_cache_and_preemption_change_nothing(tmp_path, family, dtyp
             prompt, adapter_source="local", ignore_eos_token=True, details=True, **parameters
         )
 
-    flags = ("--dtype", dtype, "--num-shard", shards, "--max-total-tokens", 256)
+    flags = ("--dtype", dtype, "--num-shard", shards, "--max-total-tokens", 256, "--open-admin")
     with serve(model, *flags, "--prefix-caching", "false") as server:
         alone = [ask(server, request) for request in requests]
 
     with serve(model, *flags, "--max-step-tokens", 23, "--max-batch-total-tokens", 272) as server:
         assert [ask(server, request) for request in requests[1:3] * 2] == alone[1:3] * 2
         assert metric(server, "graft_prefix_cache_hit_tokens") >= 192
-        with ThreadPoolExecutor(len(requests)) as pool:
-            assert list(pool.map(lambda request: ask(server, request), requests)) == alone
+        assert in_one_batch(server, partial(ask, server), requests) == alone
         assert metric(server, "graft_preemptions") > 0

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from harness.checkpoints import ATTENTION
 from harness.driver import Driver, Generation, random_tokens
 from harness.expected import assert_greedy_agrees
 from harness.image_files import data_url, saved
-from harness.replies import metric
+from harness.replies import in_one_batch, metric
 from harness.server import serve
 from harness.vision import VISION_FAMILIES, picture, placeholder, vision_reference, write_vision_model
 from harness.vision_driver import VisionModel
@@ -153,9 +152,9 @@ def test_two_shards_that_speculate_preempt_and_reuse_prefixes(tiny, family):
 
     cases = [(adapter, image) for adapter in (None, own.adapter) for image in images]
     flags = "--dtype float32 --num-shard 2 --speculative-tokens 2 --max-step-tokens 80"
-    flags += " --max-total-tokens 256 --max-batch-total-tokens 384"
-    with serve(own.model, *flags.split()) as server, ThreadPoolExecutor(len(cases)) as pool:
-        replies = list(pool.map(details, cases))
+    flags += " --max-total-tokens 256 --max-batch-total-tokens 384 --open-admin"
+    with serve(own.model, *flags.split()) as server:
+        replies = in_one_batch(server, details, cases)
         assert details(cases[-1])["tokens"] == details(cases[-1])["tokens"] == replies[-1]["tokens"]
         # Its requests free their blocks behind a short window.
         assert metric(server, "graft_preemptions") > 0 or family == "llava_next"

@@ -25,9 +25,6 @@ class TowerChanges:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.parameters.values())
 
-    def uploaded(self, kernels: Kernels) -> "TowerChanges":
-        return replace(self, parameters={name: it.to(kernels.device) for name, it in self.parameters.items()})
-
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
@@ -54,5 +51,4 @@ class LoadedAdapter:
     def uploaded(self, kernels: Kernels) -> "LoadedAdapter":
         """The copy that steps use."""
         medusa = self.medusa.uploaded(kernels) if self.medusa else None
-        tower = self.tower.uploaded(kernels) if self.tower else None
-        return replace(self, packed=kernels.upload_adapter(self.packed), medusa=medusa, tower=tower)
+        return replace(self, packed=kernels.upload_adapter(self.packed), medusa=medusa)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graft_common.errors import RefusalError
-from graft_common.sizes import MIB
 from graft_server.models.config import ModelConfig
 from graft_server.multimodal.tower import VisionTower
 from graft_server.spec.model import ModelSpec
@@ -13,7 +12,7 @@ FLOAT_BYTES = 4
 MAX_IMAGE_TOKENS = 16384
 # The encoder cache has room for the longest image, or for cross-attention for these patches in 16 bits.
 CACHED_PATCHES = 32768
-MIN_CACHE_BYTES = 64 * MIB
+MIN_CACHE_BYTES = 64 * 2**20
 # A patch's activations are planned as so many of the tower's widest rows.
 ROWS_PER_PATCH = 3
 # Most families resize an image to fewer patches, which leaves room for its pixels and masks.

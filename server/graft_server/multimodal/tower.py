@@ -128,7 +128,9 @@ class VisionTower:
             end_piece()
 
         on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
-        replaced = adapter.tower.parameters if adapter and adapter.tower else {}
+        # They travel with each image, so that a GPU with no room for them fails that request alone.
+        own = adapter.tower.parameters if adapter and adapter.tower else {}
+        replaced = {name: tensor.to(device) for name, tensor in own.items()}
         kernels = TowerKernels(
             self._kernels,
             self._packed,
