@@ -5,7 +5,6 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import typer
 from benchmarks.server import Server, serve
 from benchmarks.workloads import MODEL, RANK, write_adapters
 from graft_tools.bench.workloads import WORKLOADS
-from lorax import Client
 
 MIXED = WORKLOADS["mixed"]
 
@@ -43,13 +41,7 @@ def first_token_seconds(server: Server, adapter: Path) -> float:
 
 def longest_gap(server: Server, adapter: Path | None) -> float:
     """Between the tokens of a stream, while another request asks for this adapter."""
-    stream = Client(server.url).generate_stream("Once", max_new_tokens=4000, ignore_eos_token=True)
-    times = [time.perf_counter() for _ in zip(range(5), stream, strict=False)]
-    with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(server.generate, adapter, 8, 1)
-        while not other.done():
-            next(stream)
-            times.append(time.perf_counter())
+    times = server.token_times(lambda: server.generate(adapter, 8, 1), lead=5)
     return max(later - earlier for earlier, later in pairwise(times))
 
 

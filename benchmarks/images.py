@@ -22,8 +22,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.image_utils import load_image
 
 from benchmarks.server import Server, serve
-from benchmarks.workloads import RANK
-from lorax import Client
+from benchmarks.workloads import RANK, randomize_adapter
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CLIENTS = 8
@@ -86,9 +85,7 @@ def adapters(folder: Path, tower: Tower = True) -> list[Path]:
     # PEFT would take a bare number for that of a layer.
     folders = [folder / f"client{index}" for index in range(CLIENTS)]
     for each in folders:
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data.normal_(std=0.02)
+        randomize_adapter(model)
         model.save_pretrained(str(each))
     return folders
 
@@ -136,16 +133,7 @@ def peft(tower: Tower = True, batched: bool = False) -> None:
 
 
 def report_gaps(name: str, server: Server, work: Callable[[], object]) -> None:
-    stream = Client(server.url, timeout=600).generate_stream(
-        "Once", max_new_tokens=4000, ignore_eos_token=True
-    )
-    times = [time.perf_counter() for _ in zip(range(20), stream, strict=False)][-1:]
-    with ThreadPoolExecutor(1) as pool:
-        working = pool.submit(work)
-        while not working.done():
-            next(stream)
-            times.append(time.perf_counter())
-        working.result()
+    times = server.token_times(work, lead=20)[19:]
     between = [1000 * (later - earlier) for earlier, later in pairwise(times)]
     print(f"| {name} | {statistics.median(between):.0f} | {max(between):.0f} | {times[-1] - times[0]:.1f} |")
 

@@ -18,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForSequenceClassification
 
 from benchmarks.server import serve
-from benchmarks.workloads import MODEL, RANK
+from benchmarks.workloads import MODEL, RANK, randomize_adapter
 from lorax import Client
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,9 +78,7 @@ def write_classifiers(model_id: str, folder: Path) -> list[str]:
     model = get_peft_model(base, config, autocast_adapter_dtype=False)
     folders = [str(folder / str(index)) for index in range(ADAPTERS)]
     for each in folders:
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.data.normal_(std=0.02)
+        randomize_adapter(model)
         model.save_pretrained(each)
     return folders
 

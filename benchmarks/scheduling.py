@@ -108,23 +108,11 @@ def sharing(runs: int = 5) -> None:
 @app.command()
 def gaps(bound: float | None = None) -> None:
     """The gaps between a stream's tokens while a 4,000-token prompt is read."""
-    with (
-        serve(MODEL, *(["--max-token-gap-s", bound] if bound else [])) as server,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        stream = Client(server.url, timeout=600).generate_stream(
-            "Once", max_new_tokens=4000, ignore_eos_token=True
-        )
-        times = [time.perf_counter() for _ in zip(range(5), stream, strict=False)][-1:]
-        prefill = pool.submit(seconds, lambda: server.generate(None, 4000, 1))
-        while not prefill.done():
-            next(stream)
-            times.append(time.perf_counter())
-        between = [1000 * (later - earlier) for earlier, later in pairwise(times)]
-        print(f"Median gap {statistics.median(between):.0f} ms, longest {max(between):.0f} ms")
-        print(f"The prompt took {prefill.result():.1f} s")
-        # Otherwise the server would finish it before it stops.
-        del stream
+    with serve(MODEL, *(["--max-token-gap-s", bound] if bound else [])) as server:
+        times = server.token_times(lambda: server.generate(None, 4000, 1), lead=5)[4:]
+    between = [1000 * (later - earlier) for earlier, later in pairwise(times)]
+    print(f"Median gap {statistics.median(between):.0f} ms, longest {max(between):.0f} ms")
+    print(f"The prompt took {times[-1] - times[0]:.1f} s")
 
 
 @app.command()

@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,20 @@ class Server:
     def per_token_ms(self, prompt_tokens: int) -> float:
         summary = load_or_exit(Target(self.url), [Request(new_prompt(prompt_tokens), 64, None)], 1)
         return float(summary["per_token_ms"]["p50"])
+
+    def token_times(self, work: Callable[[], object], lead: int) -> list[float]:
+        """When a stream's tokens arrive: `lead` of them first, and the rest while `work` runs."""
+        stream = Client(self.url, timeout=600).generate_stream(
+            "Once", max_new_tokens=4000, ignore_eos_token=True
+        )
+        times = [time.perf_counter() for _ in islice(stream, lead)]
+        with ThreadPoolExecutor(1) as pool:
+            working = pool.submit(work)
+            while not working.done():
+                next(stream)
+                times.append(time.perf_counter())
+            working.result()
+        return times
 
     def shard_processes(self) -> list[psutil.Process]:
         """With their spares, which are younger."""

@@ -23,15 +23,19 @@ def shortened(workload: Workload) -> Workload:
     return replace(workload, requests=workload.clients, adapters=min(workload.adapters, workload.clients))
 
 
+def randomize_adapter(model: torch.nn.Module) -> None:
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.normal_(std=0.02)
+
+
 def write_adapters(model_id: str, folder: Path, count: int, rank: int = RANK) -> list[Path]:
     """Random 16-bit adapters on every projection but experts: they cost as much to serve as trained ones."""
     base = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.bfloat16)
     model = get_peft_model(
         base, LoraConfig(r=rank, target_modules="all-linear"), autocast_adapter_dtype=False
     )
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(std=0.02)
+    randomize_adapter(model)
     folders = [folder / str(index) for index in range(count)]
     model.save_pretrained(str(folders[0]))
     weights = (folders[0] / "adapter_model.safetensors").read_bytes()
