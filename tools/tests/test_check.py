@@ -97,6 +97,7 @@ def test_weights_on_a_vision_tower_are_judged_as_a_shard_does(tmp_path):
     lora, saved = found[str(good)]["changes"]
     assert "layers and in the vision tower" in lora and "post_layernorm" in saved
     assert "takes no images" in found[str(table)]["warnings"][0]
+    assert found[str(table)]["warnings"] == shard.prepare_adapter(3, table).warnings
     with pytest.raises(RefusalError) as refusal:
         shard.prepare_adapter(2, bad)
     assert found[str(bad)]["refusal"] == str(refusal.value)

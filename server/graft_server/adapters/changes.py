@@ -27,7 +27,7 @@ class BaseModel:
         spec = self.spec
         shares_embedding = spec.tie_word_embeddings or not of_head
         names = spec.names.in_body(spec.names.embedding) * shares_embedding + [spec.names.head]
-        rows = spec.vocab_size + (0 if of_head else spec.input_only_tokens)
+        rows = spec.vocab_size if of_head else spec.embedding_rows
         return self.checkpoint.matrix(matrix(names, rows, spec.hidden_size))
 
     def head_bias(self) -> Tensor:
@@ -76,6 +76,10 @@ class AdapterChanges:
     image_refusal: str = ""
     invocation_tokens: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def changes_tower(self, base: BaseModel) -> bool:
+        has_matrices = any(map(base.layout.is_in_tower, self.matrices))
+        return bool(self.tower_parameters or self.image_refusal or has_matrices)
 
     def is_plain_lora(self, base: BaseModel) -> bool:
         """Whether it does nothing but add scale * BA to weights."""

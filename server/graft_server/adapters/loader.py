@@ -48,17 +48,10 @@ def load_adapter(
         heads,
         read_suppressed_tokens(folder, changes.vocab_size) if generates else None,
         medusa,
-        _tower_changes(changes, base),
+        TowerChanges(changes.tower_parameters, changes.image_refusal)
+        if changes.changes_tower(base)
+        else None,
     )
-
-
-def _tower_changes(changes: AdapterChanges, base: BaseModel) -> TowerChanges | None:
-    refusal = changes.image_refusal
-    if not (changes.tower_parameters or refusal or any(map(base.layout.is_in_tower, changes.matrices))):
-        return None
-    if changes.invocation_tokens:
-        refusal = "Activated LoRA on the vision tower takes no images. Train it on the decoder alone."
-    return TowerChanges(changes.tower_parameters, refusal)
 
 
 def _read_changes(files: Path | Merge, base: BaseModel) -> AdapterChanges:

@@ -30,10 +30,7 @@ class VocabParallelEmbedding:
         # A tied checkpoint may keep either name.
         names = spec.names.in_body(spec.names.embedding) + [spec.names.head] * spec.tie_word_embeddings
         own = matrix(
-            names,
-            spec.vocab_size + spec.input_only_tokens,
-            spec.hidden_size,
-            rows=parallel.partition(spec.vocab_size + spec.input_only_tokens),
+            names, spec.embedding_rows, spec.hidden_size, rows=parallel.partition(spec.embedding_rows)
         )
         self.table = Projection(EMBEDDING_MODULE_ID, (own,), biased=False)
         self._scale = spec.embedding_scale

@@ -126,6 +126,10 @@ class ModelSpec:
     # None if it takes no images.
     vision: VisionSpec | None = None
 
+    @property
+    def embedding_rows(self) -> int:
+        return self.vocab_size + self.input_only_tokens
+
     def classifier(self, task: TaskName | None) -> ClassifierSpec | None:
         if task == "classify":
             return self.sequence_classifier

@@ -80,9 +80,9 @@ class Shard:
             plan, dtype=dtype_name(choice.dtype), kernels=choice.kernels.name, model_impl=config.model_impl
         )
         # transformers' code takes token ids from the host, so a step must wait for the one before.
-        self.is_async = choice.kernels.is_async and not config.survey
+        is_async = choice.kernels.is_async and not config.survey
         self.copies_states = not config.survey
-        self.steps_in_flight = max(parallel.pp_size, 2 if self.is_async else 1)
+        self.steps_in_flight = max(parallel.pp_size, 2 if is_async else 1)
 
         self.kernels = choice.kernels
         self._kernels_signature = choice.signature if parallel.tp_size > 1 else ""
@@ -102,7 +102,7 @@ class Shard:
         watermark = Watermark(plan.watermark_gamma, plan.watermark_delta)
         defaults = TaskDefaults(self.heads, config.suppressed_tokens)
         encoder = self.vision.encoder if self.vision else None
-        self.runner = ModelRunner(model, choice.kernels, watermark, defaults, self.is_async, encoder)
+        self.runner = ModelRunner(model, choice.kernels, watermark, defaults, is_async, encoder)
         parallel.connect(rendezvous or Rendezvous(), device)
         # What loading left in the allocator would count toward the measured peak.
         torch.cuda.empty_cache()

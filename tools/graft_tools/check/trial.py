@@ -89,14 +89,13 @@ class Trial:
         own_text = (loaded.text.differences if loaded.text else []) + ["pooling"] * (
             folder / MODULES
         ).exists()
-        image_refusals = [loaded.tower.refusal] if loaded.tower and loaded.tower.refusal else []
         own_parts = [f"its own {part}" for part in own_text]
         return Verdict(
             adapter_id,
             loads=True,
             memory_bytes=loaded.nbytes,
             changes=describe_changes(config, changes, base) + describe_heads(loaded) + own_parts,
-            warnings=[*loaded.warnings, *image_refusals],
+            warnings=loaded.warnings,
             differs_from_lorax=lorax_differences(folder, config, changes, base, own_text),
         )
 

@@ -55,8 +55,12 @@ def read_adapter(folder: Path, base: BaseModel) -> tuple[LoraConfig, AdapterChan
     _refuse_zero_scale(changes, config)
     _refuse_fixed_modules(changes, config, base)
     changes.invocation_tokens = _invocation(config, changes, base)
+    if changes.invocation_tokens and changes.changes_tower(base):
+        changes.image_refusal = (
+            "Activated LoRA on the vision tower takes no images. Train it on the decoder alone."
+        )
     changes.warnings = _check_complete(changes, config, layout) + _remarks(config, base)
-    changes.warnings += [refusal] * bool(refusal)
+    changes.warnings += [changes.image_refusal] * bool(changes.image_refusal)
     return config, changes
 
 

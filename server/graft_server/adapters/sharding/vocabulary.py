@@ -15,7 +15,7 @@ def embedding_parts(
     """A rank takes the rows of its own tokens, and the last rank those of the added ones too."""
     own = base.layout.embedding.slices[0].rows
     size += base.spec.input_only_tokens
-    end = size if own.stop == base.spec.vocab_size + base.spec.input_only_tokens else own.stop
+    end = size if own.stop == base.spec.embedding_rows else own.stop
     rows = _stacked(change, [token for token in sorted(change.rows) if own.start <= token < end])
     if not change.lora:
         return None, rows
